@@ -1,0 +1,1 @@
+"""What routers and workers agree on. Internal: import public names from `kvroute`."""

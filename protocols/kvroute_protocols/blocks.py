@@ -1,0 +1,88 @@
+"""Block identity: chained ids, runs of them, and the digest of a pool.
+
+Token ids travel as packed little-endian uint32, block ids as packed 16-byte strings.
+"""
+
+import enum
+import struct
+from array import array
+from collections.abc import Iterable
+from hashlib import blake2b
+
+import msgspec
+
+TOKEN_BYTES = 4
+# 128 bits of a cryptographic hash, since a crafted collision would serve one user another's KV.
+ID_BYTES = 16
+NO_PARENT = b""
+
+_ONE_ID = struct.Struct(f"{ID_BYTES}s")
+# 2**64 is 1 modulo this, so one big-integer division sums the 64-bit words of a whole run.
+_DIGEST_MODULUS = 2**64 - 1
+_TIER_FACTORS = (1, 0x9E3779B97F4A7C17)
+
+
+class Tier(enum.IntEnum):
+    DEVICE = 0
+    HOST = 1
+
+
+class Run(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Consecutive blocks of one chain, in chain order. `parent` is NO_PARENT at the start of a prompt."""
+
+    parent: bytes
+    ids: bytes
+    tier: Tier = Tier.DEVICE
+
+    def __post_init__(self) -> None:
+        if len(self.ids) % ID_BYTES or len(self.parent) not in (0, ID_BYTES):
+            raise ValueError(f"block ids are {ID_BYTES} bytes each")
+
+
+def pack_tokens(tokens: Iterable[int]) -> bytes:
+    return array("I", tokens).tobytes()
+
+
+def unpack_tokens(packed: bytes) -> list[int]:
+    return memoryview(packed).cast("I").tolist()
+
+
+def split_ids(ids: bytes | bytearray) -> list[bytes]:
+    return [block for (block,) in _ONE_ID.iter_unpack(ids)]
+
+
+def _hash_fields(*fields: str) -> bytes:
+    # Length prefixes keep ("ab", "c") apart from ("a", "bc").
+    encoded = (field.encode("utf-8", "surrogatepass") for field in fields)
+    return blake2b(b"".join(b"%d:%b" % (len(data), data) for data in encoded), digest_size=ID_BYTES).digest()
+
+
+def derive_salt(tenant: str, cache_salt: str) -> str:
+    """The salt that workers and outside engines see; empty for the cache that everyone shares."""
+    return _hash_fields(tenant, cache_salt).hex() if tenant or cache_salt else ""
+
+
+def root_id(model: str, block_size: int, salt: str = "", adapter: str = "") -> bytes:
+    """What the first block of a prompt is chained to."""
+    return _hash_fields(model, adapter, str(block_size), salt)
+
+
+def hash_blocks(parent: bytes, tokens: bytes, block_size: int) -> bytes:
+    """Packed ids of the full blocks in `tokens`, which follow the root or block `parent`."""
+    stride = block_size * TOKEN_BYTES
+    ids = []
+    for end in range(stride, len(tokens) + 1, stride):
+        parent = blake2b(parent + tokens[end - stride : end], digest_size=ID_BYTES).digest()
+        ids.append(parent)
+    return b"".join(ids)
+
+
+def reusable_blocks(prompt_tokens: int, block_size: int) -> int:
+    """The best possible hit: the last token is always computed, because its logits are needed."""
+    return max(0, prompt_tokens - 1) // block_size
+
+
+def update_digest(digest: int, ids: bytes | bytearray, tier: int, sign: int) -> int:
+    """Add (`sign` 1) or take away (-1) blocks in a digest of distinct (tier, block) pairs. Empty is 0."""
+    words = int.from_bytes(ids, "little") % _DIGEST_MODULUS
+    return (digest + sign * words * _TIER_FACTORS[tier]) % _DIGEST_MODULUS

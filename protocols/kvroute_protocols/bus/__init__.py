@@ -1,0 +1,26 @@
+"""Publish and subscribe, at most once. Whatever uses the bus repairs its own losses."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+Handler = Callable[[bytes], None]
+Unsubscribe = Callable[[], Awaitable[None]]
+
+MAX_MESSAGE_BYTES = 128 * 2**20
+
+
+class Bus(Protocol):
+    # Messages this process knows it has lost, going out or coming in.
+    dropped: int
+
+    @property
+    def connected(self) -> bool: ...
+
+    def publish(self, subject: str, payload: bytes) -> None:
+        """Send without waiting. Messages to one subject keep their order; while disconnected they are lost."""
+
+    async def subscribe(self, subject: str, handler: Handler) -> Unsubscribe:
+        """Call `handler`, on the event loop, with each message. `*` in `subject` matches one token."""
+
+    async def close(self) -> None:
+        """Send what is waiting, if that is quickly possible, and disconnect."""

@@ -1,0 +1,58 @@
+"""What a worker says about itself, so that a router can serve a model it was never told about."""
+
+from hashlib import blake2b
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+Role = Literal["agg", "prefill", "decode"]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's tokenizer and chat templates. Routers fetch them from a worker, once per digest."""
+
+    tokenizer_json: bytes
+    tokenizer_config_json: bytes = b"{}"
+    # By name; "default" serves plain chat and "tool_use", if present, requests with tools.
+    chat_templates: dict[str, str] = {}
+
+    def digest(self) -> str:
+        return blake2b(msgspec.msgpack.encode(self, order="sorted"), digest_size=16).hexdigest()
+
+
+class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    context_length: Positive
+    # Empty when the tokenizer could not be had, which only an outside engine can live with.
+    files_digest: str = ""
+    # Token ids from 0 up to this are valid input; 0 when unknown.
+    vocab_size: int = 0
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+
+
+class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    model: ModelCard
+    engine: str
+    namespace: str
+    block_size: Positive
+    num_blocks: Positive
+    num_host_blocks: int = 0
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    prefix_caching: bool = True
+    role: Role = "agg"
+    # The component and endpoint of the worker's dyn:// address.
+    component: str = "backend"
+    endpoint: str = "generate"
+    runtime_data: dict[str, Any] = {}
+    # host:port where peers fetch KV blocks; empty if they cannot.
+    transfer_address: str = ""
+    # Blocks move only between workers that agree on this (engine, dtype, shape).
+    kv_layout: str = ""
+    # Set for an outside engine, which gets the client's own request over HTTP.
+    engine_url: str = ""
+    data_parallel_rank: int | None = None
+    # Further served names (LoRA adapters), each with the `adapter` of its root id.
+    adapters: dict[str, str] = {}

@@ -1,0 +1,51 @@
+"""Messages as bytes: one version byte, then MessagePack."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from kvroute_protocols.messages import Message
+
+# Raised only for a change that older processes would misread. Adding a field or a message is not one.
+PROTOCOL_VERSION = 1
+
+_VERSION_BYTE = bytes([PROTOCOL_VERSION])
+_ENCODER = msgspec.msgpack.Encoder()
+logger = logging.getLogger(__name__)
+M = TypeVar("M")
+
+
+def encode(message: Message) -> bytes:
+    return _VERSION_BYTE + _ENCODER.encode(message)
+
+
+class Reader(Generic[M]):
+    """A bus handler that decodes `message_type` (a message or a union of them) and counts the rest."""
+
+    def __init__(self, message_type: Any, handle: Callable[[M], None]) -> None:
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(message_type)
+        self._handle = handle
+        self.refused = 0
+
+    def __call__(self, payload: bytes) -> None:
+        if payload[:1] != _VERSION_BYTE:
+            version = payload[0] if payload else "none"
+            self._refuse(
+                f"it has protocol version {version} and this process speaks version {PROTOCOL_VERSION}. "
+                "Run such releases of kvroute in separate namespaces"
+            )
+            return
+        try:
+            message = self._decoder.decode(memoryview(payload)[1:])
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            self._refuse(repr(str(error)))
+            return
+        self._handle(message)
+
+    def _refuse(self, reason: str) -> None:
+        self.refused += 1
+        # At powers of two, so that a steady source cannot flood the log.
+        if self.refused.bit_count() == 1:
+            logger.warning("Refused a message on the bus (%d so far): %s.", self.refused, reason)

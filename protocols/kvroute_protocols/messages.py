@@ -1,0 +1,229 @@
+"""Every message on the bus. Readers ignore unknown fields, so new fields need defaults."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvroute_protocols.blocks import Run
+from kvroute_protocols.cards import TextFiles, WorkerCard
+
+# Below 2**53, so that ids survive JSON in any language.
+MAX_PROCESS_ID = 2**53 - 1
+ProcessId = Annotated[int, msgspec.Meta(ge=0, le=MAX_PROCESS_ID)]
+FinishReason = Literal["stop", "length"]
+
+
+class Message(msgspec.Struct, tag=True, kw_only=True, omit_defaults=True):
+    pass
+
+
+# From a worker to every router.
+
+
+class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The worker's own count, which includes requests that came by another way."""
+
+    running: int = 0
+    waiting: int = 0
+    active_blocks: int = 0
+    # Running totals of prompt tokens looked up in the cache, and found there.
+    queried_tokens: int = 0
+    hit_tokens: int = 0
+
+
+class Heartbeat(Message, kw_only=True):
+    worker: ProcessId
+    # Grows with every start of the worker, and `beat` with every heartbeat, so late ones can be told.
+    epoch: int
+    beat: int
+    interval_s: float
+    card: WorkerCard
+    state: Literal["serving", "draining", "gone"] = "serving"
+    load: Load = Load()
+    # Engine steps completed. If it stands still while there is work, the engine is stuck.
+    progress: int = 0
+    # The pool's digest after event batch `seq`. A fresh worker is at 0 and 0.
+    seq: int = 0
+    digest: int = 0
+    # Routers with requests here; each answers with a Roll.
+    routers: list[int] = []
+    # Why the events do not describe the whole cache, and what would put that right.
+    approximate_reason: str = ""
+    approximate_remedy: str = ""
+
+
+class Stored(msgspec.Struct, tag=0, array_like=True, frozen=True, gc=False):
+    run: Run
+
+
+class Removed(msgspec.Struct, tag=1, array_like=True, frozen=True, gc=False):
+    run: Run
+
+
+class Cleared(msgspec.Struct, tag=2, array_like=True, frozen=True, gc=False):
+    pass
+
+
+BlockEvent = Stored | Removed | Cleared
+
+
+class EventBatch(Message, kw_only=True):
+    """Changes to the set of distinct (tier, block) pairs, in order. `seq` counts batches from 1."""
+
+    worker: ProcessId
+    epoch: int
+    seq: int
+    events: list[BlockEvent]
+
+
+# From a router to one worker.
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    temperature: float = 1.0
+    top_p: float = 1.0
+    # 0 keeps every token.
+    top_k: int = 0
+    min_p: float = 0.0
+    # These two look at the output only; `repetition_penalty` also at the prompt.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0
+    # Both limits count the whole output, including what earlier attempts made. Without `max_tokens` the
+    # reply runs to its end token, or until the context or the pool is full.
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    # How many alternatives to report beside each sampled token's log probability; None reports nothing.
+    logprobs: int | None = None
+    # Also report them for the prompt's tokens, which rules out a cache hit.
+    prompt_logprobs: bool = False
+    # The output must match this JSON schema, or this grammar in llguidance's Lark dialect.
+    json_schema: str | None = None
+    grammar: str | None = None
+
+
+class Pull(msgspec.Struct, frozen=True, kw_only=True):
+    """Where to fetch the prompt's leading blocks before computing the rest."""
+
+    address: str
+    ticket: bytes
+    # Fail the attempt, instead of computing the prefill, if the transfer does.
+    required: bool = False
+
+
+class Generate(Message, kw_only=True):
+    router: ProcessId
+    # Names this attempt in all later messages. A router counts upwards and never uses a number twice.
+    attempt: int
+    # An attempt sent to an earlier life of the worker is not run.
+    epoch: int
+    request_id: str
+    prompt: bytes
+    # What earlier attempts generated; the stream resumes after it.
+    output: bytes = b""
+    sampling: Sampling = Sampling()
+    salt: str = ""
+    # Lower goes first.
+    priority: int = 0
+    pull: Pull | None = None
+
+
+class Cancel(Message, kw_only=True):
+    router: ProcessId
+    attempt: int
+
+
+class Roll(Message, kw_only=True):
+    """A router's heartbeat to a worker, listing its live attempts there.
+
+    The worker cancels the router's other attempts below `next_attempt`, reports listed ones that it does
+    not have as "lost", and cancels them all if neither a Roll nor a Generate comes for `timeout_s`.
+    """
+
+    router: ProcessId
+    attempts: list[int]
+    next_attempt: int
+    timeout_s: float
+
+
+class SnapshotRequest(Message, kw_only=True):
+    router: ProcessId
+    nonce: int
+
+
+class FilesRequest(Message, kw_only=True):
+    router: ProcessId
+
+
+class Pin(Message, kw_only=True):
+    """Shield a prompt's cached blocks from eviction."""
+
+    ids: bytes
+    ttl_s: float
+
+
+class Grant(Message, kw_only=True):
+    """Let the one peer that shows `ticket` fetch these leading blocks of a prompt. No ids revokes it."""
+
+    ticket: bytes
+    ids: bytes
+    ttl_s: float
+
+
+# From a worker to one router.
+
+
+class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    logprob: float
+    # (token, log probability), likeliest first.
+    top: list[tuple[int, float]] = []
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """Why an attempt ended early. Only "invalid" is the request's fault; only "engine" the worker's."""
+
+    kind: Literal["invalid", "busy", "draining", "lost", "transfer", "engine"]
+    message: str
+
+
+class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    attempt: int
+    # How many output tokens, counted over all attempts, come before these.
+    offset: int
+    # An end token is included, and comes with the finish reason "stop".
+    tokens: list[int]
+    finish: FinishReason | None = None
+    # On the attempt's first tokens only.
+    cached_tokens: int | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    # For every prompt token but the first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    failure: Failure | None = None
+
+
+class Frame(Message, kw_only=True):
+    """One engine step's output for one router. `seq` is the last event batch published before it."""
+
+    worker: ProcessId
+    seq: int
+    outputs: list[Output]
+
+
+class Snapshot(Message, kw_only=True):
+    """Everything in the pool after event batch `seq`, read from the pool itself."""
+
+    worker: ProcessId
+    epoch: int
+    nonce: int
+    seq: int
+    runs: list[Run]
+
+
+class Files(Message, kw_only=True):
+    files: TextFiles
+
+
+ToWorker = Generate | Cancel | Roll | SnapshotRequest | FilesRequest | Pin | Grant

@@ -1,0 +1,17 @@
+"""How a settings struct describes its fields. Flags, variables and the reference page are made from this.
+
+A field `http_port: Annotated[int, option("...", ge=0)]` gives `--http-port` and `KVROUTE_HTTP_PORT`. A field
+whose type is another settings struct is a group, and adds that struct's fields under their own names.
+"""
+
+from typing import Any
+
+import msgspec
+
+
+def option(description: str, *, flag: str | None = None, **limits: Any) -> msgspec.Meta:
+    """`limits` are msgspec's (`ge`, `le`, `min_length`, ...). `flag` replaces the one made from the name.
+
+    For an optional field, write `Annotated[int, option(...)] | None`.
+    """
+    return msgspec.Meta(description=description, extra={"flag": flag}, **limits)

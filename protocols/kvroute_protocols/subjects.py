@@ -1,0 +1,25 @@
+"""The bus's subjects. Only the namespace, escaped, and integers ever go into one."""
+
+from urllib.parse import quote
+
+
+class Subjects:
+    """The subjects of one namespace; with None, patterns that match every namespace."""
+
+    def __init__(self, namespace: str | None) -> None:
+        token = "*" if namespace is None else quote(namespace, safe="").replace(".", "%2E")
+        self._base = f"kvroute.{token}"
+        self.heartbeats = f"{self._base}.heartbeats"
+        self.events = f"{self._base}.events"
+        self.routers = f"{self._base}.routers"
+
+    def worker(self, worker_id: int) -> str:
+        return f"{self._base}.worker.{worker_id}"
+
+    def router(self, router_id: int) -> str:
+        """Token frames."""
+        return f"{self._base}.router.{router_id}"
+
+    def router_bulk(self, router_id: int) -> str:
+        """Snapshots and files, kept apart so that they cannot crowd out tokens."""
+        return f"{self._base}.bulk.{router_id}"

@@ -1,0 +1,1 @@
+"""Workers: block accounting, the scheduler and the engines. Internal: import from `kvroute`."""

@@ -1,0 +1,1 @@
+"""What runs a scheduled step: a real model, or something that stands in for one."""
