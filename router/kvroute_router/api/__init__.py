@@ -1,0 +1,1 @@
+"""The HTTP input. This file imports nothing, so that the settings load quickly."""

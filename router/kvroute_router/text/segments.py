@@ -1,0 +1,86 @@
+"""Tokenize a chat piece by piece, so that a later turn pays only for its new messages.
+
+A tokenizer first finds its (unnormalized) added tokens, and treats the text between them as separate pieces.
+So a cut just before such a token changes no id, provided that the token is certain to be found there and that
+no token looks across the cut. Each segment keeps its leading added token, and with it whatever depends on
+following one (stripped spaces, or SentencePiece's space at the very start only).
+"""
+
+import re
+import threading
+from collections import OrderedDict
+from itertools import pairwise
+
+from kvroute_router.text.tokenizer import Tokenizer
+
+CACHE_BYTES = 64 * 2**20
+_ENTRY_OVERHEAD_BYTES = 320
+
+
+def safe_cuts(tokenizer: Tokenizer) -> list[str]:
+    """The added tokens before which any text can be cut without changing its ids."""
+    added = tokenizer.added_tokens.values()
+    if not tokenizer.is_deterministic or any(token.single_word for token in added):
+        return []
+    literal = [token for token in added if token.content and not token.normalized]
+    firsts = {token.content[0] for token in literal}
+    # A cut is unsafe where another token could be under way, or could start and swallow the space before it.
+    rivals = {token.content for token in literal if token.lstrip}
+    for token in literal:
+        rivals.update(token.content[i:] for i in range(1, len(token.content)) if token.content[i] in firsts)
+    return [
+        token.content
+        for token in literal
+        if not token.content[0].isspace()
+        and not any(rival.startswith(token.content) or token.content.startswith(rival) for rival in rivals)
+    ]
+
+
+class SegmentCache:
+    """Least recently used segments, apart for each salt: a shared hit would show in the timing."""
+
+    def __init__(self, tokenizer: Tokenizer, markup: str, capacity_bytes: int = CACHE_BYTES) -> None:
+        """Cuts only at tokens that `markup` mentions, since searching for thousands would be slow."""
+        self._tokenizer = tokenizer
+        cuts = [re.escape(token) for token in safe_cuts(tokenizer) if token in markup]
+        self._cuts = re.compile("|".join(cuts)) if cuts else None
+        self._capacity_bytes = capacity_bytes
+        self._entries: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._lock = threading.Lock()
+        self.size_bytes = 0
+
+    def split(self, text: str) -> list[str]:
+        if self._cuts is None:
+            return [text]
+        starts = [0, *(match.start() for match in self._cuts.finditer(text)), len(text)]
+        return [text[start:end] for start, end in pairwise(starts) if start < end]
+
+    def uncached_chars(self, segments: list[str], salt: str) -> int:
+        return sum([len(segment) for segment in segments if (salt, segment) not in self._entries])
+
+    def encode(self, segments: list[str], salt: str) -> list[bytes]:
+        if self._cuts is None:
+            return [self._tokenizer.encode(segment) for segment in segments]
+        return [self._encode_one((salt, segment)) for segment in segments]
+
+    def _encode_one(self, key: tuple[str, str]) -> bytes:
+        with self._lock:
+            if (ids := self._entries.get(key)) is not None:
+                self._entries.move_to_end(key)
+                return ids
+        ids = self._tokenizer.encode(key[1])
+        size_bytes = _entry_bytes(key, ids)
+        with self._lock:
+            # One huge segment must not push out everyone's conversations.
+            if key not in self._entries and size_bytes <= self._capacity_bytes // 8:
+                self._entries[key] = ids
+                self.size_bytes += size_bytes
+                while self.size_bytes > self._capacity_bytes:
+                    self.size_bytes -= _entry_bytes(*self._entries.popitem(last=False))
+        return ids
+
+
+def _entry_bytes(key: tuple[str, str], ids: bytes) -> int:
+    # Not sys.getsizeof: that grows when a string caches its UTF-8 form, which tokenizing makes it do.
+    chars = len(key[1])
+    return _ENTRY_OVERHEAD_BYTES + len(ids) + (chars if key[1].isascii() else 4 * chars)

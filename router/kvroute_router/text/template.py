@@ -1,0 +1,136 @@
+"""A model's Jinja chat templates, run in a sandbox, in the dialect that transformers gives them."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+import msgspec
+
+
+class TemplateError(Exception):
+    """The model has no usable chat template, or it refused this conversation."""
+
+
+class Chat(msgspec.Struct, kw_only=True):
+    """A conversation in plain JSON values, as templates expect it. See `template_message`."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    variables: dict[str, Any] = {}
+
+
+def template_message(message: dict[str, Any]) -> dict[str, Any]:
+    """One of OpenAI's messages as templates expect it. Content other than text is a TemplateError."""
+    content = message.get("content")
+    if len(message) == 2 and isinstance(content, str):
+        return message
+    # Templates cope with a missing key, but would print a null as "None".
+    result = {key: value for key, value in message.items() if value is not None}
+    result["content"] = _content_text(content)
+    reasoning = result.get("reasoning_content", result.get("reasoning"))
+    if reasoning is not None:
+        # Each family of templates has its own name for it.
+        result.update(reasoning_content=reasoning, reasoning=reasoning, thinking=reasoning)
+    if calls := result.pop("tool_calls", None):
+        result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    return result
+
+
+def _content_text(content: object) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal"):
+            raise TemplateError(f"Content parts of type {str(kind)[:40]!r} are not supported, only text.")
+        if not isinstance(text := part.get(kind), str):
+            raise TemplateError(f"A content part of type {kind!r} needs a string named {kind!r}.")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    try:
+        function = call["function"]
+        arguments = msgspec.json.decode(function.get("arguments") or "{}")
+    except (TypeError, KeyError, AttributeError, RecursionError, msgspec.DecodeError):
+        # Clients send back calls that were cut short, and the model should see them as they were.
+        return call
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and means nothing when serving."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which models were not trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_SANDBOX = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+)
+_SANDBOX.filters["tojson"] = _to_json
+_SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+
+
+class ChatTemplates:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self.source = "\n".join(sources.values())
+        self._special_tokens = special_tokens
+        self._knows_developer = "'developer'" in self.source or '"developer"' in self.source
+        self._compiled: dict[str, jinja2.Template] = {}
+        # A broken template must not take plain completions down with it.
+        self._problem = "This model has no chat template. Use /v1/completions, or give the worker one."
+        for name, source in sources.items():
+            try:
+                self._compiled[name] = _SANDBOX.from_string(source)
+            except jinja2.TemplateSyntaxError as error:
+                self._problem = (
+                    f"This model's chat template is broken at line {error.lineno}: {error.message}"
+                )
+
+    def render(self, chat: Chat) -> str:
+        name = "tool_use" if chat.tools is not None and "tool_use" in self._compiled else "default"
+        if name not in self._compiled:
+            raise TemplateError(self._problem)
+        messages = chat.messages
+        if not self._knows_developer:
+            messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
+        try:
+            return self._compiled[name].render(
+                {**self._special_tokens, "documents": None, **chat.variables},
+                messages=messages,
+                tools=chat.tools,
+                add_generation_prompt=chat.add_generation_prompt,
+            )
+        # A template is a program, and odd messages can make it fail in any way.
+        except Exception as error:
+            raise TemplateError(f"The model's chat template refused the request: {error!s:.300}") from error
