@@ -56,3 +56,11 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     data_parallel_rank: int | None = None
     # Further served names (LoRA adapters), each with the `adapter` of its root id.
     adapters: dict[str, str] = {}
+
+
+def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
+    """Whether `destination` can fetch KV blocks from `source` and use them."""
+    same_blocks = (source.kv_layout, source.block_size) == (destination.kv_layout, destination.block_size)
+    return (
+        bool(source.transfer_address) and same_blocks and source.prefix_caching and destination.prefix_caching
+    )

@@ -1,0 +1,1 @@
+"""The router. Internal: import public names from `kvroute`."""

@@ -1,0 +1,34 @@
+"""Which bus to join."""
+
+from typing import Annotated
+
+import msgspec
+
+from kvroute_protocols.options import option
+
+DEFAULT_NAMESPACE = "default"
+
+
+class BusSettings(msgspec.Struct, frozen=True, kw_only=True):
+    nats: (
+        Annotated[
+            str,
+            option(
+                "NATS server, or several with commas between: nats://[user:password@|token@]host:port. "
+                "tls:// insists on TLS.",
+                min_length=1,
+            ),
+        ]
+        | None
+    ) = None
+    namespace: Annotated[
+        str, option("Routers see the workers of their own namespace only.", min_length=1, max_length=128)
+    ] = DEFAULT_NAMESPACE
+    nats_creds: Annotated[str, option("NATS credentials file (a JWT and its key).")] | None = None
+    nats_tls_ca: (
+        Annotated[str, option("PEM file of the authority that signed NATS's certificate.")] | None
+    ) = None
+    nats_tls_cert: Annotated[str, option("PEM client certificate for NATS.")] | None = None
+    nats_tls_key: Annotated[str, option("PEM key of that certificate, if in a file of its own.")] | None = (
+        None
+    )

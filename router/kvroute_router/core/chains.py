@@ -1,0 +1,45 @@
+"""Arithmetic on packed chains of block ids, and on bit masks of workers."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvroute_protocols.blocks import ID_BYTES
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+# (mask of slots, number of blocks)
+Spans = list[tuple[int, int]]
+
+# Up to this many bits, a Python loop beats unpacking the mask with NumPy.
+_FEW_BITS = 6
+
+
+def common_bytes(a: bytes | bytearray, a_start: int, b: bytes, b_start: int) -> int:
+    """How many bytes of whole ids two chains share from these offsets.
+
+    An id stands for everything before it, so chains that part never meet again and bisection is enough.
+    """
+    same, differs = 0, min(len(a) - a_start, len(b) - b_start) // ID_BYTES + 1
+    probe = differs - 1
+    while probe > same:
+        at = b_start + probe * ID_BYTES
+        if a.startswith(b[at - ID_BYTES : at], a_start + (probe - 1) * ID_BYTES):
+            same = probe
+        else:
+            differs = probe
+        probe = (same + differs) // 2
+    return same * ID_BYTES
+
+
+def add_spans(column: Ints, spans: Spans) -> None:
+    """Add each span's blocks to the entries of `column` that its mask names."""
+    for mask, blocks in spans:
+        if mask.bit_count() <= _FEW_BITS:
+            while mask:
+                slot = mask.bit_length() - 1
+                column[slot] += blocks
+                mask ^= 1 << slot
+        else:
+            packed = np.frombuffer(mask.to_bytes((len(column) + 7) // 8, "little"), np.uint8)
+            column[np.unpackbits(packed, count=len(column), bitorder="little").view(np.bool_)] += blocks

@@ -1,0 +1,235 @@
+"""Picks a worker for a prompt and keeps the books on what each worker was sent."""
+
+import itertools
+import random
+
+import numpy as np
+
+from kvroute_protocols.blocks import ID_BYTES
+from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.messages import Load
+from kvroute_router.core.chains import Flags, Floats, Ints, add_spans
+from kvroute_router.core.guesses import Guesses
+from kvroute_router.core.index import PrefixIndex
+from kvroute_router.core.policy import POLICIES
+from kvroute_router.core.prompts import PromptTrie
+from kvroute_router.core.requests import Booking, Candidates, Decision, Prompt, Refusal
+from kvroute_router.core.settings import BusyThresholds, PlacementSettings
+from kvroute_router.core.workers import Worker, WorkerTable
+
+_NO_THRESHOLDS = BusyThresholds()
+
+
+class Placer:
+    def __init__(self, settings: PlacementSettings, rng: random.Random) -> None:
+        self.settings = settings
+        self._rng = rng
+        self.index = PrefixIndex()
+        self.table = WorkerTable(self.index)
+        self.in_flight = PromptTrie()
+        self.guesses = Guesses(settings.router_max_tree_size, settings.router_prune_target_ratio)
+        # By row. Dictionaries as ordered sets, so that a seeded run repeats.
+        self.bookings: dict[int, dict[Booking, None]] = {}
+        self._serial = itertools.count(1)
+        self.set_policy(settings.router_mode if settings.router_mode in POLICIES else settings.policy)
+
+    def set_policy(self, name: str) -> None:
+        self.policy = POLICIES[name](self.settings, self.table, self._rng)
+        self.policy_name = name
+
+    def add_worker(self, worker_id: int, card: WorkerCard) -> Worker:
+        worker = self.table.add(worker_id, card)
+        worker.approximate = not self.settings.follows_events
+        self.bookings[worker.row] = {}
+        return worker
+
+    def remove_worker(self, worker: Worker) -> None:
+        """Its bookings are released with it; releasing them again does nothing."""
+        for booking in list(self.bookings[worker.row]):
+            self.release(booking)
+        del self.bookings[worker.row]
+        self.guesses.forget(worker.row)
+        self.table.remove(worker)
+
+    def advance_index(self, worker: Worker, budget_blocks: int) -> int:
+        """Apply what the worker's follower has taken in, and return what is left of the budget."""
+        left = worker.follower.advance(budget_blocks)
+        self.guesses.on_indexed(worker.row, worker.follower.seq)
+        return left
+
+    def on_outside_load(self, worker: Worker, load: Load) -> None:
+        """Whatever an engine reports beyond our bookings came by another way."""
+        table, row = self.table, worker.row
+        reported = load.running + load.waiting
+        # Against the peak, since the report may predate requests of ours that have just ended.
+        outside = max(0, reported - worker.peak_requests)
+        share = outside / reported if outside else 0.0
+        table.outside_requests[row] = outside
+        table.outside_waiting[row] = round(load.waiting * share)
+        table.outside_blocks[row] = round(load.active_blocks * share)
+        worker.peak_requests = int(table.requests[row])
+
+    def survey(self, prompt: Prompt, rows: Ints, now: float) -> Candidates:
+        """What each of these workers has of the prompt."""
+        self.guesses.expire(now)
+        table = self.table
+        indexed, hosted = np.zeros((2, len(self.index.digests)), np.int64)
+        running, guessed = np.zeros((2, len(table.by_row)), np.int64)
+        # Chains of different block sizes share no id, so each worker is found by its own chain alone.
+        for ids in prompt.chains.values():
+            held, host_only = self.index.match(ids)
+            add_spans(indexed, held)
+            add_spans(hosted, host_only)
+            add_spans(running, self.in_flight.match(ids))
+            add_spans(guessed, self.guesses.trie.match(ids))
+        slots, block_size = table.index_slot[rows], table.block_size[rows]
+        indexed, running = indexed[slots], running[rows]
+        # The last token is always computed.
+        reusable = (prompt.num_tokens - 1) // block_size * table.caches_prefixes[rows]
+        cached = np.minimum(np.maximum(np.maximum(indexed, running), guessed[rows]), reusable)
+        added = prompt.num_tokens // block_size
+        if not self.settings.router_track_active_blocks:
+            added[:] = 0
+        elif self.settings.router_assume_kv_reuse:
+            added -= running
+        return Candidates(
+            prompt=prompt,
+            rows=rows,
+            block_size=block_size,
+            cached_tokens=cached * block_size,
+            indexed_tokens=np.minimum(indexed, reusable) * block_size,
+            host_tokens=np.minimum(hosted[slots], cached) * block_size,
+            active_blocks=table.active_blocks(rows),
+            added_blocks=added,
+        )
+
+    def choose(
+        self, prompt: Prompt, rows: Ints, now: float, thresholds: BusyThresholds = _NO_THRESHOLDS
+    ) -> Decision | Refusal:
+        """Books nothing."""
+        if not len(rows):
+            return Refusal("no_workers")
+        busy = None if thresholds == _NO_THRESHOLDS else self.busy(rows, thresholds)
+        if busy is not None and busy.all():
+            return Refusal("busy")
+        candidates = self.survey(prompt, rows, now)
+        costs = self.policy.costs(candidates)
+        if busy is None:
+            position = self._pick(costs, rows)
+        else:
+            free = np.flatnonzero(~busy)
+            position = int(free[self._pick(costs[free], rows[free])])
+        return Decision(
+            worker=self.table[rows[position]],
+            candidates=candidates,
+            costs=costs,
+            position=position,
+            busy=busy,
+            cached_tokens=int(candidates.cached_tokens[position]),
+        )
+
+    def busy(self, rows: Ints, thresholds: BusyThresholds) -> Flags:
+        table = self.table
+        busy = np.zeros(len(rows), np.bool_)
+        if (share := thresholds.active_decode_blocks_threshold) is not None:
+            busy |= table.active_blocks(rows) / table.num_blocks[rows] > share
+        if (tokens := thresholds.active_prefill_tokens_threshold) is not None:
+            busy |= table.prefill_tokens[rows] > tokens
+        if (steps := thresholds.active_prefill_tokens_threshold_frac) is not None:
+            busy |= table.prefill_tokens[rows] > steps * table.token_budget[rows]
+        return busy
+
+    def book(
+        self, worker: Worker, prompt: Prompt, cached_tokens: int, now: float, own: bool = True
+    ) -> Booking:
+        table, row, ids = self.table, worker.row, prompt.ids_for(worker)
+        path, distinct_blocks = self.in_flight.add(row, ids)
+        booking = Booking(
+            worker=worker,
+            prompt=prompt,
+            ids=ids,
+            path=path,
+            booked_at_s=now,
+            cached_tokens=cached_tokens,
+            prefill_tokens=prompt.num_tokens - cached_tokens,
+            own=own,
+        )
+        self.bookings[row][booking] = None
+        table.requests[row] += 1
+        table.prefilling_requests[row] += 1
+        table.prefill_tokens[row] += booking.prefill_tokens
+        table.prompt_blocks[row] += self._counted_blocks(ids, distinct_blocks)
+        table.last_booking[row] = next(self._serial)
+        worker.peak_requests = max(worker.peak_requests, len(self.bookings[row]))
+        if worker.approximate or prompt.opaque:
+            self.guesses.remember(row, ids, now + self.settings.router_ttl_secs)
+        return booking
+
+    def waive_prefill(self, booking: Booking) -> None:
+        """Another worker will do it."""
+        if not booking.released:
+            self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
+            booking.prefill_tokens = 0
+
+    def on_tokens(self, booking: Booking, count: int, now: float) -> None:
+        if booking.released:
+            return
+        if booking.first_token_at_s is None:
+            booking.first_token_at_s = now
+            self._end_prefill(booking)
+        booking.output_tokens += count
+        if self.settings.router_track_output_blocks and booking.own:
+            self._book_output_blocks(booking, count)
+
+    def release(self, booking: Booking, seq: int = 0) -> None:
+        """The prompt goes on counting as cached until the index has the worker's event batch `seq`."""
+        if booking.released:
+            return
+        booking.released = True
+        table, worker, row, ids = self.table, booking.worker, booking.worker.row, booking.ids
+        if booking.first_token_at_s is None:
+            self._end_prefill(booking)
+        del self.bookings[row][booking]
+        table.requests[row] -= 1
+        table.prompt_blocks[row] -= self._counted_blocks(ids, self.in_flight.remove(row, booking.path))
+        table.output_milliblocks[row] -= booking.output_milliblocks
+        if seq > worker.follower.seq and self.settings.follows_events:
+            self.guesses.await_events(row, ids, seq)
+
+    def _end_prefill(self, booking: Booking) -> None:
+        self.table.prefilling_requests[booking.worker.row] -= 1
+        self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
+
+    def _counted_blocks(self, ids: bytes, distinct_blocks: int) -> int:
+        if not self.settings.router_track_active_blocks:
+            return 0
+        return distinct_blocks if self.settings.router_assume_kv_reuse else len(ids) // ID_BYTES
+
+    def _book_output_blocks(self, booking: Booking, new_tokens: int) -> None:
+        prompt, worker = booking.prompt, booking.worker
+        size, total = worker.card.block_size, prompt.num_tokens + booking.output_tokens
+        blocks = -(-total // size)
+        if blocks == -(-(total - new_tokens) // size):
+            return
+        output_blocks = blocks + prompt.num_tokens // -size
+        # Blocks that only this request holds will soon be free, so they fade as its end nears.
+        expected = prompt.expected_output_tokens
+        faded = min(1.0, booking.output_tokens / expected) if expected else 0.0
+        unshared = self.in_flight.unshared_blocks(worker.row, booking.path)
+        private = output_blocks + self._counted_blocks(booking.ids, unshared)
+        milliblocks = round(1000 * (output_blocks - faded * private))
+        self.table.output_milliblocks[worker.row] += milliblocks - booking.output_milliblocks
+        booking.output_milliblocks = milliblocks
+
+    def _pick(self, costs: Floats, rows: Ints) -> int:
+        lowest = costs.min()
+        if self.settings.router_temperature and self.policy.has_temperature:
+            scale = (costs.max() - lowest) * self.settings.router_temperature or 1.0
+            weights = np.exp((lowest - costs) / scale).cumsum()
+            return int(np.searchsorted(weights, self._rng.random() * weights[-1]))
+        ties = (costs == lowest).nonzero()[0]
+        if len(ties) > 1:
+            # The emptiest cache has the least to lose.
+            held = self.index.block_counts[self.table.index_slot[rows[ties]]]
+            ties = ties[held == held.min()]
+        return int(ties[self._rng.randrange(len(ties))])

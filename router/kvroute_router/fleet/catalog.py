@@ -1,0 +1,234 @@
+"""The models that the workers serve, and their tokenizers."""
+
+import asyncio
+import logging
+from concurrent.futures import Executor
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvroute_protocols.cards import ModelCard, TextFiles
+from kvroute_protocols.messages import FilesRequest
+from kvroute_router.core.chains import Ints
+from kvroute_router.core.placer import Placer
+from kvroute_router.core.queue import Queue
+from kvroute_router.core.requests import ChainKey, chain_key
+from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.membership import Membership
+from kvroute_router.text.model import TextModel
+
+FILES_RETRY_S = 2.0
+# Models whose workers have all gone are kept this many, so that they answer 503 and not 404.
+MAX_IDLE_MODELS = 32
+
+logger = logging.getLogger(__name__)
+
+
+class Tokenizer:
+    """The tokenizer and templates with one digest, from the request for them until they are loaded."""
+
+    def __init__(self) -> None:
+        self.text: TextModel | None = None
+        self.error: str | None = None
+        self.loading = False
+        self.ask_at_s = float("-inf")
+        self.times_asked = 0
+
+    @property
+    def wanted(self) -> bool:
+        return self.text is None and self.error is None and not self.loading
+
+
+class Roster:
+    """What placement needs to know of a model's workers. Made anew after any of them changes."""
+
+    def __init__(self, name: str, members: list[Member]) -> None:
+        self._name = name
+        self._members = members
+
+    @cached_property
+    def chain_keys(self) -> list[ChainKey]:
+        return sorted({chain_key(member.card, self._name) for member in self._members})
+
+    @cached_property
+    def decode_rows(self) -> Ints:
+        return _usable_rows([member for member in self._members if member.card.role != "prefill"])
+
+    @cached_property
+    def prefill_rows(self) -> Ints:
+        return _usable_rows([member for member in self._members if member.card.role == "prefill"])
+
+    @cached_property
+    def context_length(self) -> int:
+        return max((member.card.model.context_length for member in self._members), default=0)
+
+
+class ServedModel:
+    """Workers that answer to one name and can stand in for each other."""
+
+    def __init__(self, name: str, first: Member, tokenizer: Tokenizer | None, queue: Queue) -> None:
+        self.name = name
+        self.outside = bool(first.card.engine_url)
+        self.first_card = first.card.model
+        self.tokenizer = tokenizer
+        self.queue = queue
+        self.members: dict[int, Member] = {}
+        self.roster = Roster(name, [])
+
+    @property
+    def card(self) -> ModelCard:
+        """With the longest context that any of the workers has."""
+        member = next(iter(self.members.values()), None)
+        card = self.first_card if member is None else member.card.model
+        longest = self.roster.context_length
+        return card if longest <= card.context_length else replace(card, context_length=longest)
+
+    @property
+    def text(self) -> TextModel | None:
+        """Always there once the model is ready, unless it is served by outside engines."""
+        return self.tokenizer and self.tokenizer.text
+
+    @property
+    def ready(self) -> bool:
+        return len(self.roster.decode_rows) > 0 and (self.outside or self.text is not None)
+
+    def refresh(self) -> None:
+        self.roster = Roster(self.name, list(self.members.values()))
+
+
+class Catalog:
+    """Of the groups that share a name but not a tokenizer, the oldest one that is ready serves it."""
+
+    def __init__(
+        self, router_id: int, membership: Membership, placer: Placer, executor: Executor | None
+    ) -> None:
+        self._router_id = router_id
+        self._placer = placer
+        self._executor = executor
+        self._groups: dict[str, dict[str, ServedModel]] = {}
+        self._models_of: dict[Member, list[ServedModel]] = {}
+        self._tokenizers: dict[str, Tokenizer] = {}
+        membership.on_join.append(self._on_change)
+        membership.on_change.append(self._on_change)
+        membership.on_leave.append(self._on_change)
+
+    def find(self, name: str) -> ServedModel | None:
+        groups = self._groups.get(name, {}).values()
+        return max(groups, key=lambda model: (model.ready, bool(model.members)), default=None)
+
+    def get(self, name: str) -> ServedModel:
+        """The model, ready for a request, or the reason why not as a RequestError."""
+        model = self.find(name)
+        if model is None:
+            served = ", ".join(repr(model.name) for model in self.served()[:10]) or "none yet"
+            message = f"The model {name[:200]!r} does not exist. Models served here: {served}."
+            raise RequestError(404, message, param="model", code="model_not_found")
+        if not model.ready:
+            if model.tokenizer is not None and model.tokenizer.error is not None and not model.outside:
+                raise unavailable(
+                    f"The model's tokenizer cannot be loaded: {model.tokenizer.error}", "no_tokenizer"
+                )
+            raise unavailable(f"No worker is ready to serve {name!r}. Try again shortly.", "no_workers")
+        return model
+
+    def served(self) -> list[ServedModel]:
+        return [model for name in self._groups if (model := self.find(name)) and model.members]
+
+    def all_groups(self) -> list[ServedModel]:
+        return [model for groups in self._groups.values() for model in groups.values()]
+
+    def models_of(self, member: Member) -> list[ServedModel]:
+        return self._models_of.get(member, [])
+
+    def is_kept_apart(self, member: Member) -> bool:
+        """Other workers serve its model's name, with another tokenizer, template or kind of engine."""
+        model = self.find(member.card.model.name)
+        return model is not None and member.id not in model.members
+
+    def on_tick(self, now: float) -> None:
+        for digest, tokenizer in self._tokenizers.items():
+            if tokenizer.wanted and now >= tokenizer.ask_at_s:
+                self._ask_for_files(digest, tokenizer, now)
+
+    def on_files(self, files: TextFiles) -> None:
+        tokenizer = self._tokenizers.get(files.digest())
+        if tokenizer is None or not tokenizer.wanted:
+            return
+
+        def finish(loaded: asyncio.Future[TextModel]) -> None:
+            tokenizer.loading = False
+            if loaded.cancelled():
+                return
+            if error := loaded.exception():
+                tokenizer.error = repr(error)
+                logger.warning("A worker's tokenizer cannot be loaded: %s", tokenizer.error)
+            else:
+                tokenizer.text = loaded.result()
+
+        tokenizer.loading = True
+        asyncio.get_running_loop().run_in_executor(self._executor, TextModel, files).add_done_callback(finish)
+
+    def _ask_for_files(self, digest: str, tokenizer: Tokenizer, now: float) -> None:
+        holders = [member for member in self._models_of if member.card.model.files_digest == digest]
+        if holders:
+            holders[tokenizer.times_asked % len(holders)].send(FilesRequest(router=self._router_id))
+            tokenizer.times_asked += 1
+        tokenizer.ask_at_s = now + FILES_RETRY_S
+
+    def _on_change(self, member: Member) -> None:
+        before = self._models_of.pop(member, [])
+        for model in before:
+            del model.members[member.id]
+        after = []
+        if not member.worker.gone:
+            names = dict.fromkeys([member.card.model.name, *member.card.adapters])
+            after = self._models_of[member] = [self._group_for(name, member) for name in names]
+        for model in after:
+            model.members[member.id] = member
+        for model in before + after:
+            model.refresh()
+        if not before and after and self.is_kept_apart(member):
+            logger.warning(
+                "Worker %d has another tokenizer, chat template or kind of engine than the workers serving %r, "
+                "so it gets no requests until they are gone. Give it their files, or its own --model-name.",
+                member.id,
+                member.card.model.name,
+            )
+        if any(not model.members for model in before):
+            self._forget_idle_models()
+
+    def _group_for(self, name: str, member: Member) -> ServedModel:
+        digest = member.card.model.files_digest
+        tokenizer = self._tokenizers.setdefault(digest, Tokenizer()) if digest else None
+        # An outside engine tokenizes for itself, so a difference there costs only precision.
+        key = "outside" if member.card.engine_url else digest
+        groups = self._groups.setdefault(name, {})
+        model = groups.get(key)
+        if model is None:
+            model = groups[key] = ServedModel(name, member, tokenizer, Queue(self._placer))
+        elif model.tokenizer is None or (tokenizer is not None and not model.members):
+            model.tokenizer = tokenizer
+        return model
+
+    def _forget_idle_models(self) -> None:
+        idle = [
+            (name, key)
+            for name, groups in self._groups.items()
+            for key, model in groups.items()
+            if not model.members and not len(model.queue)
+        ]
+        for name, key in idle[:-MAX_IDLE_MODELS]:
+            del self._groups[name][key]
+            if not self._groups[name]:
+                del self._groups[name]
+        in_use = {model.tokenizer for model in self.all_groups()}
+        self._tokenizers = {digest: each for digest, each in self._tokenizers.items() if each in in_use}
+
+
+def _usable_rows(members: list[Member]) -> Ints:
+    for state in ("serving", "sidelined"):
+        if rows := sorted(member.worker.row for member in members if member.state == state):
+            return np.array(rows, np.int64)
+    return np.zeros(0, np.int64)

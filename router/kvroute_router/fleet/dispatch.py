@@ -1,0 +1,66 @@
+"""Attempts on our own workers: sending them, and passing each frame's outputs to their owners."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Roll
+from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.membership import Membership
+
+# Gets an attempt's outputs, with the worker's event sequence number at the time.
+Listener = Callable[[Output, int], None]
+
+
+class Dispatch:
+    def __init__(self, router_id: int, membership: Membership) -> None:
+        self._router_id = router_id
+        self._membership = membership
+        self._next_attempt = 1
+        self._attempts: dict[int, dict[int, Listener]] = {}
+        membership.on_beat.append(self._send_roll)
+        membership.on_leave.append(lambda member: self._fail_all(member, "The worker is gone."))
+        membership.on_stall.append(lambda member: self._fail_all(member, "The worker has stalled."))
+
+    @property
+    def num_attempts(self) -> int:
+        return sum(map(len, self._attempts.values()))
+
+    def start(self, member: Member, work: Generate, listener: Listener) -> int:
+        """Fills in the router, attempt and epoch of `work`, and returns the attempt's number."""
+        attempt = self._next_attempt
+        self._next_attempt += 1
+        self._attempts.setdefault(member.id, {})[attempt] = listener
+        member.send(replace(work, router=self._router_id, attempt=attempt, epoch=member.heartbeat.epoch))
+        return attempt
+
+    def end(self, member: Member, attempt: int, *, cancel: bool) -> None:
+        """Stop listening. Whatever the worker still sends for this attempt is ignored."""
+        attempts = self._attempts.get(member.id, {})
+        if attempts.pop(attempt, None) is None:
+            return
+        if not attempts:
+            del self._attempts[member.id]
+        if cancel:
+            member.send(Cancel(router=self._router_id, attempt=attempt))
+
+    def on_frame(self, frame: Frame) -> None:
+        if attempts := self._attempts.get(frame.worker):
+            for output in frame.outputs:
+                if listener := attempts.get(output.attempt):
+                    listener(output, frame.seq)
+
+    def _send_roll(self, member: Member) -> None:
+        attempts = self._attempts.get(member.id, ())
+        if attempts or self._router_id in member.heartbeat.routers:
+            roll = Roll(
+                router=self._router_id,
+                attempts=list(attempts),
+                next_attempt=self._next_attempt,
+                timeout_s=self._membership.timeout_s(member),
+            )
+            member.send(roll)
+
+    def _fail_all(self, member: Member, why: str) -> None:
+        for attempt, listener in list(self._attempts.get(member.id, {}).items()):
+            listener(Output(attempt, 0, [], failure=Failure("lost", why)), 0)

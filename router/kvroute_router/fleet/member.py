@@ -1,0 +1,64 @@
+"""One life of one worker, as a router knows it."""
+
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.codec import encode
+from kvroute_protocols.messages import Heartbeat, ToWorker
+from kvroute_protocols.subjects import Subjects
+from kvroute_router.core.workers import Worker
+
+FAILURES_TO_SIDELINE = 3
+FIRST_SIDELINE_S = 2.0
+LONGEST_SIDELINE_S = 60.0
+
+
+class Member:
+    def __init__(self, worker: Worker, heartbeat: Heartbeat, bus: Bus, now: float) -> None:
+        self.worker = worker
+        self.id = worker.id
+        self.heartbeat = heartbeat
+        self.heard_at_s = self.progressed_at_s = now
+        self.stalled = False
+        self.cordoned = False
+        # Why its cache cannot be known and what would help, if so.
+        self.approximate: tuple[str, str] | None = None
+        self.sidelined_until_s: float | None = None
+        self._failures = 0
+        self._sideline_s = FIRST_SIDELINE_S
+        self._bus = bus
+        self._inbox = Subjects(heartbeat.card.namespace).worker(worker.id)
+
+    @property
+    def card(self) -> WorkerCard:
+        return self.worker.card
+
+    @property
+    def state(self) -> str:
+        """Only a "serving" worker gets new requests, or a "sidelined" one when there is no other."""
+        if self.heartbeat.state != "serving":
+            return self.heartbeat.state
+        if self.cordoned:
+            return "cordoned"
+        if self.stalled:
+            return "stalled"
+        return "serving" if self.sidelined_until_s is None else "sidelined"
+
+    @property
+    def index_state(self) -> str:
+        if self.approximate:
+            return "approximate"
+        return "resyncing" if self.worker.follower.resyncing else "exact"
+
+    def send(self, message: ToWorker) -> None:
+        self._bus.publish(self._inbox, encode(message))
+
+    def on_failure(self, now: float) -> None:
+        """For failures that are the worker's own. After a rest, one more is enough for a longer one."""
+        self._failures += 1
+        if self._failures >= FAILURES_TO_SIDELINE and self.sidelined_until_s is None:
+            self.sidelined_until_s = now + self._sideline_s
+            self._sideline_s = min(2 * self._sideline_s, LONGEST_SIDELINE_S)
+
+    def on_success(self) -> None:
+        self._failures = 0
+        self._sideline_s = FIRST_SIDELINE_S

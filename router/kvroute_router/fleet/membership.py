@@ -1,0 +1,164 @@
+"""Discovery and liveness, from heartbeats alone."""
+
+import logging
+from collections.abc import Callable
+
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.messages import Heartbeat
+from kvroute_router.core.placer import Placer
+from kvroute_router.fleet.member import Member
+from kvroute_router.settings import RouterSettings
+
+MAX_WORKERS = 8192
+# A departed worker's late heartbeats are told from a return for this long. After that even an older epoch is
+# believed, in case its machine's clock was put back.
+REMEMBER_DEPARTED_S = 60.0
+# A worker that beats slowly is still allowed to miss a few.
+MIN_MISSED_BEATS = 3
+
+logger = logging.getLogger(__name__)
+Listeners = list[Callable[[Member], None]]
+
+
+class Membership:
+    def __init__(self, settings: RouterSettings, bus: Bus, placer: Placer) -> None:
+        self._settings = settings
+        self._bus = bus
+        self._placer = placer
+        self.members: dict[int, Member] = {}
+        self.on_join: Listeners = []
+        self.on_beat: Listeners = []
+        # Its card or its state has changed.
+        self.on_change: Listeners = []
+        self.on_stall: Listeners = []
+        self.on_leave: Listeners = []
+        self._departed: dict[int, tuple[tuple[int, int], float]] = {}
+
+    def timeout_s(self, member: Member) -> float:
+        return max(self._settings.liveness_timeout, MIN_MISSED_BEATS * member.heartbeat.interval_s)
+
+    def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        prefix = self._settings.namespace_prefix
+        if (prefix and not heartbeat.card.namespace.startswith(prefix)) or self._is_late(heartbeat):
+            return
+        member = self.members.get(heartbeat.worker)
+        if member is not None and member.heartbeat.epoch != heartbeat.epoch:
+            self._remove(member, "restarted", now)
+            member = None
+        if heartbeat.state == "gone":
+            if member is not None:
+                self._remove(member, "left", now)
+            self._remember(heartbeat, now)
+            return
+        if member is None:
+            if len(self.members) >= MAX_WORKERS:
+                return
+            member = self._add(heartbeat, now)
+        else:
+            self._update(member, heartbeat, now)
+        self._judge_cache_knowledge(member)
+        if heartbeat.card.engine_url:
+            self._placer.on_outside_load(member.worker, heartbeat.load)
+        _tell(self.on_beat, member)
+
+    def on_tick(self, now: float, paused_s: float) -> None:
+        """`paused_s` is how long this process itself was not listening, which is no worker's fault."""
+        connected = self._bus.connected
+        for member in list(self.members.values()):
+            member.heard_at_s += paused_s
+            if not connected and member.card.engine_url:
+                # It is reached over HTTP, so it can be served from the last known state.
+                member.heard_at_s = now
+                self._judge_cache_knowledge(member)
+            if now - member.heard_at_s > self.timeout_s(member):
+                self._remove(member, "went silent", now)
+            elif member.sidelined_until_s is not None and now >= member.sidelined_until_s:
+                member.sidelined_until_s = None
+                _tell(self.on_change, member)
+        while self._departed and now - next(iter(self._departed.values()))[1] > REMEMBER_DEPARTED_S:
+            del self._departed[next(iter(self._departed))]
+
+    def blame(self, member: Member, now: float) -> None:
+        """Count a failure that was the worker's own."""
+        before = member.state
+        member.on_failure(now)
+        if member.state != before:
+            logger.warning("Worker %d keeps failing and is sidelined for a while.", member.id)
+            _tell(self.on_change, member)
+
+    def cordon(self, member: Member, cordoned: bool) -> None:
+        member.cordoned = cordoned
+        _tell(self.on_change, member)
+
+    def _is_late(self, heartbeat: Heartbeat) -> bool:
+        if member := self.members.get(heartbeat.worker):
+            return _age(heartbeat) <= _age(member.heartbeat)
+        departed = self._departed.get(heartbeat.worker)
+        return departed is not None and _age(heartbeat) <= departed[0]
+
+    def _add(self, heartbeat: Heartbeat, now: float) -> Member:
+        worker = self._placer.add_worker(heartbeat.worker, heartbeat.card)
+        member = self.members[worker.id] = Member(worker, heartbeat, self._bus, now)
+        logger.info("Worker %d joined with model %r.", member.id, member.card.model.name)
+        _tell(self.on_join, member)
+        return member
+
+    def _update(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
+        before = member.state, member.card
+        idle = not (heartbeat.load.running or heartbeat.load.waiting)
+        if heartbeat.progress != member.heartbeat.progress:
+            member.progressed_at_s, member.stalled = now, False
+        elif idle or heartbeat.card.engine_url:
+            member.progressed_at_s = now
+        member.heartbeat, member.heard_at_s = heartbeat, now
+        stalls = not member.stalled and now - member.progressed_at_s > self._settings.stall_timeout
+        member.stalled |= stalls
+        if heartbeat.card != member.card:
+            self._placer.table.set_card(member.worker, heartbeat.card)
+        if (member.state, member.card) != before:
+            _tell(self.on_change, member)
+        if stalls:
+            logger.warning("Worker %d has work but finishes no step; its requests move.", member.id)
+            _tell(self.on_stall, member)
+
+    def _judge_cache_knowledge(self, member: Member) -> None:
+        heartbeat = member.heartbeat
+        if not self._settings.placement.follows_events:
+            member.approximate = (
+                "This router does not follow block events.",
+                "Start it with --router-kv-events and an overlap score weight above 0.",
+            )
+        elif not self._bus.connected:
+            member.approximate = "NATS is unreachable.", "Bring NATS back; the router reconnects by itself."
+        elif heartbeat.approximate_reason:
+            member.approximate = heartbeat.approximate_reason, heartbeat.approximate_remedy
+        else:
+            member.approximate = None
+        member.worker.approximate = member.approximate is not None
+
+    def _remove(self, member: Member, what_happened: str, now: float) -> None:
+        logger.log(
+            logging.INFO if what_happened == "left" else logging.WARNING,
+            "Worker %d %s.",
+            member.id,
+            what_happened,
+        )
+        del self.members[member.id]
+        self._remember(member.heartbeat, now)
+        self._placer.remove_worker(member.worker)
+        _tell(self.on_leave, member)
+
+    def _remember(self, heartbeat: Heartbeat, now: float) -> None:
+        self._departed.pop(heartbeat.worker, None)
+        self._departed[heartbeat.worker] = _age(heartbeat), now
+        if len(self._departed) > MAX_WORKERS:
+            del self._departed[next(iter(self._departed))]
+
+
+def _age(heartbeat: Heartbeat) -> tuple[int, int]:
+    return heartbeat.epoch, heartbeat.beat
+
+
+def _tell(listeners: Listeners, member: Member) -> None:
+    for listener in listeners:
+        listener(member)

@@ -1,0 +1,143 @@
+"""Routers tell each other what they book, so that each places by the whole load."""
+
+import asyncio
+import itertools
+
+import msgspec
+
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.codec import encode
+from kvroute_protocols.messages import Message
+from kvroute_router.core.placer import Placer
+from kvroute_router.core.requests import Booking, Prompt, chain_key
+from kvroute_router.fleet.membership import Membership
+
+BEATS_PER_TIMEOUT = 4
+MAX_PEERS = 256
+
+
+class Booked(msgspec.Struct, array_like=True, gc=False):
+    number: int
+    worker: int
+    model: str
+    ids: bytes
+    prompt_tokens: int
+    cached_tokens: int
+    opaque: bool
+
+
+class BookingNews(Message, kw_only=True):
+    router: int
+    booked: list[Booked] = []
+    prefilled: list[int] = []
+    released: list[int] = []
+    # In a heartbeat, every booking that stands. It repairs a lost release.
+    live: list[int] | None = None
+
+
+class _Peer(msgspec.Struct):
+    heard_at_s: float
+    bookings: dict[int, Booking] = {}
+
+
+class Replicas:
+    """A router that hears of no other sends only its heartbeat."""
+
+    def __init__(
+        self, router_id: int, bus: Bus, subject: str, membership: Membership, placer: Placer, timeout_s: float
+    ) -> None:
+        self._router_id = router_id
+        self._bus = bus
+        self._subject = subject
+        self._members = membership.members
+        self._placer = placer
+        self._timeout_s = timeout_s
+        self.peers: dict[int, _Peer] = {}
+        self._numbers: dict[Booking, int] = {}
+        self._serial = itertools.count()
+        self._news: BookingNews | None = None
+        self._beat_at_s = float("-inf")
+
+    def on_booked(self, booking: Booking) -> None:
+        self._numbers[booking] = next(self._serial)
+        if self.peers:
+            self._pending().booked.append(self._describe(booking))
+
+    def on_prefilled(self, booking: Booking) -> None:
+        if self.peers:
+            self._pending().prefilled.append(self._numbers[booking])
+
+    def on_released(self, booking: Booking) -> None:
+        number = self._numbers.pop(booking)
+        if self.peers:
+            self._pending().released.append(number)
+
+    def on_news(self, news: BookingNews, now: float) -> None:
+        if news.router == self._router_id:
+            return
+        peer = self.peers.get(news.router)
+        if peer is None:
+            if len(self.peers) >= MAX_PEERS:
+                return
+            peer = self.peers[news.router] = _Peer(now)
+            self._pending().booked.extend(map(self._describe, self._numbers))
+            self._beat()
+        peer.heard_at_s = now
+        for booked in news.booked:
+            if booked.number not in peer.bookings and (member := self._members.get(booked.worker)):
+                chains = {chain_key(member.card, booked.model): booked.ids}
+                prompt = Prompt(
+                    model=booked.model, num_tokens=booked.prompt_tokens, chains=chains, opaque=booked.opaque
+                )
+                booking = self._placer.book(member.worker, prompt, booked.cached_tokens, now, own=False)
+                peer.bookings[booked.number] = booking
+        for number in news.prefilled:
+            if number in peer.bookings:
+                self._placer.on_tokens(peer.bookings[number], 0, now)
+        ended = news.released if news.live is None else sorted(peer.bookings.keys() - set(news.live))
+        for number in ended:
+            if number in peer.bookings:
+                self._placer.release(peer.bookings.pop(number))
+
+    def on_tick(self, now: float, paused_s: float) -> None:
+        for router_id, peer in list(self.peers.items()):
+            peer.heard_at_s += paused_s
+            if now - peer.heard_at_s > self._timeout_s:
+                for booking in self.peers.pop(router_id).bookings.values():
+                    self._placer.release(booking)
+        if now >= self._beat_at_s:
+            self._beat_at_s = now + self._timeout_s / BEATS_PER_TIMEOUT
+            self._beat()
+
+    def _beat(self) -> None:
+        news = self._pending()
+        shared = self._numbers if self.peers else {}
+        news.live = list(shared.values())
+        news.prefilled = [
+            number for booking, number in shared.items() if booking.first_token_at_s is not None
+        ]
+        self._flush()
+
+    def _describe(self, booking: Booking) -> Booked:
+        prompt = booking.prompt
+        return Booked(
+            self._numbers[booking],
+            booking.worker.id,
+            prompt.model,
+            booking.ids,
+            prompt.num_tokens,
+            booking.cached_tokens,
+            prompt.opaque,
+        )
+
+    def _pending(self) -> BookingNews:
+        """One message for all that happens in a turn of the loop."""
+        if self._news is None:
+            self._news = BookingNews(router=self._router_id)
+            asyncio.get_running_loop().call_soon(self._flush)
+        return self._news
+
+    def _flush(self) -> None:
+        news, self._news = self._news, None
+        if news is not None:
+            self._bus.publish(self._subject, encode(news))

@@ -1,0 +1,76 @@
+"""A worker as operators see it."""
+
+import msgspec
+import numpy as np
+
+from kvroute_router.core.placer import Placer
+from kvroute_router.fleet.catalog import Catalog
+from kvroute_router.fleet.member import Member
+
+
+class WorkerStatus(msgspec.Struct, kw_only=True):
+    id: int
+    model: str
+    adapters: list[str]
+    engine: str
+    engine_url: str | None
+    role: str
+    namespace: str
+    # serving, draining, cordoned, stalled, sidelined or kept_apart.
+    state: str
+    # exact, resyncing or approximate; for the last, why and what would make it exact.
+    index: str
+    index_reason: str | None
+    index_remedy: str | None
+    tokenizer_digest: str
+    block_size: int
+    num_blocks: int
+    num_host_blocks: int
+    indexed_blocks: int
+    # As booked by the routers.
+    active_requests: int
+    active_blocks: int
+    active_prefill_tokens: int
+    outside_requests: int
+    # As the worker last reported.
+    running_requests: int
+    waiting_requests: int
+    hit_rate: float | None
+    # Repairs of the index since the worker joined.
+    gaps: int
+    digest_mismatches: int
+    snapshots: int
+
+
+def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerStatus:
+    card, load, follower = member.card, member.heartbeat.load, member.worker.follower
+    table, row = placer.table, member.worker.row
+    reason, remedy = member.approximate or (None, None)
+    return WorkerStatus(
+        id=member.id,
+        model=card.model.name,
+        adapters=list(card.adapters),
+        engine=card.engine,
+        engine_url=card.engine_url or None,
+        role=card.role,
+        namespace=card.namespace,
+        state="kept_apart" if catalog.is_kept_apart(member) else member.state,
+        index=member.index_state,
+        index_reason=reason,
+        index_remedy=remedy,
+        tokenizer_digest=card.model.files_digest,
+        block_size=card.block_size,
+        num_blocks=card.num_blocks,
+        num_host_blocks=card.num_host_blocks,
+        indexed_blocks=int(placer.index.block_counts[follower.slot]),
+        active_requests=int(table.requests[row]),
+        active_blocks=int(table.active_blocks(np.array([row]))[0]),
+        active_prefill_tokens=int(table.prefill_tokens[row]),
+        outside_requests=int(table.outside_requests[row]),
+        running_requests=load.running,
+        waiting_requests=load.waiting,
+        hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
+        gaps=follower.gaps,
+        digest_mismatches=follower.digest_mismatches,
+        snapshots=follower.snapshots,
+    )

@@ -1,0 +1,1 @@
+"""A request from tokenizing to release."""

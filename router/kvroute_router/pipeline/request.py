@@ -1,0 +1,59 @@
+"""A request once its text is tokens, and the record of what became of it."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from kvroute_protocols.blocks import TOKEN_BYTES
+from kvroute_protocols.messages import Sampling
+from kvroute_router.core.requests import Decision
+
+
+class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
+    request_id: str
+    # Packed token ids, at least one.
+    prompt: bytes
+    # `seed` is used as it is: draw one from `Router.rng` if the client gave none.
+    sampling: Sampling = Sampling()
+    tenant: str = ""
+    # From `derive_salt`.
+    salt: str = ""
+    # The prompt's bytes only stand in for tokens that the router cannot make, four to a token.
+    opaque: bool = False
+    worker_id: int | None = None
+    prefill_worker_id: int | None = None
+    priority: int = 0
+    latency_sensitivity_s: float = 0.0
+    expected_output_tokens: int | None = None
+    # Pin the prompt's blocks for this long once the reply has ended, if the router allows pins.
+    pin_ttl_s: float | None = None
+    # For a chat, gives the token offset at which each message ends.
+    message_ends: Callable[[], list[int]] | None = None
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt) // TOKEN_BYTES
+
+
+class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
+    """Times are the event loop's. Observers get this once, when the request has ended."""
+
+    request: TokenRequest
+    model: str
+    received_at_s: float
+    placed_at_s: float | None = None
+    first_token_at_s: float | None = None
+    ended_at_s: float | None = None
+    # The placement whose worker did the prefill; `predicted_cached_tokens` is its prediction.
+    decision: Decision | None = None
+    worker_id: int | None = None
+    prefill_worker_id: int | None = None
+    predicted_cached_tokens: int = 0
+    # The worker's own count; None if it gave none.
+    cached_tokens: int | None = None
+    output_tokens: int = 0
+    # (worker id, failure kind, output tokens so far) for each attempt that was given up.
+    migrations: list[tuple[int, str, int]] = []
+    outcome: Literal["ok", "cancelled", "error"] | None = None
+    error_code: str | None = None
