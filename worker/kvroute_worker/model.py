@@ -154,7 +154,7 @@ def _read_templates(folder: Path, configured: str | list[dict[str, str]] | None)
 
 
 def _eos_token_ids(folder: Path, config: dict[str, Any], tokenizer_config: dict[str, Any]) -> frozenset[int]:
-    """Both the generation config's and the tokenizer's: many chat models name their turn's end in only one."""
+    """The generation config's and the tokenizer's: many chat models name a turn's end in only one."""
     stated = _read_json(folder / "generation_config.json").get("eos_token_id")
     if stated is None:
         stated = config.get("eos_token_id")

@@ -17,6 +17,9 @@ class SequenceView(Protocol):
         """The prompt, then all output so far, including that of earlier attempts."""
 
     @property
+    def num_tokens(self) -> int: ...
+
+    @property
     def num_prompt_tokens(self) -> int: ...
 
     @property

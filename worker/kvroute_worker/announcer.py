@@ -1,0 +1,117 @@
+"""A worker's voice on the bus: heartbeats, block events, snapshots and text files."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from kvroute_protocols.blocks import Run, update_digest
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.cards import TextFiles, WorkerCard
+from kvroute_protocols.codec import encode
+from kvroute_protocols.messages import (
+    MAX_PROCESS_ID,
+    BlockEvent,
+    Cleared,
+    EventBatch,
+    Files,
+    FilesRequest,
+    Heartbeat,
+    Snapshot,
+    SnapshotRequest,
+    Stored,
+)
+from kvroute_protocols.subjects import Subjects
+
+State = Literal["serving", "draining", "gone"]
+
+
+class BlockSource(Protocol):
+    def take_events(self) -> list[BlockEvent]:
+        """Changes to the set of distinct (tier, block) pairs since the last call."""
+
+    def snapshot(self) -> list[Run]: ...
+
+
+class Announcer:
+    """`report` fills in a heartbeat's load, progress and whatever else only its owner knows."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        card: WorkerCard,
+        files: TextFiles | None,
+        blocks: BlockSource,
+        report: Callable[[Heartbeat], None],
+        *,
+        worker_id: int | None = None,
+        epoch: int | None = None,
+        interval_s: float = 0.5,
+    ) -> None:
+        self.card = card
+        self.subjects = Subjects(card.namespace)
+        self.worker_id = secrets.randbelow(MAX_PROCESS_ID) if worker_id is None else worker_id
+        self.epoch = time.time_ns() // 1000 if epoch is None else epoch
+        self.state: State = "serving"
+        self.seq = 0
+        self._bus = bus
+        self._files = files
+        self._blocks = blocks
+        self._report = report
+        self._interval_s = interval_s
+        self._digest = 0
+        self._beats = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def announce(self, state: State) -> None:
+        """Send a heartbeat now, and more at every interval unless the worker is gone."""
+        self.silence()
+        self.state = state
+        if state != "gone":
+            self._timer = asyncio.get_running_loop().call_later(self._interval_s, self.announce, state)
+        self._beats += 1
+        heartbeat = Heartbeat(
+            worker=self.worker_id,
+            epoch=self.epoch,
+            beat=self._beats,
+            interval_s=self._interval_s,
+            card=self.card,
+            state=state,
+            seq=self.seq,
+            digest=self._digest,
+        )
+        self._report(heartbeat)
+        self._bus.publish(self.subjects.heartbeats, encode(heartbeat))
+
+    def silence(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def publish_events(self) -> None:
+        """One batch, if anything has changed."""
+        events = self._blocks.take_events()
+        if not events:
+            return
+        for event in events:
+            if isinstance(event, Cleared):
+                self._digest = 0
+            else:
+                sign = 1 if isinstance(event, Stored) else -1
+                self._digest = update_digest(self._digest, event.run.ids, event.run.tier, sign)
+        self.seq += 1
+        batch = EventBatch(worker=self.worker_id, epoch=self.epoch, seq=self.seq, events=events)
+        self._bus.publish(self.subjects.events, encode(batch))
+
+    def answer(self, request: SnapshotRequest | FilesRequest) -> None:
+        subject = self.subjects.router_bulk(request.router)
+        if isinstance(request, SnapshotRequest):
+            # The snapshot must show the pool at exactly `seq`.
+            self.publish_events()
+            runs = self._blocks.snapshot()
+            snapshot = Snapshot(
+                worker=self.worker_id, epoch=self.epoch, nonce=request.nonce, seq=self.seq, runs=runs
+            )
+            self._bus.publish(subject, encode(snapshot))
+        elif self._files is not None:
+            self._bus.publish(subject, encode(Files(files=self._files)))

@@ -1,0 +1,56 @@
+"""Streams back the last user message, or the prompt, in the tokens of the built-in model."""
+
+import asyncio
+from collections.abc import Sequence
+
+from kvroute_protocols.blocks import Tier
+from kvroute_worker.builtin_model import END, USER
+from kvroute_worker.engines.base import Sampled, SequenceView, Step
+from kvroute_worker.engines.mock import certain
+
+
+class EchoEngine:
+    """One byte per step, then the end token. Past an end that it may not stop at, it starts again."""
+
+    kv_layout = "echo"
+    block_bytes = 0
+
+    def __init__(self, *, num_blocks: int, num_host_blocks: int = 0, delay_s: float = 0.01) -> None:
+        self.num_blocks = num_blocks
+        self.num_host_blocks = num_host_blocks
+        self._delay_s = delay_s
+        self._replies: dict[SequenceView, list[int]] = {}
+
+    async def admit(self, sequence: SequenceView) -> None:
+        reply = list(sequence.tokens[: sequence.num_prompt_tokens])
+        if USER in reply:
+            reply = reply[len(reply) - reply[::-1].index(USER) :]
+        if END in reply:
+            reply = reply[: reply.index(END)]
+        self._replies[sequence] = [*reply, END]
+
+    def forget(self, sequence: SequenceView) -> None:
+        del self._replies[sequence]
+
+    async def run(self, step: Step) -> list[Sampled]:
+        results = [
+            self._next(chunk.sequence) for chunk in step.chunks if chunk.end == chunk.sequence.num_tokens
+        ]
+        await asyncio.sleep(self._delay_s if results else 0)
+        return results
+
+    def _next(self, sequence: SequenceView) -> Sampled:
+        reply, sampling = self._replies[sequence], sequence.sampling
+        position = sequence.num_tokens - sequence.num_prompt_tokens
+        token = reply[position % len(reply)]
+        may_stop = not sampling.ignore_eos and position >= sampling.min_tokens
+        return certain(sequence, token, stop=may_stop and token == END)
+
+    async def export_blocks(self, tier: Tier, blocks: Sequence[int]) -> bytes:
+        return b""
+
+    async def import_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        """Blocks hold nothing."""
+
+    def close(self) -> None:
+        """There is nothing to release."""

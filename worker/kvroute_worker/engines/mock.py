@@ -1,0 +1,127 @@
+"""Sleeps in place of a model, and tokens that depend only on the tokens before them."""
+
+import asyncio
+from collections.abc import Sequence
+from zlib import crc32
+
+import msgspec
+
+from kvroute_protocols.blocks import TOKEN_BYTES, Tier, pack_tokens, unpack_tokens
+from kvroute_protocols.messages import TokenLogprobs
+from kvroute_worker.engines.base import Sampled, SequenceView, Step
+
+# Timers are about this coarse, so up to this much of an overslept step is taken off the next.
+_MAX_CARRY_S = 0.002
+
+
+class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
+    """The timing model of Dynamo's mocker, as pure functions."""
+
+    # 0 takes no time at all.
+    speedup_ratio: float = 1.0
+    # The time to bring one block from the host tier or from a peer, before the speed-up.
+    block_copy_s: float = 0.0
+
+    def step_s(self, step: Step, pool_tokens: int) -> float:
+        prefill_tokens = context_tokens = 0
+        for chunk in step.chunks:
+            sequence, end = chunk.sequence, chunk.end
+            if end == sequence.num_tokens:
+                context_tokens += end
+                if end - chunk.start == 1 and end > sequence.num_prompt_tokens:
+                    continue
+            prefill_tokens += end - chunk.start
+        time_ms = 0.0
+        if prefill_tokens:
+            time_ms += (4.209989e-7 * prefill_tokens + 1.518344e-2) * prefill_tokens + 16.50142
+        if context_tokens:
+            used = min(1.0, context_tokens / pool_tokens)
+            time_ms += (54.01 - 25.74 * used) * used + 5.74
+        return self.sped_up(time_ms / 1000 + len(step.swap_in) * self.block_copy_s)
+
+    def sped_up(self, time_s: float) -> float:
+        return time_s / self.speedup_ratio if self.speedup_ratio else 0.0
+
+
+def certain(sequence: SequenceView, token: int, *, stop: bool = False) -> Sampled:
+    """The result of an engine that has no distribution to draw from: every log probability is 0."""
+    result = Sampled(token, stop)
+    sampling = sequence.sampling
+    if sampling.logprobs is not None:
+        result.logprobs = TokenLogprobs(0.0, [(token, 0.0)][: sampling.logprobs])
+    if sampling.prompt_logprobs and sequence.num_tokens == sequence.num_prompt_tokens:
+        result.prompt_logprobs = [TokenLogprobs(0.0)] * (sequence.num_prompt_tokens - 1)
+    return result
+
+
+class MockEngine:
+    """A block's "KV" is the checksum of the sequence up to the last token written to it.
+
+    The next token comes from that checksum, so a block that was swapped or transferred wrongly changes the
+    text, as it would with a real model.
+    """
+
+    block_bytes = TOKEN_BYTES
+
+    def __init__(
+        self,
+        *,
+        block_size: int,
+        num_blocks: int,
+        num_host_blocks: int = 0,
+        vocab_size: int = 0,
+        timing: MockTiming | None = None,
+    ) -> None:
+        self.num_blocks = num_blocks
+        self.num_host_blocks = num_host_blocks
+        self.kv_layout = f"mock/{block_size}"
+        self._block_size = block_size
+        self._timing = timing or MockTiming()
+        self._checksums = {Tier.DEVICE: [0] * num_blocks, Tier.HOST: [0] * num_host_blocks}
+        self._carry_s = 0.0
+        # The second range is the lower-case letters of the built-in byte tokenizer.
+        choices = (range(1000, 2000), range(ord("a"), ord("z") + 1), range(vocab_size))
+        self._output_ids = next(ids for ids in choices if not vocab_size or ids.stop <= vocab_size)
+
+    async def admit(self, sequence: SequenceView) -> None:
+        """Nothing is kept for a request."""
+
+    def forget(self, sequence: SequenceView) -> None:
+        """Nothing is kept for a request."""
+
+    async def run(self, step: Step) -> list[Sampled]:
+        loop = asyncio.get_running_loop()
+        due = loop.time() + self._timing.step_s(step, self.num_blocks * self._block_size) - self._carry_s
+        results = self._compute(step)
+        await asyncio.sleep(due - loop.time())
+        self._carry_s = min(loop.time() - due, _MAX_CARRY_S)
+        return results
+
+    def _compute(self, step: Step) -> list[Sampled]:
+        device, host = self._checksums.values()
+        for block, host_block in step.swap_out:
+            host[host_block] = device[block]
+        for block, host_block in step.swap_in:
+            device[block] = host[host_block]
+        size, results = self._block_size, []
+        for chunk in step.chunks:
+            sequence, start = chunk.sequence, chunk.start
+            checksum = device[sequence.block_table[(start - 1) // size]] if start else 0
+            while start < chunk.end:
+                end = min(chunk.end, start - start % size + size)
+                checksum = crc32(pack_tokens(sequence.tokens[start:end]), checksum)
+                device[sequence.block_table[start // size]] = checksum
+                start = end
+            if chunk.end == sequence.num_tokens:
+                results.append(certain(sequence, self._output_ids[checksum % len(self._output_ids)]))
+        return results
+
+    async def export_blocks(self, tier: Tier, blocks: Sequence[int]) -> bytes:
+        return pack_tokens(self._checksums[tier][block] for block in blocks)
+
+    async def import_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+        for block, checksum in zip(blocks, unpack_tokens(data), strict=True):
+            self._checksums[Tier.DEVICE][block] = checksum
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,79 @@
+"""One request as the scheduler sees it."""
+
+from kvroute_protocols.blocks import hash_blocks, pack_tokens, split_ids
+from kvroute_protocols.messages import FinishReason, Sampling
+
+
+class Sequence:
+    """`tokens` is the prompt followed by what earlier attempts generated; `root` is its `root_id`."""
+
+    __slots__ = (
+        "block_ids",
+        "block_table",
+        "cached_tokens",
+        "finish",
+        "max_total_tokens",
+        "num_computed_tokens",
+        "num_prompt_tokens",
+        "num_tokens",
+        "priority",
+        "rank",
+        "root",
+        "sampling",
+        "tokens",
+    )
+
+    def __init__(
+        self, tokens: list[int], num_prompt_tokens: int, root: bytes, sampling: Sampling, priority: int = 0
+    ) -> None:
+        self.tokens = tokens
+        self.num_tokens = len(tokens)
+        self.num_prompt_tokens = num_prompt_tokens
+        self.root = root
+        self.sampling = sampling
+        self.priority = priority
+        # The rest belongs to the scheduler.
+        self.rank = (priority, 0)
+        self.max_total_tokens = 0
+        self.num_computed_tokens = 0
+        self.block_table: list[int] = []
+        self.block_ids: list[bytes] = []
+        # The prompt tokens found in the cache at the first admission.
+        self.cached_tokens: int | None = None
+        self.finish: FinishReason | None = None
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.num_tokens - self.num_prompt_tokens
+
+    def name_full_blocks(self, block_size: int) -> list[bytes]:
+        """Bring `block_ids` up to date with the tokens, and return it."""
+        ids = self.block_ids
+        if len(ids) < self.num_tokens // block_size:
+            unnamed = self._packed_tokens_from(len(ids) * block_size)
+            ids += split_ids(hash_blocks(ids[-1] if ids else self.root, unnamed, block_size))
+        return ids
+
+    def _packed_tokens_from(self, start: int) -> bytes:
+        return pack_tokens(self.tokens[start:])
+
+
+class TraceSequence(Sequence):
+    """A request known only by its length and the packed ids of its full blocks, for simulations.
+
+    Its later blocks are shared only with requests of the same `key`. It can be scheduled and timed, but no
+    engine can run it.
+    """
+
+    __slots__ = ("key",)
+
+    def __init__(
+        self, key: int, ids: bytes, num_prompt_tokens: int, sampling: Sampling, priority: int = 0
+    ) -> None:
+        super().__init__([], num_prompt_tokens, b"", sampling, priority)
+        self.key = key
+        self.num_tokens = num_prompt_tokens
+        self.block_ids = split_ids(ids)
+
+    def _packed_tokens_from(self, start: int) -> bytes:
+        return pack_tokens([self.key]) * (self.num_tokens - start)
