@@ -27,7 +27,7 @@ class TorchSettings(msgspec.Struct, frozen=True, kw_only=True):
         float,
         option(
             "Share of a GPU's memory, of what loading the model leaves free, that its workers' pools take. "
-            "On a CPU they take a quarter of this share, and at most 2 GiB each. --num-gpu-blocks overrides it.",
+            "On a CPU they take a quarter of this share, at most 2 GiB each. --num-gpu-blocks overrides it.",
             gt=0,
             le=1,
         ),

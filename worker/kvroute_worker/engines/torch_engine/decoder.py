@@ -1,0 +1,180 @@
+"""A transformers model with our attention in place of its own, and the proof that this changed nothing."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+from kvroute_protocols.errors import UserError
+from kvroute_worker.engines.torch_engine.attention import PagedBatch, Span, upload
+from kvroute_worker.memory.pool import BlockLayout, Pool
+
+_ATTENTION = "kvroute_paged"
+_UNSUPPORTED_OPTIONS = {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}
+# Relative error of the logits. Rounding stays far below these; a wrong mask or position does not.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    _mask: None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    if "paged" not in options:
+        raise _UnsupportedError("its layers do not pass arguments on to their attention")
+    return options["paged"].attend(module, query, key, value, **options), None
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+class _UnsupportedError(Exception):
+    """Completes the sentence "Cannot run this model: ..."."""
+
+
+class _Survey:
+    """Stands in for a batch, to learn what each layer asks of attention."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self.windows: list[int | None] = []
+        self.head_shapes: set[tuple[int, int]] = set()
+
+    def attend(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        **options: Any,
+    ) -> torch.Tensor:
+        for option, feature in _UNSUPPORTED_OPTIONS.items():
+            if options.get(option) is not None:
+                raise _UnsupportedError(f"it {feature}")
+        self.head_shapes |= {(states.shape[1], states.shape[3]) for states in (key, value)}
+        if len(self.head_shapes) > 1:
+            raise _UnsupportedError("its keys and values do not all have one shape")
+        # Some models name their window only in the mask, which they build from these fields.
+        kinds = getattr(self._config, "layer_types", None)
+        slides = not kinds or kinds[getattr(module, "layer_idx", len(self.windows))] == "sliding_attention"
+        configured = getattr(self._config, "sliding_window", None) if slides else None
+        self.windows.append(options.get("sliding_window", configured) or None)
+        return query.transpose(1, 2).contiguous()
+
+
+class Decoder:
+    """Holds no state between calls, so the workers of one device share it."""
+
+    def __init__(self, model: Any, context_length: int) -> None:
+        self._model = model
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        config = model.config.get_text_config()
+        _check_config(model, config, context_length)
+        self.hidden_size: int = config.hidden_size
+        self.num_embeddings: int = model.get_input_embeddings().weight.shape[0]
+        rng = random.Random(0)
+        prompts = [rng.choices(range(self.num_embeddings), k=min(k, context_length)) for k in (23, 14)]
+        with torch.inference_mode():
+            expected = [model(upload([ids], self.device), use_cache=False).logits[0] for ids in prompts]
+            model.set_attn_implementation(_ATTENTION)
+            survey = _Survey(config)
+            model(upload([prompts[1]], self.device), use_cache=False, paged=survey)
+        if len(survey.windows) < config.num_hidden_layers:
+            raise _UnsupportedError("not all of its layers use transformers' attention interface")
+        self.vocab_size: int = expected[0].shape[1]
+        self._windows = survey.windows
+        (self._head_shape,) = survey.head_shapes
+        self._check_against(prompts, torch.cat(expected).float())
+
+    def layout(self, block_size: int, *, int8: bool = False) -> BlockLayout:
+        shape = (len(self._windows), block_size, 2, *self._head_shape)
+        return BlockLayout(shape, torch.int8 if int8 else self.dtype, scaled=int8)
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], pool: Pool, wanted: Sequence[tuple[int, int]]) -> torch.Tensor:
+        """Store the spans' KV, and return float32 logits for each wanted (span, token within it)."""
+        batch = PagedBatch(spans, pool, self._windows, self.dtype)
+        rows = upload([batch.first_rows[span] + offset for span, offset in wanted], self.device)
+        logits: torch.Tensor = self._model(
+            batch.tokens[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            logits_to_keep=rows,
+            paged=batch,
+        ).logits
+        return logits[0].float()
+
+    def _check_against(self, prompts: list[list[int]], expected: torch.Tensor) -> None:
+        """Run two prompts side by side, in chunks and then token by token, as the scheduler would."""
+        pool = Pool(self.layout(4), 12, self.device)
+        tables = [range(0, 12, 2), range(1, 12, 2)]
+        logits: list[list[torch.Tensor]] = [[], []]
+        for start, end in ((0, 3), (3, -1), (-1, None)):
+            spans = [
+                Span(ids[start:end], start % len(ids), table)
+                for ids, table in zip(prompts, tables, strict=True)
+            ]
+            wanted = [
+                (index, offset) for index, span in enumerate(spans) for offset in range(len(span.tokens))
+            ]
+            for (index, _), row in zip(wanted, self.forward(spans, pool, wanted), strict=True):
+                logits[index].append(row)
+        errors = (torch.stack(logits[0] + logits[1]) - expected).norm(dim=1) / expected.norm(dim=1)
+        if not errors.isfinite().all():
+            raise _UnsupportedError(f"it overflows in {self.dtype}, so try another --dtype")
+        # The median forgives the odd token that rounding sends to another expert.
+        if (error := errors.median().item()) > _TOLERANCE[self.dtype]:
+            raise _UnsupportedError(f"its logits change by {error:.1%} with paged attention")
+
+
+def _check_config(model: Any, config: Any, context_length: int) -> None:
+    """What a short trial cannot show."""
+    if getattr(model, "_is_stateful", False):
+        raise _UnsupportedError("it has recurrent state, which a KV cache does not hold")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise _UnsupportedError(f"it has layers of the type {', '.join(sorted(others))}")
+    rope = getattr(config, "rope_parameters", None) or {}
+    limit = getattr(config, "max_position_embeddings", context_length)
+    # Past their limit these two rescale every position by the longest in the batch, so no KV could be reused.
+    if rope.get("rope_type") == "longrope":
+        limit = rope["original_max_position_embeddings"]
+    elif rope and rope.get("rope_type") != "dynamic":
+        return
+    if context_length > limit:
+        raise _UnsupportedError(
+            f"its positions hold only up to {limit} tokens, so try --context-length {limit}"
+        )
+
+
+def load_decoder(name: str, folder: Path, dtype: str, device: torch.device, context_length: int) -> Decoder:
+    if dtype == "auto" and device.type == "cpu":
+        dtype = "float32"
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise _UnsupportedError(f"its files lack {len(missing)} weights, such as {missing[0]}")
+        return Decoder(model.to(device).eval().requires_grad_(False), context_length)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"{name} does not fit on {device}. Free memory there, or use a smaller model."
+        ) from error
+    except Exception as error:
+        # Loading runs one of hundreds of model classes, which fail in every way there is.
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise UserError(
+            f"The torch engine cannot run {name}: {reason}. "
+            "Choose another model, or serve this one with --engine vllm or sglang."
+        ) from error
