@@ -47,13 +47,17 @@ class ChatPrompt(msgspec.Struct):
         char_ends = list(accumulate(map(len, self.segments)))
         byte_ends = list(accumulate(map(len, self.segment_tokens)))
         ends, position = [], 0
+        # Searching all the rest for every message that a template rewrites would be quadratic.
+        misses_left = 32
         for message in self.chat.messages:
             content = message["content"].strip()
             # Templates may drop a message's start (its reasoning), or have only its tool calls to show.
             for needle in (content, content[-32:], _last_call_name(message)):
-                if needle and (found := self.text.find(needle, position)) >= 0:
+                limit = None if misses_left > 0 else position + len(content) + 256
+                if needle and (found := self.text.find(needle, position, limit)) >= 0:
                     position = found + len(needle)
                     break
+                misses_left -= bool(needle)
             if not position:
                 ends.append(0)
                 continue

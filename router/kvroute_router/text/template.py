@@ -42,7 +42,7 @@ def template_message(message: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _content_text(content: object) -> str:
+def _content_text(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     texts = []
@@ -69,7 +69,7 @@ def _with_parsed_arguments(call: Any) -> Any:
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's text for training, and means nothing when serving."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         line = next(parser.stream).lineno

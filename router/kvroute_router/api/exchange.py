@@ -1,0 +1,111 @@
+"""One request and its reply on raw ASGI, which costs a fraction of the framework's objects."""
+
+import asyncio
+import os
+import re
+from collections.abc import Awaitable, Iterable
+from typing import Any
+
+import msgspec
+from starlette.types import Receive, Scope, Send
+
+from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
+from kvroute_router.api.keys import ApiKey
+from kvroute_router.api.responses import error_json, error_response
+from kvroute_router.errors import RequestError, unavailable
+
+HeaderList = Iterable[tuple[bytes, bytes]]
+
+_SAFE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+_JSON = (b"content-type", b"application/json")
+_EVENT_STREAM = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # Or nginx collects the stream before passing it on.
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self.headers.get(b"x-dynamo-request-id") or self.headers.get(b"x-request-id", b"")
+        self.request_id = given.decode() if _SAFE_ID.fullmatch(given) else os.urandom(16).hex()
+        # None when the router runs without keys.
+        self.key: ApiKey | None = None
+        self._receive = receive
+        self._send = send
+        self._started = self._is_event_stream = self._ended = self._client_left = False
+
+    async def read_body(self, limit_bytes: int) -> bytes | None:
+        """The JSON body, within the limits on size and nesting; None if the client left first."""
+        declared = self.headers.get(b"content-length", b"")
+        size, chunks, limits = 0, [], JsonLimits()
+        while max(size, int(declared or 0)) <= limit_bytes:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                return None
+            chunk, is_last = message.get("body", b""), not message.get("more_body")
+            if size or not is_last or not is_plainly_small(chunk):
+                limits.feed(chunk)
+            size += len(chunk)
+            chunks.append(chunk)
+            if is_last and size <= limit_bytes:
+                return b"".join(chunks).removeprefix(b"\xef\xbb\xbf")
+        raise RequestError(
+            413,
+            f"The request body is over the limit of {limit_bytes >> 20} MiB (--http-body-limit-mb).",
+            code="body_too_large",
+        )
+
+    async def while_connected(self, work: Awaitable[None]) -> None:
+        """Await `work`, which is cancelled if the client leaves. The body must have been read."""
+        task = asyncio.current_task()
+        assert task is not None
+        watcher = asyncio.create_task(self._cancel_on_disconnect(task))
+        try:
+            await work
+        except asyncio.CancelledError:
+            task.uncancel()
+            if not self._client_left:
+                raise unavailable("The router is shutting down. Try again.", "shutting_down") from None
+        finally:
+            watcher.cancel()
+
+    async def _cancel_on_disconnect(self, task: asyncio.Task[Any]) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        # The server says the same once a reply is complete.
+        if not self._ended:
+            self._client_left = True
+            task.cancel()
+
+    async def start(self, status: int, headers: HeaderList) -> None:
+        headers = [*headers, (b"x-request-id", self.request_id.encode())]
+        self._started = True
+        self._is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def start_events(self, headers: HeaderList = ()) -> None:
+        await self.start(200, [*_EVENT_STREAM, *headers])
+
+    def write(self, data: bytes) -> Awaitable[None]:
+        """Waits while the client is not reading."""
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    def end(self, data: bytes = b"") -> Awaitable[None]:
+        self._ended = True
+        return self._send({"type": "http.response.body", "body": data})
+
+    async def reply_json(self, value: object, headers: HeaderList = (), status: int = 200) -> None:
+        body = msgspec.json.encode(value)
+        await self.start(status, [_JSON, (b"content-length", b"%d" % len(body)), *headers])
+        await self.end(body)
+
+    async def fail(self, error: RequestError) -> None:
+        """With a status if there is still time, else as a stream's last event, else by a cut connection."""
+        if not self._started:
+            await error_response(error, self.request_id)(self.scope, self._receive, self._send)
+        elif self._is_event_stream and not self._ended:
+            await self.end(b"data: %b\n\n" % error_json(error))

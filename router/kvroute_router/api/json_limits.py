@@ -1,0 +1,51 @@
+"""Measure a JSON body as it arrives, because decoding a hostile one would hold the event loop for seconds."""
+
+import numpy as np
+
+from kvroute_router.errors import RequestError
+
+MAX_DEPTH = 64
+MAX_CONTAINERS_AND_KEYS = 300_000
+# Room for a prompt of a million token ids, and to spare.
+MAX_ELEMENTS = 2_000_000
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+
+
+def is_plainly_small(body: bytes) -> bool:
+    """True only if the limits cannot be exceeded, whatever is inside strings."""
+    return len(body) <= MAX_CONTAINERS_AND_KEYS and body.count(b"[") + body.count(b"{") <= MAX_DEPTH
+
+
+class JsonLimits:
+    def __init__(self) -> None:
+        self._in_string = self._escaped = False
+        self._depth = self._containers_and_keys = self._elements = 0
+
+    def feed(self, chunk: bytes) -> None:
+        if not chunk:
+            return
+        chunk = chunk[self._escaped :].replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escaped = chunk.endswith(b"\\")
+        parts = chunk.translate(None, _NOT_STRUCTURE).split(b'"')
+        structure = b"".join(parts[self._in_string :: 2])
+        self._in_string ^= len(parts) % 2 == 0
+        if not structure:
+            return
+        depths = self._depth + _DEPTH_CHANGE[np.frombuffer(structure, np.uint8)].cumsum()
+        self._depth = int(depths[-1])
+        self._containers_and_keys += sum(map(structure.count, b"[{:"))
+        self._elements += structure.count(b",")
+        if depths.max() > MAX_DEPTH:
+            raise RequestError(
+                400, f"The request body is nested over {MAX_DEPTH} deep.", code="body_too_deep"
+            )
+        if self._containers_and_keys > MAX_CONTAINERS_AND_KEYS or self._elements > MAX_ELEMENTS:
+            raise RequestError(
+                413,
+                f"The request body has over {MAX_CONTAINERS_AND_KEYS:,} objects, arrays and keys, "
+                f"or over {MAX_ELEMENTS:,} elements.",
+                code="body_too_large",
+            )

@@ -1,0 +1,49 @@
+"""JSON replies, and errors in OpenAI's shape."""
+
+import logging
+
+import msgspec
+from starlette.responses import Response
+
+from kvroute_router.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(msgspec.Struct):
+    error: ErrorDetail
+
+
+def error_json(error: RequestError) -> bytes:
+    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return msgspec.json.encode(ErrorReply(ErrorDetail(error.message, kind, error.param, error.code)))
+
+
+def error_response(error: RequestError, request_id: str) -> Response:
+    headers = {"x-request-id": request_id}
+    if error.retry_after_s is not None:
+        headers["retry-after"] = str(error.retry_after_s)
+    if error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return Response(error_json(error), error.status, headers, media_type="application/json")
+
+
+def as_request_error(error: Exception, request_id: str) -> RequestError:
+    """Our own mistakes go to the log, and the client gets the id to look for."""
+    if isinstance(error, RequestError):
+        return error
+    logger.error("Request %s failed unexpectedly.", request_id, exc_info=error)
+    return RequestError(500, f"The router failed. Its log has request {request_id}.", code="internal_error")
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")

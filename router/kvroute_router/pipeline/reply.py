@@ -1,0 +1,137 @@
+"""A reply as text deltas, for any input.
+
+reply = Reply(router, await prepare(router, model, request, caller))
+async with reply:
+    while not reply.done:
+        delta = await reply.read()
+"""
+
+import asyncio
+from contextlib import ExitStack
+from typing import Self
+
+import msgspec
+
+from kvroute_protocols.blocks import unpack_tokens
+from kvroute_router.pipeline.choice import Delta, ScoredToken, join_deltas
+from kvroute_router.pipeline.generation import Generation
+from kvroute_router.pipeline.prepare import Plan, PlannedChoice
+from kvroute_router.pipeline.request import RequestTrace
+from kvroute_router.router import Router
+
+
+class PromptTokensDetails(msgspec.Struct):
+    cached_tokens: int
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class _Running:
+    def __init__(self, planned: PlannedChoice, generation: Generation) -> None:
+        self.planned = planned
+        self.generation = generation
+        self._choice = planned.choice
+        self._echo = planned.echo
+
+    def take(self) -> Delta:
+        """The tokens that have arrived since the last call."""
+        generation, seen = self.generation, self._choice.num_tokens
+        if self.planned.prompt_only:
+            delta = self._choice.feed((), None, "length")
+        else:
+            delta = self._choice.feed(generation.tokens[seen:], generation.logprobs[seen:], generation.finish)
+        if self._echo is not None:
+            delta.text, self._echo = self._echo + delta.text, None
+            if generation.request.sampling.prompt_logprobs:
+                scores = [None, *(generation.prompt_logprobs or ())]
+                prompt = map(ScoredToken, unpack_tokens(generation.request.prompt), scores)
+                delta.scored = [*prompt, *delta.scored]
+        if delta.finish:
+            generation.close(complete=True)
+        return delta
+
+
+class Reply:
+    """Entering places every choice. Leaving, however it happens, stops whatever still runs."""
+
+    def __init__(self, router: Router, plan: Plan) -> None:
+        self._router = router
+        self._plan = plan
+        self._running: list[_Running] = []
+        self._unfinished = len(plan.choices)
+        self._cleanup = ExitStack()
+        # Only several choices need tasks and a queue.
+        self._merged: asyncio.Queue[Delta | Exception] | None = None
+        self.done = False
+
+    async def __aenter__(self) -> Self:
+        with ExitStack() as cleanup:
+            for planned in self._plan.choices:
+                if self._running:
+                    await asyncio.sleep(0)
+                generation = await self._router.generate(self._plan.model, planned.request)
+                cleanup.callback(generation.close)
+                self._running.append(_Running(planned, generation))
+            if len(self._running) > 1:
+                self._merged = asyncio.Queue(len(self._running))
+                for running in self._running:
+                    cleanup.callback(asyncio.create_task(_pump(running, self._merged)).cancel)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    async def read(self) -> Delta:
+        """The next delta of any choice. A failure raises RequestError."""
+        if self._merged is None:
+            running = self._running[0]
+            await running.generation.wait(running.planned.choice.num_tokens)
+            delta = running.take()
+        elif isinstance(item := await self._merged.get(), Exception):
+            raise item
+        else:
+            delta = item
+        if delta.finish:
+            self._unfinished -= 1
+            self.done = not self._unfinished
+        return delta
+
+    async def read_whole(self) -> list[Delta]:
+        """Each choice in full, in order."""
+        deltas: list[list[Delta]] = [[] for _ in self._running]
+        while not self.done:
+            delta = await self.read()
+            deltas[delta.index].append(delta)
+        return list(map(join_deltas, deltas))
+
+    @property
+    def trace(self) -> RequestTrace:
+        """Of the first choice."""
+        return self._running[0].generation.trace
+
+    def usage(self) -> Usage:
+        firsts = [running.generation for running in self._running if running.planned.is_first_of_prompt]
+        prompt_tokens = sum([first.request.num_prompt_tokens for first in firsts])
+        cached_tokens = sum([first.trace.cached_tokens or 0 for first in firsts])
+        output_tokens = sum([running.planned.choice.num_tokens for running in self._running])
+        return Usage(
+            prompt_tokens, output_tokens, prompt_tokens + output_tokens, PromptTokensDetails(cached_tokens)
+        )
+
+
+async def _pump(running: _Running, merged: asyncio.Queue[Delta | Exception]) -> None:
+    try:
+        while True:
+            await running.generation.wait(running.planned.choice.num_tokens)
+            delta = running.take()
+            await merged.put(delta)
+            if delta.finish:
+                return
+    except Exception as error:
+        await merged.put(error)
