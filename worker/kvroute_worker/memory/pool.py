@@ -15,6 +15,15 @@ from kvroute_worker.allocator import Allocator
 # Attention kernels commonly index one layer's tensor with int32.
 MAX_LAYER_ELEMENTS = 2**31 - 1
 _SCALE_BYTES = torch.float32.itemsize
+_DTYPES: dict[str, torch.dtype] = {
+    # Storage only, so fp8 is plain bytes whichever of its formats they hold.
+    "fp8": torch.uint8,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    **{f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+}
 
 BlockNumbers = Iterable[int] | torch.Tensor
 
@@ -56,6 +65,13 @@ class BlockLayout(msgspec.Struct, frozen=True):
         return min(num_blocks, limit)
 
 
+def parse_dtype(name: str) -> torch.dtype:
+    for known, dtype in _DTYPES.items():
+        if name in (known, known.upper()):
+            return dtype
+    raise ValueError(f"Unknown dtype {name!r}. Use one of {', '.join(_DTYPES)}, in lower or upper case.")
+
+
 def device_or_cpu(index: int) -> torch.device:
     """CUDA device `index`. Without CUDA, ordinary memory stands in for it."""
     if operator.index(index) < 0:
@@ -86,12 +102,9 @@ class Pool:
         else:
             memory = torch.zeros(size, dtype=torch.uint8, device=device, pin_memory=pin)
         self.rows = memory[:, : layout.block_bytes]
-        self.data = self.rows[:, layout.scale_bytes :].view(layout.dtype).unflatten(1, layout.shape)
-        self.scales: torch.Tensor | None = None
-        if layout.scaled:
-            self.scales = (
-                self.rows[:, : layout.scale_bytes].view(torch.float32).unflatten(1, layout.shape[:-1])
-            )
+        scales, data = self.rows[:, : layout.scale_bytes], self.rows[:, layout.scale_bytes :]
+        self.data = data.view(layout.dtype).view(num_blocks, *layout.shape)
+        self.scales = scales.view(torch.float32).view(self.data.shape[:-1]) if layout.scaled else None
 
     @classmethod
     def on_host(cls, layout: BlockLayout, num_blocks: int) -> "Pool":

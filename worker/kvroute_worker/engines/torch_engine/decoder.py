@@ -157,13 +157,14 @@ def load_decoder(name: str, folder: Path, dtype: str, device: torch.device, cont
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation="eager",
             trust_remote_code=False,
             output_loading_info=True,
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise _UnsupportedError(f"its files lack {len(missing)} weights, such as {missing[0]}")
         return Decoder(model.to(device).eval().requires_grad_(False), context_length)

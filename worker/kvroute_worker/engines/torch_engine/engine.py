@@ -137,7 +137,7 @@ class TorchEngine:
         wanted = [(index, len(spans[index].tokens) - 1) for index in sampling]
         wanted += [(index, offset) for index, targets in scored.items() for offset in range(len(targets))]
         logits = self._decoder.forward(spans, self._pools[Tier.DEVICE], wanted)
-        last_logits, *prompt_logits = logits.split([len(sampling), *map(len, scored.values())])
+        last_logits, *prompt_logits = torch.split(logits, [len(sampling), *map(len, scored.values())])
 
         for (index, targets), rows in zip(scored.items(), prompt_logits, strict=True):
             if targets:

@@ -163,7 +163,7 @@ def _draw(scores: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
     columns = [
         (_bounded(s.temperature), s.top_p, math.log(s.min_p) if s.min_p else -math.inf) for s in settings
     ]
-    temperature, top_p, floor = upload(columns, device, np.float32).split(1, dim=1)
+    temperature, top_p, floor = upload(columns, device, np.float32).T[:, :, None]
     scores /= temperature
     if any(s.top_p < 1 or 0 < s.top_k < width for s in settings):
         top_k = upload([[min(s.top_k or width, width)] for s in settings], device)
