@@ -91,7 +91,7 @@ class Announcer:
     def publish_events(self) -> None:
         """One batch, if anything has changed."""
         events = self._blocks.take_events()
-        if not events:
+        if not events or self.state == "gone":
             return
         for event in events:
             if isinstance(event, Cleared):

@@ -44,6 +44,15 @@ class WorkerGroup:
         self.workers = workers
         self._drain_timeout_s = drain_timeout_s
 
+    async def wait_broken(self) -> None:
+        """Returns if any worker breaks down for good, so that the process can exit and be restarted."""
+        waits = [asyncio.create_task(worker.broken.wait()) for worker in self.workers]
+        try:
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+
     async def drain(self) -> None:
         await asyncio.gather(*(worker.drain(self._drain_timeout_s) for worker in self.workers))
 

@@ -77,6 +77,12 @@ class Runner:
             results = await self.engine.run(step)
             if len(results) != len(step.sampling):
                 raise RuntimeError(f"the engine gave {len(results)} tokens for {len(step.sampling)} requests")
+        except asyncio.CancelledError:
+            # The engine may still be reading the step, so it is not told to forget anything.
+            self._scheduler.fail(step)
+            for sequence in self._leaving:
+                self._scheduler.remove(sequence)
+            raise
         except Exception as error:
             logger.exception("An engine step failed, and its %d requests with it.", len(step.chunks))
             failed = self._scheduler.fail(step)
@@ -133,7 +139,7 @@ class Runner:
             if swap_out or swap_in:
                 await self.engine.run(Step(swap_out, swap_in, []))
             await self.engine.import_blocks(table[held:], data[(held - first) * self.engine.block_bytes :])
-        except Exception:
+        except BaseException:
             cache.roll_back()
             raise
         else:

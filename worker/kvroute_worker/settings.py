@@ -21,6 +21,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
             option(
                 f"A Hugging Face id or a folder; {DEFAULT_MODEL} if not given. The mock engine also takes "
                 f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name.",
+                flag="MODEL",
                 min_length=1,
             ),
         ]
@@ -63,7 +64,13 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     block_size: (
         Annotated[
-            int, option("Tokens in a KV block: by default 64 for the mock engine, else 16.", ge=2, le=65536)
+            int,
+            option(
+                "Tokens in a KV block: by default 64 for the mock engine, else 16.",
+                flag="--block-size --kv-cache-block-size",
+                ge=2,
+                le=65536,
+            ),
         ]
         | None
     ) = None
@@ -72,6 +79,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
             int,
             option(
                 "Blocks in each device pool: by default what memory allows for torch, else 16384.",
+                flag="--num-gpu-blocks --num-gpu-blocks-override",
                 ge=1,
                 le=2**24,
             ),
@@ -112,11 +120,14 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    heartbeat_interval_s: Annotated[float, option("Seconds between heartbeats.", ge=0.01, le=60)] = 0.5
+    heartbeat_interval_s: Annotated[
+        float, option("Seconds between heartbeats.", flag="--heartbeat-interval", ge=0.01, le=60)
+    ] = 0.5
     drain_timeout_s: Annotated[
         float,
         option(
             "Seconds that running requests get at shutdown before they move to another worker.",
+            flag="--drain-timeout",
             ge=0,
             le=86400,
         ),
@@ -139,6 +150,12 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         | None
     ) = None
     echo_delay_ms: Annotated[
-        float, option("Echo engine: milliseconds for each byte of the reply.", ge=0, le=60000)
+        float,
+        option(
+            "Echo engine: milliseconds for each byte of the reply.",
+            variable="KVROUTE_TOKEN_ECHO_DELAY_MS",
+            ge=0,
+            le=60000,
+        ),
     ] = 10.0
     torch: TorchSettings = TorchSettings()
