@@ -9,9 +9,14 @@ from typing import Any
 import msgspec
 
 
-def option(description: str, *, flag: str | None = None, **limits: Any) -> msgspec.Meta:
-    """`limits` are msgspec's (`ge`, `le`, `min_length`, ...). `flag` replaces the one made from the name.
+def option(
+    description: str, *, flag: str | None = None, variable: str | None = None, **limits: Any
+) -> msgspec.Meta:
+    """`limits` are msgspec's (`ge`, `le`, `min_length`, ...).
+
+    `flag` replaces the one made from the name: several spellings have spaces between them, and a word without
+    dashes is a positional argument. Each spelling has its variable, and `variable` names one more.
 
     For an optional field, write `Annotated[int, option(...)] | None`.
     """
-    return msgspec.Meta(description=description, extra={"flag": flag}, **limits)
+    return msgspec.Meta(description=description, extra={"flag": flag, "variable": variable}, **limits)

@@ -32,6 +32,12 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
     failover_timeout: Annotated[
         float, option("Seconds that an interrupted request waits for a worker to move to.", ge=0)
     ] = 30.0
+    drain_delay: Annotated[
+        float, option("Seconds after SIGTERM in which /health fails but requests are still taken.", ge=0)
+    ] = 1.0
+    drain_timeout: Annotated[
+        float, option("Seconds that running requests get to finish at shutdown.", ge=0, le=86400)
+    ] = 25.0
     enforce_disagg: Annotated[
         bool,
         option("Fail a request that no prefill worker can serve, instead of prefilling where it decodes."),

@@ -17,7 +17,7 @@ class Bus(Protocol):
     def connected(self) -> bool: ...
 
     def publish(self, subject: str, payload: bytes) -> None:
-        """Send without waiting. Messages to one subject keep their order; while disconnected they are lost."""
+        """Send without waiting. A subject's messages keep their order; while disconnected they are lost."""
 
     async def subscribe(self, subject: str, handler: Handler) -> Unsubscribe:
         """Call `handler`, on the event loop, with each message. `*` in `subject` matches one token."""

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from kvroute_protocols.errors import UserError
 from kvroute_protocols.options import option
 
 DEFAULT_NAMESPACE = "default"
@@ -32,3 +33,10 @@ class BusSettings(msgspec.Struct, frozen=True, kw_only=True):
     nats_tls_key: Annotated[str, option("PEM key of that certificate, if in a file of its own.")] | None = (
         None
     )
+
+    def require_nats(self) -> None:
+        if self.nats is None:
+            raise UserError(
+                "Separate routers and workers meet on NATS, but --nats is missing. Give it, as in "
+                "--nats nats://127.0.0.1:4222, or use `kvroute serve`, which needs no NATS."
+            )

@@ -69,7 +69,7 @@ class Queue:
                 del self._lines[waiter.tenant]
 
     def release_waiters(self, now: float) -> None:
-        """Call when a prefill or a request has ended. Each waiter is matched anew, and booked before the next."""
+        """Call when a prefill or request has ended. Each waiter is matched anew and booked in turn."""
         while self._lines:
             line = min(self._lines.values(), key=lambda each: each.served_tokens)
             waiter = line.waiters[0]

@@ -33,7 +33,7 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     overlap_score_weight: Annotated[
         float,
         option(
-            "Weight of prefill work in the cost; higher favours cache hits. At 0, block events are not followed.",
+            "Weight of prefill work in the cost; higher favours cache hits. At 0, events are ignored.",
             flag="--router-kv-overlap-score-weight",
             ge=0,
         ),
@@ -43,7 +43,11 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 0.0
     use_kv_events: Annotated[
         bool,
-        option("Follow block events. Without them, remember placements instead.", flag="--router-kv-events"),
+        option(
+            "Follow block events. Without them, remember placements instead.",
+            flag="--router-kv-events",
+            variable="KVROUTE_ROUTER_USE_KV_EVENTS",
+        ),
     ] = True
     router_track_active_blocks: Annotated[bool, option("Count running requests' blocks as load.")] = True
     router_track_output_blocks: Annotated[bool, option("Count generated blocks as load too.")] = False

@@ -88,7 +88,7 @@ class ServedModel:
     @property
     def text(self) -> TextModel | None:
         """Always there once the model is ready, unless it is served by outside engines."""
-        return self.tokenizer and self.tokenizer.text
+        return None if self.tokenizer is None else self.tokenizer.text
 
     @property
     def ready(self) -> bool:
@@ -191,7 +191,7 @@ class Catalog:
             model.refresh()
         if not before and after and self.is_kept_apart(member):
             logger.warning(
-                "Worker %d has another tokenizer, chat template or kind of engine than the workers serving %r, "
+                "Worker %d has another tokenizer, chat template or kind of engine than those serving %r, "
                 "so it gets no requests until they are gone. Give it their files, or its own --model-name.",
                 member.id,
                 member.card.model.name,

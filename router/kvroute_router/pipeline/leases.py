@@ -228,9 +228,9 @@ class Leases:
         most = int(self.placer.table.max_tokens[rows].max())
         if _tokens_needed(prompt) > most:
             message = (
-                f"The maximum context length that a worker can hold is {most} tokens, but this request needs "
-                f"{_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt. Shorten the prompt or "
-                "the reply, or give the workers a larger pool."
+                f"The maximum context length that a worker can hold is {most} tokens, but the request "
+                f"needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt. Shorten the "
+                "prompt or the reply, or give the workers a larger pool."
             )
             raise RequestError(400, message, code="context_length_exceeded")
 

@@ -1,0 +1,41 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+export PATH := $(PATH):$(CURDIR)/$(BIN)
+
+.PHONY: serve test test-gpu lint format install
+
+serve: .venv/.serve
+	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
+
+test: install
+	@sh scripts/ensure-nats-server.sh $(BIN)
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+install: .venv/.install
+
+.venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -e '.[torch]'
+	@touch $@
+
+.venv/.install: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -e '.[torch,harness,dev]'
+	@touch $@ .venv/.serve
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvroute needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,67 @@
+"""The `kvroute` command.
+
+Each subcommand is a module in `kvroute.commands` with a `Settings` struct and `run(settings) -> exit status`.
+It imports heavy libraries inside `run`, so that help and mistakes are quick.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from kvroute.flags import add_flags, read_settings
+from kvroute_protocols.errors import UserError
+
+COMMANDS = {
+    "serve": "Run a router and its workers in one process, with no NATS server.",
+    "router": "Run a router, which finds its workers through NATS.",
+    "worker": "Run workers, or sidecars for outside engines, on NATS.",
+}
+_INTERRUPTED_STATUS = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if not arguments or arguments[0] not in COMMANDS:
+        _explain_commands(arguments)
+    name = arguments[0]
+    command = importlib.import_module(f"kvroute.commands.{name}")
+    parser = _Parser(
+        prog=f"kvroute {name}",
+        usage=None,
+        description=COMMANDS[name],
+        epilog="Every flag has a variable: --some-flag is KVROUTE_SOME_FLAG.",
+        allow_abbrev=False,
+    )
+    add_flags(parser, command.Settings)
+    positionals = (f"[{action.dest}]" for action in parser._actions if not action.option_strings)
+    parser.usage = " ".join(["%(prog)s", *positionals, "[flags]"])
+    flags = vars(parser.parse_intermixed_args(arguments[1:]))
+    try:
+        status: int = command.run(read_settings(command.Settings, flags, os.environ))
+    except UserError as error:
+        print(f"kvroute: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED_STATUS
+    return status
+
+
+def _explain_commands(arguments: list[str]) -> NoReturn:
+    from importlib.metadata import version
+
+    parser = _Parser(prog="kvroute", description="A KV-cache-aware request router for LLM serving.")
+    parser.add_argument("--version", action="version", version=f"kvroute {version('kvroute')}")
+    subcommands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subcommands.add_parser(name, help=summary)
+    parser.parse_args(arguments[:1])
+    parser.print_help()
+    parser.exit(2)

@@ -1,0 +1,166 @@
+"""Flags and variables, made from settings structs. A flag beats its variable, which beats the default."""
+
+import argparse
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from kvroute_protocols.errors import UserError
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+_TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+
+
+class Option:
+    """One field of a settings struct."""
+
+    def __init__(self, field: msgspec.structs.FieldInfo, section: str) -> None:
+        self.name = field.name
+        self.section = section
+        self.annotation = field.type
+        self.required = field.required
+        self.default = (
+            field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        )
+        self.optional = False
+        self.description = ""
+        extra: dict[str, Any] = {}
+        kind = inspect.type_info(field.type)
+        while isinstance(kind, inspect.Metadata | inspect.UnionType):
+            if isinstance(kind, inspect.Metadata):
+                self.description = (kind.extra_json_schema or {}).get("description", "")
+                extra, kind = kind.extra or {}, kind.type
+            else:
+                self.optional = kind.includes_none
+                kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
+        self.repeatable = isinstance(kind, inspect.CollectionType)
+        self.kind = kind.item_type if isinstance(kind, inspect.CollectionType) else kind
+        self.flags: list[str] = (extra.get("flag") or f"--{field.name.replace('_', '-')}").split()
+        self.positional = not self.flags[0].startswith("-")
+        spelled = [flag for flag in self.flags if self.positional or flag.startswith("--")]
+        self.variables = [f"KVROUTE_{flag.lstrip('-').replace('-', '_').upper()}" for flag in spelled]
+        self.variables += [extra["variable"]] if extra.get("variable") else []
+
+    @property
+    def accepts(self) -> str:
+        """Its range, in words."""
+        kind = self.kind
+        if isinstance(kind, inspect.LiteralType):
+            return "one of " + ", ".join(map(str, kind.values))
+        if isinstance(kind, inspect.BoolType):
+            return "true or false"
+        if isinstance(kind, inspect.IntType | inspect.FloatType):
+            bounds = zip(
+                ("at least", "above", "at most", "below"), (kind.ge, kind.gt, kind.le, kind.lt), strict=True
+            )
+            limits = " and ".join(f"{words} {bound:.16g}" for words, bound in bounds if bound is not None)
+            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
+            return f"{noun}, {limits}" if limits else noun
+        if isinstance(kind, inspect.StrType) and (kind.min_length or kind.max_length):
+            return (
+                f"text of 1 to {kind.max_length} characters" if kind.max_length else "text that is not empty"
+            )
+        return "text"
+
+    @property
+    def shown_default(self) -> str:
+        if self.required or self.default in (None, "", (), []):
+            return ""
+        if isinstance(self.default, bool):
+            return "on" if self.default else "off"
+        return ",".join(map(str, self.default)) if self.repeatable else str(self.default)
+
+    def check(self, value: Any, source: str, *, from_text: bool = False) -> Any:
+        """The value in the field's type, or a ValueError that names `source` and the range."""
+        try:
+            checked = msgspec.convert(value, self.annotation, strict=not from_text)
+            if not (isinstance(checked, float) and not math.isfinite(checked)):
+                return checked
+        except msgspec.ValidationError:
+            pass
+        raise ValueError(f"{source} must be {self.accepts}, not {value!r}.")
+
+    def parse(self, given: str | bool | list[str], source: str) -> Any:
+        value: Any = given
+        if isinstance(given, list):
+            value = [part.strip() for text in given for part in text.split(",") if part.strip()]
+        elif isinstance(given, str) and not isinstance(self.kind, inspect.StrType):
+            value = given.strip()
+            if isinstance(self.kind, inspect.BoolType):
+                value = _TRUTH.get(value.lower(), value)
+            elif self.optional and value.lower() == "none":
+                value = None
+            elif isinstance(self.kind, inspect.FloatType):
+                # Python reads ".5", which JSON's rules do not.
+                value = _float_or_text(value)
+        return self.check(value, source, from_text=True)
+
+
+def options_of(settings_type: type[msgspec.Struct]) -> Iterator[Option]:
+    """With those of its groups. Fields of two groups may share a flag, which then sets both."""
+    for field in msgspec.structs.fields(settings_type):
+        if _is_group(field.type):
+            yield from options_of(field.type)
+        else:
+            yield Option(field, settings_type.__name__.removesuffix("Settings").lower() or "general")
+
+
+def add_flags(parser: argparse.ArgumentParser, settings_type: type[msgspec.Struct]) -> None:
+    sections: dict[str, Any] = {}
+    for option in {option.flags[0]: option for option in options_of(settings_type)}.values():
+        text = option.description
+        if isinstance(option.kind, inspect.LiteralType):
+            text += f" {option.accepts[0].upper()}{option.accepts[1:]}."
+        text += f" Default: {option.shown_default}." if option.shown_default else ""
+        shared: dict[str, Any] = {"help": text.replace("%", "%%"), "default": None}
+        if option.positional:
+            parser.add_argument(option.flags[0], nargs="*" if option.repeatable else "?", **shared)
+            continue
+        if isinstance(option.kind, inspect.BoolType):
+            shared["action"] = argparse.BooleanOptionalAction
+        else:
+            numeric = isinstance(option.kind, inspect.IntType | inspect.FloatType)
+            shared |= {
+                "action": "append" if option.repeatable else "store",
+                "metavar": "N" if numeric else "VALUE",
+            }
+        if option.section not in sections:
+            sections[option.section] = parser.add_argument_group(option.section)
+        sections[option.section].add_argument(*option.flags, dest=option.flags[0], **shared)
+
+
+def read_settings(settings_type: type[S], flags: Mapping[str, Any], environment: Mapping[str, str]) -> S:
+    values = {}
+    try:
+        for field in msgspec.structs.fields(settings_type):
+            if _is_group(field.type):
+                values[field.name] = read_settings(field.type, flags, environment)
+                continue
+            option = Option(field, "")
+            # An empty variable is how compose files and shells say "unset".
+            variable = next((name for name in option.variables if environment.get(name)), None)
+            if flags.get(option.flags[0]) not in (None, []):
+                values[field.name] = option.parse(flags[option.flags[0]], option.flags[0])
+            elif variable is not None:
+                text = environment[variable]
+                values[field.name] = option.parse([text] if option.repeatable else text, variable)
+            elif option.required:
+                raise ValueError(f"{option.flags[0]} is missing. {option.description}")
+        return settings_type(**values)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+
+
+def _is_group(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, msgspec.Struct)
+
+
+def _float_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text

@@ -1,0 +1,8 @@
+#!/bin/sh
+# Rewrites constraints.txt from what is installed in .venv.
+set -eu
+{
+    echo "# The versions that the tests pass with. Written by scripts/pin-constraints.sh."
+    # Without a local label such as +cpu, so that each platform gets its own build.
+    .venv/bin/python -m pip freeze --exclude-editable | sed 's/+.*//'
+} >constraints.txt

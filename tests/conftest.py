@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.fleet import Fleet  # noqa: E402
+from tests.support.nats_server import NatsServer  # noqa: E402
+
+# Seeded, and with no deadline that a busy machine could miss.
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def fleet():
+    """An empty fleet on the in-memory bus. The index, zero and prediction checks run when the test ends."""
+    async with Fleet() as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def make_nats(tmp_path):
+    """Makes servers from configuration text, not yet started, and ends them with the test."""
+    servers = []
+
+    def make(config=""):
+        servers.append(NatsServer(tmp_path, config))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def nats(make_nats):
+    return make_nats().start()
