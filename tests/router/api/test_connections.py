@@ -1,0 +1,131 @@
+import asyncio
+import socket
+import ssl
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from kvroute_protocols.errors import UserError
+from kvroute_protocols.messages import Frame, Generate
+from kvroute_router.api.server import HttpServer
+from kvroute_router.api.settings import HttpSettings
+from tests.support.tap import Tap, drop
+from tests.support.waiting import eventually
+
+either_way = pytest.mark.parametrize("stream", [False, True])
+
+
+@pytest.fixture
+def gated_executor():
+    """Runs nothing until its `gate` is set."""
+    with ThreadPoolExecutor(1) as executor:
+        executor.gate = threading.Event()
+        executor.submit(executor.gate.wait)
+        yield executor
+        executor.gate.set()
+
+
+@either_way
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("lost", [Generate, Frame, None], ids=["dispatched", "before a byte", "under way"])
+async def test_a_client_that_leaves_stops_its_workers(serve, stream, n, lost):
+    site = await serve({"echo_delay_ms": 2})
+    tap = Tap(site.fleet.bus, lost or Frame, drop if lost else lambda frame: None)
+    _, writer = await site.open_socket(site.body(ignore_eos=True, stream=stream, n=n))
+    await eventually(lambda: len(tap.seen) >= (n if lost is Generate else 5))
+    writer.close()
+    await eventually(lambda: [trace.outcome for trace in site.fleet.traces] == ["cancelled"] * n, 1)
+    # For a request that was held back, this makes the cancel overtake it.
+    tap.deliver_dropped()
+    await asyncio.sleep(0)
+    await eventually(site.is_idle, 1)
+
+
+@either_way
+async def test_a_client_that_leaves_while_queued_frees_its_place(serve, stream):
+    site = await serve(router_queue_threshold=0.0001)
+    frames = Tap(site.fleet.bus, Frame, drop)
+    first = asyncio.create_task(site.chat())
+    await eventually(lambda: frames.seen)
+    _, writer = await site.open_socket(site.body(stream=stream))
+    await eventually(lambda: site.router.leases.num_waiting)
+    writer.close()
+    await eventually(lambda: not site.router.leases.num_waiting, 1)
+    frames.deliver_dropped()
+    assert (await first).choices[0].message.content == "hello" and len(site.sent) == 1
+
+
+@either_way
+async def test_a_client_that_leaves_while_tokenizing_costs_no_worker_anything(site, gated_executor, stream):
+    site.router.executor = gated_executor
+    _, writer = await site.open_socket(site.body("x" * 10_000, stream=stream))
+    await eventually(lambda: gated_executor._work_queue.qsize())
+    writer.close()
+    await eventually(site.is_idle, 1)
+    assert not site.sent
+
+
+async def test_a_client_that_leaves_halfway_through_its_body_is_no_error(site, caplog):
+    _, writer = await asyncio.open_connection("127.0.0.1", site.server.port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n{")
+    await eventually(lambda: any("run_asgi" in repr(task) for task in asyncio.all_tasks()))
+    writer.close()
+    await eventually(site.is_idle, 1)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_streams_and_health_carry_on_while_a_huge_prompt_waits_for_its_tokenizer(site, gated_executor):
+    site.router.executor = gated_executor
+    huge = asyncio.create_task(site.post(site.body("word " * 400_000)))
+    await eventually(lambda: gated_executor._work_queue.qsize())
+    replies = await asyncio.gather(*(site.text_both_ways(str(number)) for number in range(10)))
+    assert [text for text, *_ in replies] == list("0123456789")
+    assert (await site.http.get("/health")).status == 200 and not huge.done()
+    gated_executor.gate.set()
+    assert (await huge)[1]["error"]["code"] == "context_length_exceeded"
+
+
+async def test_stopping_lets_a_short_stream_finish_and_tells_a_long_one_why_it_ends(serve):
+    site = await serve({"echo_delay_ms": 2})
+    endless = await site.chat(stream=True, extra_body={"ignore_eos": True})
+    short = await site.chat("x" * 60, stream=True)
+    site.router.draining = True
+    assert (await (await site.http.get("/health")).json())["status"] == "shutting_down"
+    await site.server.stop(grace_s=1)
+    assert "".join([chunk.choices[0].delta.content or "" async for chunk in short]) == "x" * 60
+    with pytest.raises(openai.APIError, match="shutting down"):
+        async for _ in endless:
+            pass
+    with pytest.raises(openai.APIConnectionError):
+        await site.chat()
+
+
+def test_a_port_in_use_is_reported_before_anything_starts():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(UserError, match=r"in use.*--http-port"),
+    ):
+        HttpServer(HttpSettings(http_port=taken.getsockname()[1]))
+
+
+async def test_the_official_client_works_over_tls(serve, tmp_path):
+    certificate, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    make = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        ["openssl", *make.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
+    )
+    with pytest.raises(UserError, match="--tls-key-path"):
+        HttpServer(HttpSettings(tls_cert_path=certificate, tls_key_path=certificate))
+    with pytest.raises(UserError, match="both"):
+        HttpSettings(tls_cert_path=certificate)
+
+    site = await serve(tls_cert_path=certificate, tls_key_path=key)
+    assert site.server.url.startswith("https://")
+    async with openai.DefaultAsyncHttpxClient(
+        verify=ssl.create_default_context(cafile=certificate)
+    ) as trusting:
+        site.client = site.client.with_options(http_client=trusting)
+        assert await site.text_both_ways("secret") == ("secret", "stop", 7)
