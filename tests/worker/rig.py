@@ -1,8 +1,6 @@
-"""A stand-in router for driving real workers over the in-memory bus, on a virtual clock."""
+"""A stand-in router for driving real workers over the in-memory bus."""
 
 import asyncio
-import functools
-import selectors
 from collections import defaultdict
 from contextlib import asynccontextmanager
 from itertools import count
@@ -30,30 +28,6 @@ from kvroute_worker.service import Worker
 
 BLOCK = 4
 SUBJECTS = Subjects("test")
-
-
-class _SkippingSelector(selectors.DefaultSelector):
-    now = 0.0
-
-    def select(self, timeout=None):
-        assert timeout is not None, "everything is waiting, and no timer is set"
-        self.now += timeout
-        return []
-
-
-def on_virtual_time(test):
-    def make_loop():
-        selector = _SkippingSelector()
-        loop = asyncio.SelectorEventLoop(selector)
-        loop.time = lambda: selector.now
-        return loop
-
-    @functools.wraps(test)
-    def run(*args, **kwargs):
-        with asyncio.Runner(loop_factory=make_loop) as runner:
-            runner.run(test(*args, **kwargs))
-
-    return run
 
 
 async def until(condition, timeout_s=30):

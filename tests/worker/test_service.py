@@ -8,11 +8,11 @@ from kvroute_worker.builtin_model import FILES
 from kvroute_worker.engines.base import InvalidRequestError
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.launch import WorkerGroup
+from tests.support.virtual_time import on_virtual_time
 from tests.worker.rig import (
     BLOCK,
     SUBJECTS,
     ids_of,
-    on_virtual_time,
     pairs,
     prompt_of,
     reference,
@@ -138,7 +138,9 @@ async def test_a_cancel_at_any_stage_stops_the_work(after_s, caplog):
         engine = FaultyEngine()
         worker = await rig.add_worker(engine, card={"max_num_seqs": 2})
         neighbour = rig.generate(worker, [9], 100)
-        running, waiting = (rig.generate(worker, prompt_of(9), 100) for _ in range(2))
+        running = rig.generate(worker, prompt_of(9), 100)
+        await asyncio.sleep(0.001)
+        waiting = rig.generate(worker, prompt_of(9), 100)
         await asyncio.sleep(after_s)
         for reply in (waiting, running):
             rig.send(worker, Cancel(router=1, attempt=reply.request.attempt))

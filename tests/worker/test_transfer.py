@@ -7,7 +7,8 @@ from kvroute_protocols.messages import Cancel, Grant, Pull
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.transfer import wire
 from kvroute_worker.transfer.network import MemoryNetwork, TcpNetwork
-from tests.worker.rig import BLOCK, ids_of, on_virtual_time, prompt_of, reference, running_rig, until
+from tests.support.virtual_time import on_virtual_time
+from tests.worker.rig import BLOCK, ids_of, prompt_of, reference, running_rig, until
 
 PROMPT = prompt_of(10 * BLOCK + 1)
 EXPECTED = reference(PROMPT, 4)
