@@ -38,6 +38,8 @@ class BookingNews(Message, kw_only=True):
 class _Peer(msgspec.Struct):
     heard_at_s: float
     bookings: dict[int, Booking] = {}
+    # On workers that this router has not heard from yet, as when it has just started.
+    unbooked: dict[int, Booked] = {}
 
 
 class Replicas:
@@ -83,8 +85,10 @@ class Replicas:
             self._pending().booked.extend(map(self._describe, self._numbers))
             self._beat()
         peer.heard_at_s = now
-        for booked in news.booked:
-            if booked.number not in peer.bookings and (member := self._members.get(booked.worker)):
+        peer.unbooked |= {each.number: each for each in news.booked if each.number not in peer.bookings}
+        for booked in list(peer.unbooked.values()):
+            if member := self._members.get(booked.worker):
+                del peer.unbooked[booked.number]
                 chains = {chain_key(member.card, booked.model): booked.ids}
                 prompt = Prompt(
                     model=booked.model, num_tokens=booked.prompt_tokens, chains=chains, opaque=booked.opaque
@@ -94,8 +98,11 @@ class Replicas:
         for number in news.prefilled:
             if number in peer.bookings:
                 self._placer.on_tokens(peer.bookings[number], 0, now)
-        ended = news.released if news.live is None else sorted(peer.bookings.keys() - set(news.live))
+        ended = (
+            news.released if news.live is None else sorted({*peer.bookings, *peer.unbooked} - {*news.live})
+        )
         for number in ended:
+            peer.unbooked.pop(number, None)
             if number in peer.bookings:
                 self._placer.release(peer.bookings.pop(number))
 
