@@ -1,0 +1,48 @@
+"""kvroute's public names. Each is imported on first use, so `import kvroute` loads nothing heavy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvroute_worker.allocator import OutOfBlocksError as OutOfBlocksError
+    from kvroute_worker.memory.block_manager import Block as Block
+    from kvroute_worker.memory.block_manager import BlockList as BlockList
+    from kvroute_worker.memory.block_manager import BlockManager as BlockManager
+    from kvroute_worker.memory.block_manager import Layer as Layer
+    from kvroute_worker.memory.cache_engine import CacheEngine as CacheEngine
+    from kvroute_worker.memory.descriptor import DSSequenceDescriptor as DSSequenceDescriptor
+    from kvroute_worker.memory.state_config import DSStateManagerConfig as DSStateManagerConfig
+    from kvroute_worker.memory.state_config import KVCacheConfig as KVCacheConfig
+    from kvroute_worker.memory.state_config import MemoryConfig as MemoryConfig
+    from kvroute_worker.memory.state_manager import DSStateManager as DSStateManager
+    from kvroute_worker.memory.state_manager import StateManager as StateManager
+
+_NAMES_BY_MODULE = {
+    "kvroute_worker.allocator": ("OutOfBlocksError",),
+    "kvroute_worker.memory.block_manager": ("Block", "BlockList", "BlockManager", "Layer"),
+    "kvroute_worker.memory.cache_engine": ("CacheEngine",),
+    "kvroute_worker.memory.descriptor": ("DSSequenceDescriptor",),
+    "kvroute_worker.memory.state_config": ("DSStateManagerConfig", "KVCacheConfig", "MemoryConfig"),
+    "kvroute_worker.memory.state_manager": ("DSStateManager", "StateManager"),
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kvroute' has no attribute {name!r}")
+        try:
+            return getattr(import_module(_MODULES[name]), name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise ImportError(
+                f"kvroute.{name} needs torch, which is not installed. "
+                "Run pip install '.[torch]' in a clone of kvroute."
+            ) from None
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)

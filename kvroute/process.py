@@ -16,6 +16,7 @@ import uvloop
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.bus.settings import BusSettings
+from kvroute_protocols.errors import UserError
 from kvroute_router.settings import RouterSettings
 from kvroute_worker.settings import WorkerSettings
 
@@ -118,7 +119,14 @@ async def _serve(
                 print(f"Listening on {server.url}", flush=True)
             stack.callback(asyncio.create_task(_announce(router, server.url)).cancel)
 
-        await shutdown.drain.wait()
+        endings = [asyncio.create_task(shutdown.drain.wait())]
+        if workers is not None:
+            endings.append(asyncio.create_task(workers.wait_broken()))
+        for ending in endings:
+            stack.callback(ending.cancel)
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        if not shutdown.drain.is_set():
+            raise UserError("A worker broke down; the log above has the cause. Start the process again.")
         logger.info("Draining. Press Ctrl-C, or signal again, to stop at once.")
         if router is not None and server is not None:
             router.draining = True
