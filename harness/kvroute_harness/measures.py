@@ -1,0 +1,117 @@
+"""What happened to each request of a live or simulated run, and the figures made from that."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from kvroute_protocols.options import option
+
+
+class Slo(msgspec.Struct, frozen=True, kw_only=True):
+    slo_ttft_ms: Annotated[float, option("In SLO needs a first token within this time.", gt=0)] = 2000.0
+    slo_tpot_ms: Annotated[float, option("In SLO needs at most this mean time per token.", gt=0)] = 50.0
+
+
+class RequestResult(msgspec.Struct, kw_only=True, gc=False):
+    """Times are seconds from the start of the run. Latency counts from `arrived_at_s`, the scheduled time."""
+
+    arrived_at_s: float
+    input_tokens: int
+    first_token_at_s: float | None = None
+    ended_at_s: float | None = None
+    output_tokens: int = 0
+    # The worker's own count; None if it gave none.
+    cached_tokens: int | None = None
+    worker: str = ""
+    tenant: str = ""
+    # A short label such as "503" or "queue_full"; empty for a complete reply.
+    error: str = ""
+
+    @property
+    def ttft_ms(self) -> float | None:
+        return None if self.first_token_at_s is None else 1000 * (self.first_token_at_s - self.arrived_at_s)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        """The mean gap between tokens, if there were at least two."""
+        if self.first_token_at_s is None or self.ended_at_s is None or self.output_tokens < 2:
+            return None
+        return 1000 * (self.ended_at_s - self.first_token_at_s) / (self.output_tokens - 1)
+
+    def meets(self, slo: Slo) -> bool:
+        if self.error or (ttft_ms := self.ttft_ms) is None:
+            return False
+        return ttft_ms <= slo.slo_ttft_ms and (self.tpot_ms or 0.0) <= slo.slo_tpot_ms
+
+
+class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One line of `--json`. Latencies are over complete replies, and None when there were none."""
+
+    # For a live run, the name that the user gave it.
+    policy: str
+    requests: int
+    # Of all requests: one that failed or was refused is not in SLO.
+    in_slo: float
+    # Cached over all prompt tokens, for the replies that reported a count.
+    hit_rate: float | None
+    ttft_mean_ms: float | None
+    ttft_p50_ms: float | None
+    ttft_p99_ms: float | None
+    tpot_mean_ms: float | None
+    tpot_p99_ms: float | None
+    duration_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    errors: dict[str, int]
+    requests_by_worker: dict[str, int]
+    # Set by whoever made the run, where they apply.
+    hit_rate_ceiling: float | None = None
+    speedup: float | None = None
+    workers: int | None = None
+    capacity: float | None = None
+    workers_needed: int | None = None
+
+
+class Run(msgspec.Struct, kw_only=True):
+    """What a report is drawn from."""
+
+    summary: Summary
+    results: list[RequestResult]
+
+
+def summarize(policy: str, results: Sequence[RequestResult], slo: Slo) -> Summary:
+    complete = [result for result in results if not result.error]
+    ttfts = [ms for result in complete if (ms := result.ttft_ms) is not None]
+    tpots = [ms for result in complete if (ms := result.tpot_ms) is not None]
+    counted = [result for result in complete if result.cached_tokens is not None]
+    prompt_tokens = sum(result.input_tokens for result in counted)
+    start_s = min((result.arrived_at_s for result in results), default=0.0)
+    duration_s = max((result.ended_at_s or start_s for result in results), default=0.0) - start_s
+    per_s = 1 / duration_s if duration_s > 0 else 0.0
+    return Summary(
+        policy=policy,
+        requests=len(results),
+        in_slo=sum(result.meets(slo) for result in results) / max(1, len(results)),
+        hit_rate=sum(r.cached_tokens or 0 for r in counted) / prompt_tokens if prompt_tokens else None,
+        ttft_mean_ms=_mean(ttfts),
+        ttft_p50_ms=_percentile(ttfts, 50),
+        ttft_p99_ms=_percentile(ttfts, 99),
+        tpot_mean_ms=_mean(tpots),
+        tpot_p99_ms=_percentile(tpots, 99),
+        duration_s=duration_s,
+        requests_per_s=len(complete) * per_s,
+        output_tokens_per_s=sum(result.output_tokens for result in complete) * per_s,
+        errors=dict(sorted(Counter(result.error for result in results if result.error).items())),
+        requests_by_worker=dict(sorted(Counter(r.worker for r in results if r.worker).items())),
+    )
+
+
+def _mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def _percentile(values: list[float], percent: float) -> float | None:
+    return float(np.percentile(values, percent)) if values else None

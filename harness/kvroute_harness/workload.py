@@ -1,0 +1,36 @@
+"""A workload: when requests arrive, how long they are, and which prefixes they share."""
+
+import msgspec
+
+MOONCAKE_BLOCK_SIZE = 512
+
+
+class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    timestamp_ms: float
+    input_length: int
+    output_length: int
+    # One id per block of the prompt; the last may cover a partial block. Two prompts share the blocks up
+    # to their first differing id. Blocks beyond the ids are shared with no one.
+    hash_ids: tuple[int, ...]
+    tenant: str = ""
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    # In order of time, with at least one input and one output token each.
+    requests: list[TraceRequest]
+    block_size: int = MOONCAKE_BLOCK_SIZE
+
+    def hit_rate_ceiling(self) -> float:
+        """The share of prompt tokens that one cache of unlimited size would have held."""
+        nodes: dict[tuple[int, int], int] = {}
+        hit_tokens = 0
+        for request in self.requests:
+            node = hit_blocks = 0
+            known = len(nodes)
+            for hash_id in request.hash_ids[: request.input_length // self.block_size]:
+                node = nodes.setdefault((node, hash_id), len(nodes) + 1)
+                hit_blocks += node <= known
+            # The last token is always computed.
+            hit_tokens += min(hit_blocks, (request.input_length - 1) // self.block_size) * self.block_size
+        return hit_tokens / max(1, sum(request.input_length for request in self.requests))
