@@ -15,12 +15,20 @@ _MAX_CARRY_S = 0.002
 
 
 class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
-    """The timing model of Dynamo's mocker, as pure functions."""
+    """The time of a step, as pure functions. The default coefficients are those of Dynamo's mocker."""
 
     # 0 takes no time at all.
     speedup_ratio: float = 1.0
     # The time to bring one block from the host tier or from a peer, before the speed-up.
     block_copy_s: float = 0.0
+    # A polynomial in the tokens that the step prefills.
+    prefill_base_ms: float = 16.50142
+    prefill_linear_ms: float = 1.518344e-2
+    prefill_quadratic_ms: float = 4.209989e-7
+    # A polynomial in the share of the pool that the step's decoding requests read.
+    decode_base_ms: float = 5.74
+    decode_linear_ms: float = 54.01
+    decode_quadratic_ms: float = -25.74
 
     def step_s(self, step: Step, pool_tokens: int) -> float:
         prefill_tokens = context_tokens = 0
@@ -33,10 +41,11 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
             prefill_tokens += end - chunk.start
         time_ms = 0.0
         if prefill_tokens:
-            time_ms += (4.209989e-7 * prefill_tokens + 1.518344e-2) * prefill_tokens + 16.50142
+            per_token_ms = self.prefill_quadratic_ms * prefill_tokens + self.prefill_linear_ms
+            time_ms += per_token_ms * prefill_tokens + self.prefill_base_ms
         if context_tokens:
             used = min(1.0, context_tokens / pool_tokens)
-            time_ms += (54.01 - 25.74 * used) * used + 5.74
+            time_ms += (self.decode_quadratic_ms * used + self.decode_linear_ms) * used + self.decode_base_ms
         return self.sped_up(time_ms / 1000 + len(step.swap_in) * self.block_copy_s)
 
     def sped_up(self, time_s: float) -> float:
