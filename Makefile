@@ -4,14 +4,19 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 
-.PHONY: serve test test-gpu lint format install
+.PHONY: serve test test-install chaos test-gpu lint format install nats-server
 
 serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
 
-test: install
-	@sh scripts/ensure-nats-server.sh $(BIN)
+test: install nats-server
 	$(BIN)/pytest $(ARGS)
+
+test-install: install nats-server
+	$(BIN)/pytest tests/end_to_end/installed.py
+
+chaos: install nats-server
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -27,6 +32,9 @@ format: install
 	$(BIN)/ruff check --fix .
 
 install: .venv/.install
+
+nats-server: | $(BIN)/python
+	@sh scripts/ensure-nats-server.sh $(BIN)
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -e '.[torch]'

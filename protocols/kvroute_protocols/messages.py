@@ -29,6 +29,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Running totals of prompt tokens looked up in the cache, and found there.
     queried_tokens: int = 0
     hit_tokens: int = 0
+    preemptions: int = 0
 
 
 class Heartbeat(Message, kw_only=True):
@@ -183,9 +184,12 @@ class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """Why an attempt ended early. Only "invalid" is the request's fault; only "engine" the worker's."""
+    """Why an attempt ended early. Only "invalid" is the request's fault; only "engine" the worker's.
 
-    kind: Literal["invalid", "busy", "draining", "lost", "transfer", "engine"]
+    "lost" is a message that went missing. "gone" is never sent: it is a router's word for a silent worker.
+    """
+
+    kind: Literal["invalid", "busy", "draining", "lost", "gone", "transfer", "engine"]
     message: str
 
 

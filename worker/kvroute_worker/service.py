@@ -101,6 +101,7 @@ class Worker:
             active_blocks=self.cache.num_active,
             queried_tokens=scheduler.queried_tokens,
             hit_tokens=scheduler.hit_tokens,
+            preemptions=scheduler.preemptions,
         )
 
     @property

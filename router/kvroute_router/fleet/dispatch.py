@@ -18,7 +18,10 @@ class Dispatch:
         self._membership = membership
         self._next_attempt = 1
         self._attempts: dict[int, dict[int, Listener]] = {}
+        # By worker: our oldest attempt there, and since when its heartbeats have not mentioned this router.
+        self._unacknowledged: dict[int, tuple[int, float]] = {}
         membership.on_beat.append(self._send_roll)
+        membership.on_beat.append(self._check_that_it_hears_us)
         membership.on_leave.append(lambda member: self._fail_all(member, "The worker is gone."))
         membership.on_stall.append(lambda member: self._fail_all(member, "The worker has stalled."))
 
@@ -41,6 +44,7 @@ class Dispatch:
             return
         if not attempts:
             del self._attempts[member.id]
+            self._unacknowledged.pop(member.id, None)
         if cancel:
             member.send(Cancel(router=self._router_id, attempt=attempt))
 
@@ -61,6 +65,20 @@ class Dispatch:
             )
             member.send(roll)
 
+    def _check_that_it_hears_us(self, member: Member) -> None:
+        """Over a link that works one way, heartbeats come but neither a request nor a Roll gets there."""
+        attempts = self._attempts.get(member.id)
+        if not attempts or self._router_id in member.heartbeat.routers:
+            self._unacknowledged.pop(member.id, None)
+            return
+        oldest, now = next(iter(attempts)), member.heard_at_s
+        attempt, since_s = self._unacknowledged.get(member.id, (0, now))
+        if attempt != oldest:
+            self._unacknowledged[member.id] = oldest, now
+        elif now - since_s > self._membership.timeout_s(member):
+            self._membership.blame(member, now)
+            self._fail_all(member, "The worker does not hear this router.")
+
     def _fail_all(self, member: Member, why: str) -> None:
         for attempt, listener in list(self._attempts.get(member.id, {}).items()):
-            listener(Output(attempt, 0, [], failure=Failure("lost", why)), 0)
+            listener(Output(attempt, 0, [], failure=Failure("gone", why)), 0)

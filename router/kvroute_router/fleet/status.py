@@ -35,6 +35,8 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     # As the worker last reported.
     running_requests: int
     waiting_requests: int
+    blocks_in_use: int
+    preemptions: int
     hit_rate: float | None
     # Repairs of the index since the worker joined.
     gaps: int
@@ -69,6 +71,8 @@ def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerS
         outside_requests=int(table.outside_requests[row]),
         running_requests=load.running,
         waiting_requests=load.waiting,
+        blocks_in_use=load.active_blocks,
+        preemptions=load.preemptions,
         hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
         gaps=follower.gaps,
         digest_mismatches=follower.digest_mismatches,

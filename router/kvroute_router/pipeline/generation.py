@@ -27,8 +27,9 @@ from kvroute_router.pipeline.request import RequestTrace, TokenRequest
 if TYPE_CHECKING:
     from kvroute_router.router import Router
 
-# A worker that turns a request away has cost it nothing, so this many of those are not migrations.
-MAX_REFUSALS = 8
+# A lost message, or a worker turning the request away, is no reason to give up a stream. This many of those
+# are tried again without counting as migrations.
+MAX_RETRIES = 8
 GRANT_TTL_S = 30.0
 _WAIT_FOR_WORKER_S = 0.1
 
@@ -60,7 +61,6 @@ class Generation:
         self._grant: tuple[Member, bytes] | None = None
         self._seq = 0
         self._tried: list[int] = []
-        self._refusals = 0
         self._resuming: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -92,7 +92,7 @@ class Generation:
     def _launch(self, lease: Lease) -> None:
         self._lease, self._seq = lease, 0
         if lease.member.worker.gone:
-            self._on_failure(lease.member, Failure("lost", "The worker is gone."))
+            self._on_failure(lease.member, Failure("gone", "The worker is gone."))
             return
         router, trace, decision = self._router, self.trace, lease.decision
         trace.worker_id = lease.member.id
@@ -175,7 +175,7 @@ class Generation:
         prefill.member.on_success()
         self._prefill_lease = None
         if lease.member.worker.gone:
-            self._on_failure(lease.member, Failure("lost", "The worker is gone."))
+            self._on_failure(lease.member, Failure("gone", "The worker is gone."))
             return
         tokens, required = lease.booking.prompt.num_tokens - 1, self._router.settings.enforce_disagg
         self._send(lease, self._arrange_pull(prefill.member, lease, tokens, required=required))
@@ -215,10 +215,12 @@ class Generation:
             return
         if failure.kind == "engine":
             router.membership.blame(member, self._loop.time())
-        self._tried.append(member.id)
-        if failure.kind in ("busy", "draining") and not started:
-            self._refusals += 1
-            exhausted = self._refusals > MAX_REFUSALS
+        # After a lost message the same worker, which has the cache, is still the best place.
+        if failure.kind != "lost":
+            self._tried.append(member.id)
+        if failure.kind == "lost" or (failure.kind in ("busy", "draining") and not started):
+            trace.retries += 1
+            exhausted = trace.retries > MAX_RETRIES
         else:
             exhausted = len(trace.migrations) >= router.settings.migration_limit
             if not exhausted:

@@ -146,11 +146,16 @@ class Leases:
         return result
 
     def decide(
-        self, model: ServedModel, request: TokenRequest, prompt: Prompt, *, tried: Collection[int] = ()
+        self,
+        model: ServedModel,
+        request: TokenRequest,
+        prompt: Prompt,
+        *,
+        tried: Collection[int] | None = None,
     ) -> Decision:
         """Where the request would go now, without the queue.
 
-        With `tried` workers this is a retry: others are preferred, and the busy thresholds no longer apply,
+        With `tried` this is a retry: other workers are preferred, and the busy thresholds no longer apply,
         since the request was already accepted.
         """
         if request.worker_id is not None:
@@ -161,9 +166,9 @@ class Leases:
         else:
             rows = model.roster.decode_rows
         self._check_fit(model, prompt, rows)
-        rows = self._untried(self._fitting(model, rows, prompt), tried)
+        rows = self._untried(self._fitting(model, rows, prompt), tried or ())
         now = asyncio.get_running_loop().time()
-        if tried:
+        if tried is not None:
             decision = self.placer.choose(prompt, rows, now)
         else:
             decision = self.placer.choose(prompt, rows, now, model.queue.thresholds)

@@ -55,5 +55,7 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     output_tokens: int = 0
     # (worker id, failure kind, output tokens so far) for each attempt that was given up.
     migrations: list[tuple[int, str, int]] = []
+    # Attempts made again after a lost message, or because a worker turned the request away.
+    retries: int = 0
     outcome: Literal["ok", "cancelled", "error"] | None = None
     error_code: str | None = None

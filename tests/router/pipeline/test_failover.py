@@ -7,6 +7,7 @@ import pytest
 
 from kvroute_protocols.messages import Frame, Generate, Grant, Heartbeat
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.generation import MAX_RETRIES
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import Fleet, read_all, tokens
@@ -65,12 +66,12 @@ async def test_many_damaged_frames_give_the_reference_or_an_error(seed):
         fleet.excuse_predictions("the report of cached tokens may be in a frame that is lost")
         await fleet.add_router()
         await fleet.add_mock_workers(2)
-        Tap(fleet.bus, Frame, lambda frame: rng.choices([None, (), (0, 0.1), (0.02,)], [30, 1, 3, 1])[0])
+        Tap(fleet.bus, Frame, lambda frame: rng.choices([None, (), (0, 0.1), (0.02,)], [12, 1, 3, 1])[0])
         stream, expected = await fleet.start(tokens(50), 40), await reference(tokens(50), 40)
         try:
             assert (await read_all(stream)).tokens == expected
         except RequestError as error:
-            assert (error.status, len(stream.trace.migrations), stream.finish) == (503, 2, None)
+            assert (error.status, stream.trace.retries, stream.finish) == (503, MAX_RETRIES + 1, None)
             assert stream.tokens == expected[: len(stream.tokens)]
 
 
@@ -88,7 +89,24 @@ async def test_a_killed_workers_stream_goes_on_elsewhere_within_three_seconds(af
         await stream.wait(after_tokens)
         assert now() - killed_at < 3
         assert (await read_all(stream)).tokens == await reference(tokens(50), 40)
-        assert stream.trace.migrations == [(victim.id, "lost", after_tokens)]
+        assert stream.trace.migrations == [(victim.id, "gone", after_tokens)]
+
+
+@on_virtual_time
+async def test_a_request_leaves_a_worker_that_is_heard_but_does_not_hear():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(2)
+        deaf = []
+
+        def one_way(subject, payload):
+            deaf.extend([subject] if ".worker." in subject and not deaf else [])
+            return () if subject in deaf else (0,)
+
+        fleet.bus.faults = one_way
+        reply = await fleet.ask(tokens(50), 20)
+        assert (reply.tokens, len(reply.trace.migrations)) == (await reference(tokens(50), 20), 1)
+        assert reply.trace.ended_at_s - reply.trace.received_at_s < 4
 
 
 @on_virtual_time

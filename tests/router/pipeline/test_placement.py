@@ -213,7 +213,7 @@ async def test_a_stream_counts_as_one_request_for_as_long_as_it_runs():
         assert active_requests(fleet.router) == 1
         Tap(fleet.bus, Generate, once(()))
         retried = await fleet.ask(tokens(50, seed=1))
-        assert len(retried.trace.migrations) == 1
+        assert retried.trace.retries == 1
         while stream.finish is None:
             assert active_requests(fleet.router) == 1
             await stream.wait(len(stream.tokens))

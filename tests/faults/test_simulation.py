@@ -1,0 +1,50 @@
+from collections import Counter
+
+import pytest
+
+from kvroute_router.core.follower import Follower
+from kvroute_router.core.placer import Placer
+from kvroute_router.fleet.dispatch import Dispatch
+from tests.faults.simulation import simulate
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_every_reply_is_right_or_an_explicit_error_and_the_fleet_converges(first_seed):
+    totals = Counter()
+    for seed in range(first_seed, first_seed + 50):
+        try:
+            totals += simulate(seed)
+        except Exception as error:
+            error.add_note(f"Replay it with: python -m tests.faults.simulation {seed}")
+            raise
+    assert totals["served"] > 5 * totals["explicit error"]
+    assert totals["migrations"] and totals["retries"] and totals["disconnected"]
+
+
+def test_a_seed_replays_exactly():
+    assert [simulate(seed) for seed in range(8)] == [simulate(seed) for seed in range(8)]
+
+
+def release_only_what_began(placer, booking, seq=0, release=Placer.release):
+    if booking.first_token_at_s is not None:
+        release(placer, booking, seq)
+
+
+def ignore_differences(follower, resync=Follower.resync):
+    if not follower.batches_applied:
+        resync(follower)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (Follower, "resync", ignore_differences),
+        (Placer, "release", release_only_what_began),
+        (Dispatch, "_send_roll", lambda dispatch, member: None),
+    ],
+)
+def test_breaking_the_repair_or_the_release_is_noticed(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises((AssertionError, TimeoutError)):
+        for seed in range(50):
+            simulate(seed)
