@@ -1,5 +1,6 @@
 """Picks a worker for a prompt and keeps the books on what each worker was sent."""
 
+import functools
 import itertools
 import random
 
@@ -99,6 +100,8 @@ class Placer:
             cached_tokens=cached * block_size,
             indexed_tokens=np.minimum(indexed, reusable) * block_size,
             host_tokens=np.minimum(hosted[slots], cached) * block_size,
+            requests=(table.requests + table.outside_requests)[rows],
+            prefill_tokens=table.prefill_tokens[rows],
             active_blocks=table.active_blocks(rows),
             added_blocks=added,
         )
@@ -113,7 +116,8 @@ class Placer:
         if busy is not None and busy.all():
             return Refusal("busy")
         candidates = self.survey(prompt, rows, now)
-        costs = self.policy.costs(candidates)
+        terms = self.policy.terms(candidates)
+        costs = functools.reduce(np.add, terms.values())
         if busy is None:
             position = self._pick(costs, rows)
         else:
@@ -123,6 +127,7 @@ class Placer:
             worker=self.table[rows[position]],
             candidates=candidates,
             costs=costs,
+            terms=terms,
             position=position,
             busy=busy,
             cached_tokens=int(candidates.cached_tokens[position]),

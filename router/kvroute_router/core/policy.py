@@ -14,6 +14,7 @@ HOST_HIT_COST = 0.25
 
 
 class Policy:
+    unit = "points"
     # Whether the temperature applies: it means nothing to a cost that only takes turns.
     has_temperature = True
 
@@ -22,20 +23,56 @@ class Policy:
         self.table = table
         self.rng = rng
 
-    def costs(self, candidates: Candidates) -> Floats:
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        """The cost, as named parts that add up to it."""
         raise NotImplementedError
+
+
+def uncached_tokens(c: Candidates) -> Floats:
+    return c.prompt.num_tokens - c.cached_tokens + HOST_HIT_COST * c.host_tokens
 
 
 class Dynamo(Policy):
     """weight × blocks of prefill, queued and new, + distinct blocks in use once this prompt is there."""
 
-    def costs(self, candidates: Candidates) -> Floats:
-        c = candidates
-        uncached = c.prompt.num_tokens - c.cached_tokens + HOST_HIT_COST * c.host_tokens
-        prefill = self.settings.overlap_score_weight * (self.table.prefill_tokens[c.rows] + uncached)
-        # Summed in tokens, so that workers with different block sizes compare.
-        costs: Floats = (prefill + (c.active_blocks + c.added_blocks) * c.block_size) / c.block_size[0]
-        return costs
+    unit = "blocks"
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        # In the first candidate's blocks, so that workers with different block sizes compare.
+        size = c.block_size[0]
+        return {
+            "prefill": self.settings.overlap_score_weight * (c.prefill_tokens + uncached_tokens(c)) / size,
+            "active blocks": (c.active_blocks + c.added_blocks) * c.block_size / size,
+        }
+
+
+class Affinity(Policy):
+    """After llm-d: 2 × uncached share of the prompt + share of the pool in use + min(waiting, 4) ÷ 4."""
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        waiting = (self.table.prefilling_requests + self.table.outside_waiting)[c.rows]
+        return {
+            "uncached": 2
+            * self.settings.overlap_score_weight
+            * uncached_tokens(c)
+            / max(1, c.prompt.num_tokens),
+            "pool in use": c.active_blocks / self.table.num_blocks[c.rows],
+            "waiting": np.minimum(waiting, 4) / 4,
+        }
+
+
+class LMetric(Policy):
+    """(prefill tokens, queued and new) × (requests + 1)."""
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"prefill × requests": (c.prefill_tokens + uncached_tokens(c)) * (c.requests + 1)}
+
+
+class LeastLoaded(Policy):
+    unit = "requests"
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"requests": c.requests.astype(np.float64)}
 
 
 class RoundRobin(Policy):
@@ -43,15 +80,22 @@ class RoundRobin(Policy):
 
     has_temperature = False
 
-    def costs(self, candidates: Candidates) -> Floats:
-        return self.table.last_booking[candidates.rows].astype(np.float64)
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"last turn": self.table.last_booking[c.rows].astype(np.float64)}
 
 
 class Random(Policy):
     has_temperature = False
 
-    def costs(self, candidates: Candidates) -> Floats:
-        return np.frombuffer(self.rng.randbytes(4 * len(candidates.rows)), np.uint32).astype(np.float64)
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"draw": np.frombuffer(self.rng.randbytes(4 * len(c.rows)), np.uint32).astype(np.float64)}
 
 
-POLICIES: dict[str, type[Policy]] = {"dynamo": Dynamo, "round-robin": RoundRobin, "random": Random}
+POLICIES: dict[str, type[Policy]] = {
+    "dynamo": Dynamo,
+    "affinity": Affinity,
+    "lmetric": LMetric,
+    "least-loaded": LeastLoaded,
+    "round-robin": RoundRobin,
+    "random": Random,
+}

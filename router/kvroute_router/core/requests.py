@@ -42,6 +42,9 @@ class Candidates(msgspec.Struct, kw_only=True):
     # The part of that which events have confirmed, and the part which must come back from host memory.
     indexed_tokens: Ints
     host_tokens: Ints
+    # The load there before this request, booked or from outside.
+    requests: Ints
+    prefill_tokens: Ints
     active_blocks: Ints
     # Blocks of the prompt that no running request there holds.
     added_blocks: Ints
@@ -51,10 +54,13 @@ class Decision(msgspec.Struct, kw_only=True):
     worker: Worker
     candidates: Candidates
     costs: Floats
+    # The named parts that add up to the costs.
+    terms: dict[str, Floats]
     # The winner's position in the candidates, and those left out as busy (None if no threshold is set).
     position: int
     busy: Flags | None
     cached_tokens: int
+    predicted_ttft_s: float | None = None
     # A peer whose longer prefix the worker should fetch. `cached_tokens` then counts it.
     pull_from: Worker | None = None
 
@@ -75,6 +81,8 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     prefill_tokens: int
     # False for a replica's request, whose timing this router does not see.
     own: bool = True
+    # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.
+    timed: bool = True
     first_token_at_s: float | None = None
     output_tokens: int = 0
     output_milliblocks: int = 0

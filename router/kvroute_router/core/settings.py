@@ -7,7 +7,7 @@ import msgspec
 from kvroute_protocols.options import option
 
 RouterMode = Literal["kv", "round-robin", "random", "direct"]
-PolicyName = Literal["dynamo", "round-robin", "random"]
+PolicyName = Literal["dynamo", "affinity", "lmetric", "least-loaded", "round-robin", "random"]
 
 
 class BusyThresholds(msgspec.Struct, frozen=True, kw_only=True):
