@@ -81,7 +81,7 @@ class Recorder:
 
         card = trace.decision.worker.card if trace.decision else None
         return {
-            "version": FORMAT_VERSION,
+            "kvroute_trace": FORMAT_VERSION,
             "timestamp": round(1000 * max(0.0, trace.received_at_s - self._started_at_s), 2),
             "input_length": trace.request.num_prompt_tokens,
             "output_length": trace.output_tokens,

@@ -1,0 +1,55 @@
+"""Reading a file of JSON lines, however it was saved."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+
+from kvroute_protocols.errors import UserError
+
+T = TypeVar("T")
+
+MAX_LINE_CHARS = 2**28
+_GZIP_MAGIC = b"\x1f\x8b"
+_FIELD_PATH = re.compile(r"(.*) - at `\$\.(.+)`")
+
+
+def bad_line(path: str, number: int, problem: str) -> UserError:
+    return UserError(f"{path}, line {number}: {problem}")
+
+
+def read_lines(path: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. Only an unfinished last one lacks a line break."""
+    try:
+        with open(path, "rb") as file:
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if _starts(file, _GZIP_MAGIC) else file
+            wide = _starts(stream, codecs.BOM_UTF16_LE) or _starts(stream, codecs.BOM_UTF16_BE)
+            with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace") as text:
+                for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
+                    if len(line) == MAX_LINE_CHARS:
+                        raise bad_line(path, number, f"it is over {MAX_LINE_CHARS} characters long.")
+                    # Files that were joined have a byte order mark at each seam.
+                    if line := line.lstrip("\ufeff \t\n"):
+                        yield number, line
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def decode_line(decoder: "msgspec.json.Decoder[T]", path: str, number: int, line: str) -> T:
+    try:
+        return decoder.decode(line)
+    except msgspec.ValidationError as error:
+        at_field = _FIELD_PATH.fullmatch(str(error))
+        problem = f"the field `{at_field[2]}` is wrong. {at_field[1]}" if at_field else str(error)
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = f"it is not one whole JSON object. {error}"
+    raise bad_line(path, number, f"{problem}. Correct or remove the line.")
+
+
+def _starts(stream: "io.BufferedReader", prefix: bytes) -> bool:
+    return stream.peek(len(prefix)).startswith(prefix)

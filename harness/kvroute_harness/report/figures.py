@@ -1,0 +1,64 @@
+"""The figures of a run as text, for the terminal's table and the page's."""
+
+from collections.abc import Callable, Sequence
+
+from kvroute_harness.measures import Summary
+
+_MISSING = "-"
+_MAX_ERROR_KINDS = 3
+
+
+def printable(text: str) -> str:
+    """Names and errors come from files and servers, and must not steer a terminal."""
+    return "".join(char if char.isprintable() else "?" for char in text)
+
+
+def _share(value: float | None) -> str:
+    return _MISSING if value is None else f"{value:.1%}"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return _MISSING
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def _errors(summary: Summary) -> str:
+    kinds = sorted(summary.errors.items(), key=lambda item: -item[1])[:_MAX_ERROR_KINDS]
+    listed = ", ".join(f"{printable(kind)}: {count}" for kind, count in kinds)
+    return f"{sum(summary.errors.values()):,} ({listed})" if kinds else "0"
+
+
+def _spread(summary: Summary) -> str:
+    counts = list(summary.requests_by_worker.values())
+    # A worker that got nothing is known only where the fleet's size is.
+    counts += [0] * min(1, (summary.workers or 0) - len(counts))
+    return f"{min(counts):,} to {max(counts):,}" if counts else _MISSING
+
+
+_FIGURES: dict[str, Callable[[Summary], str]] = {
+    "Capacity (speed-up)": lambda s: _number(s.capacity),
+    "Workers needed": lambda s: _number(s.workers_needed),
+    "In SLO": lambda s: _share(s.in_slo),
+    "Hit rate": lambda s: _share(s.hit_rate),
+    "Hit rate ceiling": lambda s: _share(s.hit_rate_ceiling),
+    "TTFT mean, ms": lambda s: _number(s.ttft_mean_ms),
+    "TTFT p50, ms": lambda s: _number(s.ttft_p50_ms),
+    "TTFT p99, ms": lambda s: _number(s.ttft_p99_ms),
+    "Per token mean, ms": lambda s: _number(s.tpot_mean_ms),
+    "Per token p99, ms": lambda s: _number(s.tpot_p99_ms),
+    "Requests/s": lambda s: _number(s.requests_per_s),
+    "Output tokens/s": lambda s: _number(s.output_tokens_per_s),
+    "Requests": lambda s: _number(s.requests),
+    "Errors": _errors,
+    "Duration, s": lambda s: _number(s.duration_s),
+    "Speed-up": lambda s: _number(s.speedup),
+    "Workers": lambda s: _number(s.workers or len(s.requests_by_worker) or None),
+    "Requests per worker": _spread,
+}
+
+
+def figure_rows(summaries: Sequence[Summary]) -> list[tuple[str, list[str]]]:
+    """A row for each figure that some run has, with a cell for each run."""
+    rows = [(label, list(map(show, summaries))) for label, show in _FIGURES.items()]
+    return [(label, cells) for label, cells in rows if set(cells) != {_MISSING}]

@@ -1,0 +1,68 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+
+import jinja2
+
+from kvroute_harness.measures import Run, Slo
+from kvroute_harness.report.figures import figure_rows
+
+# How a report is known, so that no other file is ever replaced by one.
+OPENING = "<!doctype html>\n<!-- kvroute report -->\n"
+
+_TEMPLATE = """\
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="content-security-policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>kvroute: {{ title }}</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; color: #101828; background: white; margin: 0 auto;
+  padding: 24px; max-width: 1200px }
+h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere }
+p { color: #475467; margin: 4px 0 16px }
+.warning { background: #fffaeb; border-left: 4px solid #e69f00; color: inherit; padding: 8px 12px }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { border-bottom: 1px solid #eaecf0; padding: 3px 14px; text-align: right }
+tbody th { font-weight: normal; color: #475467; text-align: left; padding-left: 0; white-space: nowrap }
+i { display: inline-block; width: 11px; height: 11px; border-radius: 2px; margin-right: 6px }
+.legend { position: sticky; top: 0; background: white; color: inherit; margin: 20px 0 0; padding: 8px 0 }
+.legend span { margin-right: 18px }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)); gap: 20px }
+figure { margin: 0 }
+figcaption { font-weight: 600 }
+svg { width: 100%; height: auto }
+</style>
+{% macro name(index) %}<i style="background: {{ colour(index) }}"></i>{{ summaries[index].policy }}{% endmacro %}
+<h1>{{ title }}</h1>
+<p>{{ caption }}</p>
+{% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
+<div class="scroll"><table>
+<thead><tr><td>{% for _ in summaries %}<th scope="col">{{ name(loop.index0) }}{% endfor %}
+<tbody>
+{% for label, cells in rows -%}
+<tr><th scope="row">{{ label }}{% for cell in cells %}<td>{{ cell }}{% endfor %}
+{% endfor -%}
+</table></div>
+<p class="legend">{% for _ in summaries %}<span>{{ name(loop.index0) }}</span> {% endfor %}</p>
+<div class="plots">
+{% for heading, svg in plots %}<figure><figcaption>{{ heading }}</figcaption>{{ svg | safe }}</figure>{% endfor %}
+</div>
+</html>
+"""
+
+
+def render_page(title: str, caption: str, warnings: Sequence[str], runs: Sequence[Run], slo: Slo) -> str:
+    from kvroute_harness.report.plots import colour, draw_plots
+
+    summaries = [run.summary for run in runs]
+    return OPENING + jinja2.Environment(autoescape=True).from_string(_TEMPLATE).render(
+        title=title,
+        caption=caption,
+        warnings=warnings,
+        summaries=summaries,
+        rows=figure_rows(summaries),
+        plots=draw_plots(runs, slo),
+        colour=colour,
+    )

@@ -1,0 +1,81 @@
+"""Everything that a command does with its finished runs."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvroute_harness.measures import Run, Slo
+from kvroute_harness.report.figures import printable
+from kvroute_harness.report.page import OPENING, render_page
+from kvroute_harness.report.saved import encode_run, read_runs
+from kvroute_harness.report.terminal import print_table
+from kvroute_harness.settings import ReportSettings
+from kvroute_protocols.errors import UserError
+
+
+class Reporter:
+    """Make it before the runs, so that a wrong path does not waste them."""
+
+    def __init__(self, settings: ReportSettings, slo: Slo) -> None:
+        self._settings = settings
+        self._slo = slo
+        self._earlier = [saved for path in settings.compare for saved in read_runs(path)]
+        if settings.report is not None:
+            if importlib.util.find_spec("matplotlib") is None:
+                raise UserError("--report needs matplotlib. Install kvroute with its `harness` extra.")
+            if settings.save and Path(settings.save).resolve() == Path(settings.report).resolve():
+                raise UserError("--report and --save name the same file. Give each its own.")
+            _check_target(settings.report, "--report", OPENING.encode())
+        if settings.save is not None:
+            _check_target(settings.save, "--save", b'{"format_version":')
+
+    def publish(self, title: str, runs: Sequence[Run]) -> None:
+        settings, slo = self._settings, self._slo
+        judged = [*self._earlier, *((run, slo) for run in runs)]
+        warnings = [f"{run.summary.policy}: {text}" for run, _ in judged for text in run.summary.warnings]
+        warnings += [
+            f"{run.summary.policy}: its share in SLO was judged by {_describe(own)}."
+            for run, own in judged
+            if own != slo
+        ]
+        caption = f"In SLO means {_describe(slo)}."
+        if settings.json:
+            for run, own in judged:
+                print(encode_run(run, own, with_results=False).decode(), end="", flush=True)
+        else:
+            print_table([run.summary for run, _ in judged], caption)
+        for warning in warnings:
+            print(f"Warning: {printable(warning)}", file=sys.stderr)
+        if settings.save is not None:
+            _write(settings.save, "ab", b"".join(encode_run(run, slo, with_results=True) for run in runs))
+        if settings.report is not None:
+            page = render_page(title, caption, warnings, [run for run, _ in judged], slo)
+            _write(settings.report, "wb", page.encode(errors="replace"))
+            print(f"Wrote {settings.report}", file=sys.stderr)
+
+
+def _describe(slo: Slo) -> str:
+    return f"a first token within {slo.slo_ttft_ms:g} ms and at most {slo.slo_tpot_ms:g} ms per later token"
+
+
+def _check_target(name: str, flag: str, own_opening: bytes) -> None:
+    path = Path(name)
+    try:
+        with path.open("r+b") as file:
+            if file.read(len(own_opening)) not in (b"", own_opening):
+                raise UserError(f"{name} exists and did not come from {flag}. Give {flag} another file.")
+    except FileNotFoundError:
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise UserError(f"Cannot create {name}, for want of a writable folder. Check {flag}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write {name}: {error.strerror or error}. Check {flag}.") from None
+
+
+def _write(name: str, mode: str, data: bytes) -> None:
+    try:
+        with open(name, mode) as file:
+            file.write(data)
+    except OSError as error:
+        raise UserError(f"Cannot write {name}: {error.strerror}.") from None

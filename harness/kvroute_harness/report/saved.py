@@ -1,0 +1,41 @@
+"""Runs as JSON lines. `--json` prints the summary; `--save` adds every request under `results`."""
+
+from typing import Any
+
+import msgspec
+
+from kvroute_harness.lines import bad_line, decode_line, read_lines
+from kvroute_harness.measures import RequestResult, Run, Slo, Summary
+
+FORMAT_VERSION = 1
+
+
+class _Envelope(msgspec.Struct):
+    format_version: int
+
+
+class _Details(msgspec.Struct):
+    results: list[RequestResult] = []
+
+
+def encode_run(run: Run, slo: Slo, *, with_results: bool) -> bytes:
+    fields: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    fields |= msgspec.to_builtins(run.summary) | msgspec.to_builtins(slo)
+    if with_results:
+        fields["results"] = run.results
+    return msgspec.json.encode(fields) + b"\n"
+
+
+def read_runs(path: str) -> list[tuple[Run, Slo]]:
+    """Each run with the SLO by which it was judged."""
+    runs = []
+    for number, line in read_lines(path):
+        version = decode_line(msgspec.json.Decoder(_Envelope), path, number, line).format_version
+        if version != FORMAT_VERSION:
+            problem = f"`format_version` is {version}, but this kvroute reads {FORMAT_VERSION}. Upgrade it."
+            raise bad_line(path, number, problem)
+        summary = decode_line(msgspec.json.Decoder(Summary), path, number, line)
+        results = decode_line(msgspec.json.Decoder(_Details), path, number, line).results
+        slo = decode_line(msgspec.json.Decoder(Slo), path, number, line)
+        runs.append((Run(summary=summary, results=results), slo))
+    return runs

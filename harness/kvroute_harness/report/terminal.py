@@ -1,0 +1,43 @@
+"""The progress bar, on standard error, and the table, on standard output."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from kvroute_harness.measures import Summary
+from kvroute_harness.report.figures import figure_rows, printable
+
+_UNLIMITED_WIDTH = 10_000
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Call what it yields with the count done so far. Nothing is drawn unless there is a terminal."""
+    console = Console(stderr=True)
+    name = TextColumn("{task.description}", markup=False)
+    with Progress(
+        *(name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task(printable(label), total=total)
+        yield lambda done: progress.update(task, completed=done)
+
+
+def print_table(summaries: Sequence[Summary], caption: str) -> None:
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
+    for summary in summaries:
+        table.add_column(Text(printable(summary.policy)), justify="right", overflow="fold")
+    for label, cells in figure_rows(summaries):
+        table.add_row(label, *map(Text, cells))
+    console = Console() if Console().is_terminal else Console(width=_UNLIMITED_WIDTH)
+    console.print(table)
+    console.print(Text(caption))
