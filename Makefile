@@ -41,7 +41,7 @@ nats-server: | $(BIN)/python
 	@touch $@
 
 .venv/.install: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) -e '.[torch,harness,dev]'
+	$(PIP) -e '.[torch,harness,grpc,otel,dev]'
 	@touch $@ .venv/.serve
 
 $(BIN)/python:

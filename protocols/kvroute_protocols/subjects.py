@@ -12,6 +12,8 @@ class Subjects:
         self.heartbeats = f"{self._base}.heartbeats"
         self.events = f"{self._base}.events"
         self.routers = f"{self._base}.routers"
+        # Between routers too: record look-ups, cordons and policy switches.
+        self.operations = f"{self._base}.operations"
 
     def worker(self, worker_id: int) -> str:
         return f"{self._base}.worker.{worker_id}"

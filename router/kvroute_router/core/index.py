@@ -129,15 +129,16 @@ class PrefixIndex:
             self._sweeping = 0
         return bool(self._sweeping or self._retired)
 
+    def runs_of(self, slot: int) -> list[Run]:
+        """Read from the whole tree, so slow."""
+        bit = 1 << slot
+        runs = [Run(node.parent, bytes(node.ids)) for node in self._nodes if node.device & bit]
+        return runs + [
+            Run(node.parent, bytes(node.ids), Tier.HOST) for node in self._nodes if node.host & bit
+        ]
+
     def blocks_of(self, slot: int) -> set[tuple[Tier, bytes]]:
-        """Read from the whole tree, so slow; for checks."""
-        return {
-            (tier, block)
-            for node in self._nodes
-            for tier, mask in ((Tier.DEVICE, node.device), (Tier.HOST, node.host))
-            if mask >> slot & 1
-            for block in split_ids(node.ids)
-        }
+        return {(run.tier, block) for run in self.runs_of(slot) for block in split_ids(run.ids)}
 
     def count_orphans(self) -> int:
         """Runs that no prompt can reach until their parent is stored again."""

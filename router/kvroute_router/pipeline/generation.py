@@ -65,9 +65,7 @@ class Generation:
 
     async def start(self) -> None:
         try:
-            leases = self._router.leases
-            prompt = await leases.hash_prompt(self._model, self.request)
-            self._launch(await leases.acquire(self._model, self.request, prompt))
+            self._launch(await self._router.leases.place(self._model, self.trace))
         except RequestError as error:
             self._fail(error)
             raise

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection
 from concurrent.futures import Executor
+from time import perf_counter
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
-from kvroute_router.pipeline.request import TokenRequest
+from kvroute_router.pipeline.request import RequestTrace, TokenRequest
 
 # Hashing more than this takes over a millisecond, and leaves the event loop.
 MAX_INLINE_HASH_TOKENS = 32_768
@@ -79,6 +80,15 @@ class Leases:
         self._catalog = catalog
         self._executor = executor
         self._waking = False
+
+    async def place(self, model: ServedModel, trace: RequestTrace) -> Lease:
+        """Hash a new request and acquire its lease, noting in `trace` how long each took."""
+        started_s = perf_counter()
+        prompt = await self.hash_prompt(model, trace.request)
+        trace.hashing_s = perf_counter() - started_s
+        lease = await self.acquire(model, trace.request, prompt)
+        trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
+        return lease
 
     async def hash_prompt(self, model: ServedModel, request: TokenRequest, output: bytes = b"") -> Prompt:
         """The request as the core sees it. A resumed request's output so far is part of its prompt."""

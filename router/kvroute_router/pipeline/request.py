@@ -28,6 +28,10 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     expected_output_tokens: int | None = None
     # Pin the prompt's blocks for this long once the reply has ended, if the router allows pins.
     pin_ttl_s: float | None = None
+    # The caller's W3C trace context, unchecked.
+    traceparent: str = ""
+    # By the loop's clock, before tokenizing.
+    arrived_at_s: float | None = None
     # For a chat, gives the token offset at which each message ends.
     message_ends: Callable[[], list[int]] | None = None
 
@@ -45,6 +49,9 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     placed_at_s: float | None = None
     first_token_at_s: float | None = None
     ended_at_s: float | None = None
+    # Stopwatch readings for the overhead metrics, since the loop's clock is too coarse. They decide nothing.
+    hashing_s: float | None = None
+    scheduling_s: float | None = None
     # The placement whose worker did the prefill; `predicted_cached_tokens` is its prediction.
     decision: Decision | None = None
     worker_id: int | None = None
