@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from kvroute_router.api.access import Access
 from kvroute_router.api.admin import ThresholdChange, admin_routes, set_busy_threshold
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.inference import Inference
+from kvroute_router.api.inference import Forwarder, Inference
 from kvroute_router.api.responses import ErrorReply, as_request_error, error_response
 from kvroute_router.api.settings import HttpSettings
 from kvroute_router.api.status import status_routes
@@ -43,10 +43,10 @@ _OUTSIDE_ONLY_PATHS = (
 )
 
 
-def create_app(router: Router, settings: HttpSettings) -> "App":
+def create_app(router: Router, settings: HttpSettings, *, answer_chat: Forwarder | None = None) -> "App":
     """Reads the keys and the request template, so it may raise UserError."""
     app = App(settings)
-    inference = Inference(router, settings)
+    inference = Inference(router, settings, answer_chat)
     app.add_json_post("/v1/chat/completions", inference.chat, ChatRequest)
     app.add_json_post("/v1/completions", inference.completions, CompletionRequest)
     app.add_json_post("/tokenize", inference.tokenize, TokenizeRequest)
@@ -73,6 +73,8 @@ class App(FastAPI):
             ),
         )
         self.access = Access(settings.api_keys)
+        # Called once for each POST to a route of `add_json_post`, however it ended.
+        self.on_answered: Callable[[Exchange], None] | None = None
         self._body_limit_bytes = settings.http_body_limit_mb << 20
         self._handlers: dict[str, Handler] = {}
         self._body_types: dict[str, Any] = {}
@@ -106,14 +108,18 @@ class App(FastAPI):
             await super().__call__(scope, receive, send)
             return
         exchange = scope["kvroute.exchange"] = Exchange(scope, receive, send)
+        handler = self._handlers.get(scope["path"]) if scope["method"] == "POST" else None
         try:
             exchange.key = self.access.check(scope, exchange.headers)
-            if scope["method"] == "POST" and (handler := self._handlers.get(scope["path"])):
+            if handler:
                 await self._run(handler, exchange)
                 return
         except Exception as error:
             await exchange.fail(as_request_error(error, exchange.request_id))
             return
+        finally:
+            if handler and self.on_answered:
+                self.on_answered(exchange)
         await super().__call__(scope, receive, send)
 
     async def _run(self, handler: Handler, exchange: Exchange) -> None:

@@ -16,6 +16,9 @@ from kvroute_router.errors import RequestError, unavailable
 
 HeaderList = Iterable[tuple[bytes, bytes]]
 
+# The status that nginx logs for a client that went away. It is never sent.
+CLIENT_LEFT = 499
+
 _SAFE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _JSON = (b"content-type", b"application/json")
 _EVENT_STREAM = (
@@ -34,9 +37,13 @@ class Exchange:
         self.request_id = given.decode() if _SAFE_ID.fullmatch(given) else os.urandom(16).hex()
         # None when the router runs without keys.
         self.key: ApiKey | None = None
+        # For metrics: a served model's name, never an unknown one, and how the reply ended.
+        self.model = ""
+        self.status = CLIENT_LEFT
+        self.is_event_stream = False
         self._receive = receive
         self._send = send
-        self._started = self._is_event_stream = self._ended = self._client_left = False
+        self._started = self._ended = self._client_left = False
 
     async def read_body(self, limit_bytes: int) -> bytes | None:
         """The JSON body, within the limits on size and nesting; None if the client left first."""
@@ -78,13 +85,13 @@ class Exchange:
             pass
         # The server says the same once a reply is complete.
         if not self._ended:
-            self._client_left = True
+            self._client_left, self.status = True, CLIENT_LEFT
             task.cancel()
 
     async def start(self, status: int, headers: HeaderList) -> None:
         headers = [*headers, (b"x-request-id", self.request_id.encode())]
-        self._started = True
-        self._is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+        self._started, self.status = True, status
+        self.is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def start_events(self, headers: HeaderList = ()) -> None:
@@ -105,7 +112,8 @@ class Exchange:
 
     async def fail(self, error: RequestError) -> None:
         """With a status if there is still time, else as a stream's last event, else by a cut connection."""
+        self.status = error.status
         if not self._started:
             await error_response(error, self.request_id)(self.scope, self._receive, self._send)
-        elif self._is_event_stream and not self._ended:
+        elif self.is_event_stream and not self._ended:
             await self.end(b"data: %b\n\n" % error_json(error))

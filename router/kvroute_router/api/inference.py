@@ -43,8 +43,10 @@ class _ModelField(msgspec.Struct):
 
 
 class Inference:
-    def __init__(self, router: Router, settings: HttpSettings) -> None:
+    def __init__(self, router: Router, settings: HttpSettings, answer_chat: Forwarder | None = None) -> None:
+        """`answer_chat` replaces our own handling of chats, for every model."""
         self._router = router
+        self._answer_chat = answer_chat
         self._shares_cache = settings.share_cache_between_tenants
         self._template = RequestTemplate.read(settings.template_file) if settings.template_file else None
         self.forward: Forwarder | None = None
@@ -52,7 +54,10 @@ class Inference:
     async def chat(self, exchange: Exchange, body: bytes) -> None:
         """Create a chat completion."""
         body = self._template.fill(body) if self._template else body
-        await self._generate(exchange, body, ChatRequest, ChatWire)
+        if self._answer_chat is None:
+            await self._generate(exchange, body, ChatRequest, ChatWire)
+        else:
+            await self._answer_chat(exchange, self.caller(exchange), self._model_of(exchange, body), body)
 
     async def completions(self, exchange: Exchange, body: bytes) -> None:
         """Continue one or more prompts."""
@@ -60,7 +65,7 @@ class Inference:
 
     async def outside_only(self, exchange: Exchange, body: bytes) -> None:
         """Passed on to vLLM or SGLang. kvroute's own workers do not serve it."""
-        await self._forward(exchange, self.model_named_in(body), body)
+        await self._forward(exchange, self._model_of(exchange, body), body)
 
     async def tokenize(self, exchange: Exchange, body: bytes) -> None:
         """The token ids of a prompt or a chat."""
@@ -104,7 +109,18 @@ class Inference:
     def model_named_in(self, body: bytes) -> ServedModel:
         return self._model(decode_request(body, _ModelField).model)
 
+    def _model_of(self, exchange: Exchange, body: bytes) -> ServedModel:
+        name = self._or_default(decode_request(body, _ModelField).model)
+        # Before `get`, so that a known model's 503s are counted under its name.
+        if self._router.catalog.find(name):
+            exchange.model = name
+        return self._router.catalog.get(name)
+
     def _model(self, name: str | None) -> ServedModel:
+        return self._router.catalog.get(self._or_default(name))
+
+    def _or_default(self, name: str | None) -> str:
+        name = name or self._router.settings.model_name
         if name is None:
             # As on a single engine, there is no need to name the only model.
             served = self._router.catalog.served()
@@ -113,7 +129,7 @@ class Inference:
                     400, "`model` is required.", param="model", code="missing_required_parameter"
                 )
             name = served[0].name
-        return self._router.catalog.get(name)
+        return name
 
     async def _forward(self, exchange: Exchange, model: ServedModel, body: bytes) -> None:
         if not model.outside or self.forward is None:
@@ -129,7 +145,7 @@ class Inference:
         request_type: type[ChatRequest | CompletionRequest],
         wire_type: type[Wire],
     ) -> None:
-        model = self.model_named_in(body)
+        model = self._model_of(exchange, body)
         if model.outside:
             await self._forward(exchange, model, body)
             return

@@ -118,6 +118,7 @@ async def prepare(
                 prompt=prompt,
                 sampling=msgspec.structs.replace(sampling, seed=(seed + sample) % 2**63),
                 salt=salt,
+                message_ends=chat_prompt.message_ends if chat_prompt else None,
                 **placement,
             )
             # A chat's reply starts a new text, where a completion continues the prompt.

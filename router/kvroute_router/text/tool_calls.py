@@ -50,7 +50,10 @@ def call_grammar(parameters: Mapping[str, Any], *, parallel: bool, or_schema: An
     for number, (name, schema) in enumerate(parameters.items()):
         head = json.dumps(f'<tool_call>\n{{"name": "{name}", "arguments": ')
         rules.append(f'call_{number}: {head} arguments_{number} "}}\\n</tool_call>"')
-        rules.append(f"arguments_{number}: {json_rule({'type': 'object', **schema})}")
+        # A schema allows arguments that it does not list by default, but no function takes them.
+        is_listed = "properties" in schema and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
+        defaults = {"type": "object", "additionalProperties": not is_listed}
+        rules.append(f"arguments_{number}: {json_rule({**defaults, **schema})}")
     if or_schema:
         rules.append(f"answer: {json_rule(or_schema)}")
     return "\n".join(rules)

@@ -97,7 +97,7 @@ def test_whatever_the_forcing_grammar_allows_is_parsed_as_a_valid_call(smol, hub
     )
     schema = {"properties": {"unit": {"$ref": "#/$defs/u"}}, "$defs": {"u": {"enum": ["C", "F"]}}}
     closed = {"additionalProperties": False}
-    grammar = call_grammar({"f": {**schema, **closed, "required": ["unit"]}, "g": closed}, parallel=False)
+    grammar = call_grammar({"f": {**schema, "required": ["unit"]}, "g": closed}, parallel=False)
     seen = set()
     for seed in range(12):
         matcher, rng, ids = llguidance.LLMatcher(tokenizer, grammar), random.Random(seed), []
