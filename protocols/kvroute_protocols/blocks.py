@@ -16,9 +16,9 @@ TOKEN_BYTES = 4
 ID_BYTES = 16
 NO_PARENT = b""
 
-_ONE_ID = struct.Struct(f"{ID_BYTES}s")
-# 2**64 is 1 modulo this, so one big-integer division sums the 64-bit words of a whole run.
-_DIGEST_MODULUS = 2**64 - 1
+_DIGEST_MODULUS = 2**64
+# From this length on, NumPy is worth its cost per call. It is imported there, as `--help` loads this module.
+_LONG_RUN_BYTES = 16 * ID_BYTES
 _TIER_FACTORS = (1, 0x9E3779B97F4A7C17)
 
 
@@ -48,7 +48,11 @@ def unpack_tokens(packed: bytes) -> list[int]:
 
 
 def split_ids(ids: bytes | bytearray) -> list[bytes]:
-    return [block for (block,) in _ONE_ID.iter_unpack(ids)]
+    if len(ids) < _LONG_RUN_BYTES:
+        return list(struct.unpack(f"{ID_BYTES}s" * (len(ids) // ID_BYTES), ids))
+    import numpy as np
+
+    return np.frombuffer(ids, f"V{ID_BYTES}").tolist()
 
 
 def _hash_fields(*fields: str) -> bytes:
@@ -84,5 +88,10 @@ def reusable_blocks(prompt_tokens: int, block_size: int) -> int:
 
 def update_digest(digest: int, ids: bytes | bytearray, tier: int, sign: int) -> int:
     """Add (`sign` 1) or take away (-1) blocks in a digest of distinct (tier, block) pairs. Empty is 0."""
-    words = int.from_bytes(ids, "little") % _DIGEST_MODULUS
+    if len(ids) < _LONG_RUN_BYTES:
+        words = sum(memoryview(ids).cast("Q"))
+    else:
+        import numpy as np
+
+        words = int(np.add.reduce(np.frombuffer(ids, np.uint64)))
     return (digest + sign * words * _TIER_FACTORS[tier]) % _DIGEST_MODULUS

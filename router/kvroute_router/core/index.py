@@ -61,10 +61,13 @@ class PrefixIndex:
         """How many leading blocks of a prompt each slot holds, and how many of those only in host memory."""
         held: Spans = []
         hosted: Spans = []
-        alive, position = -1, 0
-        while node := self._node_of.get(ids[position : position + ID_BYTES]):
-            holders = alive & (node.device | node.host)
-            if not holders or not (length := common_bytes(node.ids, 0, ids, position)):
+        alive, position, find = -1, 0, self._node_of.get
+        while node := find(ids[position : position + ID_BYTES]):
+            holders = alive & (node.device | node.host if node.host else node.device)
+            length = len(node.ids)
+            if not ids.startswith(node.ids[-ID_BYTES:], position + length - ID_BYTES):
+                length = common_bytes(node.ids, 0, ids, position)
+            if not holders or not length:
                 break
             if position and holders != alive:
                 held.append((alive ^ holders, position // ID_BYTES))

@@ -1,0 +1,109 @@
+"""CPU and memory of a router plus NATS against Dynamo's router, each in front of four mock workers.
+
+    benchmarks/dynamo-peer.sh DIR
+    unshare -rn sh -c 'ip link set lo up && python -m benchmarks.front_cost DIR'
+
+Dynamo's event sockets listen on every interface, hence the network namespace.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import socket
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from benchmarks.front_load import WORKLOADS, Workload, measure
+from tests.support.nats_server import NatsServer, free_port
+from tests.support.processes import KVROUTE, Deployment
+from tests.support.waiting import eventually
+
+MODEL = "m"
+FLEET = ["--model-name", MODEL, "--num-workers", 4, "--block-size", 64]
+WARM_UP = Workload(4, 4, 1, 0, 40, 0, 4)
+
+
+@asynccontextmanager
+async def kvroute(folder, peer, program=KVROUTE):
+    with ExitStack() as stack:
+        nats = NatsServer(folder).start()
+        stack.callback(nats.kill)
+        deployment = stack.enter_context(Deployment(folder, nats.url))
+        router = deployment.router(program=program)
+        deployment.worker(peer / "model", "--engine", "mock", *FLEET)
+        await deployment.ready(router, 4)
+        yield router.url, [router.popen.pid, nats.process.pid]
+
+
+@asynccontextmanager
+async def dynamo(folder, peer):
+    hosts = {
+        f"DYN_{name}_HOST": "127.0.0.1"
+        for name in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
+    }
+    variables = (
+        os.environ | hosts | {"DYN_FILE_KV": f"{folder}/discovery", "DYN_LOG": "warn", "HF_HUB_OFFLINE": "1"}
+    )
+    options, port = {"program": peer / "venv/bin/python", "env": variables}, free_port()
+    with Deployment(folder) as deployment:
+        discovery = ["--discovery-backend", "file"]
+        deployment.run("-m", "dynamo.mocker", "--model-path", peer / "model", *FLEET, *discovery, **options)
+        flags = ["--router-mode", "kv", "--http-host", "127.0.0.1", "--http-port", port]
+        router = deployment.run("-m", "dynamo.frontend", *flags, *discovery, **options)
+        router.url = f"http://127.0.0.1:{port}"
+
+        async def serving():
+            models = (await deployment.call(router, "/v1/models"))[1].get("data")
+            instances = (await deployment.call(router, "/health"))[1].get("instances", [])
+            return models and sum(each["endpoint"] == "generate" for each in instances) >= 4
+
+        await eventually(serving, 120)
+        yield router.url, [router.popen.pid]
+
+
+async def compare(sides, workloads, runs, first_seed=0):
+    """`sides` maps a name to a context that starts it in a folder. The first is compared with the last."""
+    results = {}
+    for seed in range(first_seed, first_seed + runs):
+        for side, start in sides.items():
+            with tempfile.TemporaryDirectory() as folder:
+                async with start(folder) as (url, pids):
+                    await measure(url, MODEL, pids, WARM_UP, -1)
+                    for name in workloads:
+                        figures = await measure(url, MODEL, pids, WORKLOADS[name], seed)
+                        results.setdefault(name, {}).setdefault(side, []).append(figures)
+                        print(json.dumps({"side": side, "workload": name, **figures}), file=sys.stderr)
+    for name, by_side in results.items():
+        for figure in ("cpu_us_per_token" if name == "stream" else "cpu_ms_per_request", "rss_mb"):
+            medians = {side: statistics.median(run[figure] for run in runs) for side, runs in by_side.items()}
+            *_, peer = medians.values()
+            cells = (f"{side} {value:g} ({value / peer:.2f}x)" for side, value in medians.items())
+            print(f"{name:7}{figure:20}", *cells, sep="  ")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("peer", type=Path, help="the folder given to dynamo-peer.sh")
+    parser.add_argument(
+        "--also", metavar="PROGRAM", help="another installation's kvroute, to measure as well"
+    )
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    args = parser.parse_args()
+    if any(name.startswith(("eth", "en", "wl")) for _, name in socket.if_nameindex()):
+        parser.error("run this in a network namespace of its own, as --help shows")
+    sides = {"kvroute": lambda folder: kvroute(folder, args.peer)}
+    if args.also:
+        sides["also"] = lambda folder: kvroute(folder, args.peer, args.also)
+    sides["dynamo"] = lambda folder: dynamo(folder, args.peer)
+    asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs))
+
+
+if __name__ == "__main__":
+    main()
