@@ -34,7 +34,9 @@ figure { margin: 0 }
 figcaption { font-weight: 600 }
 svg { width: 100%; height: auto }
 </style>
-{% macro name(index) %}<i style="background: {{ colour(index) }}"></i>{{ summaries[index].policy }}{% endmacro %}
+{% macro name(index) -%}
+<i style="background: {{ colour(index) }}"></i>{{ summaries[index].policy }}
+{%- endmacro %}
 <h1>{{ title }}</h1>
 <p>{{ caption }}</p>
 {% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
@@ -47,7 +49,9 @@ svg { width: 100%; height: auto }
 </table></div>
 <p class="legend">{% for _ in summaries %}<span>{{ name(loop.index0) }}</span> {% endfor %}</p>
 <div class="plots">
-{% for heading, svg in plots %}<figure><figcaption>{{ heading }}</figcaption>{{ svg | safe }}</figure>{% endfor %}
+{% for heading, svg in plots -%}
+<figure><figcaption>{{ heading }}</figcaption>{{ svg | safe }}</figure>
+{% endfor -%}
 </div>
 </html>
 """

@@ -39,14 +39,19 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
                 if end - chunk.start == 1 and end > sequence.num_prompt_tokens:
                     continue
             prefill_tokens += end - chunk.start
+        copy_s = self.sped_up(len(step.swap_in) * self.block_copy_s)
+        return self.compute_s(prefill_tokens, context_tokens / pool_tokens) + copy_s
+
+    def compute_s(self, prefill_tokens: int, used: float) -> float:
+        """One step, in which the requests that get a token hold the share `used` of the pool."""
         time_ms = 0.0
         if prefill_tokens:
             per_token_ms = self.prefill_quadratic_ms * prefill_tokens + self.prefill_linear_ms
             time_ms += per_token_ms * prefill_tokens + self.prefill_base_ms
-        if context_tokens:
-            used = min(1.0, context_tokens / pool_tokens)
+        if used:
+            used = min(1.0, used)
             time_ms += (self.decode_quadratic_ms * used + self.decode_linear_ms) * used + self.decode_base_ms
-        return self.sped_up(time_ms / 1000 + len(step.swap_in) * self.block_copy_s)
+        return self.sped_up(time_ms / 1000)
 
     def sped_up(self, time_s: float) -> float:
         return time_s / self.speedup_ratio if self.speedup_ratio else 0.0

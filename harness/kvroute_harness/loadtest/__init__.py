@@ -1,0 +1,1 @@
+"""Driving an OpenAI-compatible endpoint with a workload."""

@@ -1,0 +1,161 @@
+"""Sending a workload at its pace, and judging whether the figures can be trusted."""
+
+import asyncio
+import itertools
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvroute_harness.loadtest.endpoint import Endpoint
+from kvroute_harness.loadtest.settings import LoadSettings
+from kvroute_harness.loadtest.stream import ReplyError
+from kvroute_harness.measures import RequestResult, Run, Slo, Summary, summarize
+from kvroute_harness.workload import TraceRequest, Workload
+
+MAX_ERROR_KINDS = 16
+_WATCH_INTERVAL_S = 0.02
+# The client is a bottleneck when its delays, at p99, pass both of these. The second is of the mean TTFT.
+_TOLERATED_DELAY_MS = 20.0
+_TOLERATED_DELAY_SHARE = 0.1
+_TOLERATED_LENGTH_SHARE = 0.1
+
+
+class LoadTest:
+    """`await run()`, then `outcome`, which also serves after a run that was cancelled."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        workload: Workload,
+        settings: LoadSettings,
+        on_progress: Callable[[int], None] = lambda done: None,
+    ) -> None:
+        self._endpoint = endpoint
+        self._settings = settings
+        self._on_progress = on_progress
+        self._block_size = workload.block_size
+        self._requests = workload.requests[: settings.max_requests]
+        self._results: dict[int, RequestResult] = {}
+        self._error_examples: dict[str, str] = {}
+        self._send_delays_s: list[float] = []
+        self._loop_delays_s: list[float] = []
+        self._in_flight = self._abandoned = 0
+        self._started_at_s = 0.0
+
+    async def run(self) -> None:
+        self._started_at_s = time.perf_counter()
+        watcher = asyncio.create_task(self._watch_loop())
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                if self._settings.concurrency is not None:
+                    numbers = iter(range(len(self._requests)))
+                    for _ in range(self._settings.concurrency):
+                        tasks.create_task(self._send_in_turn(numbers))
+                    return
+                for number, due_s in enumerate(schedule_s(self._requests, self._settings)):
+                    await asyncio.sleep(due_s - self._now_s())
+                    # A timer may fire early, which would flatter the latency.
+                    while (wait_s := due_s - self._now_s()) > 0:
+                        await asyncio.sleep(wait_s)
+                    tasks.create_task(self._send(number, due_s))
+        finally:
+            watcher.cancel()
+
+    def outcome(self, name: str, slo: Slo) -> Run:
+        numbers = sorted(self._results)
+        results = [self._results[number] for number in numbers]
+        if any(result.cached_tokens for result in results):
+            # vLLM and SGLang leave the count out when it is 0.
+            results = [replace(result, cached_tokens=result.cached_tokens or 0) for result in results]
+        # As the hit rate is over complete replies, so is its ceiling.
+        served = [self._requests[number] for number in numbers if not self._results[number].error]
+        summary = summarize(name, results, slo)
+        summary.speedup = self._settings.speedup
+        if served:
+            summary.hit_rate_ceiling = Workload(
+                name=name, requests=served, block_size=self._block_size
+            ).hit_rate_ceiling()
+        summary.warnings = [*self._client_warnings(summary), *self._server_warnings(summary, served, results)]
+        return Run(summary=summary, results=results)
+
+    def _now_s(self) -> float:
+        # uvloop's own clock counts whole milliseconds.
+        return time.perf_counter() - self._started_at_s
+
+    async def _send_in_turn(self, numbers: Iterator[int]) -> None:
+        duration_s = self._settings.duration or math.inf
+        while (now_s := self._now_s()) < duration_s and (number := next(numbers, None)) is not None:
+            await self._send(number, now_s)
+
+    async def _send(self, number: int, due_s: float) -> None:
+        request = self._requests[number]
+        result = RequestResult(arrived_at_s=due_s, input_tokens=request.input_length)
+        self._send_delays_s.append(self._now_s() - due_s)
+        self._in_flight += 1
+        try:
+            if self._in_flight > self._settings.max_in_flight:
+                raise ReplyError("max_in_flight", "The client did not send it. Raise --max-in-flight.")
+            await self._endpoint.send(request, self._block_size, number, result, self._now_s)
+        except ReplyError as error:
+            known = error.label in self._error_examples or len(self._error_examples) < MAX_ERROR_KINDS
+            result.error, result.ended_at_s = error.label if known else "other", self._now_s()
+            self._error_examples.setdefault(result.error, str(error))
+        except asyncio.CancelledError:
+            self._abandoned += 1
+            raise
+        finally:
+            self._in_flight -= 1
+        self._results[number] = result
+        self._on_progress(len(self._results))
+
+    async def _watch_loop(self) -> None:
+        """A late loop reads tokens late, even in a closed loop, where nothing is sent late."""
+        while True:
+            due_s = self._now_s() + _WATCH_INTERVAL_S
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            self._loop_delays_s.append(self._now_s() - due_s)
+
+    def _client_warnings(self, summary: Summary) -> Iterator[str]:
+        delays_s = (self._send_delays_s, self._loop_delays_s)
+        delay_ms = 1000 * max(float(np.percentile(delays or [0], 99)) for delays in delays_s)
+        if delay_ms > max(_TOLERATED_DELAY_MS, _TOLERATED_DELAY_SHARE * (summary.ttft_mean_ms or 0)):
+            yield (
+                f"The client was a bottleneck: it ran {delay_ms:.0f} ms late at p99, which the latencies "
+                "include. Give it a core of its own, or lower the load."
+            )
+        if self._abandoned:
+            yield f"The run was interrupted, and {self._abandoned} open requests are left out."
+
+    def _server_warnings(
+        self, summary: Summary, served: list[TraceRequest], results: list[RequestResult]
+    ) -> Iterator[str]:
+        for label, count in summary.errors.items():
+            yield f"{count} requests failed with {label}. The first: {self._error_examples[label]}"
+        if not served:
+            return
+        complete = [result for result in results if not result.error]
+        prompts = sum(r.input_tokens for r in complete) / sum(r.input_length for r in served)
+        replies = sum(r.output_tokens for r in complete) / sum(r.output_length for r in served)
+        if abs(prompts - 1) > _TOLERATED_LENGTH_SHARE:
+            yield f"The server's prompts were {prompts:.2f} times as long as the workload's, in its tokens."
+        if abs(replies - 1) > _TOLERATED_LENGTH_SHARE:
+            yield f"Replies were {replies:.2f} times as long as asked: the server may lack ignore_eos."
+        if summary.hit_rate is None:
+            yield (
+                "No reply counted its cached tokens, so there is no hit rate. vLLM needs "
+                "--enable-prompt-tokens-details, and SGLang --enable-cache-report."
+            )
+
+
+def schedule_s(requests: list[TraceRequest], settings: LoadSettings) -> list[float]:
+    """When an open loop sends each request that is within its limits."""
+    if settings.rate is None:
+        times_s = [request.timestamp_ms / 1000 / (settings.speedup or 1.0) for request in requests]
+    else:
+        rng = random.Random(0)
+        times_s = [0.0, *itertools.accumulate(rng.expovariate(settings.rate) for _ in requests[1:])]
+    return [at_s for at_s in times_s if at_s < (settings.duration or math.inf)][: settings.max_requests]

@@ -1,0 +1,76 @@
+"""`kvroute loadtest`"""
+
+import asyncio
+import gc
+import signal
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+
+from kvroute_harness.loadtest.settings import EndpointSettings, LoadSettings
+from kvroute_harness.measures import Run, Slo
+from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSize
+from kvroute_harness.workload import Workload
+from kvroute_protocols.options import option
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    endpoint: EndpointSettings
+    workload: Annotated[str, option(WORKLOAD_HELP, flag="--workload --trace")] = "chat:requests=200,pause=2"
+    trace_block_size: TraceBlockSize | None = None
+    name: Annotated[str, option("What reports call this run. The URL by default.", min_length=1)] | None = (
+        None
+    )
+    load: LoadSettings
+    slo: Slo
+    report: ReportSettings
+
+
+def run(settings: Settings) -> int:
+    import uvloop
+
+    from kvroute.process import allow_more_open_files
+    from kvroute_harness.report.reporter import Reporter
+    from kvroute_harness.sources import load_workload
+
+    reporter = Reporter(settings.report, settings.slo)
+    workload = load_workload(settings.workload, settings.trace_block_size)
+    allow_more_open_files()
+    outcome, interrupted = uvloop.run(_drive(settings, workload))
+    reporter.publish(workload.name, [outcome])
+    if interrupted:
+        raise KeyboardInterrupt
+    return 0 if any(not result.error for result in outcome.results) else 1
+
+
+async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
+    """A signal ends the run early, and what was measured is still reported."""
+    from kvroute_harness.loadtest.driver import LoadTest, schedule_s
+    from kvroute_harness.loadtest.endpoint import open_endpoint
+    from kvroute_harness.report.terminal import progress_bar
+
+    load = settings.load
+    async with open_endpoint(settings.endpoint) as endpoint:
+        if load.concurrency is None:
+            times_s = schedule_s(workload.requests, load)
+            count, pace = len(times_s), f"over {times_s[-1]:,.0f} s"
+        else:
+            count, pace = len(workload.requests[: load.max_requests]), f"{load.concurrency} at a time"
+        target = f"{endpoint.model!r} at {endpoint.url}"
+        print(
+            f"Sending up to {count:,} prompts as {endpoint.dialect.form}, {pace}, to {target}.",
+            file=sys.stderr,
+        )
+        name = settings.name or endpoint.url.partition("://")[2].removesuffix("/v1")
+        # A full collection over a large workload would be measured as latency.
+        gc.freeze()
+        with progress_bar(name, count) as show_progress:
+            test = LoadTest(endpoint, workload, load, show_progress)
+            task = asyncio.create_task(test.run())
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            with suppress(asyncio.CancelledError):
+                await task
+    return test.outcome(name, settings.slo), task.cancelled()
