@@ -1,0 +1,169 @@
+"""What became of one request, and why each of its uncached tokens was not cached. No text is kept."""
+
+from bisect import bisect_right
+
+import msgspec
+
+from kvroute_router.observe.placement import Candidate, PassedOver, Placement
+from kvroute_router.pipeline.request import RequestTrace
+
+
+class Misses(msgspec.Struct, kw_only=True, gc=False):
+    """Tokens by cause, in the order in which they lie in the prompt after the cached ones."""
+
+    stale: int
+    elsewhere: int
+    evicted: int
+    new: int
+    tail: int
+
+
+CAUSES = Misses.__struct_fields__
+
+
+class MatchEnd(msgspec.Struct, gc=False):
+    """Where the prompt stops being like any earlier one, to the block."""
+
+    token: int
+    # Counted from 0. None if it is not a chat, or if all its messages matched.
+    message: int | None = None
+    num_messages: int | None = None
+
+
+class Migration(msgspec.Struct, gc=False):
+    from_worker: int
+    reason: str
+    output_tokens: int
+
+
+class Summary(msgspec.Struct, kw_only=True, gc=False):
+    id: str
+    # Seconds since 1970.
+    time: float
+    model: str
+    tenant: str
+    # running, ok, cancelled, error or dry_run.
+    outcome: str
+    error: str | None
+    # The worker that decoded last.
+    worker: int | None
+    prompt_tokens: int
+    output_tokens: int
+    predicted_cached_tokens: int | None
+    # The worker's own count.
+    cached_tokens: int | None
+    # With `cached_tokens` they add up to the prompt; if `estimated`, with the prediction.
+    misses: Misses | None
+    estimated: bool
+    match_end: MatchEnd | None
+    tokenize_ms: float | None
+    queue_ms: float | None
+    ttft_ms: float | None
+    duration_ms: float | None
+    migrations: list[Migration]
+    # Attempts repeated after a lost message or a refusal.
+    retries: int
+    trace_id: str | None
+
+
+class Explanation(Summary, kw_only=True):
+    router: int
+    policy: str | None = None
+    cost_unit: str | None = None
+    # The worker that the candidates competed to be: the one that prefilled.
+    chosen: int | None = None
+    pulled_from: int | None = None
+    predicted_ttft_ms: float | None = None
+    elsewhere: PassedOver | None = None
+    num_candidates: int = 0
+    candidates: list[Candidate] = []
+    num_filtered: int = 0
+    filtered: list[PassedOver] = []
+
+
+def attribute_misses(placement: Placement, prompt_tokens: int, cached_tokens: int) -> Misses:
+    predicted = placement.predicted_cached_tokens
+    cacheable = max(cached_tokens, predicted, placement.cacheable_tokens)
+    stale_end = max(cached_tokens, predicted)
+    held = placement.elsewhere.cached_tokens if placement.elsewhere else 0
+    held_end = min(cacheable, max(stale_end, held))
+    evicted_end = max(held_end, placement.once_cached_tokens)
+    return Misses(
+        stale=stale_end - cached_tokens,
+        elsewhere=held_end - stale_end,
+        evicted=evicted_end - held_end,
+        new=cacheable - evicted_end,
+        tail=prompt_tokens - cacheable,
+    )
+
+
+def summarize(
+    trace: RequestTrace,
+    placement: Placement | None,
+    epoch_s: float,
+    trace_id: str | None,
+    *,
+    dry_run: bool = False,
+) -> Summary:
+    """`epoch_s` is the time of day at which the loop's clock stood at 0."""
+    request = trace.request
+    prompt_tokens = request.num_prompt_tokens
+    arrived_at_s = trace.received_at_s if request.arrived_at_s is None else request.arrived_at_s
+    # An opaque prompt is not counted in the engine's tokens, so the two counts cannot be compared.
+    reported = None if request.opaque else trace.cached_tokens
+    misses = match_end = None
+    if placement is not None and (dry_run or trace.first_token_at_s is not None):
+        cached = placement.predicted_cached_tokens if reported is None else min(reported, prompt_tokens)
+        misses = attribute_misses(placement, prompt_tokens, cached)
+        match_end = MatchEnd(prompt_tokens - misses.new - misses.tail)
+        if request.message_ends is not None:
+            ends = request.message_ends()
+            message = bisect_right(ends, match_end.token)
+            match_end.message = message if misses.new and message < len(ends) else None
+            match_end.num_messages = len(ends)
+    return Summary(
+        id=request.request_id,
+        time=round(epoch_s + arrived_at_s, 3),
+        model=trace.model,
+        tenant=request.tenant,
+        outcome="dry_run" if dry_run else trace.outcome or "running",
+        error=trace.error_code,
+        worker=trace.worker_id,
+        prompt_tokens=prompt_tokens,
+        output_tokens=trace.output_tokens,
+        predicted_cached_tokens=None if placement is None else placement.predicted_cached_tokens,
+        cached_tokens=trace.cached_tokens,
+        misses=misses,
+        estimated=misses is not None and reported is None,
+        match_end=match_end,
+        tokenize_ms=_ms(request.arrived_at_s, trace.received_at_s),
+        queue_ms=_ms(trace.received_at_s, trace.placed_at_s),
+        ttft_ms=_ms(arrived_at_s, trace.first_token_at_s),
+        duration_ms=_ms(arrived_at_s, trace.ended_at_s),
+        migrations=[Migration(*each) for each in trace.migrations],
+        retries=trace.retries,
+        trace_id=trace_id,
+    )
+
+
+def explain(summary: Summary, placement: Placement | None, router_id: int) -> Explanation:
+    explanation = Explanation(**msgspec.structs.asdict(summary), router=router_id)
+    if placement is None:
+        return explanation
+    return msgspec.structs.replace(
+        explanation,
+        policy=placement.policy,
+        cost_unit=placement.cost_unit,
+        chosen=placement.worker,
+        pulled_from=placement.pulled_from,
+        predicted_ttft_ms=_ms(0.0, placement.predicted_ttft_s),
+        elsewhere=placement.elsewhere,
+        num_candidates=placement.num_candidates,
+        candidates=placement.candidates(),
+        num_filtered=placement.num_filtered,
+        filtered=placement.filtered,
+    )
+
+
+def _ms(start_s: float | None, end_s: float | None) -> float | None:
+    return None if start_s is None or end_s is None else round(1e6 * (end_s - start_s)) / 1000

@@ -1,0 +1,129 @@
+"""Prometheus metrics of the fleet's state. They are read at each scrape, so they cannot drift from it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvroute_router.fleet.member import Member
+
+if TYPE_CHECKING:
+    from kvroute_router.router import Router
+
+_INDEX_STATES = ("exact", "resyncing", "approximate")
+_FOLLOWER_COUNTS = ("batches_applied", "gaps", "digest_mismatches", "snapshots")
+
+
+class FleetMetrics(Collector):
+    def __init__(self, router: "Router") -> None:
+        self._router = router
+        self._prefix = router.settings.observe.metrics_prefix
+        # Counters must not fall when a worker leaves.
+        self._of_departed: Counter[str] = Counter()
+        router.membership.on_leave.append(lambda member: self._of_departed.update(_follower_counts(member)))
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._models(), *self._workers(), *self._index(), *self._process()]
+
+    def _models(self) -> Iterator[Metric]:
+        router = self._router
+        models = {model.name: model for model in router.catalog.served()}
+        queued = Counter(dict.fromkeys(models, 0))
+        for group in router.catalog.all_groups():
+            queued[group.name] += len(group.queue)
+        inflight, waiting = queued.copy(), queued.copy()
+        for trace in router.monitor.running:
+            inflight[trace.model] += 1
+            waiting[trace.model] += trace.first_token_at_s is None
+
+        def by_model(name: str, text: str, values: Mapping[str, float]) -> Metric:
+            return _gauge(name, text, ["model"], {(model,): value for model, value in values.items()})
+
+        yield by_model(f"{self._prefix}_inflight_requests", "Requests that have not ended.", inflight)
+        yield by_model(f"{self._prefix}_queued_requests", "Requests with no first token yet.", waiting)
+        yield by_model("kvroute_router_queue_length", "Requests waiting in the router's queue.", queued)
+        cards = {name: [member.card for member in model.members.values()] for name, model in models.items()}
+        for name, text, field in (
+            ("total_kv_blocks", "Blocks in a worker's pool", "num_blocks"),
+            ("max_num_seqs", "Requests that a worker runs at once", "max_num_seqs"),
+            ("max_num_batched_tokens", "Tokens in a worker's step", "max_num_batched_tokens"),
+            ("kv_cache_block_size", "Tokens in a block", "block_size"),
+        ):
+            largest = {
+                model: max(getattr(card, field) or 0 for card in each) for model, each in cards.items()
+            }
+            yield by_model(f"{self._prefix}_model_{name}", f"{text}; the largest, if they differ.", largest)
+        contexts = {name: model.card.context_length for name, model in models.items()}
+        yield by_model(f"{self._prefix}_model_context_length", "Longest prompt plus reply.", contexts)
+        limits = dict.fromkeys(models, router.settings.migration_limit)
+        yield by_model(f"{self._prefix}_model_migration_limit", "Moves allowed to a request.", limits)
+
+    def _workers(self) -> Iterator[Metric]:
+        router, table = self._router, self._router.placer.table
+        members = list(router.membership.members.values())
+        rows = np.array([member.worker.row for member in members], np.int64)
+        # Each data-parallel rank is a worker of its own here.
+        keys = [
+            (str(each.id), "0", "prefill" if each.card.role == "prefill" else "decode") for each in members
+        ]
+        indexed = router.placer.index.block_counts[table.index_slot[rows]]
+        for name, text, column in (
+            (f"{self._prefix}_worker_active_decode_blocks", "Blocks booked.", table.active_blocks(rows)),
+            (f"{self._prefix}_worker_active_prefill_tokens", "Prefill booked.", table.prefill_tokens[rows]),
+            ("kvroute_router_worker_active_requests", "Requests booked.", table.requests[rows]),
+            ("kvroute_router_worker_indexed_blocks", "Blocks that the index credits.", indexed),
+        ):
+            values = dict(zip(keys, column.tolist(), strict=True))
+            yield _gauge(name, text, ["worker_id", "dp_rank", "worker_type"], values)
+
+        states = Counter({(model.name, "serving"): 0 for model in router.catalog.all_groups()})
+        indexes = Counter({(model, index): 0 for model, _ in states for index in _INDEX_STATES})
+        for member in members:
+            model = member.card.model.name
+            states[model, "kept_apart" if router.catalog.is_kept_apart(member) else member.state] += 1
+            indexes[model, member.index_state] += 1
+        yield _gauge("kvroute_router_workers", "Workers by state.", ["model", "state"], states)
+        yield _gauge("kvroute_router_indexes", "Workers by their index's state.", ["model", "state"], indexes)
+
+    def _index(self) -> Iterator[Metric]:
+        counts = self._of_departed.copy()
+        for member in self._router.membership.members.values():
+            counts.update(_follower_counts(member))
+        for name, text, count in (
+            ("component_kv_cache_events_applied", "Batches of block events applied.", "batches_applied"),
+            ("router_index_gaps", "Times that block events were lost.", "gaps"),
+            (
+                "router_index_digest_mismatches",
+                "Times that the index differed from a pool.",
+                "digest_mismatches",
+            ),
+            ("router_index_snapshots", "Snapshots loaded, at a join or as a repair.", "snapshots"),
+        ):
+            yield CounterMetricFamily(f"kvroute_{name}", text, counts[count])
+        blocks = self._router.placer.index.num_blocks
+        yield GaugeMetricFamily("kvroute_router_index_blocks", "Distinct blocks in the index.", blocks)
+
+    def _process(self) -> Iterator[Metric]:
+        router = self._router
+        left = router.monitor.metrics.disconnected_clients
+        refused = sum(reader.refused for reader in router.readers)
+        yield GaugeMetricFamily(f"{self._prefix}_disconnected_clients", "Clients that have left early.", left)
+        yield GaugeMetricFamily("kvroute_router_ready", "1 if a request could be served.", router.ready)
+        yield GaugeMetricFamily("kvroute_router_bus_connected", "1 while connected.", router.bus.connected)
+        yield CounterMetricFamily("kvroute_router_bus_dropped", "Messages lost.", router.bus.dropped)
+        yield CounterMetricFamily("kvroute_router_bus_refused", "Messages that could not be read.", refused)
+
+
+def _follower_counts(member: Member) -> dict[str, int]:
+    return {name: getattr(member.worker.follower, name) for name in _FOLLOWER_COUNTS}
+
+
+def _gauge(name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=labels)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family

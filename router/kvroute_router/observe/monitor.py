@@ -1,0 +1,157 @@
+"""The one object through which a router is watched."""
+
+import asyncio
+import itertools
+import logging
+import re
+import time
+from collections import OrderedDict
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from kvroute_protocols.blocks import ID_BYTES
+from kvroute_protocols.errors import UserError
+from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.fleet.member import Member
+from kvroute_router.observe.explanation import Explanation, Summary, explain, summarize
+from kvroute_router.observe.fleet_metrics import FleetMetrics
+from kvroute_router.observe.history import History
+from kvroute_router.observe.metrics import RequestMetrics
+from kvroute_router.observe.past_blocks import PastBlocks
+from kvroute_router.observe.peers import Peers
+from kvroute_router.observe.placement import Placement, Witness
+from kvroute_router.pipeline.request import RequestTrace, TokenRequest
+
+if TYPE_CHECKING:
+    from kvroute_router.observe.spans import Spans
+    from kvroute_router.router import Router
+
+# Version, trace id, parent id and flags. Later versions may add fields; ids of zeros are invalid.
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Monitor:
+    def __init__(self, router: "Router") -> None:
+        self._router = router
+        self._settings = settings = router.settings.observe
+        self._past = PastBlocks(settings.remembered_blocks)
+        self._witness = Witness(router.placer, router.membership, router.catalog, self._past)
+        self.running: dict[RequestTrace, Placement] = {}
+        self._ended: OrderedDict[str, tuple[Summary, Placement | None]] = OrderedDict()
+        self.metrics = RequestMetrics(settings.metrics_prefix, FleetMetrics(router))
+        self.peers = Peers(router, self._find_here)
+        self.history = History(0.0)
+        self._spans = None if settings.otlp_endpoint is None else _load_spans(settings.otlp_endpoint)
+        router.observers.append(self._on_ended)
+        router.membership.on_join.append(self._on_worker)
+        router.membership.on_change.append(self._on_worker)
+
+    async def start(self) -> None:
+        self.history = History(asyncio.get_running_loop().time())
+        await self.peers.start()
+
+    async def close(self) -> None:
+        self.peers.close()
+        spans, self._spans = self._spans, None
+        if spans is not None:
+            await spans.close()
+
+    def on_placed(self, trace: RequestTrace) -> None:
+        """Call whenever `trace.decision` has been set. A fault in here never fails the request."""
+        assert trace.decision is not None
+        try:
+            now = asyncio.get_running_loop().time()
+            self.running[trace] = self._witness.take(trace.decision, trace.request, now)
+        except Exception:
+            logger.exception("The placement of request %r could not be recorded.", trace.request.request_id)
+
+    async def find(self, request_id: str) -> bytes | None:
+        """The explanation as JSON, from whichever router has it."""
+        return self._find_here(request_id) or await self.peers.ask(request_id)
+
+    def recent(self, count: int) -> list[Summary]:
+        """Newest first."""
+        return [summary for summary, _ in itertools.islice(reversed(self._ended.values()), count)]
+
+    async def dry_run(self, model: ServedModel, request: TokenRequest) -> Explanation:
+        decision = await self._router.dry_run(model, request)
+        now = asyncio.get_running_loop().time()
+        placement = self._witness.take(decision, request, now)
+        trace = RequestTrace(request=request, model=model.name, received_at_s=now, worker_id=placement.worker)
+        summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
+        return explain(summary, placement, self._router.id)
+
+    def _find_here(self, request_id: str) -> bytes | None:
+        # A client may use an id again, and then the latest request has it.
+        for trace, placement in reversed(self.running.items()):
+            if trace.request.request_id == request_id:
+                epoch_s = time.time() - asyncio.get_running_loop().time()
+                summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
+                return msgspec.json.encode(explain(summary, placement, self._router.id))
+        record = self._ended.get(request_id)
+        return None if record is None else msgspec.json.encode(explain(*record, self._router.id))
+
+    def _on_worker(self, member: Member) -> None:
+        member.worker.follower.on_removed = lambda run: self._past.add(run.ids)
+        for name in (member.card.model.name, *member.card.adapters):
+            self.metrics.add_model(name)
+
+    def _on_ended(self, trace: RequestTrace) -> None:
+        placement, decision, now = self.running.pop(trace, None), trace.decision, trace.ended_at_s or 0.0
+        epoch_s = time.time() - now
+        summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
+        self._ended.pop(summary.id, None)
+        self._ended[summary.id] = summary, placement
+        if len(self._ended) > self._settings.explained_requests:
+            self._ended.popitem(last=False)
+        if decision is not None and summary.misses is not None:
+            # No event reports the blocks of a worker that dies, is cleared or sends no events.
+            hit_blocks = decision.cached_tokens // decision.worker.card.block_size
+            self._past.add(decision.candidates.prompt.ids_for(decision.worker)[hit_blocks * ID_BYTES :])
+        self.metrics.observe(trace, summary)
+        self.history.add(summary, now)
+        if self._spans is not None:
+            summary.trace_id = self._spans.emit(trace, summary, epoch_s) or summary.trace_id
+        # Refusals are left to the metrics: they come in floods.
+        troubled = bool(trace.migrations) or (trace.outcome == "error" and placement is not None)
+        if troubled or self._settings.log_requests:
+            _log(summary, logging.WARNING if troubled else logging.INFO)
+
+
+def _trace_id(request: TokenRequest) -> str | None:
+    match = _TRACEPARENT.fullmatch(request.traceparent) if request.traceparent else None
+    return match[1] if match else None
+
+
+def _log(summary: Summary, level: int) -> None:
+    if logger.isEnabledFor(level):
+        fields = msgspec.to_builtins(summary)
+        fields["request_id"] = fields.pop("id")
+        del fields["time"]
+        logger.log(
+            level,
+            "Request %s ended %s on worker %s: %d prompt tokens, %s cached, %d generated, %d moves.",
+            summary.id,
+            summary.error or summary.outcome,
+            summary.worker,
+            summary.prompt_tokens,
+            summary.cached_tokens,
+            summary.output_tokens,
+            len(summary.migrations),
+            extra=fields,
+        )
+
+
+def _load_spans(endpoint: str) -> "Spans":
+    try:
+        from kvroute_router.observe.spans import Spans
+    except ImportError as error:
+        raise UserError(
+            f"--otlp-endpoint needs {error.name}. Run pip install '.[otel]' in a clone of kvroute."
+        ) from None
+    return Spans(endpoint)

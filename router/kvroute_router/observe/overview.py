@@ -1,0 +1,68 @@
+"""The fleet at a glance, for the dashboard and `kvroute status`."""
+
+import asyncio
+import heapq
+from collections import Counter
+from typing import get_args
+
+import msgspec
+
+from kvroute_router.core.settings import PolicyName
+from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.status import WorkerStatus, describe_worker
+from kvroute_router.observe.explanation import Summary
+from kvroute_router.observe.history import Traffic
+from kvroute_router.router import Router
+
+MAX_WORKERS_SHOWN = 64
+MAX_REQUESTS_SHOWN = 30
+
+
+class Overview(msgspec.Struct, kw_only=True):
+    router: int
+    namespace: str
+    ready: bool
+    bus_connected: bool
+    # None in direct mode, where each request names its worker.
+    policy: str | None
+    policies: tuple[str, ...]
+    running_requests: int
+    queued_requests: int
+    last_minute: Traffic
+    series: list[Traffic]
+    num_workers: int
+    worker_states: dict[str, int]
+    index_states: dict[str, int]
+    # Those in trouble come first.
+    workers: list[WorkerStatus]
+    requests: list[Summary]
+
+
+def take_overview(router: Router) -> Overview:
+    now, monitor, catalog = asyncio.get_running_loop().time(), router.monitor, router.catalog
+    states = {
+        member: "kept_apart" if catalog.is_kept_apart(member) else member.state
+        for member in router.membership.members.values()
+    }
+
+    def rank(member: Member) -> tuple[bool, bool, int]:
+        return states[member] == "serving", member.index_state == "exact", member.id
+
+    shown = heapq.nsmallest(MAX_WORKERS_SHOWN, states, key=rank)
+    return Overview(
+        router=router.id,
+        namespace=router.namespace,
+        ready=router.ready,
+        bus_connected=router.bus.connected,
+        policy=None if router.settings.placement.router_mode == "direct" else router.placer.policy_name,
+        policies=get_args(PolicyName),
+        running_requests=len(monitor.running),
+        queued_requests=sum(len(model.queue) for model in catalog.all_groups()),
+        last_minute=monitor.history.last_minute(now),
+        series=monitor.history.series(now),
+        num_workers=len(states),
+        worker_states=Counter(states.values()),
+        index_states=Counter(member.index_state for member in states),
+        workers=[describe_worker(member, router.placer, catalog) for member in shown],
+        requests=monitor.recent(MAX_REQUESTS_SHOWN),
+    )

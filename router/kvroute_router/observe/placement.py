@@ -1,0 +1,185 @@
+"""A decision, cut down to what explains it. The fleet moves on, so this is taken as the request is placed."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvroute_protocols.blocks import ID_BYTES, reusable_blocks
+from kvroute_router.core.chains import Ints
+from kvroute_router.core.placer import Placer
+from kvroute_router.core.requests import Decision, Prompt
+from kvroute_router.fleet.catalog import Catalog
+from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.membership import Membership
+from kvroute_router.observe.past_blocks import PastBlocks
+from kvroute_router.pipeline.request import TokenRequest
+
+MAX_SHOWN_WORKERS = 8
+
+
+class Candidate(msgspec.Struct, gc=False):
+    worker: int
+    cost: float
+    busy: bool
+    cached_tokens: int
+    # The part of the overlap that events have confirmed, and the part that is in host memory.
+    indexed_tokens: int
+    host_tokens: int
+    # The load booked there before this request.
+    requests: int
+    prefill_tokens: int
+    active_blocks: int
+    terms: dict[str, float]
+
+
+class PassedOver(msgspec.Struct, gc=False):
+    worker: int
+    cached_tokens: int
+    reason: str
+
+
+class Placement(msgspec.Struct, kw_only=True, gc=False):
+    worker: int
+    policy: str
+    cost_unit: str
+    predicted_cached_tokens: int
+    predicted_ttft_s: float | None
+    pulled_from: int | None
+    num_candidates: int
+    # One list for each field of Candidate. Most records are never read, so the objects are made later.
+    columns: list[list[Any]]
+    terms: dict[str, list[float]]
+    num_filtered: int
+    filtered: list[PassedOver]
+    # The worker with the longest prefix, if that is longer than the prediction.
+    elsewhere: PassedOver | None
+    # Lengths of the prompt's prefix: what was ever cached, and what could be.
+    once_cached_tokens: int
+    cacheable_tokens: int
+
+    def candidates(self) -> list[Candidate]:
+        terms = [
+            {name: values[at] for name, values in self.terms.items()} for at in range(len(self.columns[0]))
+        ]
+        return list(map(Candidate, *self.columns, terms))
+
+
+class Witness:
+    """Looks at the fleet when a decision has just been made."""
+
+    def __init__(self, placer: Placer, membership: Membership, catalog: Catalog, past: PastBlocks) -> None:
+        self._placer = placer
+        self._members = membership.members
+        self._catalog = catalog
+        self._past = past
+        self._rows_by_model: dict[str, Ints] = {}
+        for listeners in (membership.on_join, membership.on_change, membership.on_leave):
+            listeners.append(lambda _: self._rows_by_model.clear())
+
+    def take(self, decision: Decision, request: TokenRequest, now: float) -> Placement:
+        c, worker, policy = decision.candidates, decision.worker, self._placer.policy
+        prompt, block_size = c.prompt, worker.card.block_size
+        longest = int(c.cached_tokens.argmax())
+        shown = _cheapest(decision, longest)
+        # A worker may have left while the request waited for its turn on the loop.
+        ids = [each.id if (each := self._placer.table.by_row[row]) else -1 for row in c.rows[shown].tolist()]
+        busy = [False] * len(ids) if decision.busy is None else decision.busy[shown].tolist()
+        numbers = c.cached_tokens, c.indexed_tokens, c.host_tokens, c.requests, c.prefill_tokens
+
+        num_filtered, filtered = self._filtered(decision, request, now)
+        holders = filtered[:1]
+        if c.cached_tokens[longest] > decision.cached_tokens:
+            holder = ids[shown.tolist().index(longest)]
+            holders.insert(0, PassedOver(holder, int(c.cached_tokens[longest]), _lost_by(decision, longest)))
+        elsewhere = max(holders, key=lambda each: each.cached_tokens, default=None)
+        if elsewhere is not None and elsewhere.cached_tokens <= decision.cached_tokens:
+            elsewhere = None
+
+        cacheable = reusable_blocks(prompt.num_tokens, block_size)
+        known = (elsewhere.cached_tokens if elsewhere else decision.cached_tokens) // block_size
+        unexplained = prompt.ids_for(worker)[known * ID_BYTES : cacheable * ID_BYTES]
+        return Placement(
+            worker=worker.id,
+            policy=self._placer.policy_name,
+            cost_unit=policy.unit,
+            predicted_cached_tokens=decision.cached_tokens,
+            predicted_ttft_s=decision.predicted_ttft_s,
+            pulled_from=decision.pull_from.id if decision.pull_from else None,
+            num_candidates=len(c.rows),
+            columns=[
+                ids,
+                decision.costs[shown].tolist(),
+                busy,
+                *[column[shown].tolist() for column in (*numbers, c.active_blocks)],
+            ],
+            terms={name: values[shown].tolist() for name, values in decision.terms.items()},
+            num_filtered=num_filtered,
+            filtered=filtered,
+            elsewhere=elsewhere,
+            once_cached_tokens=(known + self._past.depth(unexplained)) * block_size,
+            cacheable_tokens=cacheable * block_size,
+        )
+
+    def _filtered(
+        self, decision: Decision, request: TokenRequest, now: float
+    ) -> tuple[int, list[PassedOver]]:
+        """The model's workers that were never costed: their number, and those with the longest prefixes."""
+        prompt, table = decision.candidates.prompt, self._placer.table
+        rows = self._rows_of(prompt.model)
+        if len(rows) == len(decision.candidates.rows):
+            return 0, []
+        costed = np.zeros(len(table.by_row), np.bool_)
+        costed[decision.candidates.rows] = True
+        rows = rows[~costed[rows]]
+        # Confirmed blocks only: this very prompt may be in flight on one of them, for its decoding.
+        held = self._placer.survey(prompt, rows, now).indexed_tokens
+        first = (-held).argsort(kind="stable")[:MAX_SHOWN_WORKERS]
+        members = [self._members[table[row].id] for row in rows[first].tolist()]
+        return len(rows), [
+            PassedOver(
+                member.id, tokens, self._why_filtered(member, decision.worker.card.role, request, prompt)
+            )
+            for member, tokens in zip(members, held[first].tolist(), strict=True)
+        ]
+
+    def _why_filtered(self, member: Member, chosen_role: str, request: TokenRequest, prompt: Prompt) -> str:
+        if self._catalog.is_kept_apart(member):
+            return "kept_apart"
+        if member.state != "serving":
+            return member.state
+        prefills = chosen_role == "prefill"
+        if (member.card.role == "prefill") != prefills:
+            return "role"
+        if (request.prefill_worker_id if prefills else request.worker_id) is not None:
+            return "not_named"
+        if self._placer.table.max_tokens[member.worker.row] < prompt.num_tokens + (
+            prompt.max_output_tokens or 1
+        ):
+            return "too_small"
+        return "tried_or_unreachable" if prefills else "tried"
+
+    def _rows_of(self, name: str) -> Ints:
+        if name not in self._rows_by_model:
+            groups = [group for group in self._catalog.all_groups() if group.name == name]
+            rows = [member.worker.row for group in groups for member in group.members.values()]
+            self._rows_by_model[name] = np.array(rows, np.int64)
+        return self._rows_by_model[name]
+
+
+def _cheapest(decision: Decision, longest: int) -> Ints:
+    """Positions in order of cost. The winner and the longest prefix are among them, whatever they cost."""
+    costs = decision.costs
+    if len(costs) > MAX_SHOWN_WORKERS:
+        ranks = costs.copy()
+        ranks[decision.position] = ranks[longest] = -np.inf
+        shown = ranks.argpartition(MAX_SHOWN_WORKERS)[:MAX_SHOWN_WORKERS]
+        return shown[costs[shown].argsort(kind="stable")]
+    return costs.argsort(kind="stable")
+
+
+def _lost_by(decision: Decision, position: int) -> str:
+    if decision.busy is not None and decision.busy[position]:
+        return "busy"
+    # A tie, or a draw at a temperature above 0.
+    return "cost" if decision.costs[position] > decision.costs[decision.position] else "chance"
