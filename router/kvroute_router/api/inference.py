@@ -104,6 +104,8 @@ class Inference:
             may_name_workers=key is None or key.admin,
             worker_id=_worker_id(headers.get(b"x-worker-instance-id")),
             prefill_worker_id=_worker_id(headers.get(b"x-prefill-instance-id")),
+            traceparent=headers.get(b"traceparent", b"")[:128].decode("latin-1"),
+            arrived_at_s=asyncio.get_running_loop().time(),
         )
 
     def model_named_in(self, body: bytes) -> ServedModel:
@@ -149,7 +151,6 @@ class Inference:
         if model.outside:
             await self._forward(exchange, model, body)
             return
-        received_at_s = asyncio.get_running_loop().time()
         request = decode_request(body, request_type)
         plan = await prepare(self._router, model, request, self.caller(exchange))
         wire = wire_type(exchange.request_id, model.name, plan.text.pieces)
@@ -158,10 +159,10 @@ class Inference:
             return
         async with Reply(self._router, plan) as reply:
             if request.stream:
-                await _stream(exchange, request, reply, wire, received_at_s)
+                await _stream(exchange, request, reply, wire)
                 return
             choices = await reply.read_whole()
-        extra = {"usage": reply.usage(), **_nvext(request, reply.trace, received_at_s)}
+        extra = {"usage": reply.usage(), **_nvext(request, reply.trace)}
         await exchange.reply_json(wire.reply(choices, extra), trace_headers(reply.trace))
 
     async def _dry_run(self, exchange: Exchange, request: GenerationRequest, plan: Plan, wire: Wire) -> None:
@@ -177,9 +178,7 @@ class Inference:
             await exchange.reply_json(wire.reply([], extra), headers)
 
 
-async def _stream(
-    exchange: Exchange, request: GenerationRequest, reply: Reply, wire: Wire, received_at_s: float
-) -> None:
+async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, wire: Wire) -> None:
     options = request.stream_options or _NO_STREAM_OPTIONS
     running_usage = options.continuous_usage_stats
     # The status waits for a token, because until then a worker may yet refuse the request.
@@ -189,7 +188,7 @@ async def _stream(
         if data := wire.chunk(delta, {"usage": reply.usage()} if running_usage else None):
             await exchange.write(data)
         delta = await reply.read()
-    nvext, usage = _nvext(request, reply.trace, received_at_s), {"usage": reply.usage()}
+    nvext, usage = _nvext(request, reply.trace), {"usage": reply.usage()}
     data = wire.chunk(delta, {**usage, **nvext} if running_usage else nvext)
     if options.include_usage:
         data += wire.closing_chunk({**usage, **nvext})
@@ -224,10 +223,10 @@ def _ids(prefill_worker_id: int | None, decode_worker_id: int | None) -> Json:
     }
 
 
-def _nvext(request: GenerationRequest, trace: RequestTrace, received_at_s: float) -> Json:
+def _nvext(request: GenerationRequest, trace: RequestTrace) -> Json:
     if not request.nvext or not (wanted := request.nvext.extra_fields):
         return {}
-    now = asyncio.get_running_loop().time()
+    now, received_at_s = asyncio.get_running_loop().time(), trace.request.arrived_at_s or trace.received_at_s
     placed_at_s, first_token_at_s = trace.placed_at_s or now, trace.first_token_at_s or now
     fields = {
         "worker_id": _ids(trace.prefill_worker_id, trace.worker_id),

@@ -32,6 +32,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
     # From routing headers, which beat the body.
     worker_id: int | None = None
     prefill_worker_id: int | None = None
+    traceparent: str = ""
+    arrived_at_s: float | None = None
 
     def salt(self, cache_salt: str | None) -> str:
         return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
@@ -46,6 +48,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
             raise RequestError(403, "Naming a worker needs an admin key.", param="nvext", code="admin_only")
         return {
             "tenant": self.tenant,
+            "traceparent": self.traceparent,
+            "arrived_at_s": self.arrived_at_s,
             "worker_id": worker_id,
             "prefill_worker_id": prefill_worker_id,
             "priority": hints.priority or 0,
