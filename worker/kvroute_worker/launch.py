@@ -2,11 +2,8 @@
 
 import asyncio
 import gc
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -15,6 +12,7 @@ from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_worker import builtin_model
+from kvroute_worker.daemon_thread import in_daemon_thread
 from kvroute_worker.engine_args import apply_engine_args
 from kvroute_worker.engines.base import Engine
 from kvroute_worker.engines.echo import EchoEngine
@@ -24,7 +22,10 @@ from kvroute_worker.service import Worker
 from kvroute_worker.settings import BUILTIN_MODEL, DEFAULT_MODEL, WorkerSettings
 from kvroute_worker.transfer.network import TcpNetwork
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from kvroute_worker.sidecar.rank import Rank
+    from kvroute_worker.sidecar.service import Sidecar
+
 _DEFAULT_NUM_BLOCKS = 16384
 _ONLY_FOR = {
     "speedup_ratio": "mock",
@@ -33,20 +34,37 @@ _ONLY_FOR = {
     "kv_bytes_per_token": "mock",
     "extra_engine_args": "mock",
     "echo_delay_ms": "echo",
-    "engine_url": "vllm or sglang",
+    **dict.fromkeys(("engine_url", "engine_events", "engine_replay", "chat_template"), "vllm or sglang"),
+}
+_OUTSIDE_ENGINES = ("vllm", "sglang")
+# All that a sidecar reads. The rest is for the engine's own flags to say.
+_SIDECAR_SETTINGS = {
+    *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),
+    *("context_length", "block_size", "num_gpu_blocks", "max_num_batched_tokens", "worker_id"),
+    *("heartbeat_interval_s", "drain_timeout_s"),
 }
 
 
 class WorkerGroup:
     """The workers of one process. Both ways of stopping end with a heartbeat that says they are gone."""
 
-    def __init__(self, workers: list[Worker], drain_timeout_s: float) -> None:
-        self.workers = workers
+    def __init__(self, drain_timeout_s: float) -> None:
+        self.own: list[Worker] = []
+        self.sidecars: list[Sidecar] = []
         self._drain_timeout_s = drain_timeout_s
+
+    @property
+    def workers(self) -> "list[Worker | Rank]":
+        """Those in the fleet now. An outside engine that is down has none."""
+        return [*self.own, *(rank for sidecar in self.sidecars for rank in sidecar.workers)]
+
+    @property
+    def _parts(self) -> "list[Worker | Sidecar]":
+        return [*self.own, *self.sidecars]
 
     async def wait_broken(self) -> None:
         """Returns if any worker breaks down for good, so that the process can exit and be restarted."""
-        waits = [asyncio.create_task(worker.broken.wait()) for worker in self.workers]
+        waits = [asyncio.create_task(part.broken.wait()) for part in self._parts]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -54,10 +72,12 @@ class WorkerGroup:
                 wait.cancel()
 
     async def drain(self) -> None:
-        await asyncio.gather(*(worker.drain(self._drain_timeout_s) for worker in self.workers))
+        """A sidecar has nothing to wait for: requests go straight to its engine, and finish there."""
+        drains = (worker.drain(self._drain_timeout_s) for worker in self.own)
+        await asyncio.gather(*drains, *(sidecar.close() for sidecar in self.sidecars))
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.close() for worker in self.workers))
+        await asyncio.gather(*(part.close() for part in self._parts))
 
 
 class _Loaded(msgspec.Struct, frozen=True):
@@ -76,14 +96,26 @@ async def start_workers(
     endpoint: str = "generate",
     runtime_data: dict[str, Any] | None = None,
 ) -> WorkerGroup:
-    """Returns once every worker has sent its first heartbeat. The keywords go into the workers' cards."""
+    """Returns once every worker that can has sent its first heartbeat. The keywords go into their cards."""
     if settings.extra_engine_args and settings.engine == "mock":
         settings = apply_engine_args(settings, settings.extra_engine_args)
     _check(settings)
+    if settings.engine in _OUTSIDE_ENGINES:
+        blank = WorkerCard(
+            model=ModelCard(name="", context_length=1),
+            engine=settings.engine,
+            namespace=namespace,
+            block_size=1,
+            num_blocks=1,
+            component=component or "backend",
+            endpoint=endpoint,
+            runtime_data=runtime_data or {},
+        )
+        return await _start_sidecars(settings, blank, bus)
     block_size = settings.block_size or (64 if settings.engine == "mock" else 16)
     # A step on a CPU must be short, since every other stream waits for it.
     step_tokens = settings.max_num_batched_tokens or (512 if settings.engine == "torch" else 8192)
-    loaded = await _in_daemon_thread(lambda: _load(settings, block_size, step_tokens))
+    loaded = await in_daemon_thread(lambda: _load(settings, block_size, step_tokens))
     if settings.engine == "torch":
         # A full collection over torch's and the model's objects would stall every stream.
         gc.freeze()
@@ -93,7 +125,7 @@ async def start_workers(
         loaded.model, tool_call_parser=settings.tool_call_parser, reasoning_parser=settings.reasoning_parser
     )
     role = settings.disaggregation_mode
-    group = WorkerGroup([], settings.drain_timeout_s)
+    group = WorkerGroup(settings.drain_timeout_s)
     try:
         for index, engine in enumerate(loaded.engines):
             card = WorkerCard(
@@ -126,7 +158,23 @@ async def start_workers(
                 transfer_block_delay_s=loaded.transfer_block_delay_s,
             )
             await worker.start()
-            group.workers.append(worker)
+            group.own.append(worker)
+    except BaseException:
+        await group.close()
+        raise
+    return group
+
+
+async def _start_sidecars(settings: WorkerSettings, card: WorkerCard, bus: Bus) -> WorkerGroup:
+    # Only now, since aiohttp and ZeroMQ would slow every other worker's start.
+    from kvroute_worker.sidecar.launch import make_sidecars
+
+    group = WorkerGroup(settings.drain_timeout_s)
+    group.sidecars = make_sidecars(settings, card, bus)
+    try:
+        async with asyncio.TaskGroup() as starts:
+            for sidecar in group.sidecars:
+                starts.create_task(sidecar.start())
     except BaseException:
         await group.close()
         raise
@@ -134,10 +182,6 @@ async def start_workers(
 
 
 def _check(settings: WorkerSettings) -> None:
-    if settings.engine in ("vllm", "sglang"):
-        raise UserError(
-            f"This release has no sidecar for {settings.engine}. Use --engine torch, mock or echo."
-        )
     defaults = WorkerSettings()
     changed = {
         name: engine
@@ -148,11 +192,20 @@ def _check(settings: WorkerSettings) -> None:
         if getattr(settings.torch, name) != getattr(defaults.torch, name):
             changed[name] = "torch"
     for name, engine in changed.items():
-        if engine != settings.engine:
+        if settings.engine not in engine.split(" or "):
             raise UserError(
                 f"--{name.replace('_', '-')} does nothing with the {settings.engine} engine. "
                 f"Remove it, or use --engine {engine}."
             )
+    if settings.engine in _OUTSIDE_ENGINES:
+        for name in settings.__struct_fields__:
+            if name not in _SIDECAR_SETTINGS and getattr(settings, name) != getattr(defaults, name):
+                raise UserError(
+                    f"--{name.replace('_', '-')} does nothing with the {settings.engine} engine, which is "
+                    "set up by its own flags. Remove it."
+                )
+    elif settings.block_size == 1:
+        raise UserError("--block-size must be at least 2, unless it describes vllm or sglang. Raise it.")
     if not settings.enable_prefix_caching and (
         settings.num_host_blocks or settings.disaggregation_mode != "agg"
     ):
@@ -237,18 +290,3 @@ def _load_model(settings: WorkerSettings, *, weights: bool) -> LocalModel:
     return load_model(
         model, weights=weights, name=settings.model_name, context_length=settings.context_length
     )
-
-
-async def _in_daemon_thread(work: Callable[[], T]) -> T:
-    """Unlike an executor's thread, this one does not hold up the process after Ctrl-C."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="kvroute-load", daemon=True).start()
-    return await asyncio.wrap_future(result)

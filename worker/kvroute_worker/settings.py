@@ -20,7 +20,8 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
             str,
             option(
                 f"A Hugging Face id or a folder; {DEFAULT_MODEL} if not given. The mock engine also takes "
-                f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name.",
+                f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name. For "
+                "vllm and sglang it is where the tokenizer comes from, if not where the engine says.",
                 flag="MODEL",
                 min_length=1,
             ),
@@ -32,12 +33,28 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         option("What generates the tokens. vllm and sglang speak for servers that are already running."),
     ] = "torch"
     engine_url: Annotated[tuple[str, ...], option("Address of a vLLM or SGLang server. Repeatable.")] = ()
+    engine_api_key: Annotated[str, option("Key that the vLLM or SGLang servers ask for.")] | None = None
+    engine_events: Annotated[
+        tuple[str, ...],
+        option(
+            "ZeroMQ endpoint of an engine's cache events, if it does not say: one for each --engine-url, or "
+            "one like tcp://*:5557 for that port on every engine's host."
+        ),
+    ] = ()
+    engine_replay: Annotated[
+        tuple[str, ...], option("Endpoint where an engine repeats its events, given like --engine-events.")
+    ] = ()
+    chat_template: (
+        Annotated[str, option("Jinja file that the vLLM or SGLang servers were given.", min_length=1)] | None
+    ) = None
     num_workers: Annotated[int, option("Workers in this process, each with its own pool.", ge=1, le=1024)] = 1
     worker_id: (
         Annotated[
             int,
             option(
-                "Id of the first worker; the others count up. Random if not given.", ge=0, le=MAX_PROCESS_ID
+                "Id of the first worker; the others count up. By default random, or from the engine's URL.",
+                ge=0,
+                le=MAX_PROCESS_ID,
             ),
         ]
         | None
@@ -66,9 +83,9 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[
             int,
             option(
-                "Tokens in a KV block: by default 64 for the mock engine, else 16.",
+                "Tokens in a KV block: by default 64 for the mock engine, what vllm or sglang says, else 16.",
                 flag="--block-size --kv-cache-block-size",
-                ge=2,
+                ge=1,
                 le=65536,
             ),
         ]
@@ -78,7 +95,8 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[
             int,
             option(
-                "Blocks in each device pool: by default what memory allows for torch, else 16384.",
+                "Blocks in each device pool: by default what memory allows for torch, what vllm or sglang "
+                "says, else 16384.",
                 flag="--num-gpu-blocks --num-gpu-blocks-override",
                 ge=1,
                 le=2**24,

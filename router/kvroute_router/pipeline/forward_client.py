@@ -1,0 +1,173 @@
+"""HTTP to outside engines: one pool of connections, and replies read in pieces that can be passed on."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Iterable
+
+import aiohttp
+from yarl import URL
+
+from kvroute_router.fleet.member import Member
+
+CONNECT_TIMEOUT_S = 5.0
+# A reply is held back until it or its next event is whole, or has reached this size.
+MAX_HELD_BYTES = 4 * 2**20
+# The engines close idle connections after 5 s, and a request must not cross that on the wire.
+_KEEP_ALIVE_S = 2.0
+_WATCH_INTERVAL_S = 1.0
+_BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")
+_USAGE = re.compile(
+    rb'"(cached_tokens|cache_read_input_tokens|(?:completion|output)_tokens)"\s*:\s*(\d{1,12})'
+)
+
+logger = logging.getLogger(__name__)
+
+
+class EngineLostError(Exception):
+    """The connection failed or broke. The text names no address, since a client may see it."""
+
+
+class Call:
+    """One request to one engine. Always `close` it: if the reply is unfinished, that stops the engine."""
+
+    def __init__(self, client: "EngineClient", url: str) -> None:
+        self.status = 0
+        self.headers: tuple[tuple[bytes, bytes], ...] = ()
+        self.is_event_stream = False
+        self.ended = False
+        self._client = client
+        self._url = url
+        self._response: aiohttp.ClientResponse | None = None
+        self._held = bytearray()
+        self._deadline: asyncio.Timeout | None = None
+
+    async def send(self, method: str, target: str, headers: Iterable[tuple[str, str]], body: bytes) -> None:
+        """Returns once the reply's headers are here."""
+        self._client.calls.setdefault(self._url, set()).add(self)
+        url = URL(self._url + target, encoded=True)
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                response = await self._client.session.request(
+                    method, url, headers=list(headers), data=body or None, allow_redirects=False
+                )
+        except (aiohttp.ClientError, OSError) as error:
+            raise _lost(error) from None
+        finally:
+            self._deadline = None
+        self._response, self.status, self.headers = response, response.status, response.raw_headers
+        self.is_event_stream = response.content_type == "text/event-stream"
+
+    async def read(self) -> bytes:
+        """Whole events, or the whole body, so that a reply that breaks off leaves no half of either.
+
+        With the last piece, which may be empty, `ended` is set.
+        """
+        assert self._response is not None
+        content, held = self._response.content, self._held
+        while True:
+            try:
+                data = await content.readany()
+            except (aiohttp.ClientError, OSError) as error:
+                raise _lost(error) from None
+            self.ended = content.at_eof()
+            if not held and (self.ended or (self.is_event_stream and data.endswith(b"\n\n"))):
+                return data
+            searched = max(0, len(held) - 2)
+            held += data
+            end = len(held) if self.ended or len(held) >= MAX_HELD_BYTES else 0
+            if self.is_event_stream and not end:
+                found = ((held.rfind(blank, searched), len(blank)) for blank in _BLANK_LINES)
+                end = max((at + length for at, length in found if at >= 0), default=0)
+            if end:
+                piece = bytes(held[:end])
+                del held[:end]
+                return piece
+
+    def abort(self) -> None:
+        """Make whatever is waiting for the engine raise EngineLostError."""
+        if self._response is not None:
+            self._response.content.set_exception(TimeoutError())
+        elif self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(0)
+
+    def close(self) -> None:
+        calls = self._client.calls.get(self._url, set())
+        calls.discard(self)
+        if not calls:
+            self._client.calls.pop(self._url, None)
+        if self._response is not None:
+            # A reply that was read to its end has already given its connection back.
+            self._response.close()
+
+
+class EngineClient:
+    def __init__(self, stall_timeout_s: float) -> None:
+        # Open calls, by the engine's URL.
+        self.calls: dict[str, set[Call]] = {}
+        self._stall_timeout_s = stall_timeout_s
+        self._session: aiohttp.ClientSession | None = None
+        self._watches: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                auto_decompress=False,
+                skip_auto_headers=("accept", "accept-encoding", "user-agent"),
+            )
+        return self._session
+
+    def on_leave(self, member: Member) -> None:
+        """Perhaps only its sidecar has gone, so open calls are left alone while the engine still answers."""
+        url = member.card.engine_url
+        if url in self.calls and url not in self._watches:
+            self._watches[url] = asyncio.create_task(self._watch(url))
+
+    async def close(self) -> None:
+        for watch in self._watches.values():
+            watch.cancel()
+        await asyncio.gather(*self._watches.values(), return_exceptions=True)
+        if self._session is not None:
+            await self._session.close()
+
+    async def _watch(self, url: str) -> None:
+        """An engine that has died or is shutting down ends its connections itself. A frozen one does not."""
+        timeout, stranded = aiohttp.ClientTimeout(total=self._stall_timeout_s), set(self.calls.get(url, ()))
+        try:
+            while stranded & self.calls.get(url, set()):
+                try:
+                    async with self.session.get(f"{url}/health", timeout=timeout, allow_redirects=False):
+                        pass
+                except TimeoutError:
+                    logger.warning("%s is frozen, so its open requests are given up.", url)
+                    for call in self.calls.get(url, ()):
+                        call.abort()
+                except (aiohttp.ClientError, OSError):
+                    pass
+                await asyncio.sleep(_WATCH_INTERVAL_S)
+        finally:
+            del self._watches[url]
+
+
+def usage_in(pieces: Iterable[bytes]) -> tuple[int | None, int | None]:
+    """The cached and the output tokens, in any of the APIs' spellings. Later figures beat earlier ones."""
+    cached = output = None
+    for piece in pieces:
+        for name, count in _USAGE.findall(piece):
+            if name.startswith(b"cache"):
+                cached = int(count)
+            else:
+                output = int(count)
+    return cached, output
+
+
+def _lost(error: Exception) -> EngineLostError:
+    if isinstance(error, TimeoutError):
+        return EngineLostError("It stopped answering.")
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return EngineLostError("It could not be reached.")
+    return EngineLostError("Its connection broke.")

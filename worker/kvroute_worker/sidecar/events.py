@@ -1,0 +1,115 @@
+"""The engines' cache events, in every encoding that their releases have used."""
+
+from typing import Any
+
+import msgspec
+
+from kvroute_protocols.blocks import Tier
+
+# Signed, unsigned or a raw digest, by release and setting. Only ever compared.
+EngineHash = int | bytes
+
+# Disk and remote tiers are left out: they are often shared, and a hit there is not much cheaper.
+_TIERS = {None: Tier.DEVICE, "GPU": Tier.DEVICE, "CPU": Tier.HOST, "CPU_PINNED": Tier.HOST}
+# The order of fields in the releases that send events as arrays.
+_POSITIONS = {
+    "BlockStored": (
+        *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id"),
+        *("medium", "lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
+    ),
+    "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
+    "AllBlocksCleared": ("type",),
+}
+
+
+class _BlockEvent(msgspec.Struct, kw_only=True, tag=True):
+    block_hashes: list[EngineHash]
+    medium: str | None = None
+    group_idx: int | None = None
+    # Either of these can say that the blocks are in someone else's memory.
+    locality: str | None = None
+    ownership: str | None = None
+
+    @property
+    def tier(self) -> Tier | None:
+        return None if self.ownership or self.locality == "REMOTE" else _TIERS.get(self.medium)
+
+
+class BlockStored(_BlockEvent, kw_only=True):
+    parent_block_hash: EngineHash | None = None
+    # With EAGLE, SGLang sends each token together with the next.
+    token_ids: list[int | tuple[int, int]] = []
+    block_size: int = 0
+    lora_id: int | None = None
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    kv_cache_spec_kind: str | None = None
+
+    def salt_and_marks(self) -> tuple[str, list[bytes]]:
+        """The chain's salt, and for each block whatever else (media, embeddings) sets it apart.
+
+        vLLM lists all of these, unlabelled, after the adapter's name. Only a first block has the salt.
+        """
+        salt, marks = self.cache_salt or "", [b""] * len(self.block_hashes)
+        for index, keys in enumerate((self.extra_keys or [])[: len(marks)]):
+            if not keys:
+                continue
+            rest = keys[1:] if keys[0] == self.lora_name else keys[:]
+            if index == 0 and self.parent_block_hash is None:
+                texts = [key for key in rest if isinstance(key, str)]
+                if texts:
+                    rest.remove(salt := texts[-1])
+            marks[index] = msgspec.msgpack.encode(rest) if rest else b""
+        return salt, marks
+
+
+class BlockRemoved(_BlockEvent):
+    pass
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    pass
+
+
+EngineEvent = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    time: Any
+    events: list[Any]
+
+
+_BATCH = msgspec.msgpack.Decoder(_Batch)
+_TYPES: dict[str, type[EngineEvent]] = {
+    kind.__name__: kind for kind in (BlockStored, BlockRemoved, AllBlocksCleared)
+}
+
+
+def decode_batch(payload: bytes) -> list[EngineEvent | None]:
+    """In order, with None for what cannot be read. Types of event that we do not know are left out."""
+    try:
+        raw_events = _BATCH.decode(payload).events
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return [None]
+    events: list[EngineEvent | None] = []
+    for raw in raw_events:
+        match raw:
+            case {"type": str(name)} | [str(name), *_]:
+                if name in _TYPES:
+                    events.append(_decode_event(name, raw))
+            case _:
+                events.append(None)
+    return events
+
+
+def _decode_event(name: str, raw: Any) -> EngineEvent | None:
+    fields = raw if isinstance(raw, dict) else dict(zip(_POSITIONS[name], raw, strict=False))
+    # SGLang 0.5.19 has a map with the salt where vLLM has the adapter's name.
+    if isinstance(fields.get("lora_name"), dict):
+        fields["cache_salt"] = fields.pop("lora_name").get("cache_salt")
+    try:
+        event: EngineEvent = msgspec.convert(fields, _TYPES[name], builtin_types=(bytes,))
+    except msgspec.ValidationError:
+        return None
+    return event
