@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import aiohttp
 import psutil
 
-WORDS = ["the", "of", "and", "to", "in", "is", "for", "with", "cache", "block", "router", "worker", "request", "prefix", "token", "stream", "def", "return", "self.index", "(x,", "y):", "42", "1024", "error:", "None", "value", "=", "[]", "naïve", "数据", "path/to/file.py"]
+_PROSE = "the of and to in is for with cache block router worker request prefix token stream"
+_CODE = "def return self.index (x, y): 42 1024 error: None value = [] naïve 数据 path/to/file.py"
+WORDS = _PROSE.split() + _CODE.split()
 
 
 @dataclass(frozen=True)

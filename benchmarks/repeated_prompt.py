@@ -35,9 +35,7 @@ async def main(deployment):
         pairs = [[await first_token_s(client, prompt) for _ in range(2)] for prompt in prompts]
     await deployment.check(router)
     cold_s, repeated_s = map(statistics.median, zip(*pairs, strict=True))
-    print(
-        f"cold {1e3 * cold_s:.0f} ms, repeated {1e3 * repeated_s:.0f} ms: {cold_s / repeated_s:.1f} times sooner"
-    )
+    print(f"cold {1e3 * cold_s:.0f} ms, repeated {1e3 * repeated_s:.0f} ms: {cold_s / repeated_s:.1f}x")
 
 
 if __name__ == "__main__":

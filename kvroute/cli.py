@@ -18,6 +18,7 @@ COMMANDS = {
     "serve": "Run a router and its workers in one process, with no NATS server.",
     "router": "Run a router, which finds its workers through NATS.",
     "worker": "Run workers, or sidecars for outside engines, on NATS.",
+    "loadtest": "Drive an OpenAI-compatible server with a workload, and measure it.",
 }
 _INTERRUPTED_STATUS = 130
 
