@@ -73,6 +73,7 @@ class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
     workers: int | None = None
     capacity: float | None = None
     workers_needed: int | None = None
+    warnings: list[str] = []
 
 
 class Run(msgspec.Struct, kw_only=True):

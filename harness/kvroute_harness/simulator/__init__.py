@@ -1,0 +1,1 @@
+"""The real placer, queue and scheduler on a virtual clock."""

@@ -1,0 +1,92 @@
+"""The questions asked of the simulator: how a run goes, how much load fits, how many workers are needed."""
+
+import math
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from kvroute_harness.measures import Run, Slo, summarize
+from kvroute_harness.simulator.fleet import MAX_WORKERS, FleetSpec
+from kvroute_harness.simulator.run import Simulation
+from kvroute_harness.workload import Workload
+from kvroute_router.core.settings import PlacementSettings
+from kvroute_worker.engines.mock import MockTiming
+
+MIN_SPEEDUP, MAX_SPEEDUP = 1 / 64, 1024.0
+CAPACITY_PRECISION = 0.01
+
+
+class Experiment(msgspec.Struct, frozen=True, kw_only=True):
+    workload: Workload
+    fleet: FleetSpec = FleetSpec()
+    placement: PlacementSettings = PlacementSettings()
+    timing: MockTiming = MockTiming()
+    slo: Slo = Slo()
+    speedup: float = 1.0
+    # The share of requests that the searches want in SLO.
+    goal: float = 0.9
+    # Told how many requests of the current replay have ended.
+    on_progress: Callable[[int], None] = lambda ended: None
+
+    def run(self) -> Run:
+        run = self._replay(allowed_misses=math.inf)
+        assert run is not None
+        return run
+
+    def find_capacity(self) -> Run:
+        """The run at the highest speed-up that meets the goal, found by bisection from `speedup`."""
+        best, low, high, speedup = None, 0.0, math.inf, self.speedup
+        while high > low * (1 + CAPACITY_PRECISION) and low < MAX_SPEEDUP and high > MIN_SPEEDUP:
+            if run := replace(self, speedup=speedup)._try():
+                best, low = run, speedup
+            else:
+                high = speedup
+            speedup = high / 2 if not low else 2 * low if high == math.inf else math.sqrt(low * high)
+        if best is None:
+            best = replace(self, speedup=high).run()
+            best.summary.warnings.append(f"Even a speed-up of {high:.3g} misses the goal. Relax the SLO.")
+        elif high == math.inf:
+            best.summary.warnings.append("No speed-up misses the goal. The workload is too short to tell.")
+        best.summary.capacity = low
+        return best
+
+    def find_workers(self) -> Run:
+        """The run on the fewest workers that meet the goal, found by bisection from the fleet's number."""
+        # More workers than requests would stand idle.
+        most = min(MAX_WORKERS, self.fleet.prefill_workers + len(self.workload.requests))
+        best, too_few, enough = None, self.fleet.prefill_workers, most + 1
+        workers = min(self.fleet.workers, most)
+        while enough - too_few > 1:
+            if run := self._with_workers(workers)._try():
+                best, enough = run, workers
+            else:
+                too_few = workers
+            workers = (too_few + enough) // 2 if best else min(most, 2 * too_few)
+        if best is None:
+            best = self._with_workers(most).run()
+            best.summary.warnings.append(f"Even {most} workers miss the goal. Relax the SLO.")
+        else:
+            best.summary.workers_needed = enough
+        return best
+
+    def _with_workers(self, workers: int) -> "Experiment":
+        return replace(self, fleet=replace(self.fleet, workers=workers))
+
+    def _try(self) -> Run | None:
+        count = len(self.workload.requests)
+        return self._replay(allowed_misses=count - self.goal * count)
+
+    def _replay(self, allowed_misses: float) -> Run | None:
+        simulation = Simulation(
+            self.workload, self.fleet, self.placement, speedup=self.speedup, timing=self.timing
+        )
+        misses = 0
+        for ended, result in enumerate(simulation.run(), 1):
+            self.on_progress(ended)
+            misses += not result.meets(self.slo)
+            if misses > allowed_misses:
+                return None
+        summary = summarize(self.placement.policy, simulation.results, self.slo)
+        summary.speedup, summary.workers = self.speedup, self.fleet.workers
+        return Run(summary=summary, results=simulation.results)

@@ -1,0 +1,262 @@
+"""One replay of a workload. It carries requests as the router's pipeline does, and decides nothing itself."""
+
+import heapq
+import itertools
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from hashlib import blake2b
+
+import msgspec
+import numpy as np
+
+from kvroute_harness.measures import RequestResult
+from kvroute_harness.simulator.fleet import FleetSpec
+from kvroute_harness.simulator.worker import SimulatedWorker
+from kvroute_harness.workload import TraceRequest, Workload
+from kvroute_protocols.blocks import ID_BYTES
+from kvroute_protocols.cards import ModelCard, WorkerCard
+from kvroute_protocols.errors import UserError
+from kvroute_protocols.messages import Sampling
+from kvroute_router.core.placer import Placer
+from kvroute_router.core.queue import Placed, Queue, Waiter
+from kvroute_router.core.requests import Booking, Decision, Prompt, Refusal
+from kvroute_router.core.settings import PlacementSettings
+from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.sequence import Sequence, TraceSequence
+
+_MODEL = "simulated"
+_QUEUE_TICK_S = 0.05
+DEFAULT_TIMING = MockTiming()
+
+
+class _Leg(msgspec.Struct, eq=False):
+    """A request on one worker. A leg on a prefill worker names the one that follows it."""
+
+    sequence: Sequence
+    booking: Booking
+    result: RequestResult
+    decode: "_Leg | None" = None
+
+
+class Simulation:
+    def __init__(
+        self,
+        workload: Workload,
+        fleet: FleetSpec,
+        placement: PlacementSettings,
+        *,
+        speedup: float = 1.0,
+        timing: MockTiming = DEFAULT_TIMING,
+    ) -> None:
+        size = workload.block_size
+        if fleet.pool_tokens < size:
+            raise UserError(f"--pool-tokens must be at least the workload's block size, {size}.")
+        self.placer = Placer(placement, random.Random(0))
+        self.workers = [
+            SimulatedWorker(
+                number, _card(fleet, size, number), _timing(fleet, timing, size, number), self.placer
+            )
+            for number in range(fleet.workers)
+        ]
+        self.results: list[RequestResult] = []
+        self._workload = workload
+        self._fleet = fleet
+        self._speedup = speedup
+        self._prefill_rows, self._decode_rows = np.split(np.arange(fleet.workers), [fleet.prefill_workers])
+        self._queue = Queue(self.placer)
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._serial = itertools.count()
+        self._now = self._next_arrival_s = 0.0
+        self._ticking = False
+        self._legs: dict[Sequence, _Leg] = {}
+        # Legs that will start later: behind a prefill worker, or with their blocks on the way.
+        self._num_pending = 0
+        self._fetched: defaultdict[SimulatedWorker, list[tuple[_Leg, list[bytes]]]] = defaultdict(list)
+        self._ended: list[RequestResult] = []
+
+    def run(self) -> Iterator[RequestResult]:
+        """Yields each request as it ends. `results` has them in order of arrival."""
+        requests = self._workload.requests
+        for request in requests:
+            self._next_arrival_s = (request.timestamp_ms - requests[0].timestamp_ms) / 1000 / self._speedup
+            yield from self._catch_up()
+            self._now = self._next_arrival_s
+            self._arrive(request)
+        self._next_arrival_s = math.inf
+        yield from self._catch_up()
+
+    def _catch_up(self) -> Iterator[RequestResult]:
+        events = self._events
+        while events and events[0][0] < self._next_arrival_s:
+            self._now, _, act = heapq.heappop(events)
+            act()
+        yield from self._ended
+        self._ended.clear()
+
+    def _at(self, time_s: float, act: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (time_s, next(self._serial), act))
+
+    def _arrive(self, request: TraceRequest) -> None:
+        number, size = len(self.results), self._workload.block_size
+        result = RequestResult(
+            arrived_at_s=self._now, input_tokens=request.input_length, tenant=request.tenant
+        )
+        self.results.append(result)
+        if request.input_length + request.output_length > self._fleet.pool_tokens // size * size:
+            self._refuse(result, "context_length_exceeded")
+            return
+        # The router is not told how long the reply will be.
+        ids = _block_ids(request, size, number)
+        prompt = Prompt(model=_MODEL, num_tokens=request.input_length, chains={(size, ""): ids})
+        sequence = TraceSequence(
+            number, ids, request.input_length, Sampling(max_tokens=request.output_length)
+        )
+
+        def deliver(answer: Placed | Refusal) -> None:
+            if isinstance(answer, Refusal):
+                self._refuse(result, answer.reason)
+            else:
+                self._launch(_Leg(sequence, answer.booking, result), answer.decision)
+
+        waiter = Waiter(
+            prompt=prompt,
+            rows=lambda: self._decode_rows,
+            deliver=deliver,
+            arrived_at_s=self._now,
+            tenant=request.tenant,
+        )
+        self._queue.submit(waiter, self._now)
+        if not self._ticking:
+            self._schedule_tick()
+
+    def _schedule_tick(self) -> None:
+        self._ticking = len(self._queue) > 0
+        if self._ticking:
+            self._at(self._now + _QUEUE_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._queue.on_tick(self._now)
+        self._schedule_tick()
+
+    def _refuse(self, result: RequestResult, reason: str) -> None:
+        result.error, result.ended_at_s = reason, self._now
+        self._ended.append(result)
+
+    def _launch(self, leg: _Leg, decision: Decision) -> None:
+        booking, placer = leg.booking, self.placer
+        leg.result.worker = str(decision.worker.id)
+        if len(self._prefill_rows) and booking.prefill_tokens >= self._fleet.min_remote_prefill_tokens:
+            prompt = msgspec.structs.replace(booking.prompt, max_output_tokens=1, expected_output_tokens=1)
+            remote = placer.choose(prompt, self._prefill_rows, self._now)
+            assert isinstance(remote, Decision)
+            sequence = TraceSequence(0, booking.ids, prompt.num_tokens, Sampling(max_tokens=1))
+            remote_booking = placer.book(remote.worker, prompt, remote.cached_tokens, self._now)
+            placer.waive_prefill(booking)
+            self._num_pending += 1
+            self._start(_Leg(sequence, remote_booking, leg.result, decode=leg))
+        elif decision.pull_from is not None:
+            self._num_pending += 1
+            self._fetch(leg, self.workers[decision.pull_from.id], decision.cached_tokens)
+        else:
+            self._start(leg)
+
+    def _fetch(self, leg: _Leg, source: SimulatedWorker, tokens: int) -> None:
+        worker, size = self.workers[leg.booking.worker.id], self._workload.block_size
+        ids = leg.sequence.block_ids[: tokens // size]
+        ids = ids[: source.scheduler.cache.match(ids)]
+
+        def on_fetched() -> None:
+            self._fetched[worker].append((leg, ids))
+            self._wake(worker)
+
+        missing_tokens = (len(ids) - worker.scheduler.cache.match(ids)) * size
+        self._at(self._now + missing_tokens * self._fleet.token_copy_s, on_fetched)
+
+    def _start(self, leg: _Leg) -> None:
+        worker = self.workers[leg.booking.worker.id]
+        self._legs[leg.sequence] = leg
+        worker.scheduler.add(leg.sequence)
+        self._wake(worker)
+
+    def _wake(self, worker: SimulatedWorker) -> None:
+        if not worker.awake:
+            worker.awake = True
+            self._at(self._now, partial(self._between_steps, worker))
+
+    def _between_steps(self, worker: SimulatedWorker) -> None:
+        now, scheduler, legs, on_tokens = self._now, worker.scheduler, self._legs, self.placer.on_tokens
+        freed = False
+        for sequence in worker.end_step():
+            leg = legs[sequence]
+            if leg.booking.first_token_at_s is None or sequence.finish:
+                self._on_first_or_last_token(leg, worker)
+                freed = True
+            else:
+                on_tokens(leg.booking, 1, now)
+        if freed:
+            self._queue.release_waiters(now)
+        for leg, ids in self._fetched.pop(worker, ()):
+            worker.import_blocks(ids)
+            self._num_pending -= 1
+            self._start(leg)
+        if not scheduler.running and not scheduler.waiting:
+            worker.awake = False
+            return
+        # Only while nothing can be placed or handed over before the next arrival.
+        if not self._num_pending and not self._queue:
+            steps, now = worker.coast(now, self._next_arrival_s)
+            if steps:
+                for sequence in scheduler.running:
+                    on_tokens(legs[sequence].booking, steps, now)
+        self._at(now + worker.begin_step(), partial(self._between_steps, worker))
+
+    def _on_first_or_last_token(self, leg: _Leg, worker: SimulatedWorker) -> None:
+        sequence, result = leg.sequence, leg.result
+        self.placer.on_tokens(leg.booking, 1, self._now)
+        if result.cached_tokens is None:
+            result.cached_tokens = sequence.cached_tokens
+        if leg.decode is None and result.first_token_at_s is None:
+            result.first_token_at_s = self._now
+        if not sequence.finish:
+            return
+        del self._legs[sequence]
+        self.placer.release(leg.booking)
+        if leg.decode is not None:
+            self._fetch(leg.decode, worker, sequence.num_prompt_tokens - 1)
+        else:
+            result.ended_at_s, result.output_tokens = self._now, sequence.num_output_tokens
+            self._ended.append(result)
+
+
+def _card(fleet: FleetSpec, block_size: int, number: int) -> WorkerCard:
+    return WorkerCard(
+        model=ModelCard(name=_MODEL, context_length=fleet.pool_tokens),
+        engine="mock",
+        namespace=_MODEL,
+        block_size=block_size,
+        num_blocks=fleet.pool_tokens // block_size,
+        num_host_blocks=fleet.host_tokens // block_size,
+        max_num_seqs=fleet.max_num_seqs,
+        max_num_batched_tokens=fleet.max_num_batched_tokens,
+        role="prefill" if number < fleet.prefill_workers else "decode" if fleet.prefill_workers else "agg",
+        transfer_address=f"{_MODEL}:{number}",
+    )
+
+
+def _timing(fleet: FleetSpec, timing: MockTiming, block_size: int, number: int) -> MockTiming:
+    speed = timing.speedup_ratio * fleet.worker_speeds[number % len(fleet.worker_speeds)]
+    return msgspec.structs.replace(timing, speedup_ratio=speed, block_copy_s=block_size * fleet.token_copy_s)
+
+
+def _block_ids(request: TraceRequest, block_size: int, number: int) -> bytes:
+    num_blocks = request.input_length // block_size
+    names = [b"%d" % hash_id for hash_id in request.hash_ids[:num_blocks]]
+    names += [b"request %d" % number] * (num_blocks - len(names))
+    ids, parent = [], bytes(ID_BYTES)
+    for name in names:
+        parent = blake2b(parent + name, digest_size=ID_BYTES).digest()
+        ids.append(parent)
+    return b"".join(ids)

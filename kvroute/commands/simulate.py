@@ -1,0 +1,125 @@
+"""`kvroute simulate`"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+
+from kvroute_harness.measures import Slo
+from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSize
+from kvroute_harness.simulator.fleet import FleetSpec
+from kvroute_protocols.errors import UserError
+from kvroute_protocols.options import option
+from kvroute_router.core.settings import PlacementSettings, PolicyName
+
+if TYPE_CHECKING:
+    from kvroute_worker.engines.mock import MockTiming
+
+# Here --policy takes a list, and its names cover the router's modes.
+_Placement: Any = msgspec.defstruct(
+    "PlacementSettings",
+    [
+        (field.name, field.type, field.default)
+        for field in msgspec.structs.fields(PlacementSettings)
+        if field.name not in ("policy", "router_mode")
+    ],
+    frozen=True,
+)
+
+
+class _Given(msgspec.Struct, frozen=True, kw_only=True):
+    """The fleet's flags again, to tell which were left out: a recording fills those in."""
+
+    workers: int | None = None
+    pool_tokens: int | None = None
+    max_num_batched_tokens: int | None = None
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    trace: Annotated[str, option(WORKLOAD_HELP, flag="TRACE", min_length=1)]
+    trace_block_size: TraceBlockSize | None = None
+    policy: Annotated[tuple[PolicyName, ...], option("The policies to compare, as A,B.", min_length=1)] = (
+        PlacementSettings().policy,
+    )
+    speedup: Annotated[
+        float, option("Replay this many times faster. --find-capacity starts here.", ge=1e-3, le=1e6)
+    ] = 1.0
+    find_capacity: Annotated[bool, option("Search for the highest speed-up that meets the goal.")] = False
+    find_workers: Annotated[bool, option("Search for the fewest workers that meet the goal.")] = False
+    goal: Annotated[float, option("The share of requests in SLO that a search aims for.", gt=0, le=1)] = 0.9
+    calibrate: Annotated[
+        bool, option("TRACE is from `kvroute router --record`: take the fleet's speeds and sizes from it.")
+    ] = False
+    calibrate_from: Annotated[str, option("Take them from this recording instead.", min_length=1)] | None = (
+        None
+    )
+    given: _Given
+    fleet: FleetSpec
+    slo: Slo
+    report: ReportSettings
+    placement: _Placement
+
+    def __post_init__(self) -> None:
+        if self.find_capacity and self.find_workers:
+            raise ValueError("--find-capacity and --find-workers are separate searches. Give one.")
+        if self.calibrate and self.calibrate_from:
+            raise ValueError("--calibrate and --calibrate-from each name a recording. Give one.")
+
+
+def run(settings: Settings) -> int:
+    from kvroute_harness.report.reporter import Reporter
+    from kvroute_harness.report.terminal import progress_bar
+    from kvroute_harness.simulator.experiment import Experiment
+    from kvroute_harness.sources import load_workload
+
+    try:
+        shared = msgspec.structs.asdict(settings.placement)
+        placements = [PlacementSettings(policy=policy, **shared) for policy in dict.fromkeys(settings.policy)]
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    reporter = Reporter(settings.report, settings.slo)
+    workload = load_workload(settings.trace, settings.trace_block_size)
+    fleet, timing = _fleet_and_timing(settings)
+    ceiling, runs = workload.hit_rate_ceiling(), []
+    for placement in placements:
+        with progress_bar(placement.policy, len(workload.requests)) as show:
+            experiment = Experiment(
+                workload=workload,
+                fleet=fleet,
+                placement=placement,
+                timing=timing,
+                slo=settings.slo,
+                speedup=settings.speedup,
+                goal=settings.goal,
+                on_progress=show,
+            )
+            if settings.find_capacity:
+                runs.append(experiment.find_capacity())
+            else:
+                runs.append(experiment.find_workers() if settings.find_workers else experiment.run())
+        runs[-1].summary.hit_rate_ceiling = ceiling
+    reporter.publish(workload.name, runs)
+    return 0
+
+
+def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming"]:
+    from kvroute_harness.calibration import calibrate
+    from kvroute_worker.engines.mock import MockTiming
+
+    recording = settings.trace if settings.calibrate else settings.calibrate_from
+    if recording is None:
+        return settings.fleet, MockTiming()
+    calibration, given = calibrate(recording), settings.given
+    print(calibration.describe(), file=sys.stderr)
+    recorded = {
+        "workers": given.workers or calibration.workers + settings.fleet.prefill_workers,
+        "pool_tokens": given.pool_tokens or calibration.pool_tokens,
+        "max_num_batched_tokens": given.max_num_batched_tokens or calibration.step_tokens,
+    }
+    try:
+        fleet = msgspec.convert(msgspec.structs.asdict(settings.fleet) | recorded, FleetSpec)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"The fleet of {recording} cannot be simulated: {error}. Set that by its flag."
+        ) from None
+    return fleet, calibration.timing(fleet.pool_tokens)
