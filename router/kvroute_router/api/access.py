@@ -8,10 +8,11 @@ from starlette.types import Scope
 
 from kvroute_router.api.keys import ApiKey, KeyFile
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.forward_request import OUTSIDE_ONLY_PATHS
 
 # The dashboard's page holds no data: it asks for the admin key.
 PUBLIC_PATHS = frozenset({"/live", "/health", "/openapi.json", "/docs", "/dashboard"})
-_INFERENCE_PATHS = frozenset({"/tokenize", "/detokenize", "/rerank", "/v2/rerank"})
+_INFERENCE_PATHS = frozenset({"/tokenize", "/detokenize", *OUTSIDE_ONLY_PATHS})
 # Scrapers run on other hosts, so without keys this is open beyond loopback.
 _METRICS_PATH = "/metrics"
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")

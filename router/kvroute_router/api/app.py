@@ -14,11 +14,13 @@ from starlette.types import Receive, Scope, Send
 from kvroute_router.api.access import Access
 from kvroute_router.api.admin import ThresholdChange, admin_routes, set_busy_threshold
 from kvroute_router.api.exchange import Exchange
+from kvroute_router.api.forward import forward, stored_response_routes
 from kvroute_router.api.inference import Forwarder, Inference
 from kvroute_router.api.responses import ErrorReply, as_request_error, error_response
 from kvroute_router.api.settings import HttpSettings
 from kvroute_router.api.status import status_routes
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.forward_request import OUTSIDE_ONLY_PATHS
 from kvroute_router.pipeline.openai_schema import (
     ChatRequest,
     CompletionRequest,
@@ -31,27 +33,18 @@ from kvroute_router.router import Router
 Handler = Callable[[Exchange, bytes], Awaitable[None]]
 
 # A new route is an admin route unless access.py says otherwise.
-ROUTE_GROUPS: list[Callable[[Router], APIRouter]] = [status_routes, admin_routes]
-
-_OUTSIDE_ONLY_PATHS = (
-    "/v1/messages",
-    "/v1/responses",
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/v2/rerank",
-    "/rerank",
-)
+ROUTE_GROUPS: list[Callable[[Router], APIRouter]] = [status_routes, admin_routes, stored_response_routes]
 
 
 def create_app(router: Router, settings: HttpSettings, *, answer_chat: Forwarder | None = None) -> "App":
     """Reads the keys and the request template, so it may raise UserError."""
     app = App(settings)
-    inference = Inference(router, settings, answer_chat)
+    inference = Inference(router, settings, partial(forward, router), answer_chat)
     app.add_json_post("/v1/chat/completions", inference.chat, ChatRequest)
     app.add_json_post("/v1/completions", inference.completions, CompletionRequest)
     app.add_json_post("/tokenize", inference.tokenize, TokenizeRequest)
     app.add_json_post("/detokenize", inference.detokenize, DetokenizeRequest)
-    for path in _OUTSIDE_ONLY_PATHS:
+    for path in OUTSIDE_ONLY_PATHS:
         app.add_json_post(path, inference.outside_only, dict[str, Any])
     app.add_json_post("/busy_threshold", partial(set_busy_threshold, router), ThresholdChange)
     for group in ROUTE_GROUPS:

@@ -116,4 +116,6 @@ class Exchange:
         if not self._started:
             await error_response(error, self.request_id)(self.scope, self._receive, self._send)
         elif self.is_event_stream and not self._ended:
-            await self.end(b"data: %b\n\n" % error_json(error))
+            # Clients of these two APIs skip an event that has no name.
+            is_named = self.scope["path"].startswith(("/v1/messages", "/v1/responses"))
+            await self.end(b"%bdata: %b\n\n" % (b"event: error\n" if is_named else b"", error_json(error)))

@@ -43,13 +43,15 @@ class _ModelField(msgspec.Struct):
 
 
 class Inference:
-    def __init__(self, router: Router, settings: HttpSettings, answer_chat: Forwarder | None = None) -> None:
+    def __init__(
+        self, router: Router, settings: HttpSettings, forward: Forwarder, answer_chat: Forwarder | None
+    ) -> None:
         """`answer_chat` replaces our own handling of chats, for every model."""
         self._router = router
         self._answer_chat = answer_chat
         self._shares_cache = settings.share_cache_between_tenants
         self._template = RequestTemplate.read(settings.template_file) if settings.template_file else None
-        self.forward: Forwarder | None = None
+        self._to_engine = forward
 
     async def chat(self, exchange: Exchange, body: bytes) -> None:
         """Create a chat completion."""
@@ -134,11 +136,11 @@ class Inference:
         return name
 
     async def _forward(self, exchange: Exchange, model: ServedModel, body: bytes) -> None:
-        if not model.outside or self.forward is None:
+        if not model.outside:
             path = exchange.scope["path"]
             message = f"{path} is not supported for {model.name!r}. It needs a model on vLLM or SGLang."
             raise RequestError(400, message, code="unsupported_route")
-        await self.forward(exchange, self.caller(exchange), model, body)
+        await self._to_engine(exchange, self.caller(exchange), model, body)
 
     async def _generate(
         self,

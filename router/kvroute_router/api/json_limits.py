@@ -7,7 +7,7 @@ from kvroute_router.errors import RequestError
 MAX_DEPTH = 64
 MAX_CONTAINERS_AND_KEYS = 300_000
 # Room for a prompt of a million token ids, and to spare.
-MAX_ELEMENTS = 2_000_000
+MAX_ELEMENTS = 1_200_000
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)

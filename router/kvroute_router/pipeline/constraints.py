@@ -48,8 +48,9 @@ def chat_constraints(request: ChatRequest, card: ModelCard, text: TextModel) -> 
     if functions and choice != "none":
         parallel = request.parallel_tool_calls is not False and not isinstance(choice, Tool)
         if choice != "auto" or result.json_schema:
+            _within_limit(msgspec.json.encode(functions).decode(), "tools")
             or_schema = _answer_schema(request) if choice == "auto" else None
-            grammar = _within_limit(call_grammar(functions, parallel=parallel, or_schema=or_schema), "tools")
+            grammar = call_grammar(functions, parallel=parallel, or_schema=or_schema)
             call_format, result = HERMES, Constraints(grammar=grammar)
         elif card.tool_call_parser:
             call_format = _named(CALL_FORMATS, card.tool_call_parser, "--tool-call-parser")

@@ -120,6 +120,7 @@ class TextModel:
         if (
             len(chat.messages) + len(chat.tools or ()) > _INLINE_MESSAGES
             or sum([len(message["content"]) for message in chat.messages]) > _INLINE_RENDER_CHARS
+            or len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS
         ):
             text = await off_loop(self.templates.render, chat)
         else:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,6 +11,9 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 import msgspec
+
+# JSON inside a string escapes the limits on a request body, so a chat's arguments have their own.
+_MAX_ARGUMENT_STRUCTURE = 500_000
 
 
 class TemplateError(Exception):
@@ -37,8 +41,8 @@ def template_message(message: dict[str, Any]) -> dict[str, Any]:
     if reasoning is not None:
         # Each family of templates has its own name for it.
         result.update(reasoning_content=reasoning, reasoning=reasoning, thinking=reasoning)
-    if calls := result.pop("tool_calls", None):
-        result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    if not result.get("tool_calls"):
+        result.pop("tool_calls", None)
     return result
 
 
@@ -56,14 +60,24 @@ def _content_text(content: Any) -> str:
     return "\n".join(texts)
 
 
-def _with_parsed_arguments(call: Any) -> Any:
-    try:
-        function = call["function"]
-        arguments = msgspec.json.decode(function.get("arguments") or "{}")
-    except (TypeError, KeyError, AttributeError, RecursionError, msgspec.DecodeError):
-        # Clients send back calls that were cut short, and the model should see them as they were.
+def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Templates expect a call's arguments as an object. What cannot be read as one stays a string."""
+    structure_left = _MAX_ARGUMENT_STRUCTURE
+
+    def parse(call: Any) -> Any:
+        nonlocal structure_left
+        match call:
+            case {"function": {"arguments": str(text)} as function}:
+                structure_left -= sum(map(text.count, "[{,"))
+                if structure_left >= 0:
+                    with suppress(RecursionError, msgspec.DecodeError):
+                        arguments = msgspec.json.decode(text or "{}")
+                        return {**call, "function": {**function, "arguments": arguments}}
         return call
-    return {**call, "function": {**function, "arguments": arguments}}
+
+    return [
+        {**m, "tool_calls": list(map(parse, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
+    ]
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -127,7 +141,7 @@ class ChatTemplates:
         try:
             return self._compiled[name].render(
                 {**self._special_tokens, "documents": None, **chat.variables},
-                messages=messages,
+                messages=_with_parsed_arguments(messages),
                 tools=chat.tools,
                 add_generation_prompt=chat.add_generation_prompt,
             )

@@ -14,7 +14,7 @@ from kvroute_router.errors import RequestError
 from tests.support.waiting import eventually
 
 PUBLIC = {"/live", "/health", "/openapi.json", "/docs", "/dashboard"}
-INFERENCE = re.compile(r"/v1/.*|/(de)?tokenize|(/v2)?/rerank")
+INFERENCE = re.compile(r"/v1/.*|/(de)?tokenize|/v2/.*|/rerank|/generate|/pooling|/classify|/score")
 KEYS = """
 [[keys]]
 key = "sk-root"

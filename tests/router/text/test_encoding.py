@@ -8,7 +8,7 @@ from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text.model import PromptTooLongError, TextModel
 from kvroute_router.text.segments import SegmentCache
-from kvroute_router.text.template import Chat, TemplateError
+from kvroute_router.text.template import Chat, ChatTemplates, TemplateError
 from kvroute_router.text.tokenizer import Tokenizer
 
 
@@ -111,3 +111,20 @@ async def test_a_prompt_far_beyond_the_limit_is_refused_from_its_start(smol):
     with pytest.raises(PromptTooLongError):
         await smol.encode_chat(chat("word " * 8_000_000), None, limit=8192)
     assert await smol.encode_text(" " * 600_000, None, limit=20_000)
+
+
+@pytest.mark.parametrize(
+    "arguments, shown",
+    [
+        ('{"a": 1}', "dict"),
+        ("", "dict"),
+        ('{"cut', "str"),
+        ("[" * 9999, "str"),
+        (f"[{'[],' * 400_000}0]", "str"),
+    ],
+    ids=["object", "empty", "cut short", "too deep", "too many"],
+)
+def test_arguments_reach_the_template_parsed_unless_that_is_impossible_or_costly(arguments, shown):
+    source = "{{ 'str' if messages[0].tool_calls[0].function.arguments is string else 'dict' }}"
+    message = {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
+    assert ChatTemplates({"default": source}, {}).render(Chat(messages=[message])) == shown
