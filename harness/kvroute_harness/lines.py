@@ -3,10 +3,11 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -42,14 +43,21 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
 
 def decode_line(decoder: "msgspec.json.Decoder[T]", path: str, number: int, line: str) -> T:
     try:
-        return decoder.decode(line)
+        try:
+            return decoder.decode(line)
+        except msgspec.DecodeError:
+            # Python writes NaN, which JSON lacks. It is harmless in a field that is not read.
+            converted: T = msgspec.convert(json.loads(line), decoder.type, strict=decoder.strict)
+            return converted
     except msgspec.ValidationError as error:
         at_field = _FIELD_PATH.fullmatch(str(error))
         problem = f"the field `{at_field[2]}` is wrong. {at_field[1]}" if at_field else str(error)
-    except (msgspec.DecodeError, RecursionError) as error:
-        problem = f"it is not one whole JSON object. {error}"
+    except json.JSONDecodeError as error:
+        problem = f"it is not one whole JSON object (column {error.pos + 1}: {error.msg})"
+    except (ValueError, RecursionError):
+        problem = "it has too long a number, or is nested too deeply"
     raise bad_line(path, number, f"{problem}. Correct or remove the line.")
 
 
-def _starts(stream: "io.BufferedReader", prefix: bytes) -> bool:
+def _starts(stream: "io.BufferedReader[Any]", prefix: bytes) -> bool:
     return stream.peek(len(prefix)).startswith(prefix)

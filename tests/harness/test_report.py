@@ -1,0 +1,111 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from kvroute_harness.measures import RequestResult, Run, Slo, summarize
+from kvroute_harness.report.reporter import Reporter
+from kvroute_harness.report.saved import read_runs
+from kvroute_harness.settings import ReportSettings
+from kvroute_protocols.errors import UserError
+
+AWKWARD = "<script>[/b]$\\x$\x1b[2J"
+
+
+def make_run(name, ttft_s=0.25, count=40, slo=None):
+    results = [
+        RequestResult(
+            arrived_at_s=n,
+            input_tokens=100,
+            first_token_at_s=n + ttft_s,
+            ended_at_s=n + ttft_s + 0.125,
+            output_tokens=11,
+            cached_tokens=40,
+            worker=f"{name}{n % 3}",
+            error="503" if n % 4 == 0 else "",
+        )
+        for n in range(count)
+    ]
+    return Run(summary=summarize(name, results, slo or Slo()), results=results)
+
+
+def publish(*runs, slo=None, **settings):
+    Reporter(ReportSettings(**settings), slo or Slo()).publish(AWKWARD, runs)
+
+
+def test_the_table_has_a_column_for_each_run_and_only_the_rows_that_apply(capsys):
+    publish(make_run(AWKWARD), make_run("slow", 3.0))
+    out = capsys.readouterr().out
+    rows = {cells[0]: cells[1:] for line in out.splitlines() if (cells := re.split(r"  +", line.strip()))}
+    assert rows["<script>[/b]$\\x$?[2J"] == ["slow"]
+    assert rows["In SLO"] == ["75.0%", "0.0%"]
+    assert rows["TTFT mean, ms"] == ["250", "3,000"]
+    assert rows["Per token mean, ms"] == ["12.5", "12.5"]
+    assert rows["Errors"] == ["10 (503: 10)"] * 2
+    assert rows["Requests per worker"] == ["13 to 14"] * 2
+    assert "Capacity" not in out
+
+
+def test_saved_and_printed_runs_can_be_compared_later(tmp_path, capsys):
+    saved, printed, strict = tmp_path / "saved", tmp_path / "printed", Slo(slo_ttft_ms=100)
+    first, second = make_run("first"), make_run("second", slo=strict)
+    publish(first, save=str(saved), json=True)
+    printed.write_text(capsys.readouterr().out.replace("\n", "\r\n\r\n"), "utf-8-sig")
+    publish(second, save=str(saved), slo=strict)
+    assert read_runs(str(saved)) == [(first, Slo()), (second, strict)]
+    capsys.readouterr()
+
+    publish(make_run("third"), json=True, compare=(str(printed), str(saved)))
+    out, err = capsys.readouterr()
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert [(line["policy"], line["in_slo"]) for line in lines] == [
+        ("first", 0.75),
+        ("first", 0.75),
+        ("second", 0),
+        ("third", 0.75),
+    ]
+    assert all(line["format_version"] == 1 and "results" not in line for line in lines)
+    assert "second: its share in SLO was judged by a first token within 100 ms" in err
+
+
+def test_the_page_needs_nothing_else_and_keeps_names_as_text(tmp_path):
+    class Page(HTMLParser):
+        tags, links, text = [], [], ""
+
+        def handle_starttag(self, tag, attributes):
+            self.tags.append(tag)
+            self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+        def handle_data(self, data):
+            self.text += data
+
+    path, run = tmp_path / "report.html", make_run(AWKWARD)
+    run.summary.warnings = ["<img src=x>"]
+    publish(make_run("empty", count=0), report=str(path))
+    assert "<svg" not in path.read_text()
+    publish(run, make_run("failed", count=1), report=str(path))
+    page = Page()
+    page.feed(path.read_text())
+    assert page.tags.count("svg") == 6 and not {"script", "img", "link"} & set(page.tags)
+    assert all(link.startswith("#") for link in page.links)
+    assert AWKWARD in page.text and "<img src=x>" in page.text and "75.0%" in page.text
+
+
+@pytest.mark.parametrize("flag", ["report", "save"])
+def test_other_files_are_never_written_to(tmp_path, flag):
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text('{"timestamp": 0}\n')
+    for path in (trace, tmp_path, tmp_path / "missing" / "file", trace / "file"):
+        with pytest.raises(UserError, match=f"--{flag}"):
+            Reporter(ReportSettings(**{flag: str(path)}), Slo())
+    assert trace.read_text() == '{"timestamp": 0}\n'
+
+
+@pytest.mark.parametrize(
+    ("line", "message"), [('{"format_version": 2}', "Upgrade"), ('{"timestamp": 0}', "`format_version`")]
+)
+def test_a_file_that_is_not_runs_of_this_version_is_refused(tmp_path, line, message):
+    (tmp_path / "runs").write_text(line)
+    with pytest.raises(UserError, match=f"runs, line 1: .*{message}"):
+        Reporter(ReportSettings(compare=(str(tmp_path / "runs"),)), Slo())
