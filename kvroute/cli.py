@@ -19,6 +19,9 @@ COMMANDS = {
     "router": "Run a router, which finds its workers through NATS.",
     "worker": "Run workers, or sidecars for outside engines, on NATS.",
     "loadtest": "Drive an OpenAI-compatible server with a workload, and measure it.",
+    "status": "Show a router's workers, hit rate and latency.",
+    "doctor": "Find out why a fleet does not work, or routes badly.",
+    "demo": "Run mock workers under generated traffic, with the dashboard.",
 }
 _INTERRUPTED_STATUS = 130
 

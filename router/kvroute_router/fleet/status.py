@@ -38,7 +38,8 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     blocks_in_use: int
     preemptions: int
     hit_rate: float | None
-    # Repairs of the index since the worker joined.
+    # Events applied, and repairs of the index, since the worker joined.
+    event_batches: int
     gaps: int
     digest_mismatches: int
     snapshots: int
@@ -74,6 +75,7 @@ def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerS
         blocks_in_use=load.active_blocks,
         preemptions=load.preemptions,
         hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
+        event_batches=follower.batches_applied,
         gaps=follower.gaps,
         digest_mismatches=follower.digest_mismatches,
         snapshots=follower.snapshots,
