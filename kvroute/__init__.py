@@ -4,6 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvroute.entrypoints.chat_engine import ModelCardInstanceId as ModelCardInstanceId
+    from kvroute.entrypoints.chat_engine import ModelDeploymentCard as ModelDeploymentCard
+    from kvroute.entrypoints.chat_engine import PythonAsyncEngine as PythonAsyncEngine
+    from kvroute.entrypoints.config import EngineType as EngineType
+    from kvroute.entrypoints.config import EntrypointArgs as EntrypointArgs
+    from kvroute.entrypoints.config import KvRouterConfig as KvRouterConfig
+    from kvroute.entrypoints.config import ModelRuntimeConfig as ModelRuntimeConfig
+    from kvroute.entrypoints.config import RouterConfig as RouterConfig
+    from kvroute.entrypoints.config import RouterMode as RouterMode
+    from kvroute.entrypoints.engine import EngineConfig as EngineConfig
+    from kvroute.entrypoints.engine import make_engine as make_engine
+    from kvroute.entrypoints.engine import run_input as run_input
+    from kvroute.entrypoints.runtime import DistributedRuntime as DistributedRuntime
     from kvroute_worker.allocator import OutOfBlocksError as OutOfBlocksError
     from kvroute_worker.memory.block_manager import Block as Block
     from kvroute_worker.memory.block_manager import BlockList as BlockList
@@ -18,6 +31,17 @@ if TYPE_CHECKING:
     from kvroute_worker.memory.state_manager import StateManager as StateManager
 
 _NAMES_BY_MODULE = {
+    "kvroute.entrypoints.chat_engine": ("ModelCardInstanceId", "ModelDeploymentCard", "PythonAsyncEngine"),
+    "kvroute.entrypoints.config": (
+        "EngineType",
+        "EntrypointArgs",
+        "KvRouterConfig",
+        "ModelRuntimeConfig",
+        "RouterConfig",
+        "RouterMode",
+    ),
+    "kvroute.entrypoints.engine": ("EngineConfig", "make_engine", "run_input"),
+    "kvroute.entrypoints.runtime": ("DistributedRuntime",),
     "kvroute_worker.allocator": ("OutOfBlocksError",),
     "kvroute_worker.memory.block_manager": ("Block", "BlockList", "BlockManager", "Layer"),
     "kvroute_worker.memory.cache_engine": ("CacheEngine",),

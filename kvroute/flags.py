@@ -60,6 +60,8 @@ class Option:
             limits = " and ".join(f"{words} {bound:.16g}" for words, bound in bounds if bound is not None)
             noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
             return f"{noun}, {limits}" if limits else noun
+        if isinstance(kind, inspect.StrType) and kind.pattern:
+            return "text like " + kind.pattern.removeprefix(r"\A").removesuffix(r"\Z")
         if isinstance(kind, inspect.StrType) and (kind.min_length or kind.max_length):
             return (
                 f"text of 1 to {kind.max_length} characters" if kind.max_length else "text that is not empty"
@@ -80,7 +82,7 @@ class Option:
             checked = msgspec.convert(value, self.annotation, strict=not from_text)
             if not (isinstance(checked, float) and not math.isfinite(checked)):
                 return checked
-        except msgspec.ValidationError:
+        except (msgspec.ValidationError, UnicodeError):
             pass
         raise ValueError(f"{source} must be {self.accepts}, not {value!r}.")
 
@@ -109,9 +111,25 @@ def options_of(settings_type: type[msgspec.Struct]) -> Iterator[Option]:
             yield Option(field, settings_type.__name__.removesuffix("Settings").lower() or "general")
 
 
+def distinct_options(settings_type: type[msgspec.Struct]) -> list[Option]:
+    """One for each flag: of those that share it, the first."""
+    firsts: dict[str, Option] = {}
+    for option in options_of(settings_type):
+        firsts.setdefault(option.flags[0], option)
+    return list(firsts.values())
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        parser.error(f"{self.option_strings[0]} is not supported: {self.const}")
+
+
 def add_flags(parser: argparse.ArgumentParser, settings_type: type[msgspec.Struct]) -> None:
+    """A struct's `REFUSED` maps flags that users may expect to what they should do instead."""
+    for flag, remedy in getattr(settings_type, "REFUSED", {}).items():
+        parser.add_argument(flag, action=_Refuse, nargs="?", const=remedy, help=argparse.SUPPRESS)
     sections: dict[str, Any] = {}
-    for option in {option.flags[0]: option for option in options_of(settings_type)}.values():
+    for option in distinct_options(settings_type):
         text = option.description
         if isinstance(option.kind, inspect.LiteralType):
             text += f" {option.accepts[0].upper()}{option.accepts[1:]}."
@@ -153,6 +171,17 @@ def read_settings(settings_type: type[S], flags: Mapping[str, Any], environment:
         return settings_type(**values)
     except ValueError as error:
         raise UserError(str(error)) from error
+
+
+def build_settings(settings_type: type[S], values: Mapping[str, Any]) -> S:
+    """From checked values by field name, whichever group each is in. Other names are for other structs."""
+    given = {}
+    for field in msgspec.structs.fields(settings_type):
+        if _is_group(field.type):
+            given[field.name] = build_settings(field.type, values)
+        elif field.name in values:
+            given[field.name] = values[field.name]
+    return settings_type(**given)
 
 
 def _is_group(annotation: Any) -> bool:

@@ -1,33 +1,35 @@
-"""The life of a process that runs a router, workers or both: start, signals, drain and exit."""
+"""The life of a process that runs a router, workers or both: signals, what it prints, and its exit."""
 
 import asyncio
 import gc
 import json
-import logging
 import resource
 import shlex
 import signal
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from kvroute_protocols.bus import Bus
-from kvroute_protocols.bus.memory import MemoryBus
+from kvroute.dynamo_flags import Address
+from kvroute.serving import Serving
+from kvroute.serving import open_bus as open_bus
 from kvroute_protocols.bus.settings import BusSettings
-from kvroute_protocols.errors import UserError
 from kvroute_router.settings import RouterSettings
+from kvroute_worker.metrics_settings import MetricsSettings
 from kvroute_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from kvroute_router.router import Router
 
+# Given a router that is ready, and its address.
+Alongside = Callable[["Router", str], Coroutine[Any, Any, None]]
+
 # Every stream holds a socket, and a common default of 1,024 (256 on macOS) is soon reached.
 _WANTED_OPEN_FILES = 65_536
 _READY_POLL_S = 0.02
-
-logger = logging.getLogger(__name__)
+_UNFINISHED_STATUS = 130
 
 
 class Shutdown:
@@ -48,109 +50,74 @@ class Shutdown:
             asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
 
 
-def run_until_signalled(main: Coroutine[Any, Any, int], shutdown: Shutdown) -> int:
+def run_until_signalled(main: Coroutine[Any, Any, int], shutdown: Shutdown, stopped_status: int = 0) -> int:
     async def supervise() -> int:
         task = asyncio.create_task(main)
         shutdown.watch(task)
         with suppress(asyncio.CancelledError):
             return await task
-        return 0
+        return stopped_status
 
-    _allow_more_open_files()
+    allow_more_open_files()
     return uvloop.run(supervise())
 
 
-@asynccontextmanager
-async def open_bus(settings: BusSettings) -> AsyncIterator[Bus]:
-    if settings.nats is None:
-        yield MemoryBus()
-        return
-    from kvroute_protocols.bus.nats import NatsBus
-
-    bus = NatsBus(settings)
-    try:
-        await bus.start()
-        yield bus
-    finally:
-        await bus.close()
-
-
 def run_fleet(
-    bus: BusSettings, router: RouterSettings | None = None, workers: WorkerSettings | None = None
+    bus: BusSettings,
+    router: RouterSettings | None = None,
+    workers: WorkerSettings | None = None,
+    *,
+    address: Address | None = None,
+    metrics: MetricsSettings | None = None,
+    alongside: Alongside | None = None,
 ) -> int:
+    """`alongside` takes the place of the first words to the user, and the process ends when it does."""
     shutdown = Shutdown()
-    return run_until_signalled(_serve(bus, router, workers, shutdown), shutdown)
+
+    async def serve() -> int:
+        async with open_bus(bus) as opened, Serving(opened, address or Address(bus.namespace)) as serving:
+            if router is not None:
+                await serving.start_router(router)
+            if workers is not None:
+                await serving.start_workers(workers, metrics=metrics)
+            # What exists now lives for good, and a full collection need not walk it.
+            gc.freeze()
+            shutdown.can_drain = router is None or router.inputs.is_server
+            await serving.run(shutdown.drain, _once_ready(serving, alongside or _announce))
+        return 0
+
+    has_an_end = router is not None and router.inputs.kind in ("stdin", "batch")
+    return run_until_signalled(serve(), shutdown, _UNFINISHED_STATUS if has_an_end else 0)
 
 
-async def _serve(
-    bus_settings: BusSettings,
-    router_settings: RouterSettings | None,
-    worker_settings: WorkerSettings | None,
-    shutdown: Shutdown,
-) -> int:
-    async with AsyncExitStack() as stack:
-        bus = await stack.enter_async_context(open_bus(bus_settings))
-        router = server = workers = None
-        if router_settings is not None:
-            from kvroute_router.api.app import create_app
-            from kvroute_router.api.server import HttpServer
-            from kvroute_router.router import Router
-
-            router = Router(router_settings, bus, bus_settings.namespace)
-            stack.push_async_callback(router.close)
-            server = HttpServer(router_settings.http)
-            stack.push_async_callback(server.stop)
-            await router.start()
-            await server.start(create_app(router, router_settings.http))
-        if worker_settings is not None:
-            from kvroute_worker.launch import start_workers
-
-            workers = await start_workers(worker_settings, bus, bus_settings.namespace)
-            stack.push_async_callback(workers.close)
-            if server is not None:
-                # Or the router would look for somewhere to move the streams that closing workers hand back.
-                stack.push_async_callback(server.stop)
-            logger.info("Started workers: %s.", ", ".join(str(worker.id) for worker in workers.workers))
-        # What exists now lives for good, and a full collection need not walk it.
-        gc.freeze()
-        shutdown.can_drain = True
-        if router is not None and server is not None:
-            if workers is None:
-                print(f"Listening on {server.url}", flush=True)
-            stack.callback(asyncio.create_task(_announce(router, server.url)).cancel)
-
-        endings = [asyncio.create_task(shutdown.drain.wait())]
-        if workers is not None:
-            endings.append(asyncio.create_task(workers.wait_broken()))
-        for ending in endings:
-            stack.callback(ending.cancel)
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        if not shutdown.drain.is_set():
-            raise UserError("A worker broke down; the log above has the cause. Start the process again.")
-        logger.info("Draining. Press Ctrl-C, or signal again, to stop at once.")
-        if router is not None and server is not None:
-            router.draining = True
-            await asyncio.sleep(router.settings.drain_delay)
-            await server.stop(router.settings.drain_timeout)
-        if workers is not None:
-            await workers.drain()
-    return 0
+async def _once_ready(serving: Serving, action: Alongside) -> None:
+    if serving.router is None or serving.input is None or (url := serving.input.url) is None:
+        await asyncio.Event().wait()
+        return
+    if serving.workers is None:
+        print(f"Listening on {url}", flush=True)
+    if serving.input.http_url not in (None, url):
+        print(f"Metrics are at {serving.input.http_url}/metrics", flush=True)
+    while not serving.router.ready:
+        await asyncio.sleep(_READY_POLL_S)
+    await action(serving.router, url)
 
 
 async def _announce(router: "Router", url: str) -> None:
-    while not router.ready:
-        await asyncio.sleep(_READY_POLL_S)
     model = next(model.name for model in router.catalog.served() if model.ready)
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    key = ' -H "authorization: Bearer $KEY"' if router.settings.http.api_keys else ""
-    print(
-        f"\nServing {json.dumps(model)} at {url}. Try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'content-type: application/json'{key} -d {shlex.quote(body)}\n",
-        flush=True,
-    )
+    words = f"\nServing {json.dumps(model)} at {url}."
+    if router.settings.inputs.kind == "http":
+        body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+        key = ' -H "authorization: Bearer $KEY"' if router.settings.http.api_keys else ""
+        words += (
+            f" Try:\n\n  curl {url}/v1/chat/completions -H 'content-type: application/json'{key}"
+            f" -d {shlex.quote(json.dumps(body))}\n"
+        )
+    print(words, flush=True)
+    await asyncio.Event().wait()
 
 
-def _allow_more_open_files() -> None:
+def allow_more_open_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
     if 0 <= soft < wanted:

@@ -1,16 +1,24 @@
 """`kvroute serve`"""
 
+from typing import ClassVar
+
 import msgspec
 
+from kvroute.dynamo_flags import ROUTER_REFUSES, WORKER_REFUSES, DynamoSettings
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings import RouterSettings
+from kvroute_worker.metrics_settings import MetricsSettings
 from kvroute_worker.settings import WorkerSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    REFUSED: ClassVar = WORKER_REFUSES | ROUTER_REFUSES
+
     worker: WorkerSettings
     router: RouterSettings
+    dynamo: DynamoSettings
+    metrics: MetricsSettings
     bus: BusSettings
     log: LogSettings
 
@@ -19,4 +27,5 @@ def run(settings: Settings) -> int:
     from kvroute.process import run_fleet
 
     configure_logging(settings.log)
-    return run_fleet(settings.bus, settings.router, settings.worker)
+    workers, address = settings.dynamo.with_model(settings.worker), settings.dynamo.address(settings.bus)
+    return run_fleet(settings.bus, settings.router, workers, address=address, metrics=settings.metrics)

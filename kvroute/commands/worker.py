@@ -1,14 +1,22 @@
 """`kvroute worker`"""
 
+from typing import ClassVar
+
 import msgspec
 
+from kvroute.dynamo_flags import WORKER_REFUSES, DynamoSettings
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
+from kvroute_worker.metrics_settings import MetricsSettings
 from kvroute_worker.settings import WorkerSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    REFUSED: ClassVar = WORKER_REFUSES
+
     worker: WorkerSettings
+    dynamo: DynamoSettings
+    metrics: MetricsSettings
     bus: BusSettings
     log: LogSettings
 
@@ -18,4 +26,5 @@ def run(settings: Settings) -> int:
 
     settings.bus.require_nats()
     configure_logging(settings.log)
-    return run_fleet(settings.bus, workers=settings.worker)
+    workers, address = settings.dynamo.with_model(settings.worker), settings.dynamo.address(settings.bus)
+    return run_fleet(settings.bus, workers=workers, address=address, metrics=settings.metrics)

@@ -5,7 +5,9 @@ import logging
 import random
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.codec import Reader
@@ -16,13 +18,20 @@ from kvroute_router.core.requests import Decision
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.dispatch import Dispatch
 from kvroute_router.fleet.indexer import Indexer
+from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import BookingNews, Replicas
 from kvroute_router.fleet.status import WorkerStatus, describe_worker
+from kvroute_router.observe.monitor import Monitor
+from kvroute_router.pipeline.forward_engines import Engines
 from kvroute_router.pipeline.generation import Generation
 from kvroute_router.pipeline.leases import Leases
 from kvroute_router.pipeline.request import RequestTrace, TokenRequest
+from kvroute_router.recorder import Recorder
 from kvroute_router.settings import RouterSettings
+
+if TYPE_CHECKING:
+    from kvroute_router.fleet.durable import DurableEvents
 
 TICK_S = 0.05
 
@@ -64,9 +73,20 @@ class Router:
                 self.id, bus, self.peers_subject, self.membership, self.placer, settings.liveness_timeout
             )
         self.leases = Leases(self.placer, self.membership, self.catalog, self.replicas, executor)
+        self.engines = Engines(self)
+        self.durable: DurableEvents | None = None
+        if settings.durability.router_durable_kv_events:
+            from kvroute_router.fleet import durable
+
+            self.durable = durable.DurableEvents(
+                settings, bus, namespace, self.membership, self.indexer, self.placer.index
+            )
+        self.recorder: Recorder | None = None
+        self.membership.on_join.append(self._check_block_size)
         self.readers: list[Reader[Any]] = []
         self._subscriptions: list[Unsubscribe] = []
         self._timer: asyncio.TimerHandle | None = None
+        self.monitor = Monitor(self)
 
     @property
     def ready(self) -> bool:
@@ -76,6 +96,10 @@ class Router:
 
     async def start(self) -> None:
         now = asyncio.get_running_loop().time
+        if (path := self.settings.record) is not None:
+            size, max_bytes = self.settings.record_block_size, int(self.settings.record_max_mb * 2**20)
+            self.recorder = Recorder(path, block_size=size, max_bytes=max_bytes, now_s=now())
+            self.observers.append(self.recorder)
         subjects, replicas = self.subjects, self.replicas
         await self.listen(subjects.router(self.id), Frame, self.dispatch.on_frame)
         await self.listen(subjects.router_bulk(self.id), Snapshot | Files, self._on_bulk)
@@ -83,9 +107,11 @@ class Router:
             await self.listen(subjects.events, EventBatch, self.indexer.on_batch)
         if replicas is not None:
             await self.listen(self.peers_subject, BookingNews, lambda news: replicas.on_news(news, now()))
-        await self.listen(
-            subjects.heartbeats, Heartbeat, lambda beat: self.membership.on_heartbeat(beat, now())
-        )
+        await self.monitor.start()
+        await self.engines.start()
+        await self.listen(subjects.heartbeats, Heartbeat, self._on_heartbeat)
+        if self.durable is not None:
+            await self.durable.start()
         self._tick(now())
 
     async def close(self) -> None:
@@ -93,6 +119,12 @@ class Router:
             self._timer.cancel()
         while self._subscriptions:
             await self._subscriptions.pop()()
+        await self.monitor.close()
+        await self.engines.close()
+        if self.durable is not None:
+            await self.durable.close()
+        if self.recorder is not None:
+            await asyncio.to_thread(self.recorder.close)
 
     async def listen(self, subject: str, message_type: Any, handle: Callable[[Any], None]) -> None:
         """Subscribe until the router closes."""
@@ -122,6 +154,18 @@ class Router:
             except Exception:
                 logger.exception("An observer failed on request %r.", trace.request.request_id)
 
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        card, limit = heartbeat.card, self.settings.context_length
+        if limit is not None and card.model.context_length > limit:
+            heartbeat.card = replace(card, model=replace(card.model, context_length=limit))
+        self.membership.on_heartbeat(heartbeat, asyncio.get_running_loop().time())
+
+    def _check_block_size(self, member: Member) -> None:
+        if (expected := self.settings.block_size) not in (None, size := member.card.block_size):
+            logger.warning(
+                "Worker %d has blocks of %d tokens, not the expected %d.", member.id, size, expected
+            )
+
     def _on_bulk(self, message: Snapshot | Files) -> None:
         if isinstance(message, Files):
             self.catalog.on_files(message.files)
@@ -134,7 +178,8 @@ class Router:
         self._timer = loop.call_later(TICK_S, self._tick, now + TICK_S)
         paused_s = max(0.0, now - due_s - TICK_S)
         self.membership.on_tick(now, paused_s)
-        self.indexer.on_tick(now)
+        if self.durable is None or not self.durable.catching_up:
+            self.indexer.on_tick(now)
         self.catalog.on_tick(now)
         self.placer.guesses.expire(now)
         if self.replicas is not None:

@@ -1,0 +1,187 @@
+"""Chats answered by the user's own Python, in place of the built-in pipeline."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from kvroute.entrypoints.config import ChatEngineFactory
+from kvroute_protocols.cards import WorkerCard
+from kvroute_router.errors import unavailable
+from kvroute_router.pipeline.openai_schema import decode_request
+
+if TYPE_CHECKING:
+    from kvroute_router.api.exchange import Exchange
+    from kvroute_router.fleet.catalog import ServedModel
+    from kvroute_router.fleet.member import Member
+    from kvroute_router.pipeline.prepare import Caller
+    from kvroute_router.router import Router
+
+Json = dict[str, Any]
+T = TypeVar("T")
+SET_UP_TIMEOUT_S = 300
+_CHUNKS_AHEAD = 8
+# A later chunk adds to these, where it replaces any other text.
+_GROWING_FIELDS = ("content", "reasoning", "reasoning_content", "refusal", "arguments")
+
+logger = logging.getLogger(__name__)
+
+
+class ModelCardInstanceId:
+    """The address of the worker through which a model was discovered."""
+
+    def __init__(self, card: WorkerCard) -> None:
+        self._card = card
+
+    def triple(self) -> tuple[str, str, str]:
+        return self._card.namespace, self._card.component, self._card.endpoint
+
+
+class ModelDeploymentCard:
+    def __init__(self, name: str, card: WorkerCard) -> None:
+        self._name = name
+        self._card = card
+
+    def to_json_str(self) -> str:
+        card = self._card
+        runtime_config = {
+            "total_kv_blocks": card.num_blocks,
+            "max_num_seqs": card.max_num_seqs,
+            "max_num_batched_tokens": card.max_num_batched_tokens,
+            "tool_call_parser": card.model.tool_call_parser,
+            "reasoning_parser": card.model.reasoning_parser,
+            "runtime_data": card.runtime_data,
+        }
+        described = {
+            "display_name": self._name,
+            "context_length": card.model.context_length,
+            "kv_cache_block_size": card.block_size,
+            "runtime_config": runtime_config,
+        }
+        return msgspec.json.encode(described).decode()
+
+
+class PythonAsyncEngine:
+    """`generator(request)` runs on `loop`, and yields the chunks of a streamed chat completion as dicts."""
+
+    def __init__(
+        self, generator: Callable[[Json], AsyncGenerator[Json]], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        if not callable(generator) or not isinstance(loop, asyncio.AbstractEventLoop):
+            raise TypeError("PythonAsyncEngine takes an async generator function and an event loop.")
+        self._generator = generator
+        self._loop = loop
+
+    async def _chunks(self, request: Json) -> AsyncGenerator[Json]:
+        here, queue = asyncio.get_running_loop(), asyncio.Queue[Json | None](_CHUNKS_AHEAD)
+
+        async def generate() -> None:
+            async with aclosing(self._generator(request)) as chunks:
+                async for chunk in chunks:
+                    if not isinstance(chunk, dict):
+                        raise TypeError(f"A chat engine must yield dicts, not {type(chunk).__name__}.")
+                    # A copy, since a generator may change one dict and yield it again.
+                    await _on_loop(here, queue.put(msgspec.to_builtins(chunk)))
+
+        async def generate_and_end() -> None:
+            try:
+                await _on_loop(self._loop, generate())
+            except Exception:
+                await queue.put(None)
+                raise
+            await queue.put(None)
+
+        task = asyncio.create_task(generate_and_end())
+        try:
+            while (chunk := await queue.get()) is not None:
+                yield chunk
+            await task
+        finally:
+            task.cancel()
+
+
+class ChatEngines:
+    """Runs the factory once for each model that appears, and answers chats with what it returned."""
+
+    def __init__(self, factory: ChatEngineFactory, loop: asyncio.AbstractEventLoop, router: "Router") -> None:
+        self._factory = factory
+        self._loop = loop
+        self._catalog = router.catalog
+        # None is a set-up that failed.
+        self._engines: dict[str, asyncio.Task[PythonAsyncEngine | None]] = {}
+        for listeners in ("on_join", "on_change", "on_leave"):
+            getattr(router.membership, listeners).append(self._on_member)
+
+    async def __call__(
+        self, exchange: "Exchange", caller: "Caller", model: "ServedModel", body: bytes
+    ) -> None:
+        if (engine := await asyncio.shield(self._engines[model.name])) is None:
+            raise unavailable(f"The chat engine of {model.name!r} could not be set up.", "no_chat_engine")
+        request = decode_request(body, Json)
+        streams, whole = request.get("stream"), {}
+        async with aclosing(engine._chunks(request)) as chunks:
+            chunk = await anext(chunks, None)
+            if streams:
+                await exchange.start_events()
+            while chunk is not None:
+                if streams:
+                    await exchange.write(b"data: %b\n\n" % msgspec.json.encode(chunk))
+                else:
+                    _merge(whole, chunk)
+                chunk = await anext(chunks, None)
+        if streams:
+            await exchange.end(b"data: [DONE]\n\n")
+            return
+        for choice in whole.setdefault("choices", []):
+            choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
+        await exchange.reply_json(
+            {"id": caller.request_id, "model": model.name} | whole | {"object": "chat.completion"}
+        )
+
+    def _on_member(self, member: "Member") -> None:
+        served = {model.name for model in self._catalog.served()}
+        self._engines = {name: engine for name, engine in self._engines.items() if name in served}
+        for model in self._catalog.models_of(member):
+            if model.name not in self._engines:
+                self._engines[model.name] = asyncio.create_task(self._set_up(model.name, member.card))
+
+    async def _set_up(self, name: str, card: WorkerCard) -> PythonAsyncEngine | None:
+        async def call() -> object:
+            return await self._factory(ModelCardInstanceId(card), ModelDeploymentCard(name, card))
+
+        try:
+            engine = await asyncio.wait_for(_on_loop(self._loop, call()), SET_UP_TIMEOUT_S)
+            if not isinstance(engine, PythonAsyncEngine):
+                raise TypeError(f"It must return a PythonAsyncEngine, not {type(engine).__name__}.")
+        except Exception:
+            logger.exception("chat_engine_factory failed for %r, whose chats are refused.", name)
+            return None
+        return engine
+
+
+def _on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    if loop is asyncio.get_running_loop():
+        return work
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+def _merge(whole: Json, part: Json) -> None:
+    """Add a chunk to those before it. Choices and tool calls are told apart by their index."""
+    for name, value in part.items():
+        if isinstance(value, dict):
+            whole[name] = whole.get(name) or {}
+            _merge(whole[name], value)
+        elif name in ("choices", "tool_calls") and value:
+            items = whole[name] = whole.get(name) or []
+            for item in value:
+                index = item.get("index", 0)
+                if (same := next((each for each in items if each["index"] == index), None)) is None:
+                    items.append(same := {"index": index})
+                _merge(same, item)
+        elif name in _GROWING_FIELDS and value and whole.get(name):
+            whole[name] += value
+        elif value or name not in whole:
+            whole[name] = value

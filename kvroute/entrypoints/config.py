@@ -1,0 +1,192 @@
+"""The API's arguments. Each is checked against the setting that it stands for, when given and when used."""
+
+import asyncio
+import enum
+import json
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from kvroute.flags import options_of
+from kvroute_protocols.bus.settings import BusSettings
+from kvroute_router.settings import RouterSettings
+from kvroute_worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from kvroute.entrypoints.chat_engine import ModelCardInstanceId, ModelDeploymentCard, PythonAsyncEngine
+
+PathLike = str | os.PathLike[str]
+ChatEngineFactory = Callable[["ModelCardInstanceId", "ModelDeploymentCard"], Awaitable["PythonAsyncEngine"]]
+
+_OPTIONS = {
+    option.name: option
+    for settings_type in (RouterSettings, WorkerSettings, BusSettings)
+    for option in options_of(settings_type)
+}
+# An argument has its setting's name, apart from these.
+_SETTING_NAMES = {
+    "durable_kv_events": "router_durable_kv_events",
+    "router_enable_cache_control": "enable_cache_control",
+    "total_kv_blocks": "num_gpu_blocks",
+    "model_path": "model",
+    "kv_cache_block_size": "block_size",
+    "http_metrics_port": "grpc_metrics_port",
+}
+
+
+def setting_values(arguments: Any) -> dict[str, Any]:
+    """By setting's name, the values that are given. A ValueError names the argument and its range."""
+    values = {}
+    for each in fields(arguments):
+        option, value = _OPTIONS.get(_SETTING_NAMES.get(each.name, each.name)), getattr(arguments, each.name)
+        if option is not None and (value is not None or each.default is not None):
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            values[option.name] = option.check(
+                value.value if isinstance(value, RouterMode) else value, each.name
+            )
+    return values
+
+
+class EngineType(enum.IntEnum):
+    Echo = 1
+    Dynamic = 2
+    Mocker = 3
+
+
+class RouterMode(enum.Enum):
+    RoundRobin = "round-robin"
+    Random = "random"
+    KV = "kv"
+    Direct = "direct"
+
+
+@dataclass(slots=True)
+class KvRouterConfig:
+    overlap_score_weight: float = 1.0
+    router_temperature: float = 0.0
+    use_kv_events: bool = True
+    durable_kv_events: bool = False
+    router_replica_sync: bool = False
+    router_track_active_blocks: bool = True
+    router_track_output_blocks: bool = False
+    router_assume_kv_reuse: bool = True
+    router_snapshot_threshold: int | None = 1_000_000
+    router_reset_states: bool = False
+    router_ttl_secs: float = 120.0
+    router_max_tree_size: int = 2**20
+    router_prune_target_ratio: float = 0.8
+    router_queue_threshold: float | None = None
+    router_event_threads: int = 4
+    router_enable_cache_control: bool = False
+
+    def __post_init__(self) -> None:
+        setting_values(self)
+        if self.durable_kv_events and not self.use_kv_events:
+            raise ValueError("durable_kv_events needs use_kv_events.")
+        if self.router_track_output_blocks and not self.router_track_active_blocks:
+            raise ValueError("router_track_output_blocks needs router_track_active_blocks.")
+
+
+@dataclass(slots=True, init=False)
+class RouterConfig:
+    router_mode: RouterMode
+    kv_router_config: KvRouterConfig
+    active_decode_blocks_threshold: float | None = None
+    active_prefill_tokens_threshold: int | None = None
+    active_prefill_tokens_threshold_frac: float | None = None
+    enforce_disagg: bool = False
+
+    def __init__(
+        self,
+        mode: RouterMode,
+        config: KvRouterConfig | None = None,
+        active_decode_blocks_threshold: float | None = None,
+        active_prefill_tokens_threshold: int | None = None,
+        active_prefill_tokens_threshold_frac: float | None = None,
+        enforce_disagg: bool = False,
+    ) -> None:
+        self.router_mode = RouterMode(mode)
+        self.kv_router_config = KvRouterConfig() if config is None else config
+        self.active_decode_blocks_threshold = active_decode_blocks_threshold
+        self.active_prefill_tokens_threshold = active_prefill_tokens_threshold
+        self.active_prefill_tokens_threshold_frac = active_prefill_tokens_threshold_frac
+        self.enforce_disagg = enforce_disagg
+        _check_type("config", config, KvRouterConfig)
+        setting_values(self)
+
+
+@dataclass(slots=True)
+class ModelRuntimeConfig:
+    """What a worker has and advertises. None leaves a value to the engine."""
+
+    total_kv_blocks: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    enable_local_indexer: bool = True
+    runtime_data: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        setting_values(self)
+
+    def set_engine_specific(self, key: str, value: Any) -> None:
+        """`value` is anything that JSON can hold."""
+        self.runtime_data[key] = json.loads(json.dumps(value))
+
+    def get_engine_specific(self, key: str) -> Any:
+        return self.runtime_data.get(key)
+
+
+@dataclass(slots=True)
+class EntrypointArgs:
+    engine_type: EngineType
+    model_path: PathLike | None = None
+    model_name: str | None = None
+    endpoint_id: str | None = None
+    context_length: int | None = None
+    template_file: PathLike | None = None
+    router_config: RouterConfig | None = None
+    kv_cache_block_size: int | None = None
+    http_host: str | None = None
+    http_port: int | None = None
+    http_metrics_port: int | None = None
+    tls_cert_path: PathLike | None = None
+    tls_key_path: PathLike | None = None
+    extra_engine_args: PathLike | None = None
+    runtime_config: ModelRuntimeConfig | None = None
+    namespace: str | None = None
+    namespace_prefix: str | None = None
+    is_prefill: bool = False
+    migration_limit: int = 0
+    chat_engine_factory: ChatEngineFactory | None = None
+    _factory_loop: asyncio.AbstractEventLoop | None = field(
+        default=None, init=False, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        self.engine_type = EngineType(self.engine_type)
+        # As an empty variable is, an empty namespace is unset.
+        self.namespace = self.namespace or None
+        setting_values(self)
+        _check_type("endpoint_id", self.endpoint_id, str)
+        _check_type("router_config", self.router_config, RouterConfig)
+        _check_type("runtime_config", self.runtime_config, ModelRuntimeConfig)
+        _check_type("is_prefill", self.is_prefill, bool)
+        if (self.tls_cert_path is None) != (self.tls_key_path is None):
+            raise ValueError("HTTPS needs both tls_cert_path and tls_key_path. Give both, or neither.")
+        if self.chat_engine_factory is not None:
+            if not callable(self.chat_engine_factory):
+                raise TypeError("chat_engine_factory must be an async function.")
+            try:
+                self._factory_loop = asyncio.get_running_loop()
+            except RuntimeError:
+                raise RuntimeError(
+                    "chat_engine_factory needs a running event loop. Build the arguments in a coroutine."
+                ) from None
+
+
+def _check_type(name: str, value: object, expected: type) -> None:
+    if value is not None and not isinstance(value, expected):
+        raise TypeError(f"{name} must be a {expected.__name__}, not {value!r}.")

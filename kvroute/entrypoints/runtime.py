@@ -1,0 +1,66 @@
+"""What the inputs of one program share: a bus, and the moment to stop."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from kvroute.entrypoints.config import PathLike
+from kvroute.serving import open_bus
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.bus.memory import MemoryBus
+from kvroute_protocols.bus.settings import BusSettings
+
+
+class DistributedRuntime:
+    """On the NATS server at `nats`, or without one on a bus that only this runtime's inputs share."""
+
+    def __init__(
+        self,
+        nats: str | None = None,
+        *,
+        creds: PathLike | None = None,
+        tls_ca: PathLike | None = None,
+        tls_cert: PathLike | None = None,
+        tls_key: PathLike | None = None,
+    ) -> None:
+        if not isinstance(nats, str | None):
+            raise TypeError("DistributedRuntime takes a NATS URL, or nothing for a bus within this process.")
+        files = {
+            "nats_creds": creds,
+            "nats_tls_ca": tls_ca,
+            "nats_tls_cert": tls_cert,
+            "nats_tls_key": tls_key,
+        }
+        given = {name: os.fspath(path) for name, path in files.items() if path is not None}
+        if nats is None and given:
+            raise ValueError("Credentials and TLS files are for NATS. Give its URL too.")
+        self._settings = BusSettings(nats=nats, **given)
+        self._memory_bus = MemoryBus()
+        self._is_shut_down = False
+        self._inputs: dict[asyncio.Event, asyncio.AbstractEventLoop] = {}
+
+    def shutdown(self) -> None:
+        """Every `run_input` lets its open requests finish, and returns. Safe from any thread."""
+        self._is_shut_down = True
+        for stopping, loop in list(self._inputs.items()):
+            loop.call_soon_threadsafe(stopping.set)
+
+    @contextmanager
+    def _watch(self) -> Iterator[asyncio.Event]:
+        stopping = asyncio.Event()
+        self._inputs[stopping] = asyncio.get_running_loop()
+        if self._is_shut_down:
+            stopping.set()
+        try:
+            yield stopping
+        finally:
+            del self._inputs[stopping]
+
+    @asynccontextmanager
+    async def _connect(self) -> AsyncIterator[Bus]:
+        if self._settings.nats is None:
+            yield self._memory_bus
+        else:
+            async with open_bus(self._settings) as bus:
+                yield bus

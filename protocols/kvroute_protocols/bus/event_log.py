@@ -1,0 +1,90 @@
+"""A namespace's block events as a JetStream stream, and one snapshot in the object store.
+
+The stream records the subject that workers publish on anyway, so they need to know nothing of it.
+"""
+
+import io
+import re
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from hashlib import blake2b
+
+from nats.aio.client import Client
+from nats.js import api
+from nats.js.errors import NotFoundError
+from nats.js.object_store import ObjectStore
+
+from kvroute_protocols.bus.parts import Joiner
+from kvroute_protocols.subjects import Subjects
+
+# Bounds the disk when no router is left to purge, and clears away the parts of an interrupted snapshot.
+MAX_AGE_S = 3600
+_TIMEOUT_S = 2.0
+_FETCH_MESSAGES = 128
+_OBJECT = "index"
+
+
+class EventLog:
+    """Good for one connection. A position is the stream's sequence number of a message."""
+
+    def __init__(self, client: Client, namespace: str) -> None:
+        self.client = client
+        self._jetstream = client.jetstream(timeout=_TIMEOUT_S)
+        self._subject = Subjects(namespace).events
+        # Stream names allow few characters, and the hash keeps apart namespaces that differ in the others.
+        readable = re.sub(r"[^A-Za-z0-9]", "_", namespace)[:32]
+        self.name = f"kvroute-{readable}-{blake2b(self._subject.encode(), digest_size=4).hexdigest()}"
+
+    async def open(self) -> None:
+        """Whatever exists is kept as it is, so that an operator may give it replicas or other limits."""
+        try:
+            await self.state()
+        except NotFoundError:
+            await self._jetstream.add_stream(name=self.name, subjects=[self._subject], max_age=MAX_AGE_S)
+        try:
+            self._objects: ObjectStore = await self._jetstream.object_store(self.name)
+        except NotFoundError:
+            self._objects = await self._jetstream.create_object_store(self.name, ttl=MAX_AGE_S)
+
+    async def state(self) -> api.StreamState:
+        return (await self._jetstream.stream_info(self.name)).state
+
+    async def read_after(self, position: int) -> AsyncGenerator[list[bytes]]:
+        """Messages, a few at a time, up to the end of the stream."""
+        config = api.ConsumerConfig(
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=position + 1,
+            ack_policy=api.AckPolicy.NONE,
+            # The server deletes the consumer by itself, even if this process dies.
+            inactive_threshold=5 * _TIMEOUT_S,
+        )
+        consumer = await self._jetstream.add_consumer(self.name, config)
+        reader = await self._jetstream.pull_subscribe_bind(consumer.name, self.name)
+        joiner, pending = Joiner(), consumer.num_pending or 0
+        try:
+            while pending:
+                messages = await reader.fetch(min(pending, _FETCH_MESSAGES), _TIMEOUT_S)
+                pending = messages[-1].metadata.num_pending
+                yield [whole for message in messages if (whole := joiner.add(message.data)) is not None]
+        finally:
+            if self.client.is_connected:
+                await reader.unsubscribe()
+
+    async def load_snapshot(self) -> bytes | None:
+        try:
+            await self._objects.get(_OBJECT, writeinto=(data := io.BytesIO()))
+        except NotFoundError:
+            return None
+        return data.getvalue()
+
+    async def store_snapshot(self, data: bytes) -> None:
+        """The old one stays until the server has confirmed all of the new."""
+        await self._objects.put(_OBJECT, data)
+
+    async def purge_through(self, position: int) -> None:
+        await self._jetstream.purge_stream(self.name, seq=position + 1)
+
+    async def reset(self) -> None:
+        with suppress(NotFoundError):
+            await self._objects.delete(_OBJECT)
+        await self._jetstream.purge_stream(self.name)

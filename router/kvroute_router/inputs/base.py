@@ -1,0 +1,37 @@
+"""What every input has in common, and the plainest one."""
+
+import asyncio
+
+from kvroute_router.api.app import App
+from kvroute_router.api.server import HttpServer
+from kvroute_router.api.settings import HttpSettings
+
+
+class Input:
+    """Building one binds its ports or checks its file, so that mistakes show before any model loads."""
+
+    # Where it listens, and where the HTTP routes are, if anywhere.
+    url: str | None = None
+    http_url: str | None = None
+
+    async def start(self, app: App) -> None:
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        """Returns when there are no more requests, which for a server is never."""
+        await asyncio.Event().wait()
+
+    async def stop(self, grace_s: float = 0.0) -> None:
+        """Give open requests `grace_s`. May be called again, and without `start`."""
+
+
+class HttpInput(Input):
+    def __init__(self, settings: HttpSettings) -> None:
+        self._server = HttpServer(settings)
+        self.url = self.http_url = self._server.url
+
+    async def start(self, app: App) -> None:
+        await self._server.start(app)
+
+    async def stop(self, grace_s: float = 0.0) -> None:
+        await self._server.stop(grace_s)

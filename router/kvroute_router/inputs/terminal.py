@@ -1,0 +1,80 @@
+"""The inputs that read standard input: a chat, a line to a turn, and a single message."""
+
+import asyncio
+import codecs
+import os
+import select
+import sys
+from collections.abc import AsyncIterator
+
+from kvroute_protocols.errors import UserError
+from kvroute_router.errors import RequestError
+from kvroute_router.inputs.chat import ChatInput
+from kvroute_router.inputs.client import Json
+
+_POLL_S = 0.1
+# A model must not be able to send the terminal commands.
+_CONTROLS = {code: None for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+class TextInput(ChatInput):
+    async def run(self) -> None:
+        model = await self.wait_for_model()
+        _show(f"Chatting with {model.name}. Ctrl-C or Ctrl-D ends it.\n> ")
+        history: list[Json] = []
+        async for line in _read_lines(self.limit_bytes):
+            if line.strip():
+                asked = [*history, {"role": "user", "content": line}]
+                try:
+                    reply, _ = await self.chat(model, asked, _show)
+                    history = [*asked, {"role": "assistant", "content": reply}]
+                except RequestError as error:
+                    print(error.message, end="", file=sys.stderr, flush=True)
+                _show("\n")
+            _show("> ")
+        _show("\n")
+
+
+class StdinInput(ChatInput):
+    async def run(self) -> None:
+        lines, size = [], 0
+        async for line in _read_lines(self.limit_bytes):
+            lines.append(line)
+            size += len(line) + 1
+            _check_size(size, self.limit_bytes)
+        if not (message := "\n".join(lines)).strip():
+            raise UserError("Standard input is empty. Pipe the message in, or use --input text.")
+        try:
+            await self.chat(await self.wait_for_model(), [{"role": "user", "content": message}], _show)
+        except RequestError as error:
+            raise UserError(error.message) from None
+        _show("\n")
+
+
+def _show(text: str) -> None:
+    print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+async def _read_lines(limit_bytes: int) -> AsyncIterator[str]:
+    descriptor, unread = sys.stdin.fileno(), ""
+    decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
+    while True:
+        # The loop's own readers refuse files and make a terminal non-blocking for its other users too.
+        readable, _, _ = await asyncio.to_thread(select.select, [descriptor], [], [], _POLL_S)
+        if not readable:
+            continue
+        if not (data := os.read(descriptor, 2**20)):
+            break
+        *lines, unread = (unread + decoder.decode(data)).split("\n")
+        _check_size(len(unread), limit_bytes)
+        for line in lines:
+            yield line.removesuffix("\r")
+    if unread:
+        yield unread
+
+
+def _check_size(size: int, limit_bytes: int) -> None:
+    if size > limit_bytes:
+        raise UserError(
+            f"Standard input is over the limit of {limit_bytes >> 20} MiB (--http-body-limit-mb)."
+        )
