@@ -106,6 +106,7 @@ class Generation:
             trace.placed_at_s = trace.placed_at_s or self._loop.time()
             trace.decision, trace.prefill_worker_id = decision, decision.worker.id
             trace.predicted_cached_tokens, trace.cached_tokens = decision.cached_tokens, None
+            router.monitor.on_placed(trace)
         if self._prefill_lease is not None:
             router.placer.waive_prefill(lease.booking)
             self._send_prefill(self._prefill_lease.member)
