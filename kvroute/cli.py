@@ -18,6 +18,7 @@ COMMANDS = {
     "serve": "Run a router and its workers in one process, with no NATS server.",
     "router": "Run a router, which finds its workers through NATS.",
     "worker": "Run workers, or sidecars for outside engines, on NATS.",
+    "simulate": "Replay a workload against simulated workers, to compare policies or size a fleet.",
     "loadtest": "Drive an OpenAI-compatible server with a workload, and measure it.",
     "status": "Show a router's workers, hit rate and latency.",
     "doctor": "Find out why a fleet does not work, or routes badly.",
