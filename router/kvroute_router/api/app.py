@@ -16,6 +16,7 @@ from kvroute_router.api.admin import ThresholdChange, admin_routes, set_busy_thr
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.forward import forward, stored_response_routes
 from kvroute_router.api.inference import Forwarder, Inference
+from kvroute_router.api.observe import add_observe_routes
 from kvroute_router.api.responses import ErrorReply, as_request_error, error_response
 from kvroute_router.api.settings import HttpSettings
 from kvroute_router.api.status import status_routes
@@ -49,6 +50,7 @@ def create_app(router: Router, settings: HttpSettings, *, answer_chat: Forwarder
     app.add_json_post("/busy_threshold", partial(set_busy_threshold, router), ThresholdChange)
     for group in ROUTE_GROUPS:
         app.include_router(group(router))
+    add_observe_routes(app, router, inference)
     return app
 
 

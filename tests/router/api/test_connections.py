@@ -129,3 +129,18 @@ async def test_the_official_client_works_over_tls(serve, tmp_path):
     ) as trusting:
         site.client = site.client.with_options(http_client=trusting)
         assert await site.text_both_ways("secret") == ("secret", "stop", 7)
+
+
+async def test_a_cleanup_that_raises_for_one_choice_spares_none(serve, monkeypatch):
+    site = await serve({"echo_delay_ms": 2})
+    end = site.router.dispatch.end
+
+    def end_then_raise(*args, **kwargs):
+        end(*args, **kwargs)
+        raise RuntimeError("cleanup")
+
+    stream = await site.chat(stream=True, n=3, extra_body={"ignore_eos": True})
+    monkeypatch.setattr(site.router.dispatch, "end", end_then_raise)
+    await stream.close()
+    await eventually(site.is_idle, 1)
+    assert [trace.outcome for trace in site.fleet.traces] == ["cancelled"] * 3
