@@ -204,8 +204,6 @@ def _check(settings: WorkerSettings) -> None:
                     f"--{name.replace('_', '-')} does nothing with the {settings.engine} engine, which is "
                     "set up by its own flags. Remove it."
                 )
-    elif settings.block_size == 1:
-        raise UserError("--block-size must be at least 2, unless it describes vllm or sglang. Raise it.")
     if not settings.enable_prefix_caching and (
         settings.num_host_blocks or settings.disaggregation_mode != "agg"
     ):

@@ -85,7 +85,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
             option(
                 "Tokens in a KV block: by default 64 for the mock engine, what vllm or sglang says, else 16.",
                 flag="--block-size --kv-cache-block-size",
-                ge=1,
+                ge=2,
                 le=65536,
             ),
         ]

@@ -87,7 +87,7 @@ class Confirmations:
         if self.unconfirmed.bit_count() == 1:
             logger.warning(
                 "The events of %s do not show a prompt that it has served (%d such so far), so the placement "
-                "is remembered instead. If this goes on, give kvroute the engine's MODEL and --chat-template.",
+                "is remembered instead. If this goes on, give kvroute its MODEL and --chat-template.",
                 worker.card.engine_url,
                 self.unconfirmed,
             )

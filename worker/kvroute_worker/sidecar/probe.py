@@ -99,6 +99,8 @@ class Probe:
 
     # What to start the engine with, so that it publishes events and can repeat them.
     event_flags: str
+    # For an engine that does not say. Its events show whether this is right.
+    usual_page_size: int
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self.url = url

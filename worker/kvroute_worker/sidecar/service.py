@@ -11,7 +11,7 @@ from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_worker.settings import WorkerSettings
-from kvroute_worker.sidecar.mirror import MIN_BLOCK_TOKENS, block_size_for
+from kvroute_worker.sidecar.mirror import block_size_for
 from kvroute_worker.sidecar.probe import (
     TIMEOUT_S,
     EventSource,
@@ -182,7 +182,7 @@ class Sidecar:
 
     def _make_rank(self, number: int, facts: Facts) -> Rank:
         settings, own = self._settings, facts.ranks[number]
-        page_size = settings.block_size or own.page_size or MIN_BLOCK_TOKENS
+        page_size = settings.block_size or own.page_size or self._probe.usual_page_size
         pool_tokens = (settings.num_gpu_blocks or 0) * page_size or own.pool_tokens or UNKNOWN_POOL_TOKENS
         context_length = settings.context_length or self._base.max_model_len or UNKNOWN_CONTEXT_TOKENS
         block_size = block_size_for(page_size)

@@ -35,6 +35,7 @@ class _Loads(msgspec.Struct):
 
 
 class SglangProbe(Probe):
+    usual_page_size = 1
     event_flags = '--kv-events-config \'{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\''
 
     async def describe(self) -> Facts:

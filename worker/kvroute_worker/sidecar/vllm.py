@@ -27,6 +27,7 @@ _STARTED = "process_start_time_seconds"
 
 
 class VllmProbe(Probe):
+    usual_page_size = 16
     event_flags = (
         "--enable-prefix-caching --kv-events-config "
         '\'{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557",'
