@@ -67,9 +67,7 @@ async def main():
                 workload = load_workload(spec)
                 ours_s, official_s = await ours(server.url, workload), await official(client, workload)
                 ours_ms, official_ms = (1000 * s / len(workload.requests) for s in (ours_s, official_s))
-                print(
-                    f"{name}: {ours_ms:.2f} ms a request against {official_ms:.2f}, {ours_s / official_s:.2f}x"
-                )
+                print(f"{name}: {ours_ms:.2f} ms each against {official_ms:.2f}, {ours_s / official_s:.2f}x")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 
 from kvroute_harness.measures import RequestResult, Run, Slo, summarize
 from kvroute_harness.report.reporter import Reporter
-from kvroute_harness.report.saved import read_runs
+from kvroute_harness.report.saved import SavedRun, read_runs
 from kvroute_harness.settings import ReportSettings
 from kvroute_protocols.errors import UserError
 
@@ -30,8 +30,8 @@ def make_run(name, ttft_s=0.25, count=40, slo=None):
     return Run(summary=summarize(name, results, slo or Slo()), results=results)
 
 
-def publish(*runs, slo=None, **settings):
-    Reporter(ReportSettings(**settings), slo or Slo()).publish(AWKWARD, runs)
+def publish(*runs, slo=None, workload=AWKWARD, **settings):
+    Reporter(ReportSettings(**settings), slo or Slo()).publish(workload, runs)
 
 
 def test_the_table_has_a_column_for_each_run_and_only_the_rows_that_apply(capsys):
@@ -53,10 +53,10 @@ def test_saved_and_printed_runs_can_be_compared_later(tmp_path, capsys):
     publish(first, save=str(saved), json=True)
     printed.write_text(capsys.readouterr().out.replace("\n", "\r\n\r\n"), "utf-8-sig")
     publish(second, save=str(saved), slo=strict)
-    assert read_runs(str(saved)) == [(first, Slo()), (second, strict)]
+    assert read_runs(str(saved)) == [SavedRun(first, AWKWARD, Slo()), SavedRun(second, AWKWARD, strict)]
     capsys.readouterr()
 
-    publish(make_run("third"), json=True, compare=(str(printed), str(saved)))
+    publish(make_run("third"), workload="other", json=True, compare=(str(printed), str(saved)))
     out, err = capsys.readouterr()
     lines = [json.loads(line) for line in out.splitlines()]
     assert [(line["policy"], line["in_slo"]) for line in lines] == [
@@ -66,7 +66,8 @@ def test_saved_and_printed_runs_can_be_compared_later(tmp_path, capsys):
         ("third", 0.75),
     ]
     assert all(line["format_version"] == 1 and "results" not in line for line in lines)
-    assert "second: its share in SLO was judged by a first token within 100 ms" in err
+    assert "second: Its share in SLO was judged by a first token within 100 ms" in err
+    assert err.count("It ran another workload") == 3
 
 
 def test_the_page_needs_nothing_else_and_keeps_names_as_text(tmp_path):
@@ -81,13 +82,14 @@ def test_the_page_needs_nothing_else_and_keeps_names_as_text(tmp_path):
             self.text += data
 
     path, run = tmp_path / "report.html", make_run(AWKWARD)
+    run.summary.capacity, run.summary.workers_needed = 2.5, 7
     run.summary.warnings = ["<img src=x>"]
     publish(make_run("empty", count=0), report=str(path))
     assert "<svg" not in path.read_text()
     publish(run, make_run("failed", count=1), report=str(path))
     page = Page()
     page.feed(path.read_text())
-    assert page.tags.count("svg") == 6 and not {"script", "img", "link"} & set(page.tags)
+    assert page.tags.count("svg") == 8 and not {"script", "img", "link"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
     assert AWKWARD in page.text and "<img src=x>" in page.text and "75.0%" in page.text
 

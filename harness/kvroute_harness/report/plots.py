@@ -25,7 +25,12 @@ def colour(index: int) -> str:
 
 def draw_plots(runs: Sequence[Run], slo: Slo) -> Iterator[tuple[str, str]]:
     """The title and SVG of each plot for which some run has data."""
+    summaries = [run.summary for run in runs]
     plots: dict[str, Callable[[Axes], None]] = {
+        "Capacity: the highest speed-up in SLO": lambda axes: _bars(
+            axes, [s.capacity for s in summaries], ".3g"
+        ),
+        "Workers needed": lambda axes: _bars(axes, [s.workers_needed for s in summaries], "d"),
         "Time to first token": lambda axes: _distribution(axes, runs, lambda r: r.ttft_ms, slo.slo_ttft_ms),
         "Time per output token": lambda axes: _distribution(axes, runs, lambda r: r.tpot_ms, slo.slo_tpot_ms),
         "Mean time to first token, over the run": lambda axes: _over_time(axes, runs, _mean_ttft_ms, "ms"),
@@ -58,7 +63,7 @@ def _distribution(
             axes.plot(np.quantile(values, shares), shares, color=colour(index))
     if axes.has_data():
         axes.axvline(limit_ms, color=_GREY, linestyle=":")
-        axes.annotate("SLO ", (limit_ms, 0.02), color=_GREY, horizontalalignment="right")
+        axes.annotate("SLO", (limit_ms, 0.02), (-4, 0), textcoords="offset points", color=_GREY, ha="right")
         axes.set(xscale="log", xlabel="ms", ylabel="replies at least this quick", ylim=(0, 1.02))
         low, high = axes.get_xlim()
         axes.xaxis.set_major_locator(LogLocator(subs=(1,) if high > 1000 * low else (1, 2, 5)))
@@ -89,14 +94,21 @@ def _hit_percent(results: list[RequestResult]) -> float | None:
     return None if share is None else 100 * share
 
 
+def _bars(axes: Axes, values: Sequence[float | None], number_format: str) -> None:
+    for index, value in enumerate(values):
+        if value is not None:
+            bar = axes.bar(index, value, width=0.6, color=colour(index))
+            label = format(value, number_format)
+            axes.bar_label(bar, [label], label_type="center", bbox={"color": "white", "pad": 2})
+    axes.set(xticks=[], xlim=(-1, len(values)))
+
+
 def _hit_rates(axes: Axes, runs: Sequence[Run]) -> None:
+    _bars(axes, [run.summary.hit_rate for run in runs], ".1%")
     for index, run in enumerate(runs):
-        if (share := run.summary.hit_rate) is not None:
-            bar = axes.bar(index, share, width=0.6, color=colour(index))
-            axes.bar_label(bar, [f"{share:.1%}"], label_type="center", bbox={"color": "white", "pad": 2})
-            if (ceiling := run.summary.hit_rate_ceiling) is not None:
-                axes.hlines(ceiling, index - 0.4, index + 0.4, color=_GREY)
-    axes.set(xticks=[], xlim=(-1, len(runs)), ylim=(0, 1))
+        if (ceiling := run.summary.hit_rate_ceiling) is not None:
+            axes.hlines(ceiling, index - 0.4, index + 0.4, color=_GREY)
+    axes.set(ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 

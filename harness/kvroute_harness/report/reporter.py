@@ -3,13 +3,13 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvroute_harness.measures import Run, Slo
 from kvroute_harness.report.figures import printable
 from kvroute_harness.report.page import OPENING, render_page
-from kvroute_harness.report.saved import encode_run, read_runs
+from kvroute_harness.report.saved import SavedRun, encode_run, read_runs
 from kvroute_harness.report.terminal import print_table
 from kvroute_harness.settings import ReportSettings
 from kvroute_protocols.errors import UserError
@@ -31,29 +31,37 @@ class Reporter:
         if settings.save is not None:
             _check_target(settings.save, "--save", b'{"format_version":')
 
-    def publish(self, title: str, runs: Sequence[Run]) -> None:
+    def publish(self, workload: str, runs: Sequence[Run]) -> None:
         settings, slo = self._settings, self._slo
-        judged = [*self._earlier, *((run, slo) for run in runs)]
-        warnings = [f"{run.summary.policy}: {text}" for run, _ in judged for text in run.summary.warnings]
-        warnings += [
-            f"{run.summary.policy}: its share in SLO was judged by {_describe(own)}."
-            for run, own in judged
-            if own != slo
+        new = [SavedRun(run, workload, slo) for run in runs]
+        shown = [*self._earlier, *new]
+        warnings = [
+            f"{saved.run.summary.policy}: {text}"
+            for saved in shown
+            for text in _warnings(saved, workload, slo)
         ]
         caption = f"In SLO means {_describe(slo)}."
         if settings.json:
-            for run, own in judged:
-                print(encode_run(run, own, with_results=False).decode(), end="", flush=True)
+            for saved in shown:
+                print(encode_run(saved, with_results=False).decode(), end="", flush=True)
         else:
-            print_table([run.summary for run, _ in judged], caption)
+            print_table([saved.run.summary for saved in shown], caption)
         for warning in warnings:
             print(f"Warning: {printable(warning)}", file=sys.stderr)
         if settings.save is not None:
-            _write(settings.save, "ab", b"".join(encode_run(run, slo, with_results=True) for run in runs))
+            _write(settings.save, "ab", b"".join(encode_run(saved, with_results=True) for saved in new))
         if settings.report is not None:
-            page = render_page(title, caption, warnings, [run for run, _ in judged], slo)
+            page = render_page(workload, caption, warnings, [saved.run for saved in shown], slo)
             _write(settings.report, "wb", page.encode(errors="replace"))
             print(f"Wrote {settings.report}", file=sys.stderr)
+
+
+def _warnings(saved: SavedRun, workload: str, slo: Slo) -> Iterator[str]:
+    yield from saved.run.summary.warnings
+    if saved.workload != workload:
+        yield f"It ran another workload, {saved.workload}."
+    if saved.slo != slo:
+        yield f"Its share in SLO was judged by {_describe(saved.slo)}."
 
 
 def _describe(slo: Slo) -> str:

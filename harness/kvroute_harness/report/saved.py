@@ -15,19 +15,27 @@ class _Envelope(msgspec.Struct):
 
 
 class _Details(msgspec.Struct):
+    workload: str = ""
     results: list[RequestResult] = []
 
 
-def encode_run(run: Run, slo: Slo, *, with_results: bool) -> bytes:
-    fields: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    fields |= msgspec.to_builtins(run.summary) | msgspec.to_builtins(slo)
+class SavedRun(msgspec.Struct):
+    """A run with what it may be compared by."""
+
+    run: Run
+    workload: str
+    slo: Slo
+
+
+def encode_run(saved: SavedRun, *, with_results: bool) -> bytes:
+    fields: dict[str, Any] = {"format_version": FORMAT_VERSION, "workload": saved.workload}
+    fields |= msgspec.to_builtins(saved.run.summary) | msgspec.to_builtins(saved.slo)
     if with_results:
-        fields["results"] = run.results
+        fields["results"] = saved.run.results
     return msgspec.json.encode(fields) + b"\n"
 
 
-def read_runs(path: str) -> list[tuple[Run, Slo]]:
-    """Each run with the SLO by which it was judged."""
+def read_runs(path: str) -> list[SavedRun]:
     runs = []
     for number, line in read_lines(path):
         version = decode_line(msgspec.json.Decoder(_Envelope), path, number, line).format_version
@@ -35,7 +43,7 @@ def read_runs(path: str) -> list[tuple[Run, Slo]]:
             problem = f"`format_version` is {version}, but this kvroute reads {FORMAT_VERSION}. Upgrade it."
             raise bad_line(path, number, problem)
         summary = decode_line(msgspec.json.Decoder(Summary), path, number, line)
-        results = decode_line(msgspec.json.Decoder(_Details), path, number, line).results
+        details = decode_line(msgspec.json.Decoder(_Details), path, number, line)
         slo = decode_line(msgspec.json.Decoder(Slo), path, number, line)
-        runs.append((Run(summary=summary, results=results), slo))
+        runs.append(SavedRun(Run(summary=summary, results=details.results), details.workload, slo))
     return runs
