@@ -42,6 +42,8 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def decode_line(decoder: "msgspec.json.Decoder[T]", path: str, number: int, line: str) -> T:
+    if line.startswith("["):
+        raise bad_line(path, number, "it opens an array. Put one object on each line, as `jq -c '.[]'` does.")
     try:
         try:
             return decoder.decode(line)

@@ -1,5 +1,6 @@
 """Traces in Mooncake's format, of which the router's recordings are one kind."""
 
+import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ MAX_REQUESTS = 5_000_000
 MAX_TOKENS = 2**24
 # Tried in this order for a trace that does not state its own.
 _USUAL_BLOCK_SIZES = (MOONCAKE_BLOCK_SIZE, 256, 128, 64, 32, 16, 1024)
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,80}")
 _RECORDED_LINE_START = '{"kvroute_trace":'
 
 
@@ -31,6 +33,12 @@ class _WorkloadLine(TraceLine, kw_only=True, gc=False):
     # Read only in a recording, since another trace may use these names for anything.
     block_size: Any = None
     outcome: Any = None
+
+    def __post_init__(self) -> None:
+        if str in map(type, self.hash_ids):
+            self.hash_ids = tuple(
+                int(id_) if _WHOLE_NUMBER.fullmatch(str(id_)) else id_ for id_ in self.hash_ids
+            )
 
 
 L = TypeVar("L", bound=TraceLine)

@@ -58,6 +58,8 @@ def test_a_trace_starts_at_zero_and_keeps_its_lengths_and_sharing(load):
         text(line | {"timestamp": line["timestamp"] + 1.7e12} for line in LINES),
         text(line | {"input_length": float(line["input_length"])} for line in LINES),
         text(line | {"hash_ids": [id_ + 2**63 for id_ in line["hash_ids"]]} for line in LINES),
+        text(line | {"hash_ids": [str(id_) for id_ in line["hash_ids"]]} for line in LINES[:2])
+        + text(LINES[2:]),
         *(text(random.Random(seed).sample(LINES, len(LINES))) for seed in range(4)),
     ],
     ids=itertools.count(),
@@ -94,7 +96,7 @@ def test_a_bad_line_is_named_by_file_line_and_field(load, change, field):
     [
         (text() + '{"timestamp": 1, "input_length": 5, "hash_ids": []}', "line 5: .*`output_length`"),
         (text() + '{"timestamp": 1, "inp', "line 5: it is not one whole JSON object"),
-        (json.dumps(LINES), "line 1: Expected `object`, got `array`"),
+        (json.dumps(LINES), "line 1: it opens an array"),
         ("\n\n", "has no requests"),
         (gzip.compress(text().encode())[:-20], "Cannot read"),
         (bytes(range(128, 256)), "line 1"),
