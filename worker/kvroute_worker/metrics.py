@@ -47,7 +47,7 @@ logger = logging.getLogger(__name__)
 
 
 class Measured(Protocol):
-    """A worker, which also has `counters`, or a sidecar."""
+    """A worker, which also has `counters`, or a sidecar, which has `unreadable_events`."""
 
     @property
     def id(self) -> int: ...
@@ -86,6 +86,11 @@ class WorkerMetrics(Collector):
             yield _family(CounterMetricFamily, f"worker_{field}", text, _column(loads, field))
         yield from _counted(
             {key: counters for key, each in workers.items() if (counters := getattr(each, "counters", None))}
+        )
+        sidecars = {key: each for key, each in workers.items() if each.card.engine_url}
+        unreadable = _column(sidecars, "unreadable_events")
+        yield _family(
+            CounterMetricFamily, "worker_unreadable_events", "Engine events not understood.", unreadable
         )
         yield GaugeMetricFamily("kvroute_worker_bus_connected", "1 while connected.", self._bus.connected)
         yield CounterMetricFamily("kvroute_worker_bus_dropped", "Messages lost.", self._bus.dropped)

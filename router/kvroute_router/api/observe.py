@@ -16,6 +16,7 @@ from kvroute_router.dashboard import load_page
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.status import describe_worker
 from kvroute_router.observe.overview import take_overview
+from kvroute_router.pipeline.forward_request import read_request
 from kvroute_router.pipeline.openai_schema import ChatRequest, CompletionRequest, decode_request
 from kvroute_router.pipeline.prepare import prepare
 from kvroute_router.router import Router
@@ -120,8 +121,12 @@ async def explain_route(router: Router, inference: Inference, exchange: Exchange
     caller = replace(caller, tenant=QueryParams(exchange.scope["query_string"]).get("tenant", caller.tenant))
     model = inference.model_named_in(body)
     is_chat = bool(decode_request(body, _Messages).messages)
-    request = decode_request(body, ChatRequest) if is_chat else decode_request(body, CompletionRequest)
-    token_request = (await prepare(router, model, request, caller)).choices[0].request
+    if model.outside:
+        path = "/v1/chat/completions" if is_chat else "/v1/completions"
+        token_request = (await read_request(router, model, path, body, caller)).request
+    else:
+        request = decode_request(body, ChatRequest) if is_chat else decode_request(body, CompletionRequest)
+        token_request = (await prepare(router, model, request, caller)).choices[0].request
     await exchange.reply_json(await router.monitor.dry_run(model, token_request))
 
 

@@ -156,7 +156,9 @@ function showWorkers({ workers, num_workers: total }) {
 
 function matchEnd({ match_end: end }) {
   if (end === null) return "–";
-  return end.message === null ? `token ${count(end.token)}` : `messages[${end.message}] of ${end.num_messages}`;
+  if (end.message === null) return `token ${count(end.token)}`;
+  const through = end.through_message > end.message ? `–${end.through_message}` : "";
+  return `messages[${end.message}${through}] of ${end.num_messages}`;
 }
 
 function requestRow(request) {

@@ -5,7 +5,7 @@ from bisect import bisect_right
 import msgspec
 
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
-from kvroute_router.pipeline.request import RequestTrace
+from kvroute_router.pipeline.request import RequestTrace, TokenRequest
 
 
 class Misses(msgspec.Struct, kw_only=True, gc=False):
@@ -27,6 +27,8 @@ class MatchEnd(msgspec.Struct, gc=False):
     token: int
     # Counted from 0. None if it is not a chat, or if all its messages matched.
     message: int | None = None
+    # The first block that differs may reach into later messages, and the difference may be in those.
+    through_message: int | None = None
     num_messages: int | None = None
 
 
@@ -112,15 +114,11 @@ def summarize(
     # An opaque prompt is not counted in the engine's tokens, so the two counts cannot be compared.
     reported = None if request.opaque else trace.cached_tokens
     misses = match_end = None
-    if placement is not None and (dry_run or trace.first_token_at_s is not None):
+    # An outside engine's first token is not seen unless it streams.
+    if placement is not None and (dry_run or trace.first_token_at_s is not None or trace.outcome == "ok"):
         cached = placement.predicted_cached_tokens if reported is None else min(reported, prompt_tokens)
         misses = attribute_misses(placement, prompt_tokens, cached)
-        match_end = MatchEnd(prompt_tokens - misses.new - misses.tail)
-        if request.message_ends is not None:
-            ends = request.message_ends()
-            message = bisect_right(ends, match_end.token)
-            match_end.message = message if misses.new and message < len(ends) else None
-            match_end.num_messages = len(ends)
+        match_end = _match_end(request, misses, placement.block_size)
     return Summary(
         id=request.request_id,
         time=round(epoch_s + arrived_at_s, 3),
@@ -163,6 +161,17 @@ def explain(summary: Summary, placement: Placement | None, router_id: int) -> Ex
         num_filtered=placement.num_filtered,
         filtered=placement.filtered,
     )
+
+
+def _match_end(request: TokenRequest, misses: Misses, block_size: int) -> MatchEnd:
+    end = MatchEnd(request.num_prompt_tokens - misses.new - misses.tail)
+    if request.message_ends is not None:
+        ends = request.message_ends()
+        end.num_messages = len(ends)
+        if misses.new and ends and end.token < ends[-1]:
+            end.message = bisect_right(ends, end.token)
+            end.through_message = min(bisect_right(ends, end.token + block_size - 1), len(ends) - 1)
+    return end
 
 
 def _ms(start_s: float | None, end_s: float | None) -> float | None:

@@ -104,6 +104,11 @@ class FleetMetrics(Collector):
             ("router_index_snapshots", "Snapshots loaded, at a join or as a repair.", "snapshots"),
         ):
             yield CounterMetricFamily(f"kvroute_{name}", text, counts[count])
+        yield CounterMetricFamily(
+            "kvroute_router_unconfirmed_prompts",
+            "Prompts that an outside engine served, but whose blocks its events never showed.",
+            self._router.engines.confirmations.unconfirmed,
+        )
         blocks = self._router.placer.index.num_blocks
         yield GaugeMetricFamily("kvroute_router_index_blocks", "Distinct blocks in the index.", blocks)
 

@@ -60,13 +60,13 @@ class History:
         interval.errors += summary.outcome == "error"
         interval.migrations += len(summary.migrations)
         interval.output_tokens += summary.output_tokens
-        if summary.misses is None or summary.ttft_ms is None or summary.duration_ms is None:
+        if summary.misses is None:
             return
         interval.prompt_tokens += summary.prompt_tokens
         interval.misses = tuple(map(add, interval.misses, astuple(summary.misses)))
-        if len(interval.ttft_ms) < MAX_SAMPLES:
+        if summary.ttft_ms is not None and len(interval.ttft_ms) < MAX_SAMPLES:
             interval.ttft_ms.append(summary.ttft_ms)
-            if summary.output_tokens > 1:
+            if summary.output_tokens > 1 and summary.duration_ms is not None:
                 interval.tpot_ms.append((summary.duration_ms - summary.ttft_ms) / (summary.output_tokens - 1))
 
     def last_minute(self, now: float) -> Traffic:

@@ -133,14 +133,15 @@ class RequestMetrics:
             self._hashing.observe(1000 * trace.hashing_s)
             self._scheduling.observe(1000 * trace.scheduling_s)
             self._overhead.observe(1000 * (trace.hashing_s + trace.scheduling_s))
-        if first_token_at_s is None or summary.misses is None:
+        if first_token_at_s is not None:
+            series.ttft.observe((summary.ttft_ms or 0.0) / 1000)
+            series.worker_ttft.observe(first_token_at_s - placed_at_s)
+            if trace.output_tokens > 1:
+                series.token_gap.observe((ended_at_s - first_token_at_s) / (trace.output_tokens - 1))
+        if summary.misses is None:
             return
-        series.ttft.observe((summary.ttft_ms or 0.0) / 1000)
-        series.worker_ttft.observe(first_token_at_s - placed_at_s)
         series.output_length.observe(trace.output_tokens)
         series.output_tokens.inc(trace.output_tokens)
-        if trace.output_tokens > 1:
-            series.token_gap.observe((ended_at_s - first_token_at_s) / (trace.output_tokens - 1))
         if trace.cached_tokens is not None:
             series.cached_length.observe(trace.cached_tokens)
         missed = astuple(summary.misses)

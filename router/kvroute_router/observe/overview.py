@@ -8,6 +8,7 @@ from typing import get_args
 import msgspec
 
 from kvroute_router.core.settings import PolicyName
+from kvroute_router.fleet.catalog import Tokenizer
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import WorkerStatus, describe_worker
 from kvroute_router.observe.explanation import Summary
@@ -23,6 +24,8 @@ class Overview(msgspec.Struct, kw_only=True):
     namespace: str
     ready: bool
     bus_connected: bool
+    # Models whose tokenizer is still on its way from a worker.
+    loading_models: int
     # None in direct mode, where each request names its worker.
     policy: str | None
     policies: tuple[str, ...]
@@ -54,6 +57,7 @@ def take_overview(router: Router) -> Overview:
         namespace=router.namespace,
         ready=router.ready,
         bus_connected=router.bus.connected,
+        loading_models=sum(_is_loading(model.tokenizer) for model in catalog.served()),
         policy=None if router.settings.placement.router_mode == "direct" else router.placer.policy_name,
         policies=get_args(PolicyName),
         running_requests=len(monitor.running),
@@ -66,3 +70,7 @@ def take_overview(router: Router) -> Overview:
         workers=[describe_worker(member, router.placer, catalog) for member in shown],
         requests=monitor.recent(MAX_REQUESTS_SHOWN),
     )
+
+
+def _is_loading(tokenizer: Tokenizer | None) -> bool:
+    return tokenizer is not None and (tokenizer.wanted or tokenizer.loading)

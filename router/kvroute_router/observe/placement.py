@@ -41,6 +41,7 @@ class PassedOver(msgspec.Struct, gc=False):
 
 class Placement(msgspec.Struct, kw_only=True, gc=False):
     worker: int
+    block_size: int
     policy: str
     cost_unit: str
     predicted_cached_tokens: int
@@ -101,6 +102,7 @@ class Witness:
         unexplained = prompt.ids_for(worker)[known * ID_BYTES : cacheable * ID_BYTES]
         return Placement(
             worker=worker.id,
+            block_size=block_size,
             policy=self._placer.policy_name,
             cost_unit=policy.unit,
             predicted_cached_tokens=decision.cached_tokens,

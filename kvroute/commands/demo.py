@@ -1,0 +1,66 @@
+"""`kvroute demo`"""
+
+import itertools
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+
+from kvroute.logs import LogSettings, configure_logging
+from kvroute_protocols.bus.settings import BusSettings
+from kvroute_protocols.options import option
+from kvroute_router.api.settings import HttpSettings
+from kvroute_router.core.settings import PlacementSettings, PolicyName
+from kvroute_router.settings import RouterSettings
+from kvroute_worker.settings import BUILTIN_MODEL, WorkerSettings
+
+if TYPE_CHECKING:
+    from kvroute_router.router import Router
+
+# Small enough that the traffic below evicts some of what it will want again.
+_BLOCKS_PER_WORKER = 2048
+_REQUESTS_PER_ROUND = 10_000
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    http_port: Annotated[int, option("Port on loopback; 0 takes a free one.", ge=0, le=65535)] = 8000
+    num_workers: Annotated[int, option("Mock workers.", ge=1, le=64)] = 4
+    rate: Annotated[float, option("Requests a second.", ge=0.1, le=200)] = 12.0
+    policy: Annotated[PolicyName, option("The policy to start with.")] = PlacementSettings().policy
+    log: LogSettings
+
+
+def run(settings: Settings) -> int:
+    from kvroute.process import run_fleet
+    from kvroute_harness.loadtest.driver import LoadTest
+    from kvroute_harness.loadtest.endpoint import open_endpoint
+    from kvroute_harness.loadtest.settings import EndpointSettings, LoadSettings
+    from kvroute_harness.sources import load_workload
+
+    async def converse(_: "Router", url: str) -> None:
+        print(
+            f"\n{settings.num_workers} mock workers are answering generated chats. Ctrl-C stops them.\n\n"
+            f"  Open {url}/dashboard\n",
+            flush=True,
+        )
+        shape = (
+            f"requests={_REQUESTS_PER_ROUND},rate={settings.rate},context=1500,output=96,pause=4,spread=0.8"
+        )
+        for seed in itertools.count():
+            async with open_endpoint(EndpointSettings(url=url)) as endpoint:
+                await LoadTest(endpoint, load_workload(f"chat:{shape},seed={seed}"), LoadSettings()).run()
+
+    configure_logging(settings.log)
+    router = RouterSettings(
+        http=HttpSettings(http_port=settings.http_port),
+        placement=PlacementSettings(policy=settings.policy),
+        drain_delay=0.0,
+    )
+    workers = WorkerSettings(
+        engine="mock",
+        model=BUILTIN_MODEL,
+        model_name="demo",
+        num_workers=settings.num_workers,
+        worker_id=1,
+        num_gpu_blocks=_BLOCKS_PER_WORKER,
+    )
+    return run_fleet(BusSettings(), router, workers, alongside=converse)

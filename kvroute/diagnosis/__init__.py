@@ -1,0 +1,1 @@
+"""What `kvroute status` and `kvroute doctor` are made of."""

@@ -1,0 +1,111 @@
+"""The doctor's round: NATS, then the router, then each worker. It stops where nothing further can work."""
+
+import asyncio
+import secrets
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from kvroute.diagnosis.bus_checks import check_nats, namespaces_with_workers
+from kvroute.diagnosis.client import CallError, RouterClient, open_client
+from kvroute.diagnosis.findings import Finding
+from kvroute.diagnosis.settings import DEFAULT_URL, ClientSettings
+from kvroute.diagnosis.worker_checks import WorkerCheck, WorkerList
+from kvroute.dynamo_flags import Address
+from kvroute.serving import Serving
+from kvroute_protocols.bus.nats import NatsBus
+from kvroute_protocols.bus.settings import BusSettings
+from kvroute_router.api.settings import HttpSettings
+from kvroute_router.fleet.status import WorkerStatus
+from kvroute_router.observe.overview import Overview
+from kvroute_router.settings import RouterSettings
+
+MAX_CONCURRENT_WORKERS = 16
+# Two of the default heartbeat intervals.
+_DISCOVERY_S = 1.0
+_POLL_S = 0.1
+_MAX_NAMED_NAMESPACES = 5
+
+
+async def examine(
+    target: ClientSettings, bus_settings: BusSettings, *, needs_jetstream: bool, wait_s: float
+) -> AsyncIterator[Finding]:
+    async with AsyncExitStack() as stack:
+        bus, url, key = None, target.url or DEFAULT_URL, target.api_key
+        if bus_settings.nats is not None:
+            bus = NatsBus(bus_settings)
+            stack.push_async_callback(bus.close)
+            await bus.start()
+            async for finding in check_nats(bus, bus_settings.namespace, needs_jetstream=needs_jetstream):
+                yield finding
+                if finding.check == "nats" and finding.level == "failure":
+                    return
+            if target.url is None:
+                url, key = await _start_own_router(stack, bus, bus_settings.namespace)
+        client = await stack.enter_async_context(open_client(url, key))
+        try:
+            async for finding in _examine_fleet(client, bus, wait_s):
+                yield finding
+        except CallError as error:
+            yield Finding("failure", "router", error.cause, error.remedy)
+
+
+async def _start_own_router(stack: AsyncExitStack, bus: NatsBus, namespace: str) -> tuple[str, str]:
+    """Its address and key. Without a key it would open the fleet to everyone on this machine."""
+    key, keys = secrets.token_hex(16), Path(stack.enter_context(tempfile.TemporaryDirectory()), "keys.toml")
+    keys.write_text(f'[[keys]]\nkey = "{key}"\ntenant = "kvroute doctor"\nadmin = true\n')
+    serving = await stack.enter_async_context(Serving(bus, Address(namespace)))
+    http = HttpSettings(http_port=0, api_keys=str(keys))
+    await serving.start_router(RouterSettings(http=http, router_replica_sync=False))
+    await asyncio.sleep(_DISCOVERY_S)
+    assert serving.input is not None and serving.input.url is not None
+    return serving.input.url, key
+
+
+async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: float) -> AsyncIterator[Finding]:
+    overview = await _once_settled(client, wait_s)
+    if not overview.bus_connected:
+        remedy = "Start nats-server, or correct the router's --nats. The router's log has the cause."
+        yield Finding("failure", "nats", "The router cannot connect to NATS.", remedy)
+        return
+    workers = (await client.call("/admin/workers", WorkerList)).workers
+    if not workers:
+        remedy = "Start one with `kvroute worker`, on the router's --nats and --namespace, or let it load."
+        if bus is not None and (others := await namespaces_with_workers(bus)):
+            names = ", ".join(map(repr, others[:_MAX_NAMED_NAMESPACES]))
+            remedy = f"There are some in {names}. Give routers and workers the same --nats and --namespace."
+        yield Finding(
+            "failure", "workers", f"There are no workers in the namespace {overview.namespace!r}.", remedy
+        )
+        return
+    for model in dict.fromkeys(worker.model for worker in workers):
+        yield _check_model(model, [worker for worker in workers if worker.model == model])
+    for start in range(0, len(workers), MAX_CONCURRENT_WORKERS):
+        checks = [
+            WorkerCheck(client, each, wait_s) for each in workers[start : start + MAX_CONCURRENT_WORKERS]
+        ]
+        for findings in await asyncio.gather(*(check.run() for check in checks)):
+            for finding in findings:
+                yield finding
+
+
+def _check_model(model: str, workers: list[WorkerStatus]) -> Finding:
+    if any(each.role != "prefill" and each.state in ("serving", "sidelined") for each in workers):
+        return Finding("ok", "workers", f"Workers that have joined with {model!r}: {len(workers)}.")
+    message = f"There are no workers that can decode {model!r}."
+    return Finding(
+        "failure", "workers", message, "Release a cordoned one, or start one that is not for prefill."
+    )
+
+
+async def _once_settled(client: RouterClient, wait_s: float) -> Overview:
+    """A fleet that has just started is given time."""
+    loop = asyncio.get_running_loop()
+    deadline_s = loop.time() + wait_s
+    while True:
+        overview = await client.call("/admin/overview", Overview)
+        settled = overview.ready and not overview.loading_models and "resyncing" not in overview.index_states
+        if settled or loop.time() >= deadline_s:
+            return overview
+        await asyncio.sleep(_POLL_S)

@@ -1,0 +1,14 @@
+"""What the doctor has to say."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Finding(msgspec.Struct, frozen=True):
+    level: Literal["ok", "warning", "failure"]
+    # nats, jetstream, router, workers, tokenizer, chat_template, events or prediction.
+    check: str
+    message: str
+    remedy: str | None = None
+    worker: int | None = None

@@ -1,0 +1,74 @@
+"""A router's overview, for a terminal."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvroute_harness.report.figures import printable
+from kvroute_router.fleet.status import WorkerStatus
+from kvroute_router.observe.overview import Overview
+
+_HEADINGS = ("Worker", "Model", "Engine", "State", "Index")
+_NUMBER_HEADINGS = ("Pool in use", "Running", "Waiting", "Hit rate")
+_MAX_NAME_CHARS = 48
+# Wide enough that no cell is ever cut to fit.
+_WIDTH = 240
+
+
+def print_status(url: str, overview: Overview) -> None:
+    console = Console(width=_WIDTH, markup=False, highlight=False, emoji=False)
+    health = "not ready" if not overview.ready else "ready"
+    console.print(
+        Text.assemble(
+            f"{url} is ",
+            (
+                health if overview.bus_connected else f"{health}, without NATS",
+                "green" if overview.ready else "red",
+            ),
+            printable(
+                f". Namespace {overview.namespace!r}, policy {overview.policy or 'none (direct mode)'}, "
+            ),
+            f"{overview.running_requests} running, {overview.queued_requests} queued.\n",
+        )
+    )
+    if overview.workers:
+        console.print(_worker_table(overview.workers))
+    else:
+        console.print("No workers have joined. `kvroute doctor` looks for the cause.")
+    if unlisted := overview.num_workers - len(overview.workers):
+        console.print(f"And {unlisted} more; /admin/workers lists them all.")
+    for worker in overview.workers:
+        if worker.index_reason:
+            note = f"Worker {worker.id}: {worker.index_reason} {worker.index_remedy}"
+            console.print(printable(note), soft_wrap=True)
+
+    minute = overview.last_minute
+    console.print(
+        f"\nLast minute: {minute.requests} requests, {minute.errors} errors, {minute.migrations} moves."
+    )
+    if minute.hit_rate is not None:
+        total = minute.cached_tokens + sum(minute.misses.values())
+        causes = ", ".join(f"{cause} {tokens / total:.1%}" for cause, tokens in minute.misses.items())
+        console.print(f"Hit rate {minute.hit_rate:.1%} of {minute.possible_hit_rate:.1%} possible.")
+        console.print(f"Missed: {causes}.")
+    if minute.ttft_p50_ms is not None:
+        console.print(f"First token: median {minute.ttft_p50_ms:.0f} ms, p99 {minute.ttft_p99_ms:.0f} ms.")
+
+
+def _worker_table(workers: list[WorkerStatus]) -> Table:
+    table = Table(*_HEADINGS, box=None, pad_edge=False)
+    for heading in _NUMBER_HEADINGS:
+        table.add_column(heading, justify="right")
+    for each in workers:
+        table.add_row(
+            str(each.id),
+            Text(printable(each.model[:_MAX_NAME_CHARS])),
+            Text(printable(each.engine if each.role == "agg" else f"{each.engine}, {each.role}")),
+            Text(printable(each.state), "green" if each.state == "serving" else "yellow"),
+            Text(printable(each.index), "green" if each.index == "exact" else "yellow"),
+            f"{each.blocks_in_use / each.num_blocks:.0%}",
+            str(each.running_requests),
+            str(each.waiting_requests),
+            "-" if each.hit_rate is None else f"{each.hit_rate:.1%}",
+        )
+    return table

@@ -1,0 +1,111 @@
+"""Real Chromium, driven over its DevTools socket. It can resolve no name, so it reaches only loopback."""
+
+import asyncio
+import base64
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import aiohttp
+
+from tests.support.waiting import eventually
+
+CHROMIUM = (
+    os.environ.get("KVROUTE_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+)
+_FLAGS = [
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-dev-shm-usage"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"),
+    *("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--remote-debugging-port=0"),
+    # It refuses to start as root otherwise.
+    *(["--no-sandbox"] if os.geteuid() == 0 else []),
+]
+
+
+class Page:
+    def __init__(self, socket):
+        self._socket = socket
+        self._numbers = itertools.count(1)
+        # Exceptions and refusals by the security policy; every address asked for; every dialog's text.
+        self.errors, self.requested, self.dialogs = [], [], []
+
+    async def send(self, method, **params):
+        number = next(self._numbers)
+        await self._socket.send_json({"id": number, "method": method, "params": params})
+        while (message := await self._socket.receive_json(timeout=60)).get("id") != number:
+            await self._on_event(message.get("method"), message.get("params"))
+        assert "error" not in message, message
+        return message["result"]
+
+    async def _on_event(self, method, params):
+        if method == "Runtime.exceptionThrown":
+            self.errors.append(params["exceptionDetails"])
+        elif method == "Log.entryAdded" and params["entry"]["source"] == "security":
+            self.errors.append(params["entry"]["text"])
+        elif method == "Network.requestWillBeSent":
+            self.requested.append(params["request"]["url"])
+        elif method == "Page.javascriptDialogOpening":
+            self.dialogs.append(params["message"])
+            accept = {"id": 0, "method": "Page.handleJavaScriptDialog", "params": {"accept": True}}
+            await self._socket.send_json(accept)
+
+    async def evaluate(self, expression):
+        result = await self.send("Runtime.evaluate", expression=expression, returnByValue=True)
+        assert "exceptionDetails" not in result, result
+        return result["result"].get("value")
+
+    async def texts(self, selector):
+        """Of the elements that can be seen."""
+        visible = f"[...document.querySelectorAll({json.dumps(selector)})].filter(e => e.checkVisibility())"
+        return await self.evaluate(f"{visible}.map(e => e.innerText)")
+
+    async def shows(self, selector, text=""):
+        async def is_shown():
+            texts = await self.texts(selector)
+            assert any(text in each for each in texts), (selector, texts, self.errors)
+            return True
+
+        await eventually(is_shown, 30)
+
+    async def click(self, selector):
+        await self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
+
+    async def submit(self, selector, text):
+        await self.evaluate(f"document.querySelector({json.dumps(selector)}).focus()")
+        await self.send("Input.insertText", text=text)
+        await self.send("Input.dispatchKeyEvent", type="keyDown", key="Enter", text="\r")
+
+    async def screenshot(self):
+        return base64.b64decode((await self.send("Page.captureScreenshot"))["data"])
+
+
+@contextlib.asynccontextmanager
+async def open_page(url, folder, width=1360, height=900):
+    process = subprocess.Popen(
+        [CHROMIUM, *_FLAGS, f"--user-data-dir={folder}", "about:blank"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        port_file = folder / "DevToolsActivePort"
+        port = (await eventually(lambda: port_file.exists() and port_file.read_text().split(), 60))[0]
+        async with aiohttp.ClientSession() as http:
+            async with http.put(f"http://127.0.0.1:{port}/json/new") as response:
+                address = (await response.json())["webSocketDebuggerUrl"]
+            async with http.ws_connect(address, max_msg_size=0) as socket:
+                page = Page(socket)
+                for domain in ("Runtime", "Log", "Network", "Page"):
+                    await page.send(f"{domain}.enable")
+                size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+                await page.send("Emulation.setDeviceMetricsOverride", **size)
+                await page.send("Page.navigate", url=url)
+                yield page
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await asyncio.to_thread(process.wait)
