@@ -16,7 +16,8 @@ from huggingface_hub import snapshot_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 32
-NUM_BLOCKS = 72
+# vLLM keeps one back, which leaves 4,096 tokens.
+NUM_BLOCKS = 129
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",

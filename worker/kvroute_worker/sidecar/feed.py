@@ -43,7 +43,7 @@ class Feed:
         self._mirror = mirror
         self._on_change = on_change
         self._context = zmq.asyncio.Context.instance()
-        self._next_seq = 0
+        self.next_seq = 0
         self._last_payload = b""
         self._last_live_seq = -1
         self._interrupted = False
@@ -125,19 +125,19 @@ class Feed:
         seq = int.from_bytes(frames[1], "big")
         if seq <= self._last_live_seq:
             self._start_over()
-        if seq > self._next_seq and not self.replay_is_silent:
+        if seq > self.next_seq and not self.replay_is_silent:
             await self._catch_up()
         self._last_live_seq = seq
-        if seq >= self._next_seq:
+        if seq >= self.next_seq:
             self._apply(seq, frames[2])
 
     def _apply(self, seq: int, payload: bytes) -> None:
-        if seq > self._next_seq:
+        if seq > self.next_seq:
             # What was missed may have removed any block, so none can be believed.
-            self._mirror.clear(GAP if self._next_seq else ATTACHED_WARM)
+            self._mirror.clear(GAP if self.next_seq else ATTACHED_WARM)
         # A first batch is from the engine's present life, whatever came before.
         self._interrupted &= seq > 0
-        self._next_seq, self._last_payload, self.positioned = seq + 1, payload, True
+        self.next_seq, self._last_payload, self.positioned = seq + 1, payload, True
         self._mirror.apply(payload)
         self._on_change()
 
@@ -148,7 +148,7 @@ class Feed:
         self._rewind()
 
     def _rewind(self) -> None:
-        self._next_seq, self._last_payload = 0, b""
+        self.next_seq, self._last_payload = 0, b""
         self._mirror.clear()
         self._on_change()
 
@@ -157,7 +157,7 @@ class Feed:
             return
         was_silent, tries_left = self.replay_is_silent, _REPLAY_TRIES
         while tries_left:
-            before = self._next_seq, self.restarts
+            before = self.next_seq, self.restarts
             if await self._replay():
                 if not (was_silent and self._mirror.loss):
                     break
@@ -165,7 +165,7 @@ class Feed:
                 was_silent = False
                 self._rewind()
             # A long replay overruns the engine's send queue, and comes in instalments.
-            elif (self._next_seq, self.restarts) == before:
+            elif (self.next_seq, self.restarts) == before:
                 tries_left -= 1
         self.replay_is_silent = not tries_left
         rest_s = SILENT_REPLAY_REST_S if self.replay_is_silent else CHECK_INTERVAL_S
@@ -174,7 +174,7 @@ class Feed:
     async def _replay(self) -> bool:
         """True if it ran to its end. It starts at our last batch, which a restarted engine would not have."""
         self.replays += 1
-        known_seq, is_first = self._next_seq - 1, True
+        known_seq, is_first = self.next_seq - 1, True
         # A new socket each time, so that no reply to an earlier request can turn up.
         with self._open(zmq.DEALER) as dealer:
             self._connect(dealer, self.source.replay_endpoint)
@@ -194,7 +194,7 @@ class Feed:
                 elif is_end:
                     self.positioned = True
                     return True
-                elif seq == self._next_seq or (is_first and seq > self._next_seq):
+                elif seq == self.next_seq or (is_first and seq > self.next_seq):
                     self._apply(seq, payload)
                 else:
                     return False

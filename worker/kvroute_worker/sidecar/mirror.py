@@ -88,8 +88,10 @@ class Mirror:
     def clear(self, loss: str = "") -> None:
         """Without a `loss`, the engine's cache is known to be empty too."""
         self.loss = loss
-        for table in (self._pages, *self._copies, *self._parents):
-            table.clear()
+        self._pages.clear()
+        for tier in Tier:
+            self._copies[tier].clear()
+            self._parents[tier].clear()
         self._changes.clear()
 
     def take_events(self) -> list[BlockEvent]:

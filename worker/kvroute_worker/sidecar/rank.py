@@ -35,7 +35,7 @@ class Rank:
         self.card = card
         self.mirror = Mirror(card.model.name, page_size)
         host = urlsplit(card.engine_url).hostname or ""
-        self.feed = source and Feed(source, host, self.mirror, self._publish_events)
+        self.feed = Feed(source, host, self.mirror, self._publish_events) if source else None
         self.engine_load = RankLoad()
         self._event_flags = event_flags
         self._bus = bus

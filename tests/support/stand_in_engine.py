@@ -1,0 +1,284 @@
+"""A server that looks like vLLM or SGLang from outside: their routes, metrics, events and reply shapes.
+
+async with StandInEngine("vllm", root=write_byte_model(tmp_path)) as engine:
+    ... engine.url ...
+
+Its tokens are those of the built-in byte tokenizer, and it answers " ok" a few times.
+"""
+
+import asyncio
+import json
+import secrets
+import time
+from types import SimpleNamespace
+
+import zmq
+from aiohttp import web
+
+from kvroute_worker import builtin_model
+from tests.support.stand_in_events import PagedCache, Publisher
+
+MODEL = "m"
+_ROLES = {"user": 257, "assistant": 258, "tool": 260}
+
+
+def write_byte_model(folder):
+    files = builtin_model.FILES
+    (folder / "config.json").write_text("{}")
+    (folder / "tokenizer.json").write_bytes(files.tokenizer_json)
+    (folder / "chat_template.jinja").write_text(files.chat_templates["default"])
+    return str(folder)
+
+
+def _tokens_of(body):
+    if isinstance(prompt := body.get("prompt"), list):
+        return prompt
+    messages = body.get("messages") or body.get("input") or prompt or ""
+    if not (isinstance(messages, list) and isinstance(messages[0], dict)):
+        return list(str(messages).encode())
+    tokens = []
+    for message in messages:
+        tokens += [_ROLES.get(message["role"], 259), *str(message["content"]).encode(), builtin_model.END]
+    return [*tokens, _ROLES["assistant"]]
+
+
+class StandInEngine:
+    """`publishing` are a Publisher's options. Set `script` to an async handler to answer some other way."""
+
+    def __init__(
+        self,
+        dialect="vllm",
+        *,
+        model=MODEL,
+        root=None,
+        page_size=16,
+        num_pages=1024,
+        ranks=1,
+        events=True,
+        says_where=True,
+        reports_cached=True,
+        key=None,
+        **publishing,
+    ):
+        self.model, self.root, self.key = model, root, key
+        self.aliases, self.adapters = [], {}
+        self.publishers = [Publisher(**publishing) for _ in range(ranks if events else 0)]
+        emits = [each.publish for each in self.publishers] or [lambda _: None] * ranks
+        self.caches = [PagedCache(dialect, page_size, num_pages, emit) for emit in emits]
+        self.kind, self.port = self.caches[0].kind, 0
+        self.script = None
+        # Each inference request, as it came; and those still open.
+        self.requests, self.running = [], 0
+        self.healthy = True
+        # Cleared, they hold every route, and every reply after its first token.
+        self.awake, self.generating = asyncio.Event(), asyncio.Event()
+        self.awake.set()
+        self.generating.set()
+        self._says_where, self._reports_cached = says_where, reports_cached
+        self._runner = None
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def __aenter__(self):
+        return await self.start()
+
+    async def __aexit__(self, *_):
+        await self.stop()
+
+    async def start(self):
+        """Cold, and on the same ports as before."""
+        self.queried = self.hits = 0
+        self.stored, self._started_at = {}, time.time()
+        for cache in self.caches:
+            cache.pages.clear()
+        await self._open_publishers()
+        app = web.Application(middlewares=[self._gate], client_max_size=2**26)
+        app.router.add_get("/v1/responses/{id}", self._get_response)
+        app.router.add_post("/v1/responses/{id}/cancel", self._get_response)
+        app.router.add_get("/{path:.*}", self._describe)
+        app.router.add_post("/{path:.*}", self._infer)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def stop(self):
+        """As a crash would."""
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            for connection in runner.server.connections:
+                if connection.transport:
+                    connection.transport.abort()
+            await runner.cleanup()
+        for publisher in self.publishers:
+            await publisher.close()
+
+    async def _open_publishers(self):
+        """A rank's ports are the first rank's plus its number, so this looks for free ones in a row."""
+        for _ in range(20):
+            try:
+                for rank, publisher in enumerate(self.publishers):
+                    if rank:
+                        first = self.publishers[0]
+                        publisher.port, publisher.replay_port = first.port + rank, first.replay_port + rank
+                    publisher.open()
+                return
+            except zmq.ZMQError:
+                for publisher in self.publishers:
+                    await publisher.close()
+                    publisher.port = publisher.replay_port = 0
+        raise RuntimeError("no free ports")
+
+    @web.middleware
+    async def _gate(self, request, handler):
+        await self.awake.wait()
+        is_open = not self.key or not request.path.startswith("/v1")
+        if is_open or request.headers.get("authorization") == f"Bearer {self.key}":
+            return await handler(request)
+        return web.json_response({"error": "Unauthorized"}, status=401)
+
+    async def _describe(self, request):
+        if request.path in ("/health", "/ready"):
+            return web.Response(status=200 if self.healthy else 503)
+        bases = [
+            {"id": name, "root": self.root, "max_model_len": 65536} for name in (self.model, *self.aliases)
+        ]
+        adapters = [{"id": name, "root": path, "parent": self.model} for name, path in self.adapters.items()]
+        pages = {"/v1/models": {"data": bases + adapters}}
+        pages |= self._vllm_pages() if self.kind == "vllm" else self._sglang_pages()
+        if (page := pages.get(request.path)) is None:
+            raise web.HTTPNotFound
+        return web.Response(text=page) if isinstance(page, str) else web.json_response(page)
+
+    def _event_config(self, publisher):
+        host = "127.0.0.1" if publisher.dials else "*"
+        replay = f"tcp://*:{publisher.replay_port}" if publisher.has_replay else None
+        endpoints = {"endpoint": f"tcp://{host}:{publisher.port}", "replay_endpoint": replay}
+        return {"publisher": "zmq", "topic": publisher.topic.decode(), **endpoints}
+
+    def _vllm_pages(self):
+        lines = [f"process_start_time_seconds {self._started_at:.11e}"]
+        for rank, cache in enumerate(self.caches):
+            labels = f'engine="{rank}",model_name="{self.model}"'
+            blocks = (cache.num_pages + 1) * len(self.caches)
+            lines += [
+                "# HELP vllm:num_requests_running Number of requests in model execution batches.",
+                f'vllm:cache_config_info{{block_size="{cache.page_size}",enable_prefix_caching="True",'
+                f'engine="{rank}",num_gpu_blocks="{blocks}"}} 1.0',
+                f"vllm:num_requests_running{{{labels}}} {float(self.running)}",
+                f"vllm:num_requests_waiting{{{labels}}} 0.0",
+                f'vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}} 7.0',
+                f"vllm:kv_cache_usage_perc{{{labels}}} {min(1.0, self.running / 50)}",
+                f"vllm:prefix_cache_queries_total{{{labels}}} {float(self.queried)}",
+                f"vllm:prefix_cache_hits_total{{{labels}}} {float(self.hits)}",
+            ]
+        sources = dict(enumerate(map(self._event_config, self.publishers)))
+        return {"/metrics": "\n".join(lines)} | ({"/kv_event_sources": sources} if self._says_where else {})
+
+    def _sglang_pages(self):
+        cache = self.caches[0]
+        info = {
+            "model_path": self.root,
+            "page_size": cache.page_size,
+            "max_total_num_tokens": cache.num_pages * cache.page_size,
+            "dp_size": len(self.caches),
+            "chunked_prefill_size": 4096,
+            "max_running_requests": None,
+        }
+        counts = (
+            f'sglang:prompt_tokens_total{{is_streaming="true"}} {float(self.queried)}\n'
+            f'sglang:cached_tokens_total{{cache_source="device"}} {float(self.hits)}\n'
+        )
+        first = self.publishers[0] if self.publishers else None
+        if not self._says_where:
+            # As in older releases.
+            info["kv_events_config"] = first and json.dumps(self._event_config(first))
+            running = f'sglang:num_running_reqs{{tp_rank="0"}} {float(self.running)}\n'
+            return {"/get_server_info": info, "/metrics": counts + running}
+        info["kv_events"] = first and {
+            "publisher": "zmq",
+            "endpoint_host": "*",
+            "endpoint_port_base": first.port,
+            "topic": first.topic.decode(),
+            "block_size": cache.page_size,
+            "dp_size": len(self.caches),
+            **({"replay_endpoint_port_base": first.replay_port} if first.has_replay else {}),
+        }
+        load = {"num_running_reqs": self.running, "token_usage": min(1.0, self.running / 50)}
+        loads = [{"dp_rank": rank, **load} for rank in range(len(self.caches))]
+        started = {"process_start_time": self._started_at}
+        return {"/server_info": info, "/v1/loads": {"loads": loads, **started}, "/metrics": counts}
+
+    async def _get_response(self, request):
+        if (response := self.stored.get(request.match_info["id"])) is None:
+            return web.json_response({"error": {"message": "not stored here"}}, status=404)
+        return web.json_response(response)
+
+    async def _infer(self, request):
+        raw = await request.read()
+        self.requests.append(SimpleNamespace(target=request.raw_path, headers=request.headers, raw=raw))
+        self.running += 1
+        try:
+            return await (self.script or self._generate)(request, json.loads(raw))
+        finally:
+            self.running -= 1
+
+    async def _generate(self, request, body):
+        if (previous := body.get("previous_response_id")) and previous not in self.stored:
+            return web.json_response({"error": {"message": "not stored here"}}, status=404)
+        tokens, adapter = _tokens_of(body), body.get("model") if body.get("model") in self.adapters else ""
+        cache = self.caches[int(request.headers.get("x-data-parallel-rank", 0))]
+        cached = cache.serve(tokens, body.get("cache_salt") or "", adapter, self.adapters.get(adapter, ""))
+        self.queried, self.hits = self.queried + len(tokens), self.hits + cached
+        whole, events = _reply(request.path, len(tokens), cached if self._reports_cached else None)
+        if request.path == "/v1/responses":
+            self.stored[whole["id"]] = whole
+        if not body.get("stream"):
+            await self.generating.wait()
+            return web.json_response(whole)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        for event in events:
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+            if " ok" in str(event):
+                await self.generating.wait()
+        await response.write_eof(b"" if "type" in events[0] else b"data: [DONE]\n\n")
+        return response
+
+
+def _reply(path, prompt_tokens, cached):
+    """The whole reply, and its events."""
+    details = None if cached is None else {"cached_tokens": cached}
+    if path == "/v1/messages":
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 3, "cache_read_input_tokens": cached}
+        whole = {"id": "msg", "type": "message", "role": "assistant", "usage": usage, "content": []}
+        text = {"type": "text", "text": ""}
+        delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": " ok"}}
+        opening = [
+            {"type": "message_start", "message": whole},
+            {"type": "content_block_start", "index": 0, "content_block": text},
+        ]
+        return {**whole, "content": [{**text, "text": " ok" * 3}]}, [
+            *opening,
+            *[delta] * 3,
+            {"type": "message_stop"},
+        ]
+    if path == "/v1/responses":
+        usage = {"input_tokens": prompt_tokens, "input_tokens_details": details, "output_tokens": 3}
+        whole = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "output": [], "usage": usage}
+        return whole, [
+            {"type": "response.created", "response": {**whole, "usage": None}},
+            *[{"type": "response.output_text.delta", "delta": " ok"}] * 3,
+            {"type": "response.completed", "response": whole},
+        ]
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 3, "prompt_tokens_details": details}
+    if path == "/v1/chat/completions":
+        whole, part = {"message": {"role": "assistant", "content": " ok" * 3}}, {"delta": {"content": " ok"}}
+    else:
+        whole, part = {"text": " ok" * 3}, {"text": " ok"}
+    events = [*[{"choices": [{"index": 0, **part}]}] * 3, {"choices": [], "usage": usage}]
+    return {"id": "reply", "choices": [{"index": 0, **whole}], "usage": usage}, events

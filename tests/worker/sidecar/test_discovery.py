@@ -1,0 +1,238 @@
+import asyncio
+import logging
+
+import pytest
+
+from kvroute_protocols.bus.memory import MemoryBus
+from kvroute_protocols.errors import UserError
+from kvroute_worker.launch import start_workers
+from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.sidecar import service
+from tests.support.fleet import tokens
+from tests.support.waiting import eventually
+
+
+def cards(site):
+    return {member.card.engine_url: member.card for member in site.router.membership.members.values()}
+
+
+async def test_engines_of_both_kinds_with_several_models_and_block_sizes_are_mixed(site):
+    engines = [
+        *await site.serve(page_size=32, num_pages=50),
+        *await site.serve(1, "sglang", page_size=1, num_pages=4096),
+        *await site.serve(1, "sglang-arrays", page_size=64, says_where=False, model="other"),
+    ]
+    found = [cards(site)[engine.url] for engine in engines]
+    assert [(each.model.name, each.block_size, each.num_blocks) for each in found] == [
+        ("m", 32, 50),
+        ("m", 16, 256),
+        ("other", 64, 1024),
+    ]
+    assert (found[0].model.context_length, found[1].max_num_batched_tokens) == (65536, 4096)
+    for seed, engine in enumerate(engines):
+        engine.caches[0].serve(tokens(129, seed))
+        await site.settled()
+        reply = await site.complete(tokens(129, seed), model=engine.model)
+        assert (reply.worker, reply.predicted, reply.cached) == (site.id_of(engine), 128, 128)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "flag"), [("vllm", "enable_kv_cache_events"), ("sglang", "--kv-events-config")]
+)
+async def test_without_events_placements_are_remembered_and_the_remedy_names_the_flags(site, dialect, flag):
+    await site.serve(3, dialect, events=False, state="approximate")
+    worker = site.router.workers()[0]
+    assert "no cache events" in worker.index_reason
+    assert flag in worker.index_remedy
+    for seed in range(4):
+        first, second = await site.complete(tokens(65, seed)), await site.complete(tokens(80, seed))
+        assert (second.worker, second.predicted, second.cached) == (first.worker, 64, 64)
+
+
+async def test_what_an_older_engine_does_not_say_can_be_given(site):
+    engine = await site.add_engine("vllm-arrays", says_where=False, root="/not/on/this/machine")
+    publisher = engine.publishers[0]
+    await site.attach(
+        engine,
+        model=site.root,
+        engine_events=(f"tcp://*:{publisher.port}",),
+        engine_replay=(f"tcp://127.0.0.1:{publisher.replay_port}",),
+        num_gpu_blocks=77,
+        context_length=999,
+        worker_id=5,
+    )
+    await site.sees("exact")
+    card = cards(site)[engine.url]
+    assert (card.num_blocks, card.model.context_length, site.id_of(engine)) == (77, 999, 5)
+
+
+async def test_a_wrong_block_size_is_reported_with_the_right_one(site):
+    engine = await site.add_engine(page_size=32)
+    await site.attach(engine, block_size=16)
+    engine.caches[0].serve(tokens(65))
+    await eventually(lambda: "--block-size 32" in str([each.index_remedy for each in site.router.workers()]))
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+async def test_adapters_have_caches_of_their_own_and_a_reloaded_one_starts_cold(site, dialect):
+    (engine,) = await site.serve(1, dialect)
+    engine.adapters, engine.aliases = {"a": "/a1", "b": "/b"}, ["alias"]
+    await eventually(lambda: site.router.catalog.find("b"))
+
+    async def hits(model):
+        reply = await site.complete(tokens(65), model=model)
+        await site.settled()
+        assert reply.predicted == reply.cached
+        return reply.cached
+
+    assert [await hits(model) for model in ("m", "a", "b", "m", "a", "b", "alias")] == [0] * 3 + [64] * 4
+    assert (site.router.catalog.find("m:a") is not None) == (dialect == "sglang")
+    before = cards(site)[engine.url].adapters["a"]
+    engine.adapters = {"a": "/a2"}
+    await eventually(lambda: cards(site)[engine.url].adapters["a"] != before)
+    assert [await hits("a"), await hits("a")] == [0, 64]
+    assert (await site.post("/v1/completions", {"model": "b", "prompt": "x"})).status == 503
+
+
+async def test_an_engine_that_is_down_at_the_start_or_dies_later_rejoins_by_itself(site):
+    steady, other = await site.add_engine(), await site.add_engine()
+    await other.stop()
+    group = await site.attach(steady, other)
+    await site.sees("exact")
+    assert len(group.workers) == 1
+    ids = set()
+    for _ in range(2):
+        await other.start()
+        await site.sees("exact", "exact")
+        ids.add(site.id_of(other))
+        reply = await site.complete(tokens(65), {"x-worker-instance-id": str(site.id_of(other))})
+        assert (reply.predicted, reply.cached) == (0, 0)
+        await site.settled()
+        await other.stop()
+        await site.sees("exact")
+        assert (await site.complete(tokens(20))).worker == site.id_of(steady)
+    assert len(ids) == 1
+
+
+@pytest.mark.parametrize("outage", ["unhealthy", "frozen"])
+async def test_a_short_outage_does_not_cost_what_is_known_of_the_cache(site, outage, monkeypatch):
+    monkeypatch.setattr(service, "TIMEOUT_S", 0.3)
+    (engine,) = await site.serve(replay=False)
+    await engine.publishers[0].subscribed()
+    await site.complete(tokens(65, 0))
+    engine.healthy = outage != "unhealthy"
+    if outage == "frozen":
+        engine.awake.clear()
+    await site.sees()
+    engine.caches[0].serve(tokens(65, 1))
+    engine.healthy = True
+    engine.awake.set()
+    await site.sees("exact")
+    await site.settled()
+    assert [(await site.complete(tokens(65, seed))).predicted for seed in range(2)] == [64, 64]
+
+
+async def test_a_restart_between_two_looks_wipes_remembered_placements(site):
+    (engine,) = await site.serve(events=False, state="approximate")
+    await site.complete(tokens(65))
+    await eventually(lambda: site.router.workers()[0].hit_rate is not None)
+    engine.queried = 0
+    await eventually(lambda: site.router.placer.guesses.trie.num_entries == 0 and site.router.workers())
+
+
+@pytest.mark.parametrize(("dialect", "says_where"), [("vllm", True), ("sglang", True), ("sglang", False)])
+async def test_load_that_goes_around_the_router_counts(site, dialect, says_where):
+    crowded, free = await site.serve(2, dialect, says_where=says_where)
+    for engine in (crowded, free):
+        engine.generating.clear()
+    body = {"prompt": tokens(40), "stream": True}
+    around = [await site.http.post(f"{crowded.url}/v1/completions", json=body) for _ in range(45)]
+    await eventually(lambda: sorted(each.outside_requests for each in site.router.workers()) == [0, 45])
+    if says_where:
+        ours = [
+            await site.http.post("/v1/completions", json={**body, "prompt": tokens(40, n)})
+            for n in range(1, 6)
+        ]
+        assert (len(crowded.requests), len(free.requests)) == (45, 5)
+        await eventually(lambda: sorted(each.running_requests for each in site.router.workers()) == [5, 45])
+        assert sorted(each.outside_requests for each in site.router.workers()) == [0, 45]
+        around += ours
+    for reply in around:
+        reply.close()
+    await eventually(lambda: not any(each.outside_requests for each in site.router.workers()))
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+async def test_prompts_that_went_around_the_router_are_found_and_the_metrics_give_the_hit_rate(site, dialect):
+    engines = await site.serve(3, dialect, reports_cached=False)
+    for seed in range(3):
+        for _ in range(9):
+            await site.post(f"{engines[seed].url}/v1/completions", {"prompt": tokens(80, seed)})
+        await site.settled()
+        reply = await site.complete(tokens(80, seed))
+        assert (reply.worker, reply.predicted, reply.cached) == (site.id_of(engines[seed]), 64, None)
+    await eventually(lambda: [each.hit_rate for each in site.router.workers()] == [9 * 64 / 800] * 3)
+
+
+async def test_a_missing_key_is_explained_and_a_given_one_is_shown_nowhere(site, caplog):
+    caplog.set_level(logging.DEBUG, "kvroute_worker")
+    sent = []
+    site.bus.faults = lambda subject, payload: sent.append(payload) or [0]
+    engine = await site.add_engine(key="s3cret")
+    assert (await site.attach(engine)).workers == []
+    assert "--engine-api-key" in caplog.text
+    await site.attach(engine, engine_api_key="s3cret")
+    await site.sees("exact")
+    assert b"s3cret" not in b"".join(sent) + caplog.text.encode()
+
+
+async def test_something_that_is_no_engine_is_left_out(site, caplog):
+    async def babble(reader, writer):
+        writer.write(b"-ERR unknown command\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(babble, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        group = await start_workers(
+            WorkerSettings(engine="vllm", engine_url=(url,), engine_api_key="s3cret"), site.bus, "test"
+        )
+        assert group.workers == []
+        await group.close()
+    assert "left out" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+async def test_a_url_may_end_as_clients_have_it(site):
+    engine = await site.add_engine()
+    group = await start_workers(
+        WorkerSettings(engine="vllm", engine_url=(f"{engine.url}/v1/",)), site.bus, "test"
+    )
+    assert [each.card.engine_url for each in group.workers] == [engine.url]
+    await group.drain()
+    await site.sees()
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"engine_url": ()}, "--engine-url"),
+        *[
+            ({"engine_url": (url,)}, "not an HTTP address")
+            for url in ("a:8000", "http://", "http://a:x", "http://a?b", "http://a..b")
+        ],
+        ({"engine_url": ("http://user:pw@127.0.0.1:1",)}, "password"),
+        ({"engine_url": ("http://127.0.0.1:1", "http://127.0.0.1:1/")}, "twice"),
+        ({"engine_events": ("5557",)}, "not a ZeroMQ endpoint"),
+        ({"engine_events": ("tcp://127.0.0.1:1", "tcp://127.0.0.1:2")}, "one for each"),
+        ({"engine_replay": ("tcp://*:1",)}, "together with"),
+        ({"engine_api_key": "key\n"}, "header"),
+        ({"chat_template": "/no/such.jinja"}, "Cannot read --chat-template"),
+        ({"num_workers": 2}, "--num-workers does nothing"),
+        ({"model_name": "x"}, "--model-name does nothing"),
+        ({"engine": "echo", "engine_url": (), "chat_template": "x"}, "--engine vllm or sglang"),
+    ],
+)
+async def test_a_bad_setting_is_refused_at_once(settings, words):
+    settings = WorkerSettings(**{"engine": "vllm", "engine_url": ("http://127.0.0.1:1",), **settings})
+    with pytest.raises(UserError, match=words):
+        await start_workers(settings, MemoryBus(), "test")

@@ -1,0 +1,143 @@
+import random
+
+import msgspec
+import pytest
+
+from kvroute_protocols.blocks import Tier, hash_blocks, pack_tokens, root_id, split_ids
+from kvroute_protocols.messages import Cleared, Stored
+from kvroute_worker.sidecar import mirror as mirror_module
+from kvroute_worker.sidecar.mirror import Mirror
+from tests.support.engine_site import blocks_in
+from tests.support.stand_in_events import DIALECTS, PagedCache
+
+TOKENS = list(range(64))
+
+
+def apply(mirror, *events):
+    mirror.apply(msgspec.msgpack.encode([0.0, list(events)]))
+
+
+def stored(hashes, parent=None, tokens=None, **fields):
+    tokens = TOKENS[: 16 * len(hashes)] if tokens is None else tokens
+    chain = {"block_hashes": hashes, "parent_block_hash": parent, "token_ids": tokens}
+    return {"type": "BlockStored", "block_size": 16, **chain, **fields}
+
+
+def removed(*hashes, **fields):
+    return {"type": "BlockRemoved", "block_hashes": hashes, **fields}
+
+
+def matched(mirror, tokens=TOKENS, salt="", adapter="", tier=Tier.DEVICE):
+    size, held = mirror.block_size, blocks_in(mirror)
+    ids = split_ids(hash_blocks(root_id("m", size, salt, adapter), pack_tokens(tokens), size))
+    return next((at for at, block in enumerate(ids) if (tier, block) not in held), len(ids))
+
+
+@pytest.mark.parametrize("page_size", [1, 6, 16, 32])
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_encoding_gives_the_hits_of_the_engines_own_cache(dialect, page_size):
+    rng, mirror, told = random.Random(page_size), Mirror("m", page_size), set()
+    cache = PagedCache(dialect, page_size, 400 // page_size, lambda events: apply(mirror, *events))
+    size, hits = mirror.block_size, 0
+    for step in range(120):
+        tokens = [token for _ in range(rng.randint(1, 5)) for token in [rng.randrange(2)] * 23]
+        salt = rng.choice(["", "", "a"])
+        # That release of SGLang names no adapters.
+        adapter = "" if dialect == "sglang-arrays" else rng.choice(["", "", "a"])
+        predicted = min(matched(mirror, tokens, salt, adapter), (len(tokens) - 1) // size)
+        assert predicted == cache.serve(tokens, salt, adapter) // size, step
+        hits += predicted
+        if step == 60:
+            cache.reset()
+        for event in mirror.take_events():
+            blocks = (
+                told
+                if isinstance(event, Cleared)
+                else {(event.run.tier, each) for each in split_ids(event.run.ids)}
+            )
+            told = told | blocks if isinstance(event, Stored) else told - blocks
+        assert told == blocks_in(mirror)
+    assert hits > 20
+    assert (mirror.loss, mirror.unreadable_events, mirror.skipped_stores) == ("", 0, 0)
+
+
+def test_a_page_held_twice_lasts_until_its_second_removal():
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2]), stored([2], 1, TOKENS[16:32]), removed(2))
+    assert matched(mirror) == 2
+    apply(mirror, removed(2), removed(2), removed(99))
+    assert matched(mirror) == 1
+
+
+@pytest.mark.parametrize("medium", ["CPU", "CPU_PINNED"])
+def test_a_copy_to_host_memory_needs_no_tokens_and_outlives_the_devices(medium):
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2], medium="GPU"), stored([1, 2], tokens=[], block_size=0, medium=medium))
+    apply(mirror, removed(2, 1, medium="GPU"), removed(1, medium="GPU"))
+    assert (matched(mirror), matched(mirror, tier=Tier.HOST)) == (0, 2)
+    apply(mirror, removed(2, medium=medium))
+    assert matched(mirror, tier=Tier.HOST) == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"medium": "DISK"},
+        {"medium": "CPU", "locality": "REMOTE"},
+        {"ownership": "elsewhere"},
+        {"parent_block_hash": 77},
+        {"token_ids": TOKENS[:48]},
+        {"token_ids": TOKENS[:16], "block_size": 8},
+        {"lora_id": 3},
+        {"kv_cache_spec_kind": "mamba"},
+    ],
+)
+def test_stores_that_cannot_be_believed_match_nothing(fields):
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2]) | fields)
+    assert matched(mirror) == matched(mirror, tier=Tier.HOST) == 0
+
+
+def test_a_match_ends_at_an_image_and_two_images_stay_apart():
+    mirror = Mirror("m", 16)
+    for hashes, image in (([1, 2, 3], "cat"), ([1, 4, 5], "dog")):
+        apply(mirror, stored(hashes, extra_keys=[["salt"], [[image, 3]], None]))
+    assert (matched(mirror, salt="salt"), matched(mirror), len(blocks_in(mirror))) == (1, 0, 5)
+
+
+def test_only_the_full_attention_group_is_followed():
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2], group_idx=0, kv_cache_spec_kind="sliding_window"))
+    apply(mirror, stored([1, 2], group_idx=1, kv_cache_spec_kind="full_attention"), removed(1, group_idx=0))
+    assert (matched(mirror), mirror.has_other_groups) == (2, True)
+    apply(mirror, removed(2, group_idx=1))
+    assert matched(mirror) == 1
+
+
+def test_eagles_token_pairs_and_ids_outside_any_vocabulary_are_read():
+    mirror = Mirror("m", 16)
+    apply(
+        mirror,
+        stored([1], tokens=[[token, token + 1] for token in range(16)]),
+        stored([2], 1, [-(2**40)] * 16),
+    )
+    assert (matched(mirror), len(blocks_in(mirror))) == (1, 2)
+
+
+def test_unknown_events_are_passed_over_and_broken_ones_counted():
+    mirror = Mirror("m", 16)
+    apply(mirror, {"type": "BlockMoved"}, ["BlockMoved", 1], stored([1]))
+    assert (matched(mirror), mirror.loss) == (1, "")
+    mirror.apply(b"\xc1 not MessagePack")
+    apply(mirror, 7, ["BlockStored"], removed(1.5), stored([2], 1, TOKENS[16:32]))
+    assert (matched(mirror), mirror.unreadable_events) == (2, 4)
+    assert "could not be read" in mirror.loss
+    apply(mirror, ["AllBlocksCleared"])
+    assert (matched(mirror), mirror.loss) == (0, "")
+
+
+def test_an_engine_that_never_reports_removals_cannot_fill_our_memory(monkeypatch):
+    monkeypatch.setattr(mirror_module, "MAX_PAGES", 3)
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2, 3, 4]))
+    assert (blocks_in(mirror), bool(mirror.loss)) == (set(), True)
