@@ -70,6 +70,8 @@ def test_settings_that_cannot_work_name_the_remedy(tiny_folder, monkeypatch, opt
 @pytest.mark.parametrize(
     ("model_type", "config", "reason"),
     [
+        ("bloom", {}, "attention interface"),
+        ("doge", {}, "mask of its own"),
         ("gemma2", {}, "caps its attention scores"),
         ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv|recurrent"),

@@ -49,7 +49,11 @@ class _Exported:
         if dl_device == self._dlpack_device:
             # Already there; and torch would not know a host block's "pinned" as a device.
             dl_device = None
-        return self._tensor.__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device, copy=copy)
+        # torch exports only from the current CUDA device.
+        with torch.cuda.device_of(self._tensor):  # type: ignore[no-untyped-call]
+            return self._tensor.__dlpack__(
+                stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+            )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._dlpack_device
@@ -87,7 +91,7 @@ class _Lender:
 
     def _block(self, number: int) -> Block:
         # A trip through DLPack gives the memory a storage of its own, which every view and export keeps.
-        tensor = from_dlpack(self._pool.data[number : number + 1].__dlpack__())
+        tensor = from_dlpack(_Exported(self._pool.data[number : number + 1], self._dlpack_device))
         weakref.finalize(tensor.untyped_storage(), self._returned.append, number)
         return Block(tensor, self._dlpack_device)
 

@@ -1,6 +1,8 @@
 """A transformers model with our attention in place of its own, and the proof that this changed nothing."""
 
+import math
 import random
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,15 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from kvroute_protocols.errors import UserError
 from kvroute_worker.engines.torch_engine.attention import PagedBatch, Span, upload
+from kvroute_worker.engines.torch_engine.packing import pack_projections
 from kvroute_worker.memory.pool import BlockLayout, Pool
 
 _ATTENTION = "kvroute_paged"
-_UNSUPPORTED_OPTIONS = {"softcap": "caps its attention scores", "s_aux": "has attention sinks"}
+_UNSUPPORTED_OPTIONS = {
+    "softcap": "caps its attention scores",
+    "s_aux": "has attention sinks",
+    "position_bias": "biases its attention scores",
+}
 # Relative error of the logits. Rounding stays far below these; a wrong mask or position does not.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
@@ -23,9 +30,12 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    _mask: None,
+    attention_mask: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    # transformers makes no mask for an attention it does not know.
+    if attention_mask is not None:
+        raise _UnsupportedError("it builds an attention mask of its own")
     if "paged" not in options:
         raise _UnsupportedError("its layers do not pass arguments on to their attention")
     return options["paged"].attend(module, query, key, value, **options), None
@@ -84,6 +94,7 @@ class Decoder:
         with torch.inference_mode():
             expected = [model(upload([ids], self.device), use_cache=False).logits[0] for ids in prompts]
             model.set_attn_implementation(_ATTENTION)
+            pack_projections(model)
             survey = _Survey(config)
             model(upload([prompts[1]], self.device), use_cache=False, paged=survey)
         if len(survey.windows) < config.num_hidden_layers:
@@ -91,7 +102,7 @@ class Decoder:
         self.vocab_size: int = expected[0].shape[1]
         self._windows = survey.windows
         (self._head_shape,) = survey.head_shapes
-        self._check_against(prompts, torch.cat(expected).float())
+        self._check_against(prompts, expected)
 
     def layout(self, block_size: int, *, int8: bool = False) -> BlockLayout:
         shape = (len(self._windows), block_size, 2, *self._head_shape)
@@ -111,26 +122,26 @@ class Decoder:
         ).logits
         return logits[0].float()
 
-    def _check_against(self, prompts: list[list[int]], expected: torch.Tensor) -> None:
-        """Run two prompts side by side, in chunks and then token by token, as the scheduler would."""
+    def _check_against(self, prompts: list[list[int]], expected: list[torch.Tensor]) -> None:
+        """Run two prompts side by side as the scheduler might: in two chunks, and then a last token."""
         pool = Pool(self.layout(4), 12, self.device)
         tables = [range(0, 12, 2), range(1, 12, 2)]
-        logits: list[list[torch.Tensor]] = [[], []]
+        errors: list[list[float]] = [[], []]
         for start, end in ((0, 3), (3, -1), (-1, None)):
             spans = [
                 Span(ids[start:end], start % len(ids), table)
                 for ids, table in zip(prompts, tables, strict=True)
             ]
-            wanted = [
-                (index, offset) for index, span in enumerate(spans) for offset in range(len(span.tokens))
-            ]
-            for (index, _), row in zip(wanted, self.forward(spans, pool, wanted), strict=True):
-                logits[index].append(row)
-        errors = (torch.stack(logits[0] + logits[1]) - expected).norm(dim=1) / expected.norm(dim=1)
-        if not errors.isfinite().all():
+            # Not in the order of the row, so that a model which returns every logit is noticed.
+            wanted = [(index, offset) for index in (1, 0) for offset in range(len(spans[index].tokens))]
+            for (index, offset), row in zip(wanted, self.forward(spans, pool, wanted), strict=True):
+                own = expected[index][spans[index].start + offset].float()
+                errors[index].append(((row - own).norm() / own.norm()).item())
+        if not all(map(math.isfinite, errors[0] + errors[1])):
             raise _UnsupportedError(f"it overflows in {self.dtype}, so try another --dtype")
-        # The median forgives the odd token that rounding sends to another expert.
-        if (error := errors.median().item()) > _TOLERANCE[self.dtype]:
+        # In 16 bits, rounding alone sends the odd token to another expert.
+        error = max(map(max if self.dtype == torch.float32 else statistics.median, errors))
+        if error > _TOLERANCE[self.dtype]:
             raise _UnsupportedError(f"its logits change by {error:.1%} with paged attention")
 
 

@@ -18,7 +18,8 @@ from kvroute_worker.model import LocalModel
 _CPU = torch.device("cpu")
 # Read once, since the engines change it. It honours OMP_NUM_THREADS.
 _TORCH_THREADS = torch.get_num_threads()
-_MAX_PASS_TOKENS = 2048
+# A CPU is fastest while a pass's activations stay in its cache; a GPU needs more work to be busy.
+_MAX_PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 _MIN_LOGIT_ROWS = 64
 # A CPU's memory is shared with everything else on the machine.
 _CPU_SHARE = 0.25
@@ -50,7 +51,8 @@ def load_engines(
     vocab_size = decoders[devices[0]].vocab_size
     end_tokens = frozenset(token for token in model.eos_token_ids if 0 <= token < vocab_size)
     grammars = GrammarCompiler(model.files.tokenizer_json, vocab_size, end_tokens)
-    limits = PassLimits(min(max_num_batched_tokens, _MAX_PASS_TOKENS), max(max_num_seqs, _MIN_LOGIT_ROWS))
+    pass_tokens = min(max_num_batched_tokens, *(_MAX_PASS_TOKENS[device.type] for device in devices))
+    limits = PassLimits(pass_tokens, max(max_num_seqs, _MIN_LOGIT_ROWS))
     layouts = {d: decoders[d].layout(block_size, int8=settings.kv_cache_dtype == "int8") for d in decoders}
 
     host_bytes = sum(num_host_blocks * layouts[device].block_bytes for device in devices)
