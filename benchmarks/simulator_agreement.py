@@ -12,7 +12,7 @@ import shutil
 from benchmarks.live_fleet import deployment, router, run_json
 
 # The chats that are open at once about fill the four pools, so that eviction matters.
-WORKLOAD = "chat:requests=480,rate=12,prefix=2048,context=4096,turns=6,input=512,output=48,pause=4"
+WORKLOAD = "chat:requests=360,rate=8,prefix=2048,context=4096,turns=6,input=512,output=48,pause=4"
 WORKERS, POOL_TOKENS, BLOCK_SIZE = 4, 65_536, 64
 MEANS = ("ttft_mean_ms", "tpot_mean_ms")
 

@@ -39,6 +39,7 @@ _NUM_TERMS = 6
 
 class _Recorded(TraceLine, kw_only=True, gc=False):
     model: str = ""
+    opaque: bool = False
     worker: int | None = None
     prefill_worker: int | None = None
     migrations: int = 0
@@ -66,7 +67,9 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     pool_tokens: int
     step_tokens: int
     fitted: MockTiming
+    # Those left out still loaded the workers, so the fit is slow if they are many.
     requests: int
+    left_out: int
     # The median share by which the fit misses a recorded duration.
     prefill_error: float
     decode_error: float
@@ -82,11 +85,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         t = self.fitted
         return (
-            f"Calibrated on {self.requests:,} requests, from {self.workers} workers of {self.pool_tokens:,} "
-            f"tokens. Prefilling n tokens takes {t.prefill_base_ms:.3g} + {t.prefill_linear_ms:.3g} n + "
-            f"{t.prefill_quadratic_ms:.3g} n^2 ms (median error {self.prefill_error:.0%}). Decoding share u "
-            f"of the pool takes {t.decode_base_ms:.3g} + {t.decode_linear_ms:.3g} u - "
-            f"{abs(t.decode_quadratic_ms):.3g} u^2 ms (median error {self.decode_error:.0%})."
+            f"Calibrated on {self.requests:,} requests ({self.left_out:,} left out), "
+            f"from {self.workers} workers of {self.pool_tokens:,} tokens.\n"
+            f"  Prefilling n tokens: {t.prefill_base_ms:.3g} + {t.prefill_linear_ms:.3g} n "
+            f"+ {t.prefill_quadratic_ms:.3g} n^2 ms, median error {self.prefill_error:.0%}\n"
+            f"  Decoding a share u of the pool: {t.decode_base_ms:.3g} + {t.decode_linear_ms:.3g} u "
+            f"- {abs(t.decode_quadratic_ms):.3g} u^2 ms, median error {self.decode_error:.0%}"
         )
 
 
@@ -129,6 +133,7 @@ def calibrate(path: str) -> Calibration:
             decode_quadratic_ms=-fit[5] / 2,
         ),
         requests=requests,
+        left_out=len(lines) - requests,
         prefill_error=prefill_error,
         decode_error=decode_error,
     )
@@ -150,7 +155,7 @@ def _read_recording(path: str) -> list[_Recorded]:
 def _as_served(line: _Recorded) -> _Served | None:
     if line.placed_ms is None or line.first_token_ms is None or line.ended_ms is None:
         return None
-    if line.migrations or line.prefill_worker not in (None, line.worker):
+    if line.opaque or line.migrations or line.prefill_worker not in (None, line.worker):
         return None
     if not line.placed_ms < line.first_token_ms <= line.ended_ms:
         return None

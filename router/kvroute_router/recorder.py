@@ -85,6 +85,7 @@ class Recorder:
             "timestamp": round(1000 * max(0.0, trace.received_at_s - self._started_at_s), 2),
             "input_length": trace.request.num_prompt_tokens,
             "output_length": trace.output_tokens,
+            "opaque": trace.request.opaque,
             "outcome": trace.outcome,
             "model": trace.model,
             "worker": trace.worker_id,

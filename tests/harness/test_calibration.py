@@ -98,6 +98,7 @@ def test_stalled_replies_do_not_bend_the_fit(tmp_path, lines):
     [
         (lambda line: {"kvroute_trace": None, "worker": "a"}, "has no timings"),
         (lambda line: {"first_token_ms": None}, "needs 10 streamed replies"),
+        (lambda line: {"opaque": True}, "needs 10 streamed replies"),
         (lambda line: {"prefill_worker": 99}, "needs 10 streamed replies"),
         (lambda line: {"model": str(line["worker"])}, "mixes 2 models"),
         (lambda line: {"placed_ms": "soon"}, "line 1: the field `placed_ms`"),

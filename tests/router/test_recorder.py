@@ -10,6 +10,7 @@ from kvroute_protocols.errors import UserError
 from kvroute_router import recorder as recorder_module
 from kvroute_router.pipeline.request import RequestTrace, TokenRequest
 from kvroute_router.recorder import Recorder
+from tests.support.engine_site import open_site
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually
 
@@ -125,3 +126,19 @@ def test_a_full_disk_ends_the_recording_at_a_whole_line(tmp_path, monkeypatch, c
     monkeypatch.setattr(recorder_module.os, "write", write_until_full)
     assert len(record(tmp_path / "a", *[ended(tokens(40))] * 5)) == 1
     assert "No space left" in caplog.text
+
+
+async def test_traffic_to_outside_engines_is_recorded_too(tmp_path):
+    path = tmp_path / "traffic.jsonl"
+    async with open_site(tmp_path, record=str(path), record_block_size=16) as site:
+        await site.serve(1, "vllm")
+        body = {"model": "m", "prompt": tokens(70), "max_tokens": 5}
+        async with site.http.post("/v1/completions", json=body) as reply:
+            length = (await reply.json())["usage"]["completion_tokens"]
+        async with site.http.post("/v1/completions", json=body | {"stream": True}) as reply:
+            await reply.read()
+        await eventually(lambda: path.read_text().count("\n") == 2)
+    whole, streamed = read(path)
+    assert whole["hash_ids"] == streamed["hash_ids"]
+    assert {(line["input_length"], line["output_length"]) for line in (whole, streamed)} == {(70, length)}
+    assert whole["first_token_ms"] is None and streamed["first_token_ms"] > 0
