@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvroute_router.router import Router
 
 # Small enough that the traffic below evicts some of what it will want again.
-_BLOCKS_PER_WORKER = 2048
+_BLOCKS_PER_WORKER = 1024
 _REQUESTS_PER_ROUND = 10_000
 
 

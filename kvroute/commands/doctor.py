@@ -8,6 +8,7 @@ import msgspec
 from kvroute.diagnosis.settings import ClientSettings
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.options import option
+from kvroute_router.pipeline.forward_settings import EngineSettings
 
 _MARKS = {"ok": ("ok  ", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "bold red")}
 
@@ -15,6 +16,7 @@ _MARKS = {"ok": ("ok  ", "green"), "warning": ("WARN", "yellow"), "failure": ("F
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     client: ClientSettings
     bus: BusSettings
+    engines: EngineSettings
     router_durable_kv_events: Annotated[bool, option("Check that NATS has JetStream.")] = False
     wait: Annotated[
         float, option("Seconds to wait for workers to join, and for their events.", ge=0, le=3600)
@@ -43,7 +45,7 @@ async def report(settings: Settings) -> int:
     console, failed = Console(soft_wrap=True), False
     needs_jetstream = settings.router_durable_kv_events
     async for finding in examine(
-        settings.client, settings.bus, needs_jetstream=needs_jetstream, wait_s=settings.wait
+        settings.client, settings.bus, settings.engines, needs_jetstream=needs_jetstream, wait_s=settings.wait
     ):
         failed |= finding.level == "failure"
         if settings.client.json:

@@ -19,6 +19,7 @@ from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.api.settings import HttpSettings
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.overview import Overview
+from kvroute_router.pipeline.forward_settings import EngineSettings
 from kvroute_router.settings import RouterSettings
 
 MAX_CONCURRENT_WORKERS = 16
@@ -29,8 +30,14 @@ _MAX_NAMED_NAMESPACES = 5
 
 
 async def examine(
-    target: ClientSettings, bus_settings: BusSettings, *, needs_jetstream: bool, wait_s: float
+    target: ClientSettings,
+    bus_settings: BusSettings,
+    engines: EngineSettings,
+    *,
+    needs_jetstream: bool,
+    wait_s: float,
 ) -> AsyncIterator[Finding]:
+    """With NATS and no address, it starts a router of its own, which is what `engines` is for."""
     async with AsyncExitStack() as stack:
         bus, url, key = None, target.url or DEFAULT_URL, target.api_key
         if bus_settings.nats is not None:
@@ -42,7 +49,7 @@ async def examine(
                 if finding.check == "nats" and finding.level == "failure":
                     return
             if target.url is None:
-                url, key = await _start_own_router(stack, bus, bus_settings.namespace)
+                url, key = await _start_own_router(stack, bus, bus_settings.namespace, engines)
         client = await stack.enter_async_context(open_client(url, key))
         try:
             async for finding in _examine_fleet(client, bus, wait_s):
@@ -51,13 +58,15 @@ async def examine(
             yield Finding("failure", "router", error.cause, error.remedy)
 
 
-async def _start_own_router(stack: AsyncExitStack, bus: NatsBus, namespace: str) -> tuple[str, str]:
+async def _start_own_router(
+    stack: AsyncExitStack, bus: NatsBus, namespace: str, engines: EngineSettings
+) -> tuple[str, str]:
     """Its address and key. Without a key it would open the fleet to everyone on this machine."""
     key, keys = secrets.token_hex(16), Path(stack.enter_context(tempfile.TemporaryDirectory()), "keys.toml")
     keys.write_text(f'[[keys]]\nkey = "{key}"\ntenant = "kvroute doctor"\nadmin = true\n')
     serving = await stack.enter_async_context(Serving(bus, Address(namespace)))
-    http = HttpSettings(http_port=0, api_keys=str(keys))
-    await serving.start_router(RouterSettings(http=http, router_replica_sync=False))
+    http = HttpSettings(http_port=0, api_keys=str(keys), share_cache_between_tenants=True)
+    await serving.start_router(RouterSettings(http=http, engines=engines, router_replica_sync=False))
     await asyncio.sleep(_DISCOVERY_S)
     assert serving.input is not None and serving.input.url is not None
     return serving.input.url, key

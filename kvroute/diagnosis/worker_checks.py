@@ -135,7 +135,9 @@ class WorkerCheck:
         workers = (await self._client.call("/admin/workers", WorkerList)).workers
         now = next((each for each in workers if each.id == self._worker.id), self._worker)
         if now.event_batches > self._worker.event_batches and not now.index_reason:
-            return self._differs("tokenizer", "its events arrive, but with other tokens than the router's")
+            return self._differs(
+                "tokenizer", "its events have other tokens than ours, or lack the tenant's salt"
+            )
         remedy = now.index_remedy or (
             "Check that prefix caching is on, and that an engine's event publisher is on and can be reached."
         )

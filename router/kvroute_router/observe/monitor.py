@@ -65,8 +65,7 @@ class Monitor:
         """Call whenever `trace.decision` has been set. A fault in here never fails the request."""
         assert trace.decision is not None
         try:
-            now = asyncio.get_running_loop().time()
-            self.running[trace] = self._witness.take(trace.decision, trace.request, now)
+            self.running[trace] = self._witness.take(trace.decision, trace.request)
         except Exception:
             logger.exception("The placement of request %r could not be recorded.", trace.request.request_id)
 
@@ -81,7 +80,7 @@ class Monitor:
     async def dry_run(self, model: ServedModel, request: TokenRequest) -> Explanation:
         decision = await self._router.dry_run(model, request)
         now = asyncio.get_running_loop().time()
-        placement = self._witness.take(decision, request, now)
+        placement = self._witness.take(decision, request)
         trace = RequestTrace(request=request, model=model.name, received_at_s=now, worker_id=placement.worker)
         summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
         return explain(summary, placement, self._router.id)

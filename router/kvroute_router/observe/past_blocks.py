@@ -4,8 +4,9 @@ import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES
 
-_MAX_PENDING_BYTES = 4096 * ID_BYTES
-_WORDS_PER_ID = ID_BYTES // 4
+_WORDS = ID_BYTES // 4
+# Up to this length, a Python loop beats the calls into NumPy.
+_SHORT_BYTES = 32 * ID_BYTES
 
 
 class PastBlocks:
@@ -15,26 +16,27 @@ class PastBlocks:
     """
 
     def __init__(self, size: int) -> None:
-        self._marks = np.zeros(size, np.uint32)
-        self._size = np.uint32(size)
-        # Evictions come a block or two at a time, too few to be worth a call into NumPy.
-        self._pending = bytearray()
+        self._size = size
+        self._array = np.zeros(size, np.uint32)
+        self._marks = self._array.data
 
     def add(self, ids: bytes) -> None:
-        self._pending += ids
-        if len(self._pending) > _MAX_PENDING_BYTES:
-            self._flush()
+        if len(ids) > _SHORT_BYTES:
+            column = np.frombuffer(ids, np.uint32)
+            self._array[column[::_WORDS] % self._size] = column[1::_WORDS]
+            return
+        words = memoryview(ids).cast("I")
+        for at in range(0, len(words), _WORDS):
+            self._marks[words[at] % self._size] = words[at + 1]
 
     def depth(self, ids: bytes) -> int:
         """How many blocks of a chain lead up to the last one that is remembered."""
-        if not ids:
-            return 0
-        if self._pending:
-            self._flush()
-        words = np.frombuffer(ids, np.uint32)
-        found = self._marks.take(words[::_WORDS_PER_ID] % self._size) == words[1::_WORDS_PER_ID]
-        return found.tobytes().rfind(1) + 1
-
-    def _flush(self) -> None:
-        words, self._pending = np.frombuffer(self._pending, np.uint32), bytearray()
-        self._marks.put(words[::_WORDS_PER_ID] % self._size, words[1::_WORDS_PER_ID])
+        if len(ids) > _SHORT_BYTES:
+            column = np.frombuffer(ids, np.uint32)
+            found: bytes = (self._array.take(column[::_WORDS] % self._size) == column[1::_WORDS]).tobytes()
+            return found.rfind(1) + 1
+        words = memoryview(ids).cast("I")
+        for at in range(len(words) - _WORDS, -1, -_WORDS):
+            if self._marks[words[at] % self._size] == words[at + 1]:
+                return at // _WORDS + 1
+        return 0

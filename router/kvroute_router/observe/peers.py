@@ -79,7 +79,7 @@ class Peers:
         if len(self._questions) >= MAX_OPEN_QUESTIONS:
             raise unavailable("Too many look-ups are under way. Try again shortly.", "busy")
         number = next(self._numbers)
-        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        answer = self._questions[number] = asyncio.Future[bytes]()
         self._publish(Question(router=self._router.id, number=number, request_id=request_id))
         try:
             return await asyncio.wait_for(answer, ANSWER_TIMEOUT_S)

@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, reusable_blocks
-from kvroute_router.core.chains import Ints
+from kvroute_router.core.chains import Flags, Ints, add_spans
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.requests import Decision, Prompt
+from kvroute_router.core.requests import Decision
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
@@ -19,7 +19,7 @@ MAX_SHOWN_WORKERS = 8
 
 
 class Candidate(msgspec.Struct, gc=False):
-    worker: int
+    worker: int | None
     cost: float
     busy: bool
     cached_tokens: int
@@ -34,7 +34,7 @@ class Candidate(msgspec.Struct, gc=False):
 
 
 class PassedOver(msgspec.Struct, gc=False):
-    worker: int
+    worker: int | None
     cached_tokens: int
     reason: str
 
@@ -63,7 +63,7 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
         terms = [
             {name: values[at] for name, values in self.terms.items()} for at in range(len(self.columns[0]))
         ]
-        return list(map(Candidate, *self.columns, terms))
+        return sorted(map(Candidate, *self.columns, terms), key=lambda each: each.cost)
 
 
 class Witness:
@@ -74,24 +74,23 @@ class Witness:
         self._members = membership.members
         self._catalog = catalog
         self._past = past
-        self._rows_by_model: dict[str, Ints] = {}
+        self._rows_by_model: dict[str, tuple[int, Flags]] = {}
         for listeners in (membership.on_join, membership.on_change, membership.on_leave):
             listeners.append(lambda _: self._rows_by_model.clear())
 
-    def take(self, decision: Decision, request: TokenRequest, now: float) -> Placement:
+    def take(self, decision: Decision, request: TokenRequest) -> Placement:
         c, worker, policy = decision.candidates, decision.worker, self._placer.policy
         prompt, block_size = c.prompt, worker.card.block_size
         longest = int(c.cached_tokens.argmax())
         shown = _cheapest(decision, longest)
-        # A worker may have left while the request waited for its turn on the loop.
-        ids = [each.id if (each := self._placer.table.by_row[row]) else -1 for row in c.rows[shown].tolist()]
+        ids = list(map(self._id_at, c.rows[shown].tolist()))
         busy = [False] * len(ids) if decision.busy is None else decision.busy[shown].tolist()
         numbers = c.cached_tokens, c.indexed_tokens, c.host_tokens, c.requests, c.prefill_tokens
 
-        num_filtered, filtered = self._filtered(decision, request, now)
+        num_filtered, filtered = self._filtered(decision, request)
         holders = filtered[:1]
         if c.cached_tokens[longest] > decision.cached_tokens:
-            holder = ids[shown.tolist().index(longest)]
+            holder = self._id_at(c.rows[longest])
             holders.insert(0, PassedOver(holder, int(c.cached_tokens[longest]), _lost_by(decision, longest)))
         elsewhere = max(holders, key=lambda each: each.cached_tokens, default=None)
         if elsewhere is not None and elsewhere.cached_tokens <= decision.cached_tokens:
@@ -123,61 +122,68 @@ class Witness:
             cacheable_tokens=cacheable * block_size,
         )
 
-    def _filtered(
-        self, decision: Decision, request: TokenRequest, now: float
-    ) -> tuple[int, list[PassedOver]]:
-        """The model's workers that were never costed: their number, and those with the longest prefixes."""
-        prompt, table = decision.candidates.prompt, self._placer.table
-        rows = self._rows_of(prompt.model)
-        if len(rows) == len(decision.candidates.rows):
-            return 0, []
-        costed = np.zeros(len(table.by_row), np.bool_)
-        costed[decision.candidates.rows] = True
-        rows = rows[~costed[rows]]
-        # Confirmed blocks only: this very prompt may be in flight on one of them, for its decoding.
-        held = self._placer.survey(prompt, rows, now).indexed_tokens
-        first = (-held).argsort(kind="stable")[:MAX_SHOWN_WORKERS]
-        members = [self._members[table[row].id] for row in rows[first].tolist()]
-        return len(rows), [
-            PassedOver(
-                member.id, tokens, self._why_filtered(member, decision.worker.card.role, request, prompt)
-            )
-            for member, tokens in zip(members, held[first].tolist(), strict=True)
-        ]
+    def _id_at(self, row: int) -> int | None:
+        """None for a worker that left while the request waited for its turn on the loop."""
+        worker = self._placer.table.by_row[row]
+        return None if worker is None else worker.id
 
-    def _why_filtered(self, member: Member, chosen_role: str, request: TokenRequest, prompt: Prompt) -> str:
-        if self._catalog.is_kept_apart(member):
+    def _filtered(self, decision: Decision, request: TokenRequest) -> tuple[int, list[PassedOver]]:
+        """The model's workers that were never costed: their number, and those with the longest prefixes."""
+        prompt, table, index = decision.candidates.prompt, self._placer.table, self._placer.index
+        count, serves_model = self._rows_of(prompt.model)
+        if count == len(decision.candidates.rows):
+            return 0, []
+        left_out = serves_model.copy()
+        left_out[decision.candidates.rows] = False
+        (rows,) = left_out.nonzero()
+        # Confirmed blocks only: this very prompt may be in flight on one of them, for its decoding.
+        held = np.zeros(len(index.digests), np.int64)
+        for ids in prompt.chains.values():
+            add_spans(held, index.match(ids)[0])
+        held = held[table.index_slot[rows]]
+        first = (-held).argsort(kind="stable")[:MAX_SHOWN_WORKERS]
+        shown = []
+        for row, blocks in zip(rows[first].tolist(), held[first].tolist(), strict=True):
+            member = self._members[table[row].id]
+            size = member.card.block_size
+            tokens = min(blocks, reusable_blocks(prompt.num_tokens, size)) * size
+            shown.append(PassedOver(member.id, tokens, self._why_filtered(member, decision, request)))
+        return len(rows), shown
+
+    def _why_filtered(self, member: Member, decision: Decision, request: TokenRequest) -> str:
+        prompt = decision.candidates.prompt
+        if not any(decision.worker.id in model.members for model in self._catalog.models_of(member)):
             return "kept_apart"
         if member.state != "serving":
             return member.state
-        prefills = chosen_role == "prefill"
+        prefills = decision.worker.card.role == "prefill"
         if (member.card.role == "prefill") != prefills:
             return "role"
         if (request.prefill_worker_id if prefills else request.worker_id) is not None:
             return "not_named"
-        if self._placer.table.max_tokens[member.worker.row] < prompt.num_tokens + (
-            prompt.max_output_tokens or 1
-        ):
+        needed_tokens = prompt.num_tokens + (prompt.max_output_tokens or 1)
+        if self._placer.table.max_tokens[member.worker.row] < needed_tokens:
             return "too_small"
         return "tried_or_unreachable" if prefills else "tried"
 
-    def _rows_of(self, name: str) -> Ints:
+    def _rows_of(self, name: str) -> tuple[int, Flags]:
+        """How many workers have a model of this name, and which rows they are."""
         if name not in self._rows_by_model:
             groups = [group for group in self._catalog.all_groups() if group.name == name]
             rows = [member.worker.row for group in groups for member in group.members.values()]
-            self._rows_by_model[name] = np.array(rows, np.int64)
+            flags = np.zeros(len(self._placer.table.by_row), np.bool_)
+            flags[rows] = True
+            self._rows_by_model[name] = len(rows), flags
         return self._rows_by_model[name]
 
 
-def _cheapest(decision: Decision, longest: int) -> Ints:
-    """Positions in order of cost. The winner and the longest prefix are among them, whatever they cost."""
-    costs = decision.costs
-    if len(costs) > MAX_SHOWN_WORKERS:
-        ranks = costs.copy()
-        ranks[decision.position] = ranks[longest] = -np.inf
-        shown = ranks.argpartition(MAX_SHOWN_WORKERS)[:MAX_SHOWN_WORKERS]
-        return shown[costs[shown].argsort(kind="stable")]
-    return costs.argsort(kind="stable")
+def _cheapest(decision: Decision, longest: int) -> Ints | slice:
+    """The winner and the longest prefix are among these positions, whatever they cost."""
+    if len(decision.costs) <= MAX_SHOWN_WORKERS:
+        return slice(None)
+    ranks = decision.costs.copy()
+    ranks[decision.position] = ranks[longest] = -np.inf
+    return ranks.argpartition(MAX_SHOWN_WORKERS)[:MAX_SHOWN_WORKERS]
 
 
 def _lost_by(decision: Decision, position: int) -> str:

@@ -4,6 +4,7 @@ import logging
 import re
 from pathlib import Path
 
+import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -11,7 +12,12 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvroute.logs import JsonFormatter
 from kvroute_protocols.errors import UserError
+from kvroute_worker.launch import start_workers
+from kvroute_worker.metrics import serve_metrics
+from kvroute_worker.metrics_settings import MetricsSettings
+from kvroute_worker.settings import WorkerSettings
 from tests.support.metrics import Scrape
+from tests.support.stand_in_engine import StandInEngine, write_byte_model
 from tests.support.waiting import eventually
 
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -233,3 +239,30 @@ async def test_spans_reach_a_collector_under_the_callers_trace(serve):
 async def test_a_collector_that_is_no_address_is_refused(serve):
     with pytest.raises(UserError, match="--otlp-endpoint must be"):
         await serve(otlp_endpoint="collector:4317")
+
+
+@pytest.mark.parametrize("reports_cached", [True, False])
+async def test_an_outside_engines_replies_are_explained_and_it_gets_the_trace_context(
+    serve, tmp_path, reports_cached
+):
+    site = await serve(workers=None)
+    site.fleet.excuse_predictions("the engine may not report")
+    async with StandInEngine(root=write_byte_model(tmp_path), reports_cached=reports_cached) as engine:
+        settings = WorkerSettings(engine="vllm", engine_url=(engine.url,))
+        group = await start_workers(settings, site.fleet.bus, site.router.namespace)
+        await eventually(lambda: [each.index for each in site.router.workers()] == ["exact"])
+        await eventually(lambda: site.router.catalog.get("m").text)
+        for request_id in ("first", "second"):
+            headers = {"x-request-id": request_id, "traceparent": TRACEPARENT}
+            assert (await site.post(site.body("x" * 97, model="m"), headers=headers))[0] == 200
+            await eventually(lambda: site.router.workers()[0].indexed_blocks)
+        async with serve_metrics(MetricsSettings(worker_metrics_port=0), site.fleet.bus) as metrics:
+            metrics.group = group
+            async with aiohttp.request("GET", f"http://127.0.0.1:{metrics.port}/metrics") as response:
+                assert Scrape(await response.text())("kvroute_worker_unreadable_events_total", model="m") == 0
+        await group.close()
+    first, second = [(await get(site, f"/admin/requests/{name}"))[1] for name in ("first", "second")]
+    assert (first["misses"]["new"], first["match_end"]["message"], first["ttft_ms"]) == (96, 0, None)
+    assert (sum(second["misses"].values()), second["estimated"]) == (4, not reports_cached)
+    assert engine.requests[0].headers["traceparent"] == TRACEPARENT and first["trace_id"] == TRACE_ID
+    assert (await scrape(site))("kvroute_router_hit_tokens_total") == 96

@@ -4,17 +4,23 @@ import gc
 import inspect
 import json
 import logging
-import os
 import random
 import tracemalloc
+from itertools import takewhile
 
+import prometheus_client
 import pytest
+from msgspec.structs import replace
 
 from kvroute_protocols.blocks import ID_BYTES, hash_blocks, pack_tokens, root_id, split_ids
 from kvroute_protocols.messages import EventBatch, Heartbeat, Sampling
 from kvroute_router.errors import RequestError
+from kvroute_router.observe.explanation import Misses, Summary
+from kvroute_router.observe.history import History
 from kvroute_router.observe.past_blocks import PastBlocks
+from kvroute_router.observe.tallies import Histogram
 from kvroute_router.pipeline.request import TokenRequest
+from kvroute_worker import builtin_model
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import MODEL, Fleet, read_all, tokens
 from tests.support.tap import Tap, drop
@@ -142,10 +148,7 @@ async def test_causes_agree_with_reading_every_pool(fleet, seed):
         ids = split_ids(hash_blocks(root_id(MODEL, 4), pack_tokens(prompt[:-1]), 4))
         pools = [{block for _, block in worker.cache.contents()} for worker in workers]
         once_cached = once_cached.union(*pools)
-        *held, known = (
-            4 * len(os.path.commonprefix([ids, [i for i in ids if i in pool]]))
-            for pool in [*pools, once_cached]
-        )
+        *held, known = (4 * len(list(takewhile(pool.__contains__, ids))) for pool in [*pools, once_cached])
         record = await explained(fleet, prompt, 1)
         assert record["misses"] == {
             "stale": 0,
@@ -189,6 +192,17 @@ async def test_a_remote_prefill_is_explained_by_the_choice_of_its_prefill_worker
         {"new": 96, "tail": 4},
     )
     assert record["filtered"] == [{"worker": decode.id, "cached_tokens": 0, "reason": "role"}]
+
+
+@in_virtual_fleet
+async def test_a_worker_with_other_files_is_listed_as_kept_apart(fleet):
+    await fleet.add_router()
+    await fleet.add_mock_workers(1)
+    files = replace(builtin_model.FILES, chat_templates={})
+    model = replace(builtin_model.builtin_card(MODEL), files_digest=files.digest())
+    (odd,) = await fleet.add_mock_workers(1, files=files, model=model)
+    record = await explained(fleet, tokens(100))
+    assert record["filtered"] == [{"worker": odd.id, "cached_tokens": 0, "reason": "kept_apart"}]
 
 
 @in_virtual_fleet
@@ -284,14 +298,47 @@ async def test_records_keep_no_prompt_alive(fleet):
     assert (after - before) / 20 < 10_000
 
 
-def test_a_full_table_forgets_old_blocks_and_invents_none():
+@pytest.mark.parametrize("length", [10, 30, 50])
+def test_a_full_table_forgets_old_blocks_and_invents_none(length):
     rng, past = random.Random(0), PastBlocks(4096)
-    old, recent, unknown = (rng.randbytes(50 * ID_BYTES) for _ in range(3))
+    old, recent, unknown = (rng.randbytes(length * ID_BYTES) for _ in range(3))
     past.add(old)
-    assert past.depth(old + unknown) == 50
+    assert past.depth(old + unknown) == length
     for _ in range(100):
         past.add(rng.randbytes(1000 * ID_BYTES))
     past.add(recent)
     past.add(rng.randbytes(1000 * ID_BYTES))
     assert past.depth(old) == past.depth(unknown) == 0
-    assert 47 <= past.depth(recent + unknown) <= 50
+    assert length - 3 <= past.depth(recent + unknown) <= length
+
+
+def test_histograms_read_as_those_of_prometheuss_own_client():
+    rng, bounds = random.Random(0), (0, 1, 2.5, 16)
+    ours, theirs = (
+        Histogram("h", "", ("model",), bounds),
+        prometheus_client.Histogram("h", "", ["model"], buckets=bounds, registry=None),
+    )
+    ours.start(("m",))
+    for _ in range(200):
+        value = rng.choice([*bounds, rng.uniform(0, 20)])
+        ours.observe(("m",), value)
+        theirs.labels("m").observe(value)
+    assert ours.family().samples == [each for each in theirs.collect()[0].samples if each.name != "h_created"]
+
+
+def test_history_keeps_five_minutes_and_totals_the_last_one():
+    history = History(now=1000.0)
+    fields = dict.fromkeys(Summary.__struct_fields__) | {
+        "prompt_tokens": 100,
+        "output_tokens": 11,
+        "migrations": [],
+    }
+    for second in range(400):
+        misses = Misses(stale=0, elsewhere=10, evicted=0, new=80 if second < 300 else 20, tail=5)
+        summary = Summary(**fields | {"misses": misses, "ttft_ms": second, "duration_ms": second + 50})
+        history.add(summary, 1000.0 + second)
+    minute = history.last_minute(1400.0)
+    assert (minute.requests / minute.seconds, minute.hit_rate, minute.possible_hit_rate) == (1, 0.65, 0.75)
+    assert (minute.ttft_p50_ms, minute.ttft_p99_ms, minute.tpot_p50_ms) == (370, 399, 5)
+    assert [each.requests for each in history.series(1410.0)] == [2] * 145 + [0] * 5
+    assert history.last_minute(1500.0).hit_rate is None

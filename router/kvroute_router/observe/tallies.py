@@ -1,0 +1,44 @@
+"""Counters and histograms for one thread. Prometheus's own cost more, since they lock for each value."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+Labels = tuple[str, ...]
+
+
+class Counter:
+    def __init__(self, name: str, text: str, labels: Labels) -> None:
+        self._name, self._text, self._labels = name, text, labels
+        self.values: defaultdict[Labels, int] = defaultdict(int)
+
+    def family(self) -> Metric:
+        family = CounterMetricFamily(self._name, self._text, labels=self._labels)
+        for key, value in self.values.items():
+            family.add_metric(key, value)
+        return family
+
+
+class Histogram:
+    def __init__(self, name: str, text: str, labels: Labels, bounds: tuple[float, ...]) -> None:
+        self._name, self._text, self._labels, self._bounds = name, text, labels, bounds
+        # A count for each bound, one for what is above them all, and the sum.
+        self._rows: dict[Labels, list[float]] = {}
+
+    def start(self, key: Labels) -> None:
+        self._rows[key] = [0.0] * (len(self._bounds) + 2)
+
+    def observe(self, key: Labels, value: float) -> None:
+        row = self._rows[key]
+        row[bisect_left(self._bounds, value)] += 1
+        row[-1] += value
+
+    def family(self) -> Metric:
+        family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        for key, (*counts, total) in self._rows.items():
+            family.add_metric(key, list(zip(bounds, accumulate(counts), strict=True)), total)
+        return family
