@@ -6,11 +6,9 @@ python -m benchmarks.repeated_prompt
 import asyncio
 import random
 import statistics
-import tempfile
 import time
 
-from tests.support.nats_server import NatsServer
-from tests.support.processes import Deployment
+from benchmarks import live_fleet
 from tests.support.tiny_models import SMOLLM2
 
 PROMPT_TOKENS, RUNS = 1500, 3
@@ -39,10 +37,5 @@ async def main(deployment):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        nats = NatsServer(folder).start()
-        try:
-            with Deployment(folder, nats.url) as deployment:
-                asyncio.run(main(deployment))
-        finally:
-            nats.kill()
+    with live_fleet.deployment() as processes:
+        asyncio.run(main(processes))

@@ -1,0 +1,119 @@
+"""CPU and memory of forwarding to four outside engines, against SGLang's gateway, which does not tokenize.
+
+    python -m venv GATEWAY && GATEWAY/bin/pip install smg
+    python -m benchmarks.forward_cost DIR GATEWAY/bin/smg
+
+DIR is the folder given to dynamo-peer.sh, for its tokenizer. The engines are stand-ins that stream a token
+every 7 ms and publish no events. kvroute's figure includes its sidecars, which run in the same process.
+"""
+
+import argparse
+import asyncio
+import json
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from aiohttp import web
+
+from benchmarks.front_cost import MODEL, compare
+from benchmarks.front_load import WORKLOADS
+from tests.support.nats_server import free_port
+from tests.support.processes import KVROUTE, Deployment
+from tests.support.stand_in_engine import StandInEngine
+from tests.support.waiting import eventually
+
+NUM_ENGINES, TOKEN_INTERVAL_S = 4, 0.007
+
+
+def event(**fields):
+    head = {
+        "id": "chatcmpl-0123456789abcdef",
+        "object": "chat.completion.chunk",
+        "created": 0,
+        "model": MODEL,
+    }
+    return f"data: {json.dumps(head | fields)}\n\n".encode()
+
+
+TOKEN = event(choices=[{"index": 0, "delta": {"content": " ok"}, "logprobs": None, "finish_reason": None}])
+
+
+async def stream_tokens(request, body):
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    await response.prepare(request)
+    for _ in range(body["max_tokens"]):
+        await asyncio.sleep(TOKEN_INTERVAL_S)
+        await response.write(TOKEN)
+    usage = {"prompt_tokens": request.content_length // 3, "completion_tokens": body["max_tokens"]}
+    await response.write_eof(event(choices=[], usage=usage) + b"data: [DONE]\n\n")
+    return response
+
+
+@asynccontextmanager
+async def fronted_by(start, model_folder, folder):
+    async with AsyncExitStack() as stack:
+        engines = [StandInEngine("vllm", root=str(model_folder), events=False) for _ in range(NUM_ENGINES)]
+        for engine in engines:
+            await stack.enter_async_context(engine)
+            engine.script = stream_tokens
+        deployment = stack.enter_context(Deployment(folder))
+        router, routes_to = start(deployment, [engine.url for engine in engines])
+
+        async def serving():
+            assert router.popen.poll() is None, router.log
+            listed = (await deployment.call(router, routes_to))[1].get("workers", [])
+            return sum(each.get("is_healthy", True) for each in listed) == NUM_ENGINES
+
+        await eventually(serving, 120)
+        yield router.url, [router.popen.pid]
+
+
+def kvroute(program, deployment, urls):
+    return deployment.serve(
+        "--engine", "vllm", "--engine-url", ",".join(urls), program=program
+    ), "/admin/workers"
+
+
+def gateway(program, deployment, urls):
+    port = free_port()
+    flags = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        free_port(),
+    ]
+    flags += [
+        "--policy",
+        "cache_aware",
+        "--log-level",
+        "warn",
+        "--disable-tokenizer-autoload",
+        "--worker-urls",
+        *urls,
+    ]
+    router = deployment.run("launch", *flags, program=program)
+    router.url = f"http://127.0.0.1:{port}"
+    return router, "/workers"
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("peer", type=Path)
+    parser.add_argument("gateway")
+    parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure")
+    parser.add_argument("--runs", type=int, default=3)
+    args = parser.parse_args()
+    starts = {"kvroute": partial(kvroute, args.program), "gateway": partial(gateway, args.gateway)}
+    sides = {name: partial(fronted_by, start, args.peer / "model") for name, start in starts.items()}
+    asyncio.run(compare(sides, list(WORKLOADS), args.runs))
+
+
+if __name__ == "__main__":
+    main()
