@@ -70,6 +70,8 @@ class StandInEngine:
         # Each inference request, as it came; and those still open.
         self.requests, self.running = [], 0
         self.healthy = True
+        # Paths that answer with this status instead.
+        self.failing = {}
         # Cleared, they hold every route, and every reply after its first token.
         self.awake, self.generating = asyncio.Event(), asyncio.Event()
         self.awake.set()
@@ -135,6 +137,8 @@ class StandInEngine:
     @web.middleware
     async def _gate(self, request, handler):
         await self.awake.wait()
+        if request.path in self.failing:
+            return web.Response(status=self.failing[request.path])
         is_open = not self.key or not request.path.startswith("/v1")
         if is_open or request.headers.get("authorization") == f"Bearer {self.key}":
             return await handler(request)
@@ -219,7 +223,9 @@ class StandInEngine:
 
     async def _infer(self, request):
         raw = await request.read()
-        self.requests.append(SimpleNamespace(target=request.raw_path, headers=request.headers, raw=raw))
+        self.requests.append(
+            SimpleNamespace(target=request.raw_path, headers=request.headers, raw=raw, link=request.transport)
+        )
         self.running += 1
         try:
             return await (self.script or self._generate)(request, json.loads(raw))

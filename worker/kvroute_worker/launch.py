@@ -41,7 +41,7 @@ _OUTSIDE_ENGINES = ("vllm", "sglang")
 _SIDECAR_SETTINGS = {
     *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),
     *("context_length", "block_size", "num_gpu_blocks", "max_num_batched_tokens", "worker_id"),
-    *("heartbeat_interval_s", "drain_timeout_s"),
+    *("model_name", "heartbeat_interval_s", "drain_timeout_s"),
 }
 
 

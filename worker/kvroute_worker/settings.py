@@ -60,7 +60,14 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         | None
     ) = None
     model_name: (
-        Annotated[str, option("Name that clients ask for. The model as given, by default.", min_length=1)]
+        Annotated[
+            str,
+            option(
+                "Name that clients ask for. The model as given, by default. A vLLM or SGLang server that "
+                "does not serve it is left out.",
+                min_length=1,
+            ),
+        ]
         | None
     ) = None
     context_length: (

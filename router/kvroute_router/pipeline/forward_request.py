@@ -165,10 +165,12 @@ async def _prompt_of(
                 if tokens := b"".join(prompts):
                     # Of several prompts, all count as load but only the first can match.
                     return tokens, len(prompts) == 1, None
+    # Far more than this would be refused, and meanwhile count as an absurd load.
+    max_tokens = 2 * model.card.context_length
     if body_bytes <= _INLINE_BODY_BYTES:
-        return stand_in_tokens(fields), False, None
+        return stand_in_tokens(fields, max_tokens), False, None
     loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(router.executor, stand_in_tokens, fields), False, None
+    return await loop.run_in_executor(router.executor, stand_in_tokens, fields, max_tokens), False, None
 
 
 async def _completion_prompts(router: Router, model: ServedModel, fields: Fields) -> list[bytes]:

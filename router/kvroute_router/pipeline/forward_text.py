@@ -27,7 +27,7 @@ _BILLING_HEADER = re.compile(r"x-anthropic-billing-header[^\n]*\n*")
 _MEDIA_KEYS = frozenset({"url", "image_url", "data", "file_data", "image_embeds"})
 
 
-def stand_in_tokens(fields: dict[str, msgspec.Raw]) -> bytes:
+def stand_in_tokens(fields: dict[str, msgspec.Raw], max_tokens: int) -> bytes:
     """Four bytes to a token, which is near enough to the engine's count. Never empty."""
     pieces: list[bytes] = []
     for name in PROMPT_FIELDS:
@@ -36,7 +36,7 @@ def stand_in_tokens(fields: dict[str, msgspec.Raw]) -> bytes:
                 _flatten(msgspec.json.decode(fields[name]), pieces)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 pieces.append(bytes(fields[name]))
-    data = b"\x1f".join(pieces)
+    data = b"\x1f".join(pieces)[: max_tokens * TOKEN_BYTES]
     return data + bytes(TOKEN_BYTES - len(data) % TOKEN_BYTES)
 
 

@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.pipeline import forward_memory
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually
@@ -79,6 +80,15 @@ async def test_trouble_with_the_tokenizer_costs_precision_but_no_request_and_no_
         traces = await converse(site, seed)
         assert workers_of(traces) == {site.traces[seed].worker_id}
         assert all(trace.cached_tokens and trace.predicted_cached_tokens for trace in traces)
+
+
+async def test_tools_are_rendered_as_vllm_rewrites_them(site):
+    await site.serve()
+    tool = {"function": {"parameters": {"z": 1, "a": 2}, "name": "f", "unknown": 1}, "type": "function"}
+    await site.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "x"}], "tools": [tool]})
+    rendered = bytes(token for token in unpack_tokens(site.traces[0].request.prompt) if token < 256)
+    function = '{"name": "f", "description": null, "parameters": {"z": 1, "a": 2}}'
+    assert rendered.decode() == f'[{{"type": "function", "function": {function}}}]x'
 
 
 async def test_remembered_placements_expire(make_site):

@@ -48,23 +48,23 @@ async def favouring(site, engine):
     return {"prompt": prompt, "stream": True}
 
 
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", *OUTSIDE_ONLY_PATHS])
-async def test_the_body_and_the_reply_pass_byte_for_byte(site, path):
+async def test_on_every_route_the_body_and_the_reply_pass_byte_for_byte_over_one_connection(site):
     (engine,) = await site.serve()
     engine.script = answer(200, b'{ "z": 1.50, "a": "\\u2028" }')
     body = b'{"zeta": 1.50e0, "model":"m",\n "messages": 7, "alpha": {"b": "\\u00e9", "a": null}}'
-    reply = await site.post(
-        f"{path}?beta=true&a=%2F", body, headers={"anthropic-beta": "x", "traceparent": "t"}
-    )
-    (request,) = engine.requests
-    assert (request.raw, request.target) == (body, f"{path}?beta=true&a=/")
-    assert (request.headers["anthropic-beta"], request.headers["traceparent"]) == ("x", "t")
-    assert (reply.body, reply.headers["retry-after"]) == (b'{ "z": 1.50, "a": "\\u2028" }', "7")
-    assert (reply.worker, reply.headers.getall("x-request-id")) == (
-        site.id_of(engine),
-        [request.headers["x-request-id"]],
-    )
-    assert [trace.outcome for trace in site.traces] == ["ok"]
+    paths = ["/v1/chat/completions", "/v1/completions", *OUTSIDE_ONLY_PATHS]
+    for path in paths:
+        reply = await site.post(
+            f"{path}?beta=true", body, headers={"anthropic-beta": "x", "traceparent": "t"}
+        )
+        request = engine.requests[-1]
+        assert (request.raw, request.target) == (body, f"{path}?beta=true")
+        assert (request.headers["anthropic-beta"], request.headers["traceparent"]) == ("x", "t")
+        assert (reply.body, reply.headers["retry-after"]) == (b'{ "z": 1.50, "a": "\\u2028" }', "7")
+        assert reply.headers.getall("x-request-id") == [request.headers["x-request-id"]]
+        assert reply.worker == site.id_of(engine)
+    assert [trace.outcome for trace in site.traces] == ["ok"] * len(paths)
+    assert len({request.link for request in engine.requests}) == 1
 
 
 async def test_only_our_own_fields_are_taken_out_and_the_order_stays(site):

@@ -66,6 +66,25 @@ async def test_what_an_older_engine_does_not_say_can_be_given(site):
     assert (card.num_blocks, card.model.context_length, site.id_of(engine)) == (77, 999, 5)
 
 
+@pytest.mark.parametrize(("dialect", "status"), [("vllm", 403), ("sglang", 500)])
+async def test_an_engine_that_hides_its_facts_is_served_and_asked_again(site, dialect, status):
+    engine = await site.add_engine(dialect, page_size=64)
+    engine.failing = dict.fromkeys(("/metrics", "/kv_event_sources", "/server_info", "/v1/loads"), status)
+    await site.attach(engine)
+    await site.sees("approximate")
+    await site.complete("hello")
+    engine.failing = {}
+    await site.sees("exact")
+    assert cards(site)[engine.url].block_size == 64
+
+
+async def test_an_engine_with_another_model_than_the_one_named_is_left_out(site, caplog):
+    wanted, other = await site.add_engine(), await site.add_engine(model="other")
+    group = await site.attach(wanted, other, model_name="m")
+    assert [each.card.engine_url for each in group.workers] == [wanted.url]
+    assert "it serves 'other'" in caplog.text
+
+
 async def test_a_wrong_block_size_is_reported_with_the_right_one(site):
     engine = await site.add_engine(page_size=32)
     await site.attach(engine, block_size=16)
@@ -228,7 +247,6 @@ async def test_a_url_may_end_as_clients_have_it(site):
         ({"engine_api_key": "key\n"}, "header"),
         ({"chat_template": "/no/such.jinja"}, "Cannot read --chat-template"),
         ({"num_workers": 2}, "--num-workers does nothing"),
-        ({"model_name": "x"}, "--model-name does nothing"),
         ({"engine": "echo", "engine_url": (), "chat_template": "x"}, "--engine vllm or sglang"),
     ],
 )

@@ -165,13 +165,16 @@ async def test_corrupt_frames_are_counted_and_the_subscriber_lives_on(site):
     assert (await predicted(site, tokens(65)), site.groups[0].workers[0].unreadable_events) == (64, 2)
 
 
-async def test_an_engine_that_dials_out_is_listened_for(site):
+async def test_an_engine_that_dials_out_is_listened_for_even_after_a_port_check(site):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     (engine,) = await site.serve(dials=port, replay=False)
     await engine.publishers[0].subscribed()
+    socket.create_connection(("127.0.0.1", port)).close()
+    await site.sees("approximate")
     engine.caches[0].serve(tokens(65))
     await site.settled()
+    await site.sees("exact")
     assert await predicted(site, tokens(65)) == 64
 
 

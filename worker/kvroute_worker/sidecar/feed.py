@@ -50,7 +50,6 @@ class Feed:
         self._check_at_s = float("inf")
 
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
         with self._open(zmq.SUB) as live:
             live.subscribe(self.source.topic)
             # Without pings, a machine that loses power leaves the connection open for ever.
@@ -59,20 +58,16 @@ class Feed:
             monitor = live.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
             try:
                 await self._attach(live)
-                poller = zmq.asyncio.Poller()
-                poller.register(live, zmq.POLLIN)
-                poller.register(monitor, zmq.POLLIN)
+                is_new_link = False
                 while True:
-                    wait_s = min(max(self._check_at_s - loop.time(), 0.0), CHECK_INTERVAL_S)
-                    ready = dict(await poller.poll(round(1000 * wait_s)))
-                    if monitor in ready:
-                        await self._on_link(parse_monitor_message(await monitor.recv_multipart())["event"])
-                    elif live in ready:
-                        await self._on_live(await live.recv_multipart())
-                    elif loop.time() >= self._check_at_s:
-                        await self._catch_up()
-                    # A socket that is ready answers without giving the loop a turn.
-                    await asyncio.sleep(0)
+                    # In a task, so that a replay from a dead engine cannot delay the news of its death.
+                    async with asyncio.TaskGroup() as tasks:
+                        reading = tasks.create_task(self._read(live, is_new_link))
+                        event = parse_monitor_message(await monitor.recv_multipart())["event"]
+                        reading.cancel()
+                    is_new_link = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+                    if not is_new_link:
+                        self.connected, self._interrupted, self._check_at_s = False, True, float("inf")
             finally:
                 live.disable_monitor()
                 monitor.close(linger=0)
@@ -110,13 +105,23 @@ class Feed:
                 return
         self._connect(live, self.source.endpoint)
 
-    async def _on_link(self, event: int) -> None:
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+    async def _read(self, live: zmq.asyncio.Socket, is_new_link: bool) -> None:
+        loop = asyncio.get_running_loop()
+        if is_new_link:
             self.replay_is_silent = False
             await self._catch_up()
             self.connected = True
-        elif self.connected:
-            self.connected, self._interrupted, self._check_at_s = False, True, float("inf")
+        while True:
+            wait_s = min(max(self._check_at_s - loop.time(), 0.0), CHECK_INTERVAL_S)
+            was_waiting = not await live.poll(0)
+            if not was_waiting or await live.poll(round(1000 * wait_s)):
+                # What disconnected from a port of ours may have been a stranger, and not the engine.
+                self.connected |= was_waiting
+                await self._on_live(await live.recv_multipart())
+            elif loop.time() >= self._check_at_s:
+                await self._catch_up()
+            # A socket that is ready answers without giving the loop a turn.
+            await asyncio.sleep(0)
 
     async def _on_live(self, frames: list[bytes]) -> None:
         if len(frames) != 3 or len(frames[1]) != 8:
@@ -125,7 +130,7 @@ class Feed:
         seq = int.from_bytes(frames[1], "big")
         if seq <= self._last_live_seq:
             self._start_over()
-        if seq > self.next_seq and not self.replay_is_silent:
+        if seq > self.next_seq and self.connected and not self.replay_is_silent:
             await self._catch_up()
         self._last_live_seq = seq
         if seq >= self.next_seq:

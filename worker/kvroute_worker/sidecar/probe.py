@@ -51,6 +51,10 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None = None
     tokenizer: str | None = None
 
+    @property
+    def are_missing(self) -> bool:
+        return not any(rank.page_size for rank in self.ranks.values())
+
 
 class RankLoad(msgspec.Struct, kw_only=True):
     running: int = 0
@@ -117,13 +121,13 @@ class Probe:
         return [adapter]
 
     async def models(self) -> list[ListedModel]:
-        listed = await self._get_json("/v1/models", _ModelList)
+        listed = await self._get_json("/v1/models", _ModelList, needed=True)
         if listed is None or all(model.parent for model in listed.data):
             raise ProbeError("/v1/models lists no model. Check that this is the engine's own address")
         return listed.data
 
-    async def _get(self, path: str) -> bytes | None:
-        """None if this release has no such route."""
+    async def _get(self, path: str, *, needed: bool = False) -> bytes | None:
+        """None if there is no such route. Unless it is `needed`, also if it is broken or closed to us."""
         try:
             async with self._session.get(self.url + path, allow_redirects=False) as reply:
                 body = bytearray()
@@ -138,15 +142,15 @@ class Probe:
             raise ProbeError(f"{path} did not answer in HTTP") from None
         except aiohttp.ClientError as error:
             raise ProbeError(str(error) or type(error).__name__) from None
-        if reply.status in (401, 403):
+        if needed and reply.status in (401, 403):
             raise ProbeError(f"{path} answered {reply.status}. Give the engine's key in --engine-api-key")
-        if reply.status not in (200, 404):
+        if needed and reply.status not in (200, 404):
             raise ProbeError(f"{path} answered {reply.status}")
         return bytes(body) if reply.status == 200 else None
 
-    async def _get_json(self, path: str, reply_type: type[T]) -> T | None:
+    async def _get_json(self, path: str, reply_type: type[T], *, needed: bool = False) -> T | None:
         """Also None for a reply in a form that we do not know, which costs precision and not the engine."""
-        body = await self._get(path)
+        body = await self._get(path, needed=needed)
         try:
             return None if body is None else msgspec.json.decode(body, type=reply_type)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

@@ -144,10 +144,13 @@ class Sidecar:
         if not self._is_up:
             await self._discover()
         elif self._polls % POLLS_PER_MODEL_LIST == 0:
-            await self._discover(self._facts)
+            await self._discover(None if self._facts is None or self._facts.are_missing else self._facts)
 
     async def _discover(self, facts: Facts | None = None) -> None:
         models, facts = await self._probe.models(), facts or await self._probe.describe()
+        wanted, names = self._settings.model_name, [model.id for model in models]
+        if wanted is not None and wanted not in names:
+            raise ProbeError(f"it serves {names[0]!r}, and --model-name asks for {wanted!r}")
         before, self._models = self._models, models
         base = self._base
         # Ranks outlive an outage, so that a short one does not cost what is known of their caches.

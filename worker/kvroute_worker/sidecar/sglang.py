@@ -65,8 +65,8 @@ class SglangProbe(Probe):
 
     async def status(self) -> Status:
         # /health generates a token, which takes a second, so it is only for releases without /ready.
-        if await self._get("/ready") is None:
-            await self._get("/health")
+        if await self._get("/ready", needed=True) is None:
+            await self._get("/health", needed=True)
         loads, totals = defaultdict[int, RankLoad](RankLoad), defaultdict[str, int](int)
         for sample in await self._get_metrics(*_COUNTS, _USAGE, _QUERIED, _HITS):
             rank = positive(sample.labels.get("dp_rank")) or 0

@@ -52,7 +52,7 @@ class VllmProbe(Probe):
         return Facts(ranks=ranks)
 
     async def status(self) -> Status:
-        await self._get("/health")
+        await self._get("/health", needed=True)
         status, loads = Status(), defaultdict[int, RankLoad](RankLoad)
         for sample in await self._get_metrics(*_COUNTS, *_USAGE, _STARTED):
             if sample.name == _STARTED:
