@@ -14,7 +14,7 @@ from kvroute_router.core.settings import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 
 MIN_SPEEDUP, MAX_SPEEDUP = 1 / 64, 1024.0
-CAPACITY_PRECISION = 0.01
+CAPACITY_PRECISION = 0.02
 
 
 class Experiment(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,15 +34,21 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         assert run is not None
         return run
 
-    def find_capacity(self) -> Run:
-        """The run at the highest speed-up that meets the goal, found by bisection from `speedup`."""
+    def find_capacity(self, stride: float = 2.0) -> Run:
+        """The run at the highest speed-up that meets the goal.
+
+        The search widens from `speedup`, at first by the factor `stride`, and then bisects.
+        """
         best, low, high, speedup = None, 0.0, math.inf, self.speedup
         while high > low * (1 + CAPACITY_PRECISION) and low < MAX_SPEEDUP and high > MIN_SPEEDUP:
             if run := replace(self, speedup=speedup)._try():
                 best, low = run, speedup
             else:
                 high = speedup
-            speedup = high / 2 if not low else 2 * low if high == math.inf else math.sqrt(low * high)
+            speedup = (
+                high / stride if not low else low * stride if high == math.inf else math.sqrt(low * high)
+            )
+            stride = min(2.0, stride**2)
         if best is None:
             best = replace(self, speedup=high).run()
             best.summary.warnings.append(f"Even a speed-up of {high:.3g} misses the goal. Relax the SLO.")

@@ -1,8 +1,10 @@
 """Picks a worker for a prompt and keeps the books on what each worker was sent."""
 
 import functools
+import heapq
 import itertools
 import random
+from collections import deque
 
 import numpy as np
 
@@ -12,12 +14,26 @@ from kvroute_protocols.messages import Load
 from kvroute_router.core.chains import Flags, Floats, Ints, add_spans
 from kvroute_router.core.guesses import Guesses
 from kvroute_router.core.index import PrefixIndex
-from kvroute_router.core.policy import POLICIES
+from kvroute_router.core.latency import Latency
+from kvroute_router.core.paces import Paces
+from kvroute_router.core.policy import Affinity, Dynamo, LeastLoaded, LMetric, Policy, Random, RoundRobin
 from kvroute_router.core.prompts import PromptTrie
 from kvroute_router.core.requests import Booking, Candidates, Decision, Prompt, Refusal
 from kvroute_router.core.settings import BusyThresholds, PlacementSettings
+from kvroute_router.core.speeds import Speeds
 from kvroute_router.core.workers import Worker, WorkerTable
 
+POLICIES: dict[str, type[Policy]] = {
+    "latency": Latency,
+    "dynamo": Dynamo,
+    "affinity": Affinity,
+    "lmetric": LMetric,
+    "least-loaded": LeastLoaded,
+    "round-robin": RoundRobin,
+    "random": Random,
+}
+LATEST_PROMPTS = 64
+_GAPS_PER_SAMPLE = 16
 _NO_THRESHOLDS = BusyThresholds()
 
 
@@ -27,21 +43,27 @@ class Placer:
         self._rng = rng
         self.index = PrefixIndex()
         self.table = WorkerTable(self.index)
+        self.speeds = Speeds(self.table)
+        self.paces = Paces((settings.target_tpot_ms or 0.0) / 1000)
         self.in_flight = PromptTrie()
         self.guesses = Guesses(settings.router_max_tree_size, settings.router_prune_target_ratio)
         # By row. Dictionaries as ordered sets, so that a seeded run repeats.
         self.bookings: dict[int, dict[Booking, None]] = {}
+        self._latest_ids: deque[bytes] = deque(maxlen=LATEST_PROMPTS)
+        self._untimed: list[tuple[float, int, Booking]] = []
         self._serial = itertools.count(1)
         self.set_policy(settings.router_mode if settings.router_mode in POLICIES else settings.policy)
 
     def set_policy(self, name: str) -> None:
-        self.policy = POLICIES[name](self.settings, self.table, self._rng)
+        self.policy = POLICIES[name](self.settings, self.table, self.paces, self._rng)
         self.policy_name = name
 
     def add_worker(self, worker_id: int, card: WorkerCard) -> Worker:
         worker = self.table.add(worker_id, card)
         worker.approximate = not self.settings.follows_events
         self.bookings[worker.row] = {}
+        self.speeds.add_worker(worker)
+        self.paces.add_row(worker.row)
         return worker
 
     def remove_worker(self, worker: Worker) -> None:
@@ -50,6 +72,7 @@ class Placer:
             self.release(booking)
         del self.bookings[worker.row]
         self.guesses.forget(worker.row)
+        self.speeds.remove_worker(worker)
         self.table.remove(worker)
 
     def advance_index(self, worker: Worker, budget_blocks: int) -> int:
@@ -95,6 +118,7 @@ class Placer:
             added -= running
         return Candidates(
             prompt=prompt,
+            now_s=now,
             rows=rows,
             block_size=block_size,
             cached_tokens=cached * block_size,
@@ -104,12 +128,25 @@ class Placer:
             prefill_tokens=table.prefill_tokens[rows],
             active_blocks=table.active_blocks(rows),
             added_blocks=added,
+            sharing_prompts=self._count_sharers(prompt, rows, cached),
         )
+
+    def _count_sharers(self, prompt: Prompt, rows: Ints, cached_blocks: Ints) -> int:
+        if not len(rows) or not (blocks := cached_blocks.item(holder := int(cached_blocks.argmax()))):
+            return 0
+        start = (blocks - 1) * ID_BYTES
+        last = prompt.ids_for(self.table[rows[holder]])[start : start + ID_BYTES]
+        return sum(map(bytes.startswith, self._latest_ids, itertools.repeat(last), itertools.repeat(start)))
+
+    def end_unseen_prefills(self, now: float) -> None:
+        while self._untimed and self._untimed[0][0] <= now:
+            self.on_tokens(heapq.heappop(self._untimed)[2], 0, now)
 
     def choose(
         self, prompt: Prompt, rows: Ints, now: float, thresholds: BusyThresholds = _NO_THRESHOLDS
     ) -> Decision | Refusal:
         """Books nothing."""
+        self.end_unseen_prefills(now)
         if not len(rows):
             return Refusal("no_workers")
         busy = None if thresholds == _NO_THRESHOLDS else self.busy(rows, thresholds)
@@ -123,14 +160,16 @@ class Placer:
         else:
             free = np.flatnonzero(~busy)
             position = int(free[self._pick(costs[free], rows[free])])
+        row, cached_tokens = rows.item(position), candidates.cached_tokens.item(position)
         return Decision(
-            worker=self.table[rows[position]],
+            worker=self.table[row],
             candidates=candidates,
             costs=costs,
             terms=terms,
             position=position,
             busy=busy,
-            cached_tokens=int(candidates.cached_tokens[position]),
+            cached_tokens=cached_tokens,
+            predicted_ttft_s=self.speeds.predict_ttft_s(row, prompt.num_tokens - cached_tokens, now),
         )
 
     def busy(self, rows: Ints, thresholds: BusyThresholds) -> Flags:
@@ -160,6 +199,10 @@ class Placer:
             own=own,
         )
         self.bookings[row][booking] = None
+        self._latest_ids.append(ids)
+        self.paces.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
+        if not table.prefill_tokens[row]:
+            table.prefill_since_s[row] = now
         table.requests[row] += 1
         table.prefilling_requests[row] += 1
         table.prefill_tokens[row] += booking.prefill_tokens
@@ -176,13 +219,27 @@ class Placer:
             self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
             booking.prefill_tokens = 0
 
+    def expect_no_tokens(self, booking: Booking, now: float) -> None:
+        """For a reply that comes all at once. Its prefill counts as done when it is predicted to be."""
+        if booking.timed and not booking.released:
+            booking.timed = False
+            due_s = now + self.speeds.predict_ttft_s(booking.worker.row, 0, now)
+            heapq.heappush(self._untimed, (due_s, next(self._serial), booking))
+
     def on_tokens(self, booking: Booking, count: int, now: float) -> None:
         if booking.released:
             return
+        worker, seen = booking.worker, booking.own and booking.timed
         if booking.first_token_at_s is None:
             booking.first_token_at_s = now
-            self._end_prefill(booking)
+            self._on_first_token(booking, seen, now)
+        elif seen:
+            worker.gaps_until_sample -= 1
+            if worker.gaps_until_sample <= 0:
+                self._sample_gap(booking, count, now)
         booking.output_tokens += count
+        booking.last_token_at_s = now
+        self.paces.on_tokens(booking, booking.first_token_at_s)
         if self.settings.router_track_output_blocks and booking.own:
             self._book_output_blocks(booking, count)
 
@@ -195,11 +252,32 @@ class Placer:
         if booking.first_token_at_s is None:
             self._end_prefill(booking)
         del self.bookings[row][booking]
+        self.paces.forget(booking)
         table.requests[row] -= 1
         table.prompt_blocks[row] -= self._counted_blocks(ids, self.in_flight.remove(row, booking.path))
         table.output_milliblocks[row] -= booking.output_milliblocks
         if seq > worker.follower.seq and self.settings.follows_events:
             self.guesses.await_events(row, ids, seq)
+
+    def _on_first_token(self, booking: Booking, seen: bool, now: float) -> None:
+        table, row = self.table, booking.worker.row
+        if not seen:
+            self.paces.forget(booking)
+        elif booking.prefill_tokens and not table.outside_waiting[row]:
+            elapsed_s = now - max(booking.booked_at_s, table.prefill_since_s.item(row))
+            self.speeds.on_prefill(row, booking.prefill_tokens, elapsed_s, now)
+        if booking.prefill_tokens:
+            table.prefill_since_s[row] = now
+        self._end_prefill(booking)
+
+    def _sample_gap(self, booking: Booking, count: int, now: float) -> None:
+        table, worker = self.table, booking.worker
+        worker.gaps_until_sample = _GAPS_PER_SAMPLE
+        stalled = (
+            table.prefill_tokens[worker.row] or table.prefill_since_s[worker.row] > booking.last_token_at_s
+        )
+        if count and not stalled:
+            self.speeds.on_decode(worker.row, count, now - booking.last_token_at_s, now)
 
     def _end_prefill(self, booking: Booking) -> None:
         self.table.prefilling_requests[booking.worker.row] -= 1

@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 from kvroute_router.core.chains import Floats
+from kvroute_router.core.paces import Paces
 from kvroute_router.core.requests import Candidates
 from kvroute_router.core.settings import PlacementSettings
 from kvroute_router.core.workers import WorkerTable
@@ -18,9 +19,12 @@ class Policy:
     # Whether the temperature applies: it means nothing to a cost that only takes turns.
     has_temperature = True
 
-    def __init__(self, settings: PlacementSettings, table: WorkerTable, rng: random.Random) -> None:
+    def __init__(
+        self, settings: PlacementSettings, table: WorkerTable, paces: Paces, rng: random.Random
+    ) -> None:
         self.settings = settings
         self.table = table
+        self.paces = paces
         self.rng = rng
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
@@ -89,13 +93,3 @@ class Random(Policy):
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
         return {"draw": np.frombuffer(self.rng.randbytes(4 * len(c.rows)), np.uint32).astype(np.float64)}
-
-
-POLICIES: dict[str, type[Policy]] = {
-    "dynamo": Dynamo,
-    "affinity": Affinity,
-    "lmetric": LMetric,
-    "least-loaded": LeastLoaded,
-    "round-robin": RoundRobin,
-    "random": Random,
-}

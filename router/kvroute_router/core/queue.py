@@ -97,6 +97,7 @@ class Queue:
     def _try_to_place(self, waiter: Waiter, now: float) -> int | None:
         """The prefill tokens booked (0 for a refusal), or None if it must wait."""
         placer, rows = self._placer, waiter.rows()
+        placer.end_unseen_prefills(now)
         queueing = placer.settings.router_queue_threshold is not None
         saturated = queueing and placer.busy(rows, self._saturation).all()
         # With no worker, or only busy ones, the refusal comes at once.

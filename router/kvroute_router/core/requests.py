@@ -35,6 +35,7 @@ class Candidates(msgspec.Struct, kw_only=True):
     """One prompt against some workers. The arrays run parallel to `rows`, which index the worker table."""
 
     prompt: Prompt
+    now_s: float
     rows: Ints
     block_size: Ints
     # What the worker will not have to compute: indexed, in flight there, or remembered.
@@ -48,6 +49,8 @@ class Candidates(msgspec.Struct, kw_only=True):
     active_blocks: Ints
     # Blocks of the prompt that no running request there holds.
     added_blocks: Ints
+    # How many of the latest prompts start with the longest cached prefix.
+    sharing_prompts: int
 
 
 class Decision(msgspec.Struct, kw_only=True):
@@ -60,7 +63,7 @@ class Decision(msgspec.Struct, kw_only=True):
     position: int
     busy: Flags | None
     cached_tokens: int
-    predicted_ttft_s: float | None = None
+    predicted_ttft_s: float
     # A peer whose longer prefix the worker should fetch. `cached_tokens` then counts it.
     pull_from: Worker | None = None
 
@@ -84,6 +87,8 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.
     timed: bool = True
     first_token_at_s: float | None = None
+    last_token_at_s: float = 0.0
+    pace_cell: int | None = None
     output_tokens: int = 0
     output_milliblocks: int = 0
     released: bool = False

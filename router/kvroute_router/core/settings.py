@@ -7,7 +7,7 @@ import msgspec
 from kvroute_protocols.options import option
 
 RouterMode = Literal["kv", "round-robin", "random", "direct"]
-PolicyName = Literal["dynamo", "affinity", "lmetric", "least-loaded", "round-robin", "random"]
+PolicyName = Literal["latency", "dynamo", "affinity", "lmetric", "least-loaded", "round-robin", "random"]
 
 
 class BusyThresholds(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,7 +29,14 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     router_mode: Annotated[
         RouterMode, option("How to pick a worker. With direct, each request must name one.")
     ] = "kv"
-    policy: Annotated[PolicyName, option("The cost that kv mode minimises.")] = "dynamo"
+    policy: Annotated[PolicyName, option("The cost that kv mode minimises.")] = "latency"
+    target_ttft_ms: (
+        Annotated[float, option("The first-token time that `latency` defends, or none.", gt=0, le=1e9)] | None
+    ) = 2000.0
+    target_tpot_ms: (
+        Annotated[float, option("The mean time per token that `latency` defends, or none.", gt=0, le=1e9)]
+        | None
+    ) = 50.0
     overlap_score_weight: Annotated[
         float,
         option(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvroute_protocols.cards import WorkerCard
-from kvroute_router.core.chains import Ints
+from kvroute_router.core.chains import Floats, Ints
 from kvroute_router.core.follower import Follower
 from kvroute_router.core.index import PrefixIndex
 
@@ -21,6 +21,7 @@ class Worker:
         self.gone = False
         # The most requests booked at once since the worker last reported its load.
         self.peak_requests = 0
+        self.gaps_until_sample = 0
 
 
 class WorkerTable:
@@ -41,6 +42,11 @@ class WorkerTable:
     # In thousandths, since output blocks fade as a reply nears its expected end.
     output_milliblocks: Ints
     last_booking: Ints
+    # When the prefill at the head of the line began.
+    prefill_since_s: Floats
+    # Learned: the time to prefill one token, and that of a decode step with next to no load.
+    prefill_token_s: Floats
+    idle_step_s: Floats
     # Load that reached the worker without passing a router.
     outside_requests: Ints
     outside_waiting: Ints
@@ -49,8 +55,8 @@ class WorkerTable:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
         self.by_row: list[Worker | None] = []
-        for name in WorkerTable.__annotations__:
-            setattr(self, name, np.zeros(0, np.int64))
+        for name, kind in WorkerTable.__annotations__.items():
+            setattr(self, name, np.zeros(0, np.float64 if kind is Floats else np.int64))
 
     def __getitem__(self, row: int) -> Worker:
         worker = self.by_row[row]

@@ -1,0 +1,139 @@
+"""Learns how fast each worker prefills and decodes, from the times at which its tokens arrive."""
+
+import math
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvroute_router.core.chains import Floats
+from kvroute_router.core.workers import Worker, WorkerTable
+
+Number = TypeVar("Number", float, Floats)
+
+# Believed until a model's first reply: a data-centre GPU with a small model.
+DEFAULT_PREFILL_TOKEN_S = 2.5e-5
+DEFAULT_IDLE_STEP_S = 0.01
+# A step reads the weights and the KV in use, and a full pool is typically four times the weights.
+POOL_TO_WEIGHTS = 4.0
+# The batch at which a step's arithmetic takes as long as reading the weights.
+COMPUTE_BOUND_REQUESTS = 256
+
+HALF_LIFE_S = 60.0
+REFRESH_S = 0.5
+_FASTEST_S = 1e-9
+# With this many recent samples, a worker's own figure and its fleet's count equally.
+_SAMPLES_FOR_HALF_TRUST = 3.0
+# Workers within this factor of their fleet count as equal, so that noise does not steer traffic.
+_SAME_SPEED = 1.2
+# A sample counts as at most this many times what was expected: it may have waited for memory, or missed.
+_OUTLIER = 4.0
+# Besides its prefill, a first token waits for half a running step and for its own.
+_STEPS_TO_FIRST_TOKEN = 1.5
+# A prefill shorter than this many steps is mostly overhead, and says little about its worker.
+_STEPS_FOR_FULL_SAMPLE = 10.0
+
+
+def step_factor(pool_share: Number, requests: Any) -> Number:
+    """How many times longer than an idle one a decode step takes under this load."""
+    factor: Number = 1 + POOL_TO_WEIGHTS * pool_share + requests / COMPUTE_BOUND_REQUESTS
+    return factor
+
+
+def wait_s(booked_s: Number, elapsed_s: Number) -> Number:
+    """What is left of a worker's booked prefill. If it is overdue, it may well take as long again."""
+    return abs(booked_s - elapsed_s) * (booked_s > 0)
+
+
+class _Sums(msgspec.Struct):
+    seconds: float = 0.0
+    work: float = 0.0
+    samples: float = 0.0
+
+
+class _Rates:
+    """Seconds per unit of one kind of work, for the workers of one model."""
+
+    def __init__(self, default_s: float) -> None:
+        self.fleet_s = default_s
+        self.by_row: dict[int, _Sums] = {}
+        self._refreshed_at_s = -math.inf
+
+    def add(self, row: int, sample: _Sums, leeway_s: float, now: float, column: Floats) -> None:
+        due = now - self._refreshed_at_s >= REFRESH_S
+        if due:
+            self._fade(now)
+        sums = self.by_row[row]
+        if sums.samples > 1:
+            expected_s = sample.work * sums.seconds / sums.work + leeway_s
+            sample.seconds = min(sample.seconds, _OUTLIER * expected_s)
+        sums.seconds += max(sample.seconds, sample.work * _FASTEST_S)
+        sums.work += sample.work
+        sums.samples += sample.samples
+        if due:
+            self._publish(column)
+
+    def _fade(self, now: float) -> None:
+        kept = 0.5 ** ((now - self._refreshed_at_s) / HALF_LIFE_S)
+        self._refreshed_at_s = now
+        for sums in self.by_row.values():
+            sums.seconds *= kept
+            sums.work *= kept
+            sums.samples *= kept
+
+    def _publish(self, column: Floats) -> None:
+        everyone = self.by_row.values()
+        self.fleet_s = sum(sums.seconds for sums in everyone) / sum(sums.work for sums in everyone)
+        for row, sums in self.by_row.items():
+            trust = sums.samples / (sums.samples + _SAMPLES_FOR_HALF_TRUST)
+            slowness = (sums.seconds / sums.work / self.fleet_s) ** trust if sums.work else 1.0
+            column[row] = self.fleet_s * (1.0 if 1 / _SAME_SPEED < slowness < _SAME_SPEED else slowness)
+
+
+class Speeds:
+    """Keeps the table's `prefill_token_s` and `idle_step_s`.
+
+    A worker with few recent samples is taken to be like the others of its model. So a new one gets its share
+    of the traffic, and one that looked slow is tried again.
+    """
+
+    def __init__(self, table: WorkerTable) -> None:
+        self._table = table
+        # Each is (prefill, decode).
+        self._by_model: dict[str, tuple[_Rates, _Rates]] = {}
+        self._by_row: dict[int, tuple[_Rates, _Rates]] = {}
+
+    def add_worker(self, worker: Worker) -> None:
+        row, defaults = worker.row, (_Rates(DEFAULT_PREFILL_TOKEN_S), _Rates(DEFAULT_IDLE_STEP_S))
+        prefill, decode = self._by_row[row] = self._by_model.setdefault(worker.card.model.name, defaults)
+        prefill.by_row[row], decode.by_row[row] = _Sums(), _Sums()
+        self._table.prefill_token_s[row], self._table.idle_step_s[row] = prefill.fleet_s, decode.fleet_s
+
+    def remove_worker(self, worker: Worker) -> None:
+        for rates in self._by_row.pop(worker.row):
+            del rates.by_row[worker.row]
+        self._by_model = {name: rates for name, rates in self._by_model.items() if rates[0].by_row}
+
+    def on_prefill(self, row: int, tokens: int, elapsed_s: float, now: float) -> None:
+        step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
+        # Never all of it, since the step may still be a default that is far too long.
+        prefill_s = max(elapsed_s - _STEPS_TO_FIRST_TOKEN * step_s, elapsed_s / 4)
+        sample = _Sums(prefill_s, tokens, min(1.0, prefill_s / (_STEPS_FOR_FULL_SAMPLE * step_s)))
+        self._by_row[row][0].add(row, sample, step_s, now, self._table.prefill_token_s)
+
+    def on_decode(self, row: int, steps: int, elapsed_s: float, now: float) -> None:
+        """For steps that prefilled nothing."""
+        sample, column = _Sums(elapsed_s, steps * self._step_factor(row), 1.0), self._table.idle_step_s
+        self._by_row[row][1].add(row, sample, column.item(row), now, column)
+
+    def predict_ttft_s(self, row: int, uncached_tokens: float, now: float) -> float:
+        table = self._table
+        token_s, booked = table.prefill_token_s.item(row), table.prefill_tokens.item(row)
+        queued_s = wait_s(booked * token_s, now - table.prefill_since_s.item(row))
+        step_s = table.idle_step_s.item(row) * self._step_factor(row)
+        return queued_s + uncached_tokens * token_s + _STEPS_TO_FIRST_TOKEN * step_s
+
+    def _step_factor(self, row: int) -> float:
+        table = self._table
+        blocks = table.prompt_blocks.item(row) + table.outside_blocks.item(row)
+        requests = table.requests.item(row) + table.outside_requests.item(row)
+        return step_factor(min(1.0, blocks / table.num_blocks.item(row)), requests)
