@@ -3,14 +3,16 @@
 import numpy as np
 
 from kvroute_router.core.chains import Floats
-from kvroute_router.core.policy import Policy, uncached_tokens
+from kvroute_router.core.policy import Policy
 from kvroute_router.core.requests import Candidates
 from kvroute_router.core.speeds import step_factor, wait_s
 
-# A reply is taken to be this long, unless the client's limit or estimate says otherwise.
+# A reply is taken to be this long, unless the client's limit or estimate is shorter.
 REPLY_TOKENS = 330
 # Its own decoding, and twice as much for the steps of others that it slows.
 DECODE_WEIGHT = 3
+# New blocks evict old ones, which are the likelier to be missed the faster that worker's pool turns over.
+EVICTION_WEIGHT = 15
 # A second copy of a prefix evicts as much again, whose owners then miss, and evict in their turn.
 COPY_WEIGHT = 40
 # Moving away from even a short history costs this many idle steps, so that conversations do not wander.
@@ -18,54 +20,56 @@ MOVE_STEPS = 400
 # A prefix that this many of the latest prompts start with is worth having on every worker.
 COMMON_PROMPTS = 10
 # Each second past the first-token target counts this many times more.
-LATE_WEIGHT = 6
+LATE_WEIGHT = 8
 # The price of one request that misses the per-token target, as the time of this many tokens at that pace.
-MISS_TOKENS = 240
+MISS_TOKENS = 300
 # In a larger fleet, only this many workers that are otherwise the cheapest have their risks worked out.
 SHORTLIST = 32
+_WITHOUT_AND_WITH = np.array([[0], [1]])
 
 
 class Latency(Policy):
     unit = "seconds"
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
-        table, settings, prompt = self.table, self.settings, c.prompt
-        token_s, idle_step_s = table.prefill_token_s[c.rows], table.idle_step_s[c.rows]
-        num_blocks, holder = table.num_blocks[c.rows], int(c.cached_tokens.argmax())
-        longest, sharers = c.cached_tokens.item(holder), c.sharing_prompts
-        lacking = longest - c.cached_tokens
-        common = sharers >= COMMON_PROMPTS
-        only_repeats = prompt.num_tokens - longest <= c.block_size.item(holder)
+        table, settings, prompt, rows = self.table, self.settings, c.prompt, c.rows
+        token_s, idle_step_s = table.prefill_token_s[rows], table.idle_step_s[rows]
+        holder = int(c.cached_tokens.argmax())
+        longest = c.cached_tokens.item(holder)
+        new_tokens, lacking = prompt.num_tokens - longest, longest - c.cached_tokens
+        # Whoever computes a common prefix does so for later prompts too, so this one is not charged for it.
+        common = c.sharing_prompts >= COMMON_PROMPTS
+        shared_out = common and new_tokens > c.block_size.item(holder)
 
-        queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[c.rows])
-        if table.outside_waiting.any():
-            queued_s += table.outside_waiting[c.rows] * prompt.num_tokens * token_s
-        prefill_s = uncached_tokens(c) * token_s
-        step_s = idle_step_s * step_factor(c.active_blocks / num_blocks, c.requests)
-        new_step_s = idle_step_s * step_factor(
-            (c.active_blocks + c.added_blocks) / num_blocks, c.requests + 1
-        )
-        reply_tokens = min(prompt.expected_output_tokens or REPLY_TOKENS, prompt.max_output_tokens or np.inf)
-
-        weight = settings.overlap_score_weight
-        terms = {
-            "wait": weight * queued_s,
-            "prefill": weight * (prefill_s - lacking * token_s if common and not only_repeats else prefill_s),
-            "decode": DECODE_WEIGHT * min(reply_tokens, REPLY_TOKENS) * new_step_s,
-        }
+        queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[rows])
+        if np.count_nonzero(table.outside_waiting):
+            queued_s += table.outside_waiting[rows] * prompt.num_tokens * token_s
+        prefill_s = c.work_tokens * token_s
         ttft_s = queued_s + prefill_s
+        blocks = np.array([c.active_blocks, c.active_blocks + c.added_blocks])
+        steps_s = idle_step_s * step_factor(blocks / table.num_blocks[rows], c.requests + _WITHOUT_AND_WITH)
+        reply_tokens = min(
+            filter(None, (prompt.expected_output_tokens, prompt.max_output_tokens, REPLY_TOKENS))
+        )
+
+        terms = {
+            "wait": queued_s,
+            "prefill": new_tokens * token_s if shared_out else prefill_s,
+            "eviction": EVICTION_WEIGHT * new_tokens * token_s.min() * table.turnover[rows],
+        }
+        if longest and not common:
+            move_s = MOVE_STEPS * idle_step_s.item(holder) / max(1, c.sharing_prompts)
+            terms["second copy"] = COPY_WEIGHT * lacking * token_s + np.sign(lacking) * move_s
+        if settings.overlap_score_weight != 1:
+            terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
+        terms["decode"] = DECODE_WEIGHT * reply_tokens * steps_s[1]
         if settings.target_ttft_ms is not None:
             terms["late first token"] = LATE_WEIGHT * np.maximum(ttft_s - settings.target_ttft_ms / 1000, 0.0)
-        if longest and not common:
-            move_s = MOVE_STEPS * idle_step_s.item(holder) / max(1, sharers)
-            terms["second copy"] = weight * (COPY_WEIGHT * lacking * token_s + move_s * (lacking > 0))
-        if longest and (only_repeats or not common) and not c.requests.any():
-            # On an idle fleet nothing is gained by leaving a history, even for a faster worker.
-            stay_s = sum(term.item(holder) for term in terms.values())
-            terms["second copy"] = np.maximum(terms.get("second copy", 0.0), weight * stay_s * (lacking > 0))
-        if settings.target_tpot_ms is not None:
-            resume_at_s, steps_s = c.now_s + np.array([queued_s, ttft_s]), np.array([step_s, new_step_s])
-            misses = self._added_misses(c, resume_at_s, steps_s, terms)
+        if longest and not shared_out and settings.overlap_score_weight and not np.count_nonzero(c.requests):
+            # An idle fleet has no reason to leave a history, not even for a faster worker.
+            terms["idle fleet"] = np.sign(lacking) * sum(term[holder] for term in terms.values())
+        elif settings.target_tpot_ms is not None:
+            misses = self._added_misses(c, c.now_s + np.array([queued_s, ttft_s]), steps_s, terms)
             terms["others' pace"] = MISS_TOKENS * settings.target_tpot_ms / 1000 * misses
         return terms
 

@@ -16,9 +16,10 @@ from kvroute_router.core.guesses import Guesses
 from kvroute_router.core.index import PrefixIndex
 from kvroute_router.core.latency import Latency
 from kvroute_router.core.paces import Paces
+from kvroute_router.core.peers import offer_peer
 from kvroute_router.core.policy import Affinity, Dynamo, LeastLoaded, LMetric, Policy, Random, RoundRobin
 from kvroute_router.core.prompts import PromptTrie
-from kvroute_router.core.requests import Booking, Candidates, Decision, Prompt, Refusal
+from kvroute_router.core.requests import COPY_COST, Booking, Candidates, Decision, Prompt, Refusal
 from kvroute_router.core.settings import BusyThresholds, PlacementSettings
 from kvroute_router.core.speeds import Speeds
 from kvroute_router.core.workers import Worker, WorkerTable
@@ -116,14 +117,16 @@ class Placer:
             added[:] = 0
         elif self.settings.router_assume_kv_reuse:
             added -= running
+        cached_tokens, host_tokens = cached * block_size, np.minimum(hosted[slots], cached) * block_size
         return Candidates(
             prompt=prompt,
             now_s=now,
             rows=rows,
             block_size=block_size,
-            cached_tokens=cached * block_size,
+            cached_tokens=cached_tokens,
             indexed_tokens=np.minimum(indexed, reusable) * block_size,
-            host_tokens=np.minimum(hosted[slots], cached) * block_size,
+            host_tokens=host_tokens,
+            work_tokens=COPY_COST * host_tokens + (prompt.num_tokens - cached_tokens),
             requests=(table.requests + table.outside_requests)[rows],
             prefill_tokens=table.prefill_tokens[rows],
             active_blocks=table.active_blocks(rows),
@@ -153,6 +156,7 @@ class Placer:
         if busy is not None and busy.all():
             return Refusal("busy")
         candidates = self.survey(prompt, rows, now)
+        peer = offer_peer(candidates, self.table) if self.settings.router_peer_pull else None
         terms = self.policy.terms(candidates)
         costs = functools.reduce(np.add, terms.values())
         if busy is None:
@@ -161,6 +165,8 @@ class Placer:
             free = np.flatnonzero(~busy)
             position = int(free[self._pick(costs[free], rows[free])])
         row, cached_tokens = rows.item(position), candidates.cached_tokens.item(position)
+        pulled_tokens = 0 if candidates.peer_tokens is None else candidates.peer_tokens.item(position)
+        computed_tokens = candidates.work_tokens.item(position)
         return Decision(
             worker=self.table[row],
             candidates=candidates,
@@ -168,8 +174,9 @@ class Placer:
             terms=terms,
             position=position,
             busy=busy,
-            cached_tokens=cached_tokens,
-            predicted_ttft_s=self.speeds.predict_ttft_s(row, prompt.num_tokens - cached_tokens, now),
+            cached_tokens=cached_tokens + pulled_tokens,
+            predicted_ttft_s=self.speeds.predict_ttft_s(row, computed_tokens, now),
+            pull_from=peer if pulled_tokens else None,
         )
 
     def busy(self, rows: Ints, thresholds: BusyThresholds) -> Flags:
@@ -203,6 +210,7 @@ class Placer:
         self.paces.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
         if not table.prefill_tokens[row]:
             table.prefill_since_s[row] = now
+        table.add_turnover(row, booking.prefill_tokens)
         table.requests[row] += 1
         table.prefilling_requests[row] += 1
         table.prefill_tokens[row] += booking.prefill_tokens

@@ -10,9 +10,6 @@ from kvroute_router.core.requests import Candidates
 from kvroute_router.core.settings import PlacementSettings
 from kvroute_router.core.workers import WorkerTable
 
-# Bringing a block back from host memory costs this share of computing it.
-HOST_HIT_COST = 0.25
-
 
 class Policy:
     unit = "points"
@@ -32,10 +29,6 @@ class Policy:
         raise NotImplementedError
 
 
-def uncached_tokens(c: Candidates) -> Floats:
-    return c.prompt.num_tokens - c.cached_tokens + HOST_HIT_COST * c.host_tokens
-
-
 class Dynamo(Policy):
     """weight × blocks of prefill, queued and new, + distinct blocks in use once this prompt is there."""
 
@@ -45,7 +38,7 @@ class Dynamo(Policy):
         # In the first candidate's blocks, so that workers with different block sizes compare.
         size = c.block_size[0]
         return {
-            "prefill": self.settings.overlap_score_weight * (c.prefill_tokens + uncached_tokens(c)) / size,
+            "prefill": self.settings.overlap_score_weight * (c.prefill_tokens + c.work_tokens) / size,
             "active blocks": (c.active_blocks + c.added_blocks) * c.block_size / size,
         }
 
@@ -56,10 +49,7 @@ class Affinity(Policy):
     def terms(self, c: Candidates) -> dict[str, Floats]:
         waiting = (self.table.prefilling_requests + self.table.outside_waiting)[c.rows]
         return {
-            "uncached": 2
-            * self.settings.overlap_score_weight
-            * uncached_tokens(c)
-            / max(1, c.prompt.num_tokens),
+            "uncached": 2 * self.settings.overlap_score_weight * c.work_tokens / max(1, c.prompt.num_tokens),
             "pool in use": c.active_blocks / self.table.num_blocks[c.rows],
             "waiting": np.minimum(waiting, 4) / 4,
         }
@@ -69,7 +59,7 @@ class LMetric(Policy):
     """(prefill tokens, queued and new) × (requests + 1)."""
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
-        return {"prefill × requests": (c.prefill_tokens + uncached_tokens(c)) * (c.requests + 1)}
+        return {"prefill × requests": (c.prefill_tokens + c.work_tokens) * (c.requests + 1)}
 
 
 class LeastLoaded(Policy):

@@ -9,6 +9,8 @@ from kvroute_router.core.chains import Flags, Floats, Ints
 from kvroute_router.core.prompts import Path
 from kvroute_router.core.workers import Worker
 
+# Bringing a block from host memory or from a peer costs this share of computing it.
+COPY_COST = 0.25
 # Workers that agree on (block size, adapter) give a prompt the same block ids.
 ChainKey = tuple[int, str]
 
@@ -43,6 +45,10 @@ class Candidates(msgspec.Struct, kw_only=True):
     # The part of that which events have confirmed, and the part which must come back from host memory.
     indexed_tokens: Ints
     host_tokens: Ints
+    # The prefill that is left, with copies counted at their cost.
+    work_tokens: Floats
+    # What it would fetch from a peer besides, if a peer has more.
+    peer_tokens: Ints | None = None
     # The load there before this request, booked or from outside.
     requests: Ints
     prefill_tokens: Ints

@@ -68,6 +68,9 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     router_prune_target_ratio: Annotated[
         float, option("Pruning stops at this share of the maximum.", ge=0, le=1)
     ] = 0.8
+    router_peer_pull: Annotated[
+        bool, option("Let one of our workers fetch a cached prefix from a peer instead of computing it.")
+    ] = False
     router_queue_threshold: (
         Annotated[
             float,

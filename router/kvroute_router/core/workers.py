@@ -1,5 +1,7 @@
 """Workers as the core sees them: a record each, and their numbers as columns with a row each."""
 
+import math
+
 import numpy as np
 
 from kvroute_protocols.cards import WorkerCard
@@ -28,6 +30,8 @@ class WorkerTable:
     """Every annotated attribute is a column."""
 
     index_slot: Ints
+    # Equal for the workers of one model.
+    model_key: Ints
     block_size: Ints
     num_blocks: Ints
     token_budget: Ints
@@ -42,6 +46,8 @@ class WorkerTable:
     # In thousandths, since output blocks fade as a reply nears its expected end.
     output_milliblocks: Ints
     last_booking: Ints
+    # How much of its pool a worker was given to fill, lately. Its model's workers average 1 once warm.
+    turnover: Floats
     # When the prefill at the head of the line began.
     prefill_since_s: Floats
     # Learned: the time to prefill one token, and that of a decode step with next to no load.
@@ -79,6 +85,7 @@ class WorkerTable:
 
     def set_card(self, worker: Worker, card: WorkerCard) -> None:
         worker.card, row = card, worker.row
+        self.model_key[row] = hash(card.model.name)
         self.block_size[row] = card.block_size
         self.num_blocks[row] = card.num_blocks
         self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_TOKEN_BUDGET
@@ -91,6 +98,12 @@ class WorkerTable:
         self.by_row[worker.row] = None
         for name in WorkerTable.__annotations__:
             getattr(self, name)[worker.row] = 0
+
+    def add_turnover(self, row: int, new_tokens: int) -> None:
+        """The past fades as pools are filled, not with time: a cache is no emptier after a quiet night."""
+        blocks, peers = new_tokens / self.block_size.item(row), self.model_key == self.model_key[row]
+        self.turnover[peers] *= math.exp(-blocks / self.num_blocks.dot(peers))
+        self.turnover[row] += blocks / self.num_blocks.item(row)
 
     def active_blocks(self, rows: Ints) -> Ints:
         blocks = self.prompt_blocks + self.outside_blocks + (self.output_milliblocks + 500) // 1000
