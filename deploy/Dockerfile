@@ -1,0 +1,52 @@
+# From the repository's root: docker build -f deploy/Dockerfile --target router -t kvroute-router .
+ARG PYTHON_IMAGE=python:3.11-slim
+
+FROM ${PYTHON_IMAGE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+RUN python -m venv /opt/venv
+COPY constraints.txt ./
+
+FROM build AS build-worker
+# Empty takes pip's usual torch, which on Linux brings CUDA with it. Before the source, so that it stays cached.
+ARG TORCH_INDEX_URL=""
+RUN /opt/venv/bin/pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$(grep '^torch==' constraints.txt)"
+COPY . ./
+RUN /opt/venv/bin/pip install -c constraints.txt '.[torch]'
+
+FROM build AS build-router
+# Such as otel,grpc.
+ARG EXTRAS=""
+COPY . ./
+# Only transformers holds tokenizers below the faster 1.x, and this image has no transformers.
+RUN grep -v '^tokenizers==' constraints.txt >router-constraints.txt \
+    && /opt/venv/bin/pip install -c router-constraints.txt ".${EXTRAS:+[$EXTRAS]}" 'tokenizers>=1,<2'
+
+FROM ${PYTHON_IMAGE} AS runtime
+# A new volume takes the owner of the folder that it is first mounted on.
+RUN groupadd --gid 10001 kvroute \
+    && useradd --uid 10001 --gid 10001 --create-home kvroute \
+    && install -d -o 10001 -g 10001 -m 750 /models /secrets/bus /secrets/keys /secrets/grafana
+COPY --chmod=755 deploy/image/ /usr/local/bin/
+ENV HF_HOME=/models \
+    KVROUTE_HTTP_HOST=0.0.0.0 \
+    KVROUTE_HTTP_PORT=8000 \
+    KVROUTE_WORKER_METRICS_HOST=0.0.0.0 \
+    KVROUTE_WORKER_METRICS_PORT=9400
+USER 10001:10001
+ENTRYPOINT ["kvroute"]
+
+FROM runtime AS worker
+COPY --from=build-worker /opt/venv /opt/venv
+EXPOSE 9400
+# The start period covers a model's download.
+HEALTHCHECK --interval=5s --timeout=5s --start-period=30m CMD ["healthcheck", "127.0.0.1:9400"]
+CMD ["worker"]
+
+# No torch. It also runs mock workers, sidecars and the load test.
+FROM runtime AS router
+COPY --from=build-router /opt/venv /opt/venv
+EXPOSE 8000
+# Healthy means that a request could be served, so this waits for a worker too.
+HEALTHCHECK --interval=5s --timeout=5s --start-period=30m CMD ["healthcheck", "127.0.0.1:8000"]
+CMD ["router"]

@@ -1,0 +1,67 @@
+# The services that the compose files extend. Not for running by itself.
+x-kvroute: &kvroute
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  # Unlike the default driver, this one rotates.
+  logging: {driver: local}
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+    target: router
+    args: {EXTRAS: "${EXTRAS:-}"}
+
+x-server: &server
+  <<: *kvroute
+  restart: unless-stopped
+  # Above --drain-delay plus --drain-timeout. Raise them together.
+  stop_grace_period: ${STOP_GRACE_PERIOD:-35s}
+
+services:
+  tool: *kvroute
+
+  router:
+    <<: *server
+    env_file: [{path: router.env, required: false}]
+    environment:
+      NATS_URL_FILE: /secrets/bus/url
+      KVROUTE_API_KEYS: ${API_KEYS:-/secrets/keys/keys.toml}
+      # For `docker compose exec router kvroute status`.
+      API_KEY_FILE: /secrets/keys/admin.key
+      KVROUTE_URL: http://127.0.0.1:8000
+    ports: ["${ROUTER_ADDRESS:-127.0.0.1:8000}:8000"]
+    volumes: ["bus:/secrets/bus:ro", "keys:/secrets/keys:ro"]
+
+  # In the small image: mock workers and sidecars.
+  light-worker:
+    <<: *server
+    command: [worker]
+    env_file: [{path: worker.env, required: false}]
+    environment:
+      NATS_URL_FILE: /secrets/bus/url
+      HF_TOKEN:
+    healthcheck:
+      test: [CMD, healthcheck, "127.0.0.1:9400"]
+    # Prometheus finds every kind of worker under this one name.
+    networks: {default: {aliases: [workers]}}
+    volumes: ["bus:/secrets/bus:ro", "models:/models"]
+
+  torch-worker:
+    extends: light-worker
+    build: {target: worker}
+    environment:
+      KVROUTE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      ADVERTISE_OWN_ADDRESS: 1
+
+  cpu-worker:
+    extends: torch-worker
+    build:
+      args: {TORCH_INDEX_URL: "${TORCH_CPU_INDEX_URL:-}"}
+    environment:
+      # Each replica would otherwise take every core, and they would slow each other.
+      OMP_NUM_THREADS: ${WORKER_THREADS:-2}
+
+volumes:
+  bus:
+  keys:
+  models:

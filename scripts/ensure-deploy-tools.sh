@@ -1,0 +1,31 @@
+#!/bin/sh
+# Puts into $1 the programs that tests/deploy needs and PATH lacks. For Debian with micromamba, after
+# `apt-get update`. Elsewhere, install them yourself: docker compose, prometheus, promtool and wget.
+set -eu
+bin=$(cd "$1" && pwd)
+tools=$(dirname "$bin")/deploy-tools
+
+lacks() {
+    ! command -v "$1" >/dev/null && [ ! -x "$bin/$1" ]
+}
+
+# Debian 12's Compose is the retired version 1.
+for program in docker-compose wget; do
+    if lacks "$program"; then
+        micromamba create -q -y -p "$tools/$program" --override-channels -c conda-forge "$program"
+        ln -sf "$tools/$program/bin/$program" "$bin/"
+    fi
+done
+
+# conda-forge's package has no promtool. Unpacked, since installing it would start a server.
+if lacks prometheus || lacks promtool; then
+    mkdir -p "$tools/prometheus"
+    cd "$tools/prometheus"
+    # Newer releases of Debian have a package for each.
+    for package in prometheus $(apt-cache pkgnames promtool); do
+        apt-get -qq -o "APT::Sandbox::User=$(id -un)" download "$package"
+        dpkg-deb -x "$package"_*.deb .
+        rm "$package"_*.deb
+    done
+    ln -sf "$PWD/usr/bin/prometheus" "$PWD/usr/bin/promtool" "$bin/"
+fi

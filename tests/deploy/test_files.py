@@ -1,0 +1,98 @@
+"""What every compose file must hold to, including those that cannot run without a GPU."""
+
+import argparse
+import importlib
+import re
+
+import pytest
+
+from kvroute.flags import add_flags, options_of, read_settings
+from tests.support.compose import Spec, copy_deploy, grace_s, read_services
+from tests.support.images import CHECKOUT, DEPLOY, read_stages
+from tests.support.processes import Deployment
+
+FILES = sorted(path.name for path in DEPLOY.glob("*.yaml") if path.name != "compose.override.yaml")
+
+
+@pytest.fixture(scope="module", params=FILES)
+def services(request, tmp_path_factory):
+    """Reading them is `docker compose config`, which fails on a bad file."""
+    return read_services(
+        copy_deploy(tmp_path_factory.mktemp("files")) / request.param, "--profile", "monitoring"
+    )
+
+
+def settings_of(service):
+    """As the command itself reads them. None for other programs."""
+    spec = Spec(service)
+    if spec.entrypoint != ["kvroute"]:
+        return None
+    settings_type = importlib.import_module(f"kvroute.commands.{spec.command[0]}").Settings
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_flags(parser, settings_type)
+    return read_settings(settings_type, vars(parser.parse_intermixed_args(spec.command[1:])), spec.variables)
+
+
+def test_every_variable_is_one_that_a_command_reads(services):
+    commands = [
+        importlib.import_module(f"kvroute.commands.{name}") for name in ("router", "worker", "status")
+    ]
+    known = {
+        name for command in commands for option in options_of(command.Settings) for name in option.variables
+    }
+    given = {
+        name for each in services.values() for name in Spec(each).variables if name.startswith("KVROUTE_")
+    }
+    assert given and given <= known
+
+
+def test_servers_can_be_reached_from_other_containers_and_have_time_to_drain(services):
+    for name, service in services.items():
+        settings = settings_of(service)
+        if name == "router":
+            router = settings.router
+            assert router.http.http_host == "0.0.0.0"
+            assert grace_s(service) >= router.drain_delay + router.drain_timeout + 5
+        elif worker := getattr(settings, "worker", None):
+            assert settings.metrics.worker_metrics_host == "0.0.0.0"
+            assert "workers" in service["networks"]["default"]["aliases"]
+            assert grace_s(service) >= worker.drain_timeout_s + 5
+            has_torch = service["build"]["target"] == "worker"
+            assert has_torch == (worker.engine == "torch") or name == "light-worker"
+
+
+def test_only_the_router_and_grafana_are_published_and_only_on_loopback(services):
+    published = {(name, port["host_ip"]) for name, each in services.items() for port in each.get("ports", [])}
+    assert published == {(name, "127.0.0.1") for name in ("router", "grafana") if name in services}
+
+
+def test_each_secret_reaches_only_the_services_that_need_it(services):
+    needs = {"keys": {"router", "prometheus", "loadtest"}, "grafana-password": {"grafana"}}
+    for name, service in services.items():
+        for mount in service.get("volumes", []):
+            if mount["target"].startswith("/secrets") and name != "secrets":
+                assert mount["read_only"] and name in needs.get(mount["source"], {name})
+
+
+@pytest.mark.parametrize("target", ["router", "worker"])
+def test_images_run_as_a_user_who_owns_their_volumes(deploy, target):
+    stage = read_stages()[target]
+    user = stage.all("USER")[-1].partition(":")[0]
+    [owned] = re.findall(rf"install -d -o {user} .*", " ".join(stage.all("RUN")))
+    assert int(user) > 0
+    for service in read_services(deploy / "compose.yaml").values():
+        if "build" in service:
+            assert {mount["target"] for mount in service["volumes"]} <= set(owned.split())
+
+
+async def test_a_nats_user_confined_as_the_manual_says_runs_its_own_fleet_and_no_other(make_nats, tmp_path):
+    [config] = re.findall(r"```conf\n(.*?)```", (CHECKOUT / "docs/operations.md").read_text(), re.DOTALL)
+    nats = make_nats(f'BLUE_PASSWORD: "secret"\n{config}').start()
+    with Deployment(tmp_path, nats.url.replace("//", "//blue:secret@")) as deployment:
+        router = deployment.router("--namespace", "blue")
+        deployment.worker("--engine", "echo", "--namespace", "blue")
+        await deployment.worker("--engine", "echo", "--namespace", "green").says("permissions violation", 60)
+        await deployment.ready(router, 1)
+        await deployment.ask(router, model="echo", messages=[{"role": "user", "content": "Hello!"}])
+        await deployment.check(router)
+        assert "violation" not in router.log
