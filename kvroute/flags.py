@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -18,9 +19,11 @@ _TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false
 class Option:
     """One field of a settings struct."""
 
-    def __init__(self, field: msgspec.structs.FieldInfo, section: str) -> None:
+    def __init__(self, field: msgspec.structs.FieldInfo, group: type[msgspec.Struct]) -> None:
         self.name = field.name
-        self.section = section
+        self.group = group
+        words = re.findall("[A-Z][a-z]*", group.__name__.removesuffix("Settings"))
+        self.section = " ".join(words).lower() or "general"
         self.annotation = field.type
         self.required = field.required
         self.default = (
@@ -43,7 +46,8 @@ class Option:
         self.positional = not self.flags[0].startswith("-")
         spelled = [flag for flag in self.flags if self.positional or flag.startswith("--")]
         self.variables = [f"KVROUTE_{flag.lstrip('-').replace('-', '_').upper()}" for flag in spelled]
-        self.variables += [extra["variable"]] if extra.get("variable") else []
+        self.other_variable: str | None = extra.get("variable")
+        self.variables += [self.other_variable] if self.other_variable else []
 
     @property
     def accepts(self) -> str:
@@ -108,7 +112,7 @@ def options_of(settings_type: type[msgspec.Struct]) -> Iterator[Option]:
         if _is_group(field.type):
             yield from options_of(field.type)
         else:
-            yield Option(field, settings_type.__name__.removesuffix("Settings").lower() or "general")
+            yield Option(field, settings_type)
 
 
 def distinct_options(settings_type: type[msgspec.Struct]) -> list[Option]:
@@ -158,7 +162,7 @@ def read_settings(settings_type: type[S], flags: Mapping[str, Any], environment:
             if _is_group(field.type):
                 values[field.name] = read_settings(field.type, flags, environment)
                 continue
-            option = Option(field, "")
+            option = Option(field, settings_type)
             # An empty variable is how compose files and shells say "unset".
             variable = next((name for name in option.variables if environment.get(name)), None)
             if flags.get(option.flags[0]) not in (None, []):

@@ -39,7 +39,7 @@ async def open_bus(settings: BusSettings) -> AsyncIterator[Bus]:
         await bus.close()
 
 
-class Serving(AsyncExitStack[None]):
+class Serving(AsyncExitStack):
     """Leaving the block stops at once whatever was started in it. A router starts before its workers."""
 
     def __init__(self, bus: Bus, address: Address) -> None:

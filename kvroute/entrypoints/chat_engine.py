@@ -121,7 +121,8 @@ class ChatEngines:
         if (engine := await asyncio.shield(self._engines[model.name])) is None:
             raise unavailable(f"The chat engine of {model.name!r} could not be set up.", "no_chat_engine")
         request = decode_request(body, Json)
-        streams, whole = request.get("stream"), {}
+        streams = request.get("stream")
+        whole: Json = {}
         async with aclosing(engine._chunks(request)) as chunks:
             chunk = await anext(chunks, None)
             if streams:

@@ -1,0 +1,204 @@
+"""Durable events on a real JetStream. Every fleet's closing checks compare the index with the pools."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+from nats.js.client import JetStreamContext
+
+from kvroute_protocols.bus.event_log import EventLog
+from kvroute_protocols.errors import UserError
+from kvroute_router.fleet import durable
+from kvroute_worker.announcer import Announcer
+from tests.support.fleet import NAMESPACE, Fleet, tokens
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def jetstream(make_nats, tmp_path, monkeypatch):
+    monkeypatch.setattr(durable, "CHECK_INTERVAL_S", 0.05)
+    # The smallest payload that holds a chunk of the object store; long prompts' events need several.
+    return make_nats(f'max_payload: 140000\njetstream {{ store_dir: "{tmp_path}/store" }}').start()
+
+
+@pytest.fixture
+def dumps(monkeypatch):
+    """The snapshots that workers have been asked for."""
+    asked, answer = [], Announcer.answer
+
+    def spy(self, request):
+        asked.extend([request] * hasattr(request, "nonce"))
+        answer(self, request)
+
+    monkeypatch.setattr(Announcer, "answer", spy)
+    return asked
+
+
+async def add_router(fleet, **settings):
+    router = await fleet.add_router(router_durable_kv_events=True, **{"liveness_timeout": 1.0} | settings)
+    await eventually(lambda: not router.durable.catching_up)
+    return router
+
+
+async def open_log(fleet):
+    log = EventLog((await fleet.connect()).client, NAMESPACE)
+    await log.open()
+    return log
+
+
+async def traffic(fleet, seeds, length=200):
+    for seed in seeds:
+        await fleet.ask(tokens(length, seed), worker_id=fleet.workers[seed % 2].id)
+    await eventually(fleet.check_index)
+
+
+@asynccontextmanager
+async def warm_fleet(server, **settings):
+    async with Fleet(server.url) as fleet:
+        await add_router(fleet, **settings)
+        options = {"num_blocks": 64, "num_host_blocks": 32, "speedup": 0, "heartbeat_interval_s": 0.1}
+        await fleet.add_mock_workers(2, **options)
+        await traffic(fleet, range(20))
+        yield fleet, await open_log(fleet)
+        assert (await fleet.routers[-1].indexer.audit()).ok
+
+
+async def length_of(log):
+    return (await log.state()).messages
+
+
+async def until_shorter(log, limit):
+    async def is_shorter():
+        return await length_of(log) <= limit
+
+    await eventually(is_shorter)
+
+
+@pytest.mark.parametrize("threshold", [None, 10])
+async def test_a_new_router_catches_up_without_asking_the_workers(jetstream, dumps, threshold):
+    async with warm_fleet(jetstream, router_snapshot_threshold=threshold) as (fleet, log):
+        if threshold:
+            await until_shorter(log, threshold)
+        assert (await log.load_snapshot() is not None) == bool(threshold)
+        await traffic(fleet, range(20, 22))
+        await fleet.remove_router(fleet.router)
+        dumps.clear()
+        await add_router(fleet)
+        await eventually(fleet.check_index)
+        assert not dumps
+        await fleet.add_router()
+        assert len(dumps) == 2
+
+
+async def test_events_and_snapshots_larger_than_a_message_are_restored(jetstream, dumps):
+    async with Fleet(jetstream.url) as fleet:
+        await add_router(fleet, router_snapshot_threshold=None)
+        options = {"block_size": 2, "num_blocks": 30_000, "max_num_batched_tokens": 30_000}
+        await fleet.add_mock_workers(2, speedup=0, heartbeat_interval_s=0.1, **options)
+        await traffic(fleet, range(2), length=20_000)
+        dumps.clear()
+        await add_router(fleet, router_snapshot_threshold=1)
+        await until_shorter(log := await open_log(fleet), 1)
+        assert len(await log.load_snapshot()) > 2 * 140_000
+        await add_router(fleet)
+        await eventually(fleet.check_index)
+        assert not dumps
+
+
+async def test_events_missed_while_disconnected_come_from_the_stream(jetstream, dumps):
+    async with warm_fleet(jetstream) as (fleet, _):
+        away = await add_router(fleet, liveness_timeout=3.0)
+        dumps.clear()
+        await away.bus.client.close()
+        await fleet.ask(tokens(200, seed=99))
+        assert not away.bus.connected
+        await eventually(fleet.check_index)
+        assert not dumps
+
+
+@pytest.mark.parametrize("step", ["first chunk", "metadata", "old chunks", "purge"])
+async def test_a_router_killed_in_a_snapshot_leaves_enough_for_the_next(jetstream, dumps, monkeypatch, step):
+    async with warm_fleet(jetstream, router_snapshot_threshold=5) as (fleet, log):
+        await until_shorter(log, 5)
+        reached = asyncio.Event()
+        method, is_step = {
+            "first chunk": ("publish", lambda subject: ".C." in subject),
+            "metadata": ("publish", lambda subject: ".M." in subject),
+            "old chunks": ("purge_stream", lambda stream: stream.startswith("OBJ_")),
+            "purge": ("purge_stream", lambda stream: stream == log.name),
+        }[step]
+        original = getattr(JetStreamContext, method)
+
+        async def freeze(self, target, *args, **kwargs):
+            if is_step(target) and not reached.is_set():
+                reached.set()
+                await asyncio.Event().wait()
+            return await original(self, target, *args, **kwargs)
+
+        monkeypatch.setattr(JetStreamContext, method, freeze)
+        await traffic(fleet, range(20, 30))
+        await asyncio.wait_for(reached.wait(), 10)
+        # Its connection goes first, so that it can tidy nothing up.
+        await fleet.router.bus.close()
+        await fleet.remove_router(fleet.router)
+        dumps.clear()
+        await add_router(fleet, router_snapshot_threshold=5)
+        await eventually(fleet.check_index)
+        assert not dumps
+        await until_shorter(log, 5)
+
+
+@pytest.mark.parametrize("damage", ["later format", "garbage", "lost chunks"])
+async def test_an_unreadable_snapshot_is_rebuilt_from_the_workers(
+    jetstream, dumps, caplog, monkeypatch, damage
+):
+    monkeypatch.setattr(durable, "LOAD_TIMEOUT_S", 0.3)
+    async with warm_fleet(jetstream, router_snapshot_threshold=1) as (fleet, log):
+        await until_shorter(log, 1)
+        await fleet.remove_router(fleet.router)
+        saved = await log.load_snapshot()
+        assert saved[0] == 1
+        if damage == "lost chunks":
+            await log.client.jetstream().purge_stream(f"OBJ_{log.name}", subject=f"$O.{log.name}.C.>")
+        else:
+            await log.store_snapshot(b"\x02" + saved[1:] if damage == "later format" else saved[:-9])
+        dumps.clear()
+        await add_router(fleet)
+        assert "snapshot is unreadable" in caplog.text
+        assert len(dumps) == 2
+
+
+async def test_reset_empties_the_stream_and_deletes_the_snapshot(jetstream):
+    async with warm_fleet(jetstream, router_snapshot_threshold=1) as (fleet, log):
+        await until_shorter(log, 1)
+        await fleet.remove_router(fleet.router)
+        await add_router(fleet)
+        await traffic(fleet, range(20, 22))
+        assert await length_of(log) and await log.load_snapshot()
+        await add_router(fleet, router_reset_states=True)
+        assert (await length_of(log), await log.load_snapshot()) == (0, None)
+
+
+@pytest.mark.parametrize("store", ["kept", "lost"])
+async def test_the_index_and_the_snapshots_outlive_a_restart_of_nats(jetstream, tmp_path, store):
+    async with warm_fleet(jetstream, router_snapshot_threshold=5) as (fleet, log):
+        await until_shorter(log, 5)
+        jetstream.kill()
+        await eventually(lambda: not fleet.router.bus.connected)
+        fleet.workers[0].clear_cache()
+        if store == "lost":
+            (tmp_path / "store").rename(tmp_path / "lost")
+        jetstream.start()
+        await eventually(fleet.check_index)
+        await traffic(fleet, range(20, 30))
+        log = await open_log(fleet)
+        await eventually(log.load_snapshot)
+        await until_shorter(log, 5)
+        await add_router(fleet)
+
+
+async def test_a_bus_that_cannot_keep_events_is_refused_at_start(nats):
+    for url, remedy in ((None, "Add --nats"), (nats.url, "Start it with -js")):
+        async with Fleet(url) as fleet:
+            with pytest.raises(UserError, match=remedy):
+                await add_router(fleet)
