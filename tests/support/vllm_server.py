@@ -16,8 +16,8 @@ from huggingface_hub import snapshot_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZE = 32
-# vLLM keeps one back, which leaves 4,096 tokens.
-NUM_BLOCKS = 129
+# vLLM keeps one back, which leaves 2,048 tokens.
+NUM_BLOCKS = 65
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -39,10 +39,11 @@ class VllmServer:
         self._log = log
         self._process = None
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"])
+        # In float32, since a CPU without instructions for bfloat16 is seven times slower in it.
         self._command = [
             os.environ["TEST_VLLM_PYTHON"],
             *("-m", "vllm.entrypoints.launchers.api_server.entry", "--model", folder),
-            *f"--served-model-name {MODEL} --host 127.0.0.1 --port {port} --dtype bfloat16".split(),
+            *f"--served-model-name {MODEL} --host 127.0.0.1 --port {port} --dtype float32".split(),
             *f"--block-size {BLOCK_SIZE} --num-gpu-blocks-override {NUM_BLOCKS} --max-model-len 2048".split(),
             *("--max-num-seqs", "8", "--enforce-eager"),
             *("--enable-prefix-caching", "--enable-prompt-tokens-details"),

@@ -120,7 +120,8 @@ class Forward:
     def _begin(self, lease: Lease) -> None:
         trace, member = self.trace, lease.member
         self._lease, self.call = lease, Call(self._engines.client, member.card.engine_url)
-        lease.booking.timed = self._forwarded.is_timed
+        if not self._forwarded.is_timed:
+            self._router.placer.expect_no_tokens(lease.booking, self._loop.time())
         trace.placed_at_s = trace.placed_at_s or self._loop.time()
         trace.decision, trace.predicted_cached_tokens = lease.decision, lease.decision.cached_tokens
         trace.worker_id = trace.prefill_worker_id = member.id

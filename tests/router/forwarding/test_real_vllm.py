@@ -169,14 +169,14 @@ async def test_anthropics_conversations_stay_on_their_engines(rig):
 
 
 async def test_evictions_and_salts_are_followed(rig):
-    first = ids("evicted", 1500)
+    first = ids("evicted", 700)
     results = [await rig.complete(rig.exact, first) for _ in range(2)]
     for seed in range(2):
-        await rig.complete(rig.exact, ids(seed, 1700))
+        await rig.complete(rig.exact, ids(seed, 850))
     results.append(await rig.complete(rig.exact, first))
     print("eviction", results)
-    assert results[:2] == [(0, 0), (1472, 1472)]
-    assert 0 < results[2][0] == results[2][1] < 1472
+    assert results[:2] == [(0, 0), (672, 672)]
+    assert 0 < results[2][0] == results[2][1] < 672
     async with rig.client(rig.front) as client:
         for salt, cached in (("a", 0), ("a", 64), ("b", 0)):
             raw = await client.completions.with_raw_response.create(
