@@ -57,7 +57,10 @@ class Latency(Policy):
             "prefill": new_tokens * token_s if shared_out else prefill_s,
             "eviction": EVICTION_WEIGHT * new_tokens * token_s.min() * table.turnover[rows],
         }
-        if longest and not common:
+        if shared_out:
+            # It takes room only once, but each request there reads it at every step.
+            terms["common prefix"] = c.requests * longest * token_s
+        elif longest and not common:
             move_s = MOVE_STEPS * idle_step_s.item(holder) / max(1, c.sharing_prompts)
             terms["second copy"] = COPY_WEIGHT * lacking * token_s + np.sign(lacking) * move_s
         if settings.overlap_score_weight != 1:

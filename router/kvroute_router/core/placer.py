@@ -146,9 +146,14 @@ class Placer:
             self.on_tokens(heapq.heappop(self._untimed)[2], 0, now)
 
     def choose(
-        self, prompt: Prompt, rows: Ints, now: float, thresholds: BusyThresholds = _NO_THRESHOLDS
+        self,
+        prompt: Prompt,
+        rows: Ints,
+        now: float,
+        thresholds: BusyThresholds = _NO_THRESHOLDS,
+        saturated: Flags | None = None,
     ) -> Decision | Refusal:
-        """Books nothing."""
+        """Books nothing. A `saturated` worker is left out unless it has more of the prompt than the rest."""
         self.end_unseen_prefills(now)
         if not len(rows):
             return Refusal("no_workers")
@@ -159,6 +164,10 @@ class Placer:
         peer = offer_peer(candidates, self.table) if self.settings.router_peer_pull else None
         terms = self.policy.terms(candidates)
         costs = functools.reduce(np.add, terms.values())
+        if saturated is not None:
+            busy = np.zeros_like(saturated) if busy is None else busy
+            most_cached = candidates.cached_tokens.max(where=~(saturated | busy), initial=-1)
+            busy |= saturated & (candidates.cached_tokens <= most_cached)
         if busy is None:
             position = self._pick(costs, rows)
         else:

@@ -98,12 +98,16 @@ class Queue:
         """The prefill tokens booked (0 for a refusal), or None if it must wait."""
         placer, rows = self._placer, waiter.rows()
         placer.end_unseen_prefills(now)
-        queueing = placer.settings.router_queue_threshold is not None
-        saturated = queueing and placer.busy(rows, self._saturation).all()
+        saturated = (
+            None if placer.settings.router_queue_threshold is None else placer.busy(rows, self._saturation)
+        )
         # With no worker, or only busy ones, the refusal comes at once.
-        if saturated and not placer.busy(rows, self.thresholds).all():
+        if saturated is not None and saturated.all() and not placer.busy(rows, self.thresholds).all():
             return None
-        decision = placer.choose(waiter.prompt, rows, now, self.thresholds)
+        # Once there is a line, a request goes to the worker that has made room, not into a second line.
+        decision = placer.choose(
+            waiter.prompt, rows, now, self.thresholds, saturated if self._length else None
+        )
         if isinstance(decision, Refusal):
             waiter.deliver(decision)
             return 0

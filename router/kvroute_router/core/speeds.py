@@ -21,10 +21,10 @@ COMPUTE_BOUND_REQUESTS = 256
 HALF_LIFE_S = 60.0
 REFRESH_S = 0.5
 _FASTEST_S = 1e-9
-# With this many recent samples, a worker's own figure and its fleet's count equally.
-_SAMPLES_FOR_HALF_TRUST = 3.0
-# Workers within this factor of their fleet count as equal, so that noise does not steer traffic.
+# A worker counts as equal to its fleet unless it differs by this factor times e^(1 / recent samples), so
+# that noise does not steer traffic.
 _SAME_SPEED = 1.2
+_FEWEST_SAMPLES = 0.01
 # A sample counts as at most this many times what was expected: it may have waited for memory, or missed.
 _OUTLIER = 4.0
 # Besides its prefill, a first token waits for half a running step and for its own.
@@ -84,9 +84,9 @@ class _Rates:
         everyone = self.by_row.values()
         self.fleet_s = sum(sums.seconds for sums in everyone) / sum(sums.work for sums in everyone)
         for row, sums in self.by_row.items():
-            trust = sums.samples / (sums.samples + _SAMPLES_FOR_HALF_TRUST)
-            slowness = (sums.seconds / sums.work / self.fleet_s) ** trust if sums.work else 1.0
-            column[row] = self.fleet_s * (1.0 if 1 / _SAME_SPEED < slowness < _SAME_SPEED else slowness)
+            own_s = sums.seconds / sums.work if sums.samples > _FEWEST_SAMPLES else self.fleet_s
+            differs = (abs(math.log(own_s / self.fleet_s)) - math.log(_SAME_SPEED)) * sums.samples > 1
+            column[row] = own_s if differs else self.fleet_s
 
 
 class Speeds:
