@@ -28,7 +28,7 @@ from kvroute_router.router import Router
 
 CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _COUNT_PATH = "/v1/messages/count_tokens"
-# With chat and completions, these are all that is ever passed on. None of them controls an engine.
+# With chat, completions and tokenizing, these are all that is ever passed on. None of them controls an engine.
 OUTSIDE_ONLY_PATHS = (
     *("/v1/messages", _COUNT_PATH, RESPONSES_PATH, "/generate"),
     *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/classify"),
@@ -147,7 +147,7 @@ async def _prompt_of(
     router: Router, model: ServedModel, path: str, fields: Fields, salt: str, body_bytes: int
 ) -> tuple[bytes, bool, Callable[[], list[int]] | None]:
     """The tokens, whether they are the engine's own, and where a chat's messages end."""
-    if path == _COUNT_PATH:
+    if path in (_COUNT_PATH, "/tokenize", "/detokenize"):
         # Nothing is computed or cached.
         return bytes(TOKEN_BYTES), False, None
     if all(fields.get(name, _UNSET[0]) in _UNSET for name in _PROMPT_CHANGERS):
