@@ -1,11 +1,13 @@
 """The `latency` policy: what a placement costs in seconds. docs/routing.md works through an example."""
 
+from functools import reduce
+
 import numpy as np
 
 from kvroute_router.core.chains import Floats
 from kvroute_router.core.policy import Policy
 from kvroute_router.core.requests import Candidates
-from kvroute_router.core.speeds import step_factor, wait_s
+from kvroute_router.core.speeds import added_step_factor, step_factor, wait_s
 
 # A reply is taken to be this long, unless the client's limit or estimate is shorter.
 REPLY_TOKENS = 330
@@ -25,7 +27,6 @@ LATE_WEIGHT = 8
 MISS_TOKENS = 300
 # In a larger fleet, only this many workers that are otherwise the cheapest have their risks worked out.
 SHORTLIST = 32
-_WITHOUT_AND_WITH = np.array([[0], [1]])
 
 
 class Latency(Policy):
@@ -36,9 +37,9 @@ class Latency(Policy):
         token_s, idle_step_s = table.prefill_token_s[rows], table.idle_step_s[rows]
         holder = int(c.cached_tokens.argmax())
         longest = c.cached_tokens.item(holder)
-        new_tokens, lacking = prompt.num_tokens - longest, longest - c.cached_tokens
-        # Whoever computes a common prefix does so for later prompts too, so this one is not charged for it.
+        new_tokens = prompt.num_tokens - longest
         common = c.sharing_prompts >= COMMON_PROMPTS
+        # Whoever computes a common prefix does so for later prompts too, so this one is not charged for it.
         shared_out = common and new_tokens > c.block_size.item(holder)
 
         queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[rows])
@@ -46,33 +47,37 @@ class Latency(Policy):
             queued_s += table.outside_waiting[rows] * prompt.num_tokens * token_s
         prefill_s = c.work_tokens * token_s
         ttft_s = queued_s + prefill_s
-        blocks = np.array([c.active_blocks, c.active_blocks + c.added_blocks])
-        steps_s = idle_step_s * step_factor(blocks / table.num_blocks[rows], c.requests + _WITHOUT_AND_WITH)
-        reply_tokens = min(
-            filter(None, (prompt.expected_output_tokens, prompt.max_output_tokens, REPLY_TOKENS))
-        )
-
+        fastest_s = token_s.item(token_s.argmin())
         terms = {
             "wait": queued_s,
             "prefill": new_tokens * token_s if shared_out else prefill_s,
-            "eviction": EVICTION_WEIGHT * new_tokens * token_s.min() * table.turnover[rows],
+            "eviction": EVICTION_WEIGHT * new_tokens * fastest_s * table.turnover[rows],
         }
         if shared_out:
             # It takes room only once, but each request there reads it at every step.
-            terms["common prefix"] = c.requests * longest * token_s
+            terms["common prefix"] = c.requests * (longest * token_s)
         elif longest and not common:
+            lacking = float(longest) - c.cached_tokens
             move_s = MOVE_STEPS * idle_step_s.item(holder) / max(1, c.sharing_prompts)
             terms["second copy"] = COPY_WEIGHT * lacking * token_s + np.sign(lacking) * move_s
         if settings.overlap_score_weight != 1:
             terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
-        terms["decode"] = DECODE_WEIGHT * reply_tokens * steps_s[1]
+
+        num_blocks = table.num_blocks[rows]
+        step_s = idle_step_s * step_factor(c.active_blocks / num_blocks, c.requests)
+        new_step_s = step_s + idle_step_s * added_step_factor(c.added_blocks / num_blocks, 1)
+        reply_tokens = min(
+            filter(None, (prompt.expected_output_tokens, prompt.max_output_tokens, REPLY_TOKENS))
+        )
+        terms["decode"] = DECODE_WEIGHT * reply_tokens * new_step_s
         if settings.target_ttft_ms is not None:
             terms["late first token"] = LATE_WEIGHT * np.maximum(ttft_s - settings.target_ttft_ms / 1000, 0.0)
         if longest and not shared_out and settings.overlap_score_weight and not np.count_nonzero(c.requests):
             # An idle fleet has no reason to leave a history, not even for a faster worker.
-            terms["idle fleet"] = np.sign(lacking) * sum(term[holder] for term in terms.values())
+            terms["idle fleet"] = (c.cached_tokens < longest) * sum(term[holder] for term in terms.values())
         elif settings.target_tpot_ms is not None:
-            misses = self._added_misses(c, c.now_s + np.array([queued_s, ttft_s]), steps_s, terms)
+            resume_at_s, steps_s = c.now_s + np.array([queued_s, ttft_s]), np.array([step_s, new_step_s])
+            misses = self._added_misses(c, resume_at_s, steps_s, terms)
             terms["others' pace"] = MISS_TOKENS * settings.target_tpot_ms / 1000 * misses
         return terms
 
@@ -81,7 +86,7 @@ class Latency(Policy):
     ) -> Floats:
         if len(c.rows) <= SHORTLIST:
             return self.paces.added_misses(c.rows, resume_at_s, steps_s)
-        costs = np.sum(list(terms.values()), axis=0)
+        costs = reduce(np.add, terms.values())
         listed = costs.argpartition(SHORTLIST)[:SHORTLIST]
         known = self.paces.added_misses(c.rows[listed], resume_at_s[:, listed], steps_s[:, listed])
         misses = np.full(len(costs), known.max())

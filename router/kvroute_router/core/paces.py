@@ -11,6 +11,7 @@ WATCHED_REQUESTS = 64
 MEDIAN_REMAINING_TOKENS = 70
 # A worker that is slower than the target is taken to gain this share of it per token, to keep risks apart.
 _LEAST_GAIN = 0.04
+_ONES = np.ones(WATCHED_REQUESTS)
 
 
 class Paces:
@@ -56,6 +57,7 @@ class Paces:
         """
         gain_s = np.maximum(self._target_s - step_s, _LEAST_GAIN * self._target_s)
         late_s = np.maximum(resume_at_s[:, :, None] - self._due_s.take(rows, axis=0), 0.0)
-        misses = (late_s / (late_s + MEDIAN_REMAINING_TOKENS * gain_s[:, :, None])).sum(axis=2)
-        added: Floats = misses[1] - misses[0]
+        late_s /= late_s + (MEDIAN_REMAINING_TOKENS * gain_s)[:, :, None]
+        # A product adds up so few numbers several times faster than `sum` does.
+        added: Floats = (late_s[1] - late_s[0]).dot(_ONES)
         return added

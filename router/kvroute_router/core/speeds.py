@@ -35,13 +35,17 @@ _STEPS_FOR_FULL_SAMPLE = 10.0
 
 def step_factor(pool_share: Number, requests: Any) -> Number:
     """How many times longer than an idle one a decode step takes under this load."""
-    factor: Number = 1 + POOL_TO_WEIGHTS * pool_share + requests / COMPUTE_BOUND_REQUESTS
+    return 1.0 + added_step_factor(pool_share, requests)
+
+
+def added_step_factor(pool_share: Number, requests: Any) -> Number:
+    factor: Number = POOL_TO_WEIGHTS * pool_share + requests / COMPUTE_BOUND_REQUESTS
     return factor
 
 
 def wait_s(booked_s: Number, elapsed_s: Number) -> Number:
     """What is left of a worker's booked prefill. If it is overdue, it may well take as long again."""
-    return abs(booked_s - elapsed_s) * (booked_s > 0)
+    return abs(booked_s - elapsed_s) * (booked_s > 0.0)
 
 
 class _Sums(msgspec.Struct):
