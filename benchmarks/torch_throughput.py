@@ -8,6 +8,7 @@ import asyncio
 import gc
 import random
 import statistics
+import sys
 import time
 from pydoc_data.topics import topics
 
@@ -74,6 +75,7 @@ def main() -> None:
             start = time.perf_counter()
             replies[name] = run(prompts)
             rates[name].append(len(prompts) * length / (time.perf_counter() - start))
+            print(f"{name}: {rates[name][-1]:.1f} tokens/s", file=sys.stderr)
     for name, measured in rates.items():
         rate = statistics.median(measured)
         same = sum(a == b for a, b in zip(replies[name], replies["kvroute"], strict=True))
