@@ -11,7 +11,8 @@ x-vllm: &vllm
     - --port=8000
     - --enable-prefix-caching
     - --enable-prompt-tokens-details
-    - '--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
+    - --kv-events-config
+    - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
   environment:
     HF_TOKEN:
   restart: unless-stopped

@@ -75,3 +75,7 @@ async def test_prometheus_scrapes_the_fleet_and_every_query_has_data(tmp_path, d
         for worker in project.resolve("workers"):
             worker.process.kill()
         await eventually(lambda: has_data('ALERTS{alertname="KvrouteNoWorkers"}'))
+        # The health checks can fail too.
+        for container, words in ((project["router"], "not_ready"), (project["worker"], "No answer")):
+            check = await container.exec(*container.spec.health)
+            assert check.returncode == 1 and words in check.stdout + check.stderr

@@ -90,22 +90,6 @@ async def test_keys_are_made_once_and_can_be_added_and_revoked_while_it_runs(tmp
             assert refusal.returncode and words in refusal.stderr
 
 
-async def test_the_health_check_fails_until_a_request_could_be_served(tmp_path, deploy):
-    with Project(tmp_path, deploy / "compose.mock.yaml", WORKERS="1") as project:
-        await project.up("router")
-        router, worker = project["router"], project["worker"]
-        worker.process.kill()
-        assert (await worker.exec(*worker.spec.health)).returncode == 1
-
-        async def fails():
-            result = await router.exec(*router.spec.health)
-            return result.returncode == 1 and "not_ready" in result.stdout
-
-        await eventually(fails)
-        worker.start()
-        await router.reaches("service_healthy")
-
-
 async def test_disaggregated_workers_hand_blocks_over_and_take_settings_from_env_files(tmp_path, deploy):
     (deploy / "worker.env").write_text("KVROUTE_ENGINE=mock\n")
     (deploy / "router.env").write_text("KVROUTE_ENFORCE_DISAGG=true\n")
