@@ -59,7 +59,7 @@ class Latency(Policy):
         elif longest and not common:
             lacking = float(longest) - c.cached_tokens
             move_s = MOVE_STEPS * idle_step_s.item(holder) / max(1, c.sharing_prompts)
-            terms["second copy"] = COPY_WEIGHT * lacking * token_s + np.sign(lacking) * move_s
+            terms["second copy"] = COPY_WEIGHT * fastest_s * lacking + np.sign(lacking) * move_s
         if settings.overlap_score_weight != 1:
             terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
 

@@ -1,5 +1,7 @@
 """How far along each worker's newest requests are, to tell which of them a stall would make miss a target."""
 
+from typing import Any
+
 import numpy as np
 
 from kvroute_router.core.chains import Floats, Ints
@@ -19,7 +21,8 @@ class Paces:
         self._target_s = target_s
         # By row and place: when the request's latest token was due, at the target's pace from its first.
         self._due_s = np.zeros((0, WATCHED_REQUESTS))
-        self._cells = memoryview(self._due_s.ravel())
+        # The same memory, which is quicker to write this way, once for every token.
+        self._cells: Any = None
         self._owners: dict[int, Booking] = {}
         self._watched: list[int] = []
 
@@ -27,7 +30,7 @@ class Paces:
         if row == len(self._watched):
             self._watched.append(0)
             self._due_s = np.vstack([self._due_s, np.full(WATCHED_REQUESTS, np.inf)])
-            self._cells = memoryview(self._due_s.ravel())
+            self._cells = self._due_s.ravel().data
 
     def watch(self, booking: Booking, first_token_at_s: float) -> None:
         """The time is a prediction until `on_tokens`."""

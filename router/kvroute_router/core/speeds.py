@@ -1,6 +1,8 @@
 """Learns how fast each worker prefills and decodes, from the times at which its tokens arrive."""
 
 import math
+from bisect import bisect_left
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -24,13 +26,13 @@ _FASTEST_S = 1e-9
 # A worker counts as equal to its fleet unless it differs by this factor times e^(1 / recent samples), so
 # that noise does not steer traffic.
 _SAME_SPEED = 1.2
-_FEWEST_SAMPLES = 0.01
+_FORGOTTEN_SAMPLES = 1e-9
 # A sample counts as at most this many times what was expected: it may have waited for memory, or missed.
 _OUTLIER = 4.0
 # Besides its prefill, a first token waits for half a running step and for its own.
 _STEPS_TO_FIRST_TOKEN = 1.5
-# A prefill shorter than this many steps is mostly overhead, and says little about its worker.
-_STEPS_FOR_FULL_SAMPLE = 10.0
+# A prefill of fewer tokens is mostly overhead, so it counts by the square of its share of this.
+_FULL_SAMPLE_TOKENS = 1024
 
 
 def step_factor(pool_share: Number, requests: Any) -> Number:
@@ -79,16 +81,17 @@ class _Rates:
     def _fade(self, now: float) -> None:
         kept = 0.5 ** ((now - self._refreshed_at_s) / HALF_LIFE_S)
         self._refreshed_at_s = now
-        for sums in self.by_row.values():
-            sums.seconds *= kept
-            sums.work *= kept
-            sums.samples *= kept
+        for row, sums in self.by_row.items():
+            faded = _Sums(kept * sums.seconds, kept * sums.work, kept * sums.samples)
+            self.by_row[row] = faded if faded.samples > _FORGOTTEN_SAMPLES else _Sums()
 
     def _publish(self, column: Floats) -> None:
-        everyone = self.by_row.values()
-        self.fleet_s = sum(sums.seconds for sums in everyone) / sum(sums.work for sums in everyone)
+        # The median by work done, so that in a fleet of two kinds of worker it is the speed of one kind.
+        ranked = sorted((sums.seconds / sums.work, sums.work) for sums in self.by_row.values() if sums.work)
+        work = list(accumulate(work for _, work in ranked))
+        self.fleet_s = ranked[bisect_left(work, work[-1] / 2)][0]
         for row, sums in self.by_row.items():
-            own_s = sums.seconds / sums.work if sums.samples > _FEWEST_SAMPLES else self.fleet_s
+            own_s = sums.seconds / sums.work if sums.work else self.fleet_s
             differs = (abs(math.log(own_s / self.fleet_s)) - math.log(_SAME_SPEED)) * sums.samples > 1
             column[row] = own_s if differs else self.fleet_s
 
@@ -121,8 +124,9 @@ class Speeds:
         step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
         # Never all of it, since the step may still be a default that is far too long.
         prefill_s = max(elapsed_s - _STEPS_TO_FIRST_TOKEN * step_s, elapsed_s / 4)
-        sample = _Sums(prefill_s, tokens, min(1.0, prefill_s / (_STEPS_FOR_FULL_SAMPLE * step_s)))
-        self._by_row[row][0].add(row, sample, step_s, now, self._table.prefill_token_s)
+        weight = min(1.0, tokens / _FULL_SAMPLE_TOKENS) ** 2
+        sample = _Sums(weight * prefill_s, weight * tokens, weight)
+        self._by_row[row][0].add(row, sample, weight * step_s, now, self._table.prefill_token_s)
 
     def on_decode(self, row: int, steps: int, elapsed_s: float, now: float) -> None:
         """For steps that prefilled nothing."""
