@@ -53,8 +53,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     calibrate_from: Annotated[str, option("Take them from this recording instead.", min_length=1)] | None = (
         None
     )
-    given: _Given
     fleet: FleetSpec
+    given: _Given
     slo: Slo
     report: ReportSettings
     placement: _Placement

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import statistics
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from kvroute_harness.simulator.worker import SimulatedWorker
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest, Workload
 from kvroute_router.core.settings import PlacementSettings
+from kvroute_worker.engines.mock import MockTiming
 from tests.support.fleet import Fleet, tokens
 from tests.support.virtual_time import on_virtual_time
 
@@ -191,6 +193,18 @@ def test_the_command_prints_a_line_for_each_policy(capsys):
     for line in lines:
         assert 0 < line["hit_rate"] <= line["hit_rate_ceiling"] and line["in_slo"] == 1
         assert line["ttft_p99_ms"] > line["ttft_mean_ms"] > line["tpot_mean_ms"] and "capacity" not in line
+
+
+def test_a_recording_supplies_the_speeds_and_whichever_sizes_were_left_out(monkeypatch, capsys):
+    sizes = {"workers": 3, "pool_tokens": 65_536, "step_tokens": 512}
+    slow = MockTiming(speedup_ratio=0.1)
+    fit = SimpleNamespace(**sizes, describe=lambda: "", timing=lambda pool_tokens: slow)
+    monkeypatch.setattr("kvroute_harness.calibration.calibrate", lambda path: fit)
+    for flags in ("", "--calibrate-from file", "--calibrate-from file --workers 8"):
+        assert main(f"simulate chat:requests=10,rate=0.1,output=5 --json {flags}".split()) == 0
+    plain, fitted, resized = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (plain["workers"], fitted["workers"], resized["workers"]) == (8, 3, 8)
+    assert fitted["tpot_mean_ms"] > 10 * plain["tpot_mean_ms"]
 
 
 @pytest.mark.parametrize(
