@@ -1,4 +1,4 @@
-"""`kvroute serve` in front of two real vLLM servers, one with events and one without. Takes five minutes.
+"""`kvroute serve` in front of two real vLLM servers, one with events and one without. Takes four minutes.
 
 TEST_VLLM_PYTHON=/path/to/its/bin/python pytest -m vllm -s
 """
@@ -190,13 +190,16 @@ async def test_evictions_and_salts_are_followed(rig):
     assert "do not show a prompt" not in rig.front.log
 
 
-async def test_the_engines_error_arrives_unchanged(rig):
-    body, replies = {"model": MODEL, "prompt": [1, 999_999], "stream": True}, []
+@pytest.mark.parametrize(("stream", "status"), [(False, 400), (True, 200)])
+async def test_the_engines_error_arrives_unchanged_as_a_status_or_an_event(rig, stream, status):
+    await rig.wait_for(rig.exact, state="serving")
+    body, replies = {"model": MODEL, "prompt": [1, 999_999], "stream": stream}, []
     for url in (rig.exact.url, rig.front.url):
         async with aiohttp.request("POST", f"{url}/v1/completions", json=body) as reply:
             replies.append((reply.status, await reply.read()))
     assert replies[0] == replies[1]
-    assert replies[0][0] == 400
+    assert replies[0][0] == status
+    assert b"out of vocabulary" in replies[0][1]
 
 
 async def test_a_client_that_leaves_stops_the_engine_and_other_load_is_seen(rig):
