@@ -140,7 +140,7 @@ class Decoder:
         if not all(map(math.isfinite, errors[0] + errors[1])):
             raise _UnsupportedError(f"it overflows in {self.dtype}, so try another --dtype")
         # In 16 bits, rounding alone sends the odd token to another expert.
-        error = max(map(max if self.dtype == torch.float32 else statistics.median, errors))
+        error = max(max(one) if self.dtype == torch.float32 else statistics.median(one) for one in errors)
         if error > _TOLERANCE[self.dtype]:
             raise _UnsupportedError(f"its logits change by {error:.1%} with paged attention")
 
