@@ -59,11 +59,15 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     times = [await serve(router, f"{n:032}", rng.randbytes(4 * prompt_tokens)) for n in range(num_requests)]
     placing_us, observing_us = (1e6 * statistics.median(each) for each in zip(*times, strict=True))
 
+    # The first round fills the placer's own window of recent prompts, which belongs to no record.
     tracemalloc.start()
-    for number in range(100):
-        await serve(router, f"{number:031}", rng.randbytes(4 * prompt_tokens))
-    gc.collect()
-    record_bytes = tracemalloc.get_traced_memory()[0] / 100
+    held_bytes = []
+    for round_number in range(2):
+        for number in range(100):
+            await serve(router, f"{round_number}-{number:030}", rng.randbytes(4 * prompt_tokens))
+        gc.collect()
+        held_bytes.append(tracemalloc.get_traced_memory()[0])
+    record_bytes = (held_bytes[1] - held_bytes[0]) / 100
     tracemalloc.stop()
 
     started_s = perf_counter()

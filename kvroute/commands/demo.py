@@ -18,13 +18,20 @@ if TYPE_CHECKING:
 
 # Small enough that the traffic below evicts some of what it will want again.
 _BLOCKS_PER_WORKER = 1024
+_RATE_PER_WORKER = 2.5
 _REQUESTS_PER_ROUND = 10_000
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     http_port: Annotated[int, option("Port on loopback; 0 takes a free one.", ge=0, le=65535)] = 8000
     num_workers: Annotated[int, option("Mock workers.", ge=1, le=64)] = 4
-    rate: Annotated[float, option("Requests a second.", ge=0.1, le=200)] = 12.0
+    rate: (
+        Annotated[
+            float,
+            option(f"Requests a second; {_RATE_PER_WORKER} for each worker if not given.", ge=0.1, le=200),
+        ]
+        | None
+    ) = None
     policy: Annotated[PolicyName, option("The policy to start with.")] = PlacementSettings().policy
     log: LogSettings
 
@@ -36,15 +43,15 @@ def run(settings: Settings) -> int:
     from kvroute_harness.loadtest.settings import EndpointSettings, LoadSettings
     from kvroute_harness.sources import load_workload
 
+    rate = settings.rate or _RATE_PER_WORKER * settings.num_workers
+
     async def converse(_: "Router", url: str) -> None:
         print(
             f"\n{settings.num_workers} mock workers are answering generated chats. Ctrl-C stops them.\n\n"
             f"  Open {url}/dashboard\n",
             flush=True,
         )
-        shape = (
-            f"requests={_REQUESTS_PER_ROUND},rate={settings.rate},context=1500,output=96,pause=4,spread=0.8"
-        )
+        shape = f"requests={_REQUESTS_PER_ROUND},rate={rate},context=1500,output=96,pause=4,spread=0.8"
         for seed in itertools.count():
             async with open_endpoint(EndpointSettings(url=url)) as endpoint:
                 await LoadTest(endpoint, load_workload(f"chat:{shape},seed={seed}"), LoadSettings()).run()

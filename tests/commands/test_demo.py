@@ -9,7 +9,9 @@ from tests.support.waiting import eventually
 async def test_the_demo_makes_its_own_hits_with_no_download_and_logs_json(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     with Deployment(tmp_path) as deployment:
-        demo = deployment.serve("--num-workers", 2, "--log-format", "json", command="demo", env=offline)
+        demo = deployment.serve(
+            "--num-workers", 2, "--rate", 10, "--log-format", "json", command="demo", env=offline
+        )
         await demo.says(f"Open {demo.url}/dashboard")
 
         async def has_hits():

@@ -210,7 +210,7 @@ function candidatesOf(record) {
     el("h3", `Candidates: ${rows.length} of ${record.num_candidates}, by the ${record.policy} policy`),
     el("div.scroll", el("table",
       headings("Worker", "", "#Cached tokens", "#Requests", "#Prefill due", "#Active blocks",
-        ...terms.map((term, at) => `#${at ? "+ " : ""}${term}`), `#= cost, ${record.cost_unit}`),
+        ...terms.map((term, at) => `#${at ? "+\u00a0" : ""}${term}`), `#= cost, ${record.cost_unit}`),
       ...rows)),
   ];
 }

@@ -45,7 +45,7 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
     policy: str
     cost_unit: str
     predicted_cached_tokens: int
-    predicted_ttft_s: float | None
+    predicted_ttft_s: float
     pulled_from: int | None
     num_candidates: int
     # One list for each field of Candidate. Most records are never read, so the objects are made later.
