@@ -123,7 +123,11 @@ async def test_an_agents_turns_stay_together_despite_its_billing_header_and_cach
                     {"type": "text", "text": text}
                     for text in (f"x-anthropic-billing-header: cch={turn};", words(seed))
                 ]
-                marked = {"type": "text", "text": question, "cache_control": {"type": "ephemeral"}}
+                marked = {
+                    "type": "text",
+                    "text": question,
+                    "cache_control": {"type": "ephemeral", "ttl": "1h"},
+                }
                 messages = [*history, {"role": "user", "content": [marked]}]
                 async with client.messages.stream(
                     model="m", max_tokens=9, system=system, messages=messages
