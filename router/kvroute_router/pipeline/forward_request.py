@@ -28,7 +28,7 @@ from kvroute_router.router import Router
 
 CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 _COUNT_PATH = "/v1/messages/count_tokens"
-# With chat, completions and tokenizing, these are all that is ever passed on. None of them controls an engine.
+# With chat, completions and tokenizing, these are all that is passed on. None of them controls an engine.
 OUTSIDE_ONLY_PATHS = (
     *("/v1/messages", _COUNT_PATH, RESPONSES_PATH, "/generate"),
     *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/classify"),
