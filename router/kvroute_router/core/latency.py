@@ -13,6 +13,8 @@ from kvroute_router.core.speeds import added_step_factor, step_factor, wait_s
 REPLY_TOKENS = 330
 # Its own decoding, and twice as much for the steps of others that it slows.
 DECODE_WEIGHT = 3
+# A prompt that overfills a pool waits for room. A whole pool's worth is taken to free up in this many steps.
+POOL_DRAIN_STEPS = 1000
 # New blocks evict old ones, which are the likelier to be missed the faster that worker's pool turns over.
 EVICTION_WEIGHT = 15
 # A second copy of a prefix evicts as much again, whose owners then miss, and evict in their turn.
@@ -42,9 +44,11 @@ class Latency(Policy):
         # Whoever computes a common prefix does so for later prompts too, so this one is not charged for it.
         shared_out = common and new_tokens > c.block_size.item(holder)
 
-        queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[rows])
-        if np.count_nonzero(table.outside_waiting):
-            queued_s += table.outside_waiting[rows] * prompt.num_tokens * token_s
+        num_blocks = table.num_blocks[rows]
+        used, added = c.active_blocks / num_blocks, c.added_blocks / num_blocks
+        step_s = idle_step_s * step_factor(used, c.requests)
+        new_step_s = step_s + idle_step_s * added_step_factor(added, 1)
+        queued_s = self._wait_s(c, token_s, step_s, used + added)
         prefill_s = c.work_tokens * token_s
         ttft_s = queued_s + prefill_s
         fastest_s = token_s.item(token_s.argmin())
@@ -63,9 +67,6 @@ class Latency(Policy):
         if settings.overlap_score_weight != 1:
             terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
 
-        num_blocks = table.num_blocks[rows]
-        step_s = idle_step_s * step_factor(c.active_blocks / num_blocks, c.requests)
-        new_step_s = step_s + idle_step_s * added_step_factor(c.added_blocks / num_blocks, 1)
         reply_tokens = min(
             filter(None, (prompt.expected_output_tokens, prompt.max_output_tokens, REPLY_TOKENS))
         )
@@ -80,6 +81,17 @@ class Latency(Policy):
             misses = self._added_misses(c, resume_at_s, steps_s, terms)
             terms["others' pace"] = MISS_TOKENS * settings.target_tpot_ms / 1000 * misses
         return terms
+
+    def _wait_s(self, c: Candidates, token_s: Floats, step_s: Floats, pool_share: Floats) -> Floats:
+        """Until this prompt's prefill can begin."""
+        table = self.table
+        queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[c.rows])
+        if np.count_nonzero(table.outside_waiting):
+            # Of unknown length, so taken to be like this one.
+            queued_s += table.outside_waiting[c.rows] * c.prompt.num_tokens * token_s
+        if pool_share.item(pool_share.argmax()) > 1:
+            queued_s += POOL_DRAIN_STEPS * np.maximum(pool_share - 1, 0.0) * step_s
+        return queued_s
 
     def _added_misses(
         self, c: Candidates, resume_at_s: Floats, steps_s: Floats, terms: dict[str, Floats]

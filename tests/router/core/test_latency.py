@@ -102,6 +102,13 @@ def test_a_target_can_outweigh_a_hit_and_can_be_turned_off():
     assert list(terms) == ["wait", "prefill", "eviction", "second copy", "decode"]
 
 
+def test_a_prompt_that_would_overfill_a_pool_waits_for_room():
+    rig = Rig()
+    rig.placer.on_tokens(rig.book(0, 900_000, own=False), 0, 0.0)
+    assert rounded(rig.choose(100_000).terms)["wait"] == [0, 0]
+    assert rounded(rig.choose(200_000).terms)["wait"] == [4.6, 0]
+
+
 def test_the_overlap_weight_scales_what_the_cache_is_worth():
     plain, doubled = (worked_example(overlap_score_weight=weight).choose().terms for weight in (1, 2))
     assert doubled["second copy"].tolist() == (2 * plain["second copy"]).tolist()
