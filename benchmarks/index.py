@@ -108,12 +108,12 @@ def resident_bytes():
         return int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def cpu_s(call, inputs):
-    # CPU time of all threads, so that a neighbour on the machine counts against neither side.
-    began = time.process_time()
+def seconds(call, inputs):
+    """By the clock, and of CPU in all threads: Dynamo hands each call to a thread of its own."""
+    wall_s, cpu_s = time.perf_counter(), time.process_time()
     for arguments in inputs:
         call(*arguments)
-    return time.process_time() - began
+    return {"wall": time.perf_counter() - wall_s, "cpu": time.process_time() - cpu_s}
 
 
 def measure(side, trace):
@@ -122,17 +122,24 @@ def measure(side, trace):
     (store, lookup, remove), deepest = side(prompts, stores, removals)
     gc.collect()
     gc.freeze()
-    before, store_s = resident_bytes(), cpu_s(*store)
-    grown, lookup_s = resident_bytes() - before, cpu_s(*lookup)
+    before, store_s = resident_bytes(), seconds(*store)
+    grown, lookup_s = resident_bytes() - before, seconds(*lookup)
     find, queries = lookup
     assert [deepest(find(*query)) for query in queries[::50]] == [len(prompt) for prompt in prompts[::50]]
-    remove_s = cpu_s(*remove)
+    remove_s = seconds(*remove)
     assert not any(deepest(find(*query)) for query in queries[::50])
     blocks = sum(len(blocks) for _, _, blocks in stores)
+    times = {
+        "store_us_per_block": (store_s, blocks),
+        "remove_us_per_block": (remove_s, blocks),
+        "lookup_us": (lookup_s, len(prompts)),
+    }
     return {
-        "store_us_per_block": 1e6 * store_s / blocks,
-        "remove_us_per_block": 1e6 * remove_s / blocks,
-        "lookup_us": 1e6 * lookup_s / len(prompts),
+        **{
+            f"{name}, {clock}": 1e6 * spent[clock] / count
+            for name, (spent, count) in times.items()
+            for clock in spent
+        },
         "bytes_per_block": grown / blocks,
         "bytes_per_distinct_block": grown / len({block for prompt in prompts for block in prompt}),
     }

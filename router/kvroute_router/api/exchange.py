@@ -18,6 +18,8 @@ HeaderList = Iterable[tuple[bytes, bytes]]
 
 # The status that nginx logs for a client that went away. It is never sent.
 CLIENT_LEFT = 499
+# For the whole body, so that a client cannot hold a connection, and its key's place, by trickling.
+BODY_TIMEOUT_S = 120.0
 
 _SAFE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 _JSON = (b"content-type", b"application/json")
@@ -46,7 +48,15 @@ class Exchange:
         self._started = self._ended = self._client_left = False
 
     async def read_body(self, limit_bytes: int) -> bytes | None:
-        """The JSON body, within the limits on size and nesting; None if the client left first."""
+        """The JSON body, within the limits on size, nesting and time; None if the client left first."""
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                return await self._read_body(limit_bytes)
+        except TimeoutError:
+            message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} s."
+            raise RequestError(408, message, code="body_timeout") from None
+
+    async def _read_body(self, limit_bytes: int) -> bytes | None:
         declared = self.headers.get(b"content-length", b"")
         size, chunks, limits = 0, [], JsonLimits()
         while max(size, int(declared or 0)) <= limit_bytes:
