@@ -52,7 +52,8 @@ def split_ids(ids: bytes | bytearray) -> list[bytes]:
         return list(struct.unpack(f"{ID_BYTES}s" * (len(ids) // ID_BYTES), ids))
     import numpy as np
 
-    return np.frombuffer(ids, f"V{ID_BYTES}").tolist()
+    blocks: list[bytes] = np.frombuffer(ids, f"V{ID_BYTES}").tolist()
+    return blocks
 
 
 def _hash_fields(*fields: str) -> bytes:

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 Role = Literal["agg", "prefill", "decode"]
+ToolCallParser = Literal["hermes", "qwen25", "llama3_json", "mistral"]
+ReasoningParser = Literal["basic", "deepseek_r1", "qwen3", "mistral", "none"]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -28,6 +30,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     files_digest: str = ""
     # Token ids from 0 up to this are valid input; 0 when unknown.
     vocab_size: int = 0
+    # Plain text here, so that a newer worker's parser does not make its heartbeats unreadable.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 

@@ -72,7 +72,9 @@ class Router:
             self.replicas = Replicas(
                 self.id, bus, self.peers_subject, self.membership, self.placer, settings.liveness_timeout
             )
-        self.leases = Leases(self.placer, self.membership, self.catalog, self.replicas, executor)
+        self.leases = Leases(
+            self.placer, self.membership, self.catalog, self.replicas, executor, settings.failover_timeout
+        )
         self.engines = Engines(self)
         self.durable: DurableEvents | None = None
         if settings.durability.router_durable_kv_events:

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import signal
+import threading
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from tests.support.fleet import read_all, tokens
@@ -197,3 +199,24 @@ async def test_a_disaggregated_request_equals_the_undisturbed_one(fleet, tmp_pat
     ]
     assert split.tokens == whole.tokens
     assert (split.trace.prefill_worker_id, decode.counters.received_blocks) == (prefill.id, 12)
+
+
+async def test_a_worker_in_the_middle_of_a_step_still_beats_and_hears_a_cancel(fleet, tmp_path):
+    await fleet.add_router()
+    [worker] = await fleet.add_workers(
+        model=str(make_tiny_model(tmp_path)), model_name="m", num_gpu_blocks=64
+    )
+    computing, may_finish = threading.Event(), threading.Event()
+
+    def hold(module, inputs):
+        computing.set()
+        may_finish.wait(60)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(hold):
+        stream, member = await fleet.start(tokens(500), 100), fleet.router.membership.members[worker.id]
+        await eventually(computing.is_set)
+        beat = member.heartbeat.beat
+        stream.close()
+        await eventually(lambda: member.heartbeat.beat > beat + 1 and worker.counters.outcomes["cancelled"])
+        assert worker.counters.steps == 0
+        may_finish.set()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvroute_protocols.cards import Role
+from kvroute_protocols.cards import ReasoningParser, Role, ToolCallParser
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_protocols.options import option
 from kvroute_worker.engines.torch_settings import TorchSettings
@@ -80,10 +80,10 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         | None
     ) = None
     tool_call_parser: (
-        Annotated[str, option("Name of the format in which the model writes tool calls.")] | None
+        Annotated[ToolCallParser, option("The format in which the model writes tool calls.")] | None
     ) = None
     reasoning_parser: (
-        Annotated[str, option("Name of the format in which the model writes its reasoning.")] | None
+        Annotated[ReasoningParser, option("The format in which the model writes its reasoning.")] | None
     ) = None
 
     block_size: (

@@ -19,6 +19,8 @@ from kvroute_worker.transfer.pull import Puller
 from kvroute_worker.transfer.wire import TransferError
 
 _SHUTTING_DOWN = Failure("draining", "The worker is shutting down.")
+# For an engine to take a request, which may mean compiling its grammar.
+ADMIT_TIMEOUT_S = 30.0
 logger = logging.getLogger(__name__)
 
 
@@ -153,7 +155,8 @@ class Streams:
         """While this runs it alone may retire the sequence, since the engine may be working on it."""
         sequence, failure, admitted = attempt.sequence, None, False
         try:
-            await self.runner.engine.admit(sequence)
+            async with asyncio.timeout(ADMIT_TIMEOUT_S):
+                await self.runner.engine.admit(sequence)
             admitted = True
             if pull and sequence in self.attempts.live:
                 attempt.pulling = True

@@ -71,8 +71,12 @@ class Inference:
 
     async def tokenize(self, exchange: Exchange, body: bytes) -> None:
         """The token ids of a prompt or a chat."""
+        model = self._model_of(exchange, body)
+        if model.outside:
+            await self._forward(exchange, model, body)
+            return
         request = decode_request(body, TokenizeRequest)
-        encoder = PromptEncoder(self._model(request.model), self._router.executor, _TOKENIZE_LIMIT)
+        encoder = PromptEncoder(model, self._router.executor, _TOKENIZE_LIMIT)
         if (request.prompt is None) == (request.messages is None):
             raise RequestError(400, "Give either `prompt` or `messages`.", param="prompt")
         if request.prompt is not None:
@@ -92,8 +96,12 @@ class Inference:
 
     async def detokenize(self, exchange: Exchange, body: bytes) -> None:
         """The text of token ids."""
+        model = self._model_of(exchange, body)
+        if model.outside:
+            await self._forward(exchange, model, body)
+            return
         request = decode_request(body, DetokenizeRequest)
-        encoder = PromptEncoder(self._model(request.model), self._router.executor)
+        encoder = PromptEncoder(model, self._router.executor)
         encoder.ids(request.tokens, "tokens")
         await exchange.reply_json({"prompt": encoder.text.tokenizer.decode(request.tokens)})
 

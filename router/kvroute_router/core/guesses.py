@@ -18,22 +18,26 @@ class Guesses:
         self._max_entries = max_entries
         self._prune_target = int(max_entries * prune_target_ratio)
         self._serial = itertools.count()
-        self._expiring: list[tuple[float, int, int, Path]] = []
+        # A heap of (expiry, serial, row). An entry whose prompt is no longer remembered is skipped.
+        self._expiring: list[tuple[float, int, int]] = []
+        self._remembered: defaultdict[int, dict[int, Path]] = defaultdict(dict)
         self._settling: defaultdict[int, deque[tuple[int, Path]]] = defaultdict(deque)
 
     def remember(self, row: int, ids: bytes, until_s: float) -> None:
         """Credit a prompt until a time. When there are too many, the earliest expiry goes, deepest first."""
         if not ids:
             return
-        heapq.heappush(self._expiring, (until_s, next(self._serial), row, self.trie.add(row, ids)[0]))
+        serial = next(self._serial)
+        self._remembered[row][serial] = self.trie.add(row, ids)[0]
+        heapq.heappush(self._expiring, (until_s, serial, row))
         if len(self._expiring) > MAX_REMEMBERED_PROMPTS:
-            self.trie.remove(*heapq.heappop(self._expiring)[2:])
+            self._drop_earliest()
         if self.trie.num_entries > self._max_entries:
             self._prune()
 
     def expire(self, now: float) -> None:
         while self._expiring and self._expiring[0][0] <= now:
-            self.trie.remove(*heapq.heappop(self._expiring)[2:])
+            self._drop_earliest()
 
     def await_events(self, row: int, ids: bytes, seq: int) -> None:
         """Credit a prompt until the index has applied the worker's event batch `seq`."""
@@ -49,16 +53,20 @@ class Guesses:
 
     def forget(self, row: int) -> None:
         self.on_indexed(row, float("inf"))
-        if gone := [entry for entry in self._expiring if entry[2] == row]:
-            for entry in gone:
-                self.trie.remove(row, entry[3])
-            self._expiring = [entry for entry in self._expiring if entry[2] != row]
-            heapq.heapify(self._expiring)
+        for path in self._remembered.pop(row, {}).values():
+            self.trie.remove(row, path)
+
+    def _drop_earliest(self) -> None:
+        _, serial, row = heapq.heappop(self._expiring)
+        if path := self._remembered[row].pop(serial, None):
+            self.trie.remove(row, path)
 
     def _prune(self) -> None:
         while self._expiring and (excess := self.trie.num_entries - self._prune_target) > 0:
-            until_s, serial, row, path = heapq.heappop(self._expiring)
-            if self.trie.unshared_blocks(row, path) > excess:
-                head = self.trie.add(row, path.chain()[: -excess * ID_BYTES])[0]
-                heapq.heappush(self._expiring, (until_s, serial, row, head))
-            self.trie.remove(row, path)
+            _, serial, row = self._expiring[0]
+            path = self._remembered[row].get(serial)
+            if path is not None and self.trie.unshared_blocks(row, path) > excess:
+                self._remembered[row][serial] = self.trie.add(row, path.chain()[: -excess * ID_BYTES])[0]
+                self.trie.remove(row, path)
+            else:
+                self._drop_earliest()

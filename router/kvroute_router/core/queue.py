@@ -29,8 +29,8 @@ class Waiter(msgspec.Struct, kw_only=True, eq=False):
 
 
 class _Line(msgspec.Struct):
-    # Prefill tokens granted, on a scale that a tenant joins at its current value: idling earns no credit.
-    served_tokens: int
+    # Prefill tokens granted. A line starts from an equal share of all so far: idling earns no credit.
+    served_tokens: float
     waiters: list[Waiter]
 
 
@@ -42,7 +42,7 @@ class Queue:
             active_prefill_tokens_threshold_frac=placer.settings.router_queue_threshold
         )
         self._lines: dict[str, _Line] = {}
-        self._served_tokens = 0
+        self._served_tokens = 0.0
         self._length = 0
 
     def __len__(self) -> int:
@@ -76,7 +76,7 @@ class Queue:
             tokens = self._try_to_place(waiter, now)
             if tokens is None:
                 return
-            self._served_tokens = line.served_tokens
+            self._served_tokens += tokens / len(self._lines)
             line.served_tokens += tokens
             self.withdraw(waiter)
 

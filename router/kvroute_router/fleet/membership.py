@@ -3,8 +3,11 @@
 import logging
 from collections.abc import Callable
 
+import numpy as np
+
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.messages import Heartbeat
+from kvroute_router.core.chains import Flags, Ints
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.member import Member
 from kvroute_router.settings import RouterSettings
@@ -36,6 +39,11 @@ class Membership:
 
     def timeout_s(self, member: Member) -> float:
         return max(self._settings.liveness_timeout, MIN_MISSED_BEATS * member.heartbeat.interval_s)
+
+    def is_heard(self, rows: Ints, now: float) -> Flags:
+        """Which of these workers have spoken within half their timeout."""
+        members = (self.members[self._placer.table[row].id] for row in rows.tolist())
+        return np.array([now - each.heard_at_s < self.timeout_s(each) / 2 for each in members], np.bool_)
 
     def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
         prefix = self._settings.namespace_prefix

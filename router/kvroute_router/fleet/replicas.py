@@ -33,6 +33,8 @@ class BookingNews(Message, kw_only=True):
     released: list[int] = []
     # In a heartbeat, every booking that stands. It repairs a lost release.
     live: list[int] | None = None
+    # Routers that should tell all their bookings again, because one was lost.
+    resend: list[int] = []
 
 
 class _Peer(msgspec.Struct):
@@ -84,6 +86,8 @@ class Replicas:
             peer = self.peers[news.router] = _Peer(now)
             self._pending().booked.extend(map(self._describe, self._numbers))
             self._beat()
+        elif self._router_id in news.resend:
+            self._pending().booked.extend(map(self._describe, self._numbers))
         peer.heard_at_s = now
         peer.unbooked |= {each.number: each for each in news.booked if each.number not in peer.bookings}
         for booked in list(peer.unbooked.values()):
@@ -95,6 +99,8 @@ class Replicas:
                 )
                 booking = self._placer.book(member.worker, prompt, booked.cached_tokens, now, own=False)
                 peer.bookings[booked.number] = booking
+        if any(number not in peer.bookings and number not in peer.unbooked for number in news.live or ()):
+            self._pending().resend.append(news.router)
         for number in news.prefilled:
             if number in peer.bookings:
                 self._placer.on_tokens(peer.bookings[number], 0, now)

@@ -27,11 +27,10 @@ from kvroute_router.pipeline.request import RequestTrace, TokenRequest
 if TYPE_CHECKING:
     from kvroute_router.router import Router
 
-# A lost message, or a worker turning the request away, is no reason to give up a stream. This many of those
-# are tried again without counting as migrations.
+# A lost message, a worker turning the request away, or a prefill that can be done where the request decodes,
+# is no reason to give up a stream. This many of those are tried again without counting as migrations.
 MAX_RETRIES = 8
 GRANT_TTL_S = 30.0
-_WAIT_FOR_WORKER_S = 0.1
 
 logger = logging.getLogger(__name__)
 
@@ -142,6 +141,10 @@ class Generation:
     def _send(self, lease: Lease, pull: Pull | None) -> None:
         work = self._work()
         work.pull = pull
+        if work.sampling.max_tokens is None and self._router.settings.context_length is not None:
+            # The worker would run on to its own limit, not knowing of this router's.
+            room = self._router.placer.table.max_tokens.item(lease.member.worker.row)
+            work.sampling = replace(work.sampling, max_tokens=room - self.request.num_prompt_tokens)
         self._attempt = lease.member, self._router.dispatch.start(lease.member, work, self._on_output)
 
     def _send_prefill(self, member: Member) -> None:
@@ -208,16 +211,18 @@ class Generation:
     def _on_failure(self, member: Member, failure: Failure) -> None:
         router, trace = self._router, self.trace
         started = self._lease is not None and self._lease.booking.first_token_at_s is not None
+        can_fall_back = self._prefill_lease is not None and not router.settings.enforce_disagg
         self._let_go()
         if failure.kind == "invalid":
             self._fail(RequestError(400, failure.message))
             return
         if failure.kind == "engine":
             router.membership.blame(member, self._loop.time())
-        # After a lost message the same worker, which has the cache, is still the best place.
-        if failure.kind != "lost":
+        # Then the same worker, which has the cache, is still the best place.
+        bus_failed = failure.kind == "lost" or not router.bus.connected
+        if not bus_failed:
             self._tried.append(member.id)
-        if failure.kind == "lost" or (failure.kind in ("busy", "draining") and not started):
+        if bus_failed or can_fall_back or (failure.kind in ("busy", "draining") and not started):
             trace.retries += 1
             exhausted = trace.retries > MAX_RETRIES
         else:
@@ -232,23 +237,11 @@ class Generation:
 
     async def _resume(self) -> None:
         leases, request = self._router.leases, self.request
-        deadline_s = self._loop.time() + self._router.settings.failover_timeout
         try:
-            while True:
-                # Hashed at each try, since the worker that turns up may have another block size.
-                prompt = await leases.hash_prompt(self._model, request, pack_tokens(self.tokens))
-                try:
-                    self._launch(leases.take(leases.decide(self._model, request, prompt, tried=self._tried)))
-                    return
-                except RequestError as error:
-                    self._let_go()
-                    if error.status != 503 or self._loop.time() >= deadline_s:
-                        message = (
-                            f"The request's worker failed, and no other could take over. {error.message}"
-                        )
-                        self._fail(unavailable(message, "no_workers"))
-                        return
-                await asyncio.sleep(_WAIT_FOR_WORKER_S)
+            self._launch(await leases.reacquire(self._model, request, pack_tokens(self.tokens), self._tried))
+        except RequestError as error:
+            message = f"The request's worker failed, and no other could take over. {error.message}"
+            self._fail(unavailable(message, "no_workers"))
         except Exception:
             logger.exception("Request %r could not be resumed.", request.request_id)
             self._fail(RequestError(500, "The router failed to resume the request."))

@@ -21,6 +21,7 @@ from kvroute_router.pipeline.request import RequestTrace, TokenRequest
 
 # Hashing more than this takes over a millisecond, and leaves the event loop.
 MAX_INLINE_HASH_TOKENS = 32_768
+_WAIT_FOR_WORKER_S = 0.1
 
 _REFUSALS = {
     "no_workers": "No worker is ready for this request.",
@@ -71,7 +72,9 @@ class Leases:
         catalog: Catalog,
         replicas: Replicas | None,
         executor: Executor | None,
+        failover_timeout_s: float,
     ) -> None:
+        self._failover_timeout_s = failover_timeout_s
         self.placer = placer
         self.membership = membership
         self.replicas = replicas
@@ -155,6 +158,31 @@ class Leases:
             raise _error_for(result)
         return result
 
+    async def reacquire(
+        self, model: ServedModel, request: TokenRequest, output: bytes, tried: Collection[int]
+    ) -> Lease:
+        """An interrupted request's next lease. It waits for a worker until the failover timeout."""
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + self._failover_timeout_s
+        hashed_for, has_waited = None, False
+        while True:
+            # The worker that turns up may have another block size.
+            if hashed_for != (keys := model.roster.chain_keys):
+                hashed_for, prompt = keys, await self.hash_prompt(model, request, output)
+            try:
+                decision = self.decide(model, request, prompt, tried=tried)
+            except RequestError:
+                if loop.time() >= deadline_s:
+                    raise
+                has_waited = True
+                await asyncio.sleep(_WAIT_FOR_WORKER_S)
+                continue
+            if not has_waited or loop.time() >= deadline_s:
+                return self.take(decision)
+            # After an outage, the first worker to be heard would otherwise get every waiting stream.
+            has_waited = False
+            await asyncio.sleep(self.membership.members[decision.worker.id].heartbeat.interval_s)
+
     def decide(
         self,
         model: ServedModel,
@@ -176,10 +204,11 @@ class Leases:
         else:
             rows = model.roster.decode_rows
         self._check_fit(model, prompt, rows)
-        rows = self._untried(self._fitting(model, rows, prompt), tried or ())
-        now = asyncio.get_running_loop().time()
+        rows, now = self._fitting(model, rows, prompt), asyncio.get_running_loop().time()
         if tried is not None:
-            decision = self.placer.choose(prompt, rows, now)
+            # Workers often fail together, and a move to one that is about to time out would be wasted.
+            rows = rows if model.outside else rows[self.membership.is_heard(rows, now)]
+            decision = self.placer.choose(prompt, self._untried(rows, tried), now)
         else:
             decision = self.placer.choose(prompt, rows, now, model.queue.thresholds)
         if isinstance(decision, Refusal):

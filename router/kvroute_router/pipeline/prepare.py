@@ -52,7 +52,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
             "arrived_at_s": self.arrived_at_s,
             "worker_id": worker_id,
             "prefill_worker_id": prefill_worker_id,
-            "priority": hints.priority or 0,
+            # A worker knows nothing of tenants, so only an admin may go ahead of everyone there.
+            "priority": (hints.priority or 0) if self.may_name_workers else max(0, hints.priority or 0),
             "latency_sensitivity_s": max(0.0, hints.latency_sensitivity or 0.0),
             "expected_output_tokens": hints.osl,
             "pin_ttl_s": nvext.cache_control.ttl_s() if nvext.cache_control else None,

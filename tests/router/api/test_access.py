@@ -188,3 +188,10 @@ async def test_addresses_and_names_from_a_client_reach_nothing(site):
         status, reply = await site.post(site.body(model="evil.> *\r\nPUB x"))
         assert status == 404 and "\n" not in reply["error"]["message"]
     assert not contacts and subjects and not [s for s in subjects if "evil" in s or address in s]
+
+
+async def test_only_an_admin_may_go_ahead_of_other_tenants_on_a_worker(serve, keys):
+    site = await serve(api_keys=str(keys))
+    for key, priority in (("sk-ab", -1), ("sk-ab", 3), ("sk-root", -1)):
+        await site.post(site.body(nvext={"agent_hints": {"priority": priority}}), headers=bearer(key))
+    assert [request.priority for request in site.sent] == [0, 3, -1]

@@ -152,3 +152,20 @@ async def test_a_body_that_never_ends_gets_a_408(site, monkeypatch):
     writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 100\r\n\r\n{")
     assert b" 408 " in await asyncio.wait_for(reader.readline(), 15)
     writer.close()
+
+
+async def test_a_client_that_does_not_read_holds_little_and_delays_nobody(serve):
+    site = await serve({"engine": "mock", "model": "builtin", "speedup_ratio": 0, "echo_delay_ms": 10})
+    site.server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    # With log probabilities, the whole reply is about 2 MB.
+    body = site.body(model="builtin", stream=True, max_tokens=15_000, logprobs=True, top_logprobs=1)
+    reader, writer = await site.open_socket(body)
+    await reader.readline()
+    writer.transport.pause_reading()
+    assert (await site.chat(model="builtin", max_tokens=50)).usage.completion_tokens == 50
+    await eventually(lambda: len(site.fleet.traces) == 2, 60)
+    held = max(
+        each.transport.get_write_buffer_size() for each in site.server._server.server_state.connections
+    )
+    assert 0 < held < 256 * 1024
+    writer.close()

@@ -129,3 +129,11 @@ async def test_admin_routes_list_the_workers_and_audit_them(three):
     ]
     _, audit = await three.post({}, "/admin/audit")
     assert audit["ok"] and [(w["missing"], w["extra"]) for w in audit["workers"]] == [(0, 0)] * 3
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+async def test_a_prefill_worker_makes_one_token_whichever_field_has_the_limit(serve, limit):
+    site = await serve({"disaggregation_mode": "decode"}, enforce_disagg=True)
+    [prefill] = await site.fleet.add_workers(engine="echo", echo_delay_ms=0, disaggregation_mode="prefill")
+    reply = await site.chat("long enough to fill a few blocks " * 3, **{limit: 7})
+    assert (reply.choices[0].message.content, prefill.counters.output_tokens) == ("long en", 1)

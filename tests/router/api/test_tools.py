@@ -1,11 +1,14 @@
 import json
+from typing import get_args
 
 import openai
 import pydantic
 import pytest
 
 from kvroute_protocols.blocks import unpack_tokens
-from kvroute_protocols.cards import ModelCard, TextFiles
+from kvroute_protocols.cards import ModelCard, ReasoningParser, TextFiles, ToolCallParser
+from kvroute_router.text.reasoning import REASONING_TAGS
+from kvroute_router.text.tool_calls import CALL_FORMATS
 from kvroute_worker import builtin_model
 
 
@@ -107,3 +110,8 @@ async def test_reasoning_and_template_variables_reach_the_template(site):
     fields = {"reasoning_effort": "none", "extra_body": {"chat_template_kwargs": {"mood": "calm"}}}
     await site.chat(model="m", messages=messages, max_tokens=1, **fields)
     assert bytes(unpack_tokens(site.sent[0].prompt)) == b"ab False calm"
+
+
+def test_workers_may_name_exactly_the_parsers_that_the_router_has():
+    assert set(get_args(ToolCallParser)) == CALL_FORMATS.keys()
+    assert set(get_args(ReasoningParser)) == REASONING_TAGS.keys()

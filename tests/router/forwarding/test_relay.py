@@ -260,3 +260,11 @@ async def test_engines_are_served_while_the_bus_is_down(make_site):
     await site.sees("approximate", "approximate")
     second = await site.complete(tokens(300))
     assert (second.worker, second.predicted, second.cached) == (first.worker, 192, 192)
+
+
+@pytest.mark.parametrize(("path", "body"), [("/tokenize", {"prompt": "x"}), ("/detokenize", {"tokens": [1]})])
+async def test_the_engine_answers_for_its_own_tokens(site, path, body):
+    (engine,) = await site.serve()
+    engine.script = answer(200, b'{"from": "the engine"}')
+    assert (await site.post(path, body)).body == b'{"from": "the engine"}'
+    assert engine.requests[-1].target == path

@@ -12,6 +12,7 @@ from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import Fleet, read_all, tokens
 from tests.support.tap import Tap, drop, once
+from tests.support.traffic import expected_reply
 from tests.support.virtual_time import on_virtual_time
 from tests.support.waiting import eventually
 
@@ -28,13 +29,6 @@ class FaultyEngine(MockEngine):
         if self.broken:
             raise RuntimeError("out of order")
         return await super().run(step)
-
-
-async def reference(prompt, max_tokens):
-    async with Fleet() as fleet:
-        await fleet.add_router()
-        await fleet.add_mock_workers(speedup=0)
-        return (await fleet.ask(prompt, max_tokens)).tokens
 
 
 def worker_of(fleet, stream):
@@ -55,7 +49,7 @@ async def test_a_damaged_frame_leaves_no_hole(which, delays):
         await fleet.add_router()
         await fleet.add_mock_workers()
         Tap(fleet.bus, Frame, once(delays, lambda frame: frame.outputs[0].offset == offset))
-        assert (await fleet.ask(tokens(50), 20)).tokens == await reference(tokens(50), 20)
+        assert (await fleet.ask(tokens(50), 20)).tokens == expected_reply(tokens(50), 20)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -67,7 +61,7 @@ async def test_many_damaged_frames_give_the_reference_or_an_error(seed):
         await fleet.add_router()
         await fleet.add_mock_workers(2)
         Tap(fleet.bus, Frame, lambda frame: rng.choices([None, (), (0, 0.1), (0.02,)], [12, 1, 3, 1])[0])
-        stream, expected = await fleet.start(tokens(50), 40), await reference(tokens(50), 40)
+        stream, expected = await fleet.start(tokens(50), 40), expected_reply(tokens(50), 40)
         try:
             assert (await read_all(stream)).tokens == expected
         except RequestError as error:
@@ -88,7 +82,7 @@ async def test_a_killed_workers_stream_goes_on_elsewhere_within_three_seconds(af
         await fleet.kill(victim)
         await stream.wait(after_tokens)
         assert now() - killed_at < 3
-        assert (await read_all(stream)).tokens == await reference(tokens(50), 40)
+        assert (await read_all(stream)).tokens == expected_reply(tokens(50), 40)
         assert stream.trace.migrations == [(victim.id, "gone", after_tokens)]
 
 
@@ -105,7 +99,7 @@ async def test_a_request_leaves_a_worker_that_is_heard_but_does_not_hear():
 
         fleet.bus.faults = one_way
         reply = await fleet.ask(tokens(50), 20)
-        assert (reply.tokens, len(reply.trace.migrations)) == (await reference(tokens(50), 20), 1)
+        assert (reply.tokens, len(reply.trace.migrations)) == (expected_reply(tokens(50), 20), 1)
         assert reply.trace.ended_at_s - reply.trace.received_at_s < 4
 
 
@@ -120,7 +114,7 @@ async def test_frames_from_a_worker_that_was_given_up_are_ignored():
         cut = Tap(fleet.bus, Frame | Heartbeat, lambda message: () if message.worker == first else None)
         await eventually(lambda: stream.trace.worker_id != first)
         cut.deliver_dropped()
-        assert (await read_all(stream)).tokens == await reference(tokens(50), 600)
+        assert (await read_all(stream)).tokens == expected_reply(tokens(50), 600)
 
 
 @pytest.mark.parametrize(("settings", "workers"), [({"migration_limit": 0}, 2), ({"failover_timeout": 5}, 1)])
@@ -149,7 +143,7 @@ async def test_a_stream_waits_for_its_only_worker_to_restart():
         await fleet.kill(worker)
         await asyncio.sleep(10)
         await fleet.add_mock_workers(block_size=8)
-        assert (await read_all(stream)).tokens == await reference(tokens(50), 40)
+        assert (await read_all(stream)).tokens == expected_reply(tokens(50), 40)
 
 
 @on_virtual_time
@@ -205,7 +199,7 @@ async def test_requests_leave_a_wedged_engine_which_rejoins_when_it_thaws(after_
             await stream.wait(after_tokens)
         wedged, wedged_at = worker_of(fleet, stream), now()
         wedged._engine.thaw = asyncio.Event()
-        assert (await read_all(stream)).tokens == await reference(tokens(50), 40)
+        assert (await read_all(stream)).tokens == expected_reply(tokens(50), 40)
         assert now() - wedged_at < 7
         others = await asyncio.gather(*(fleet.ask(tokens(50, seed)) for seed in range(1, 5)))
         assert wedged.id not in {reply.trace.worker_id for reply in others}
@@ -236,7 +230,7 @@ async def test_a_draining_worker_finishes_or_hands_over_and_gets_nothing_new():
         fresh = await asyncio.gather(*(fleet.ask(tokens(50, seed)) for seed in range(6)))
         assert {(reply.trace.worker_id, len(reply.trace.migrations)) for reply in fresh} == {(staying.id, 0)}
         assert (await read_all(short)).trace.worker_id == leaving.id
-        assert (await read_all(long)).tokens == await reference(tokens(50, 1000), 1000)
+        assert (await read_all(long)).tokens == expected_reply(tokens(50, 1000), 1000)
         assert [kind for _, kind, _ in long.trace.migrations] == ["draining"]
         await drain
 
@@ -253,7 +247,7 @@ async def test_a_long_prompt_is_prefilled_on_one_worker_and_decoded_on_another()
     async with Fleet() as fleet:
         prefill, decode = await split_fleet(fleet)
         reply = await fleet.ask(LONG_PROMPT, 30)
-        assert reply.tokens == await reference(LONG_PROMPT, 30)
+        assert reply.tokens == expected_reply(LONG_PROMPT, 30)
         assert (reply.trace.prefill_worker_id, reply.trace.worker_id) == (prefill.id, decode.id)
         assert (reply.trace.cached_tokens, prefill.counters.output_tokens) == (0, 1)
         assert decode.counters.received_blocks == 62
@@ -288,7 +282,7 @@ async def test_a_failed_prefill_or_transfer_falls_back_unless_the_split_is_enfor
             with pytest.raises(RequestError):
                 await read_all(stream)
         else:
-            assert (await read_all(stream)).tokens == await reference(LONG_PROMPT, 30)
+            assert (await read_all(stream)).tokens == expected_reply(LONG_PROMPT, 30)
         assert now() - began < 10
 
 
@@ -298,7 +292,7 @@ async def test_a_decoder_killed_during_the_prefill_is_replaced():
         await split_fleet(fleet, decoders=2)
         stream = await fleet.start(LONG_PROMPT, 30)
         await fleet.kill(worker_of(fleet, stream))
-        assert (await read_all(stream)).tokens == await reference(LONG_PROMPT, 30)
+        assert (await read_all(stream)).tokens == expected_reply(LONG_PROMPT, 30)
         await eventually(fleet.check_zero, 1)
 
 
@@ -311,3 +305,110 @@ async def test_a_client_that_leaves_between_prefill_and_decode_leaves_nothing_he
         await eventually(lambda: len(requests.seen) == 2 and prefill.leaks())
         stream.close()
         await eventually(fleet.check_zero, 1)
+
+
+async def staggered_fleet(fleet, **settings):
+    """Eight workers whose heartbeats are spread out, as those of separate machines are, and their streams."""
+    await fleet.add_router(**settings)
+    for _ in range(8):
+        await fleet.add_mock_workers(speedup=0.2, wait=False)
+        await asyncio.sleep(0.0625)
+    await fleet.discovered()
+    streams = [await fleet.start(tokens(200, seed), 100) for seed in range(32)]
+    await asyncio.sleep(1)
+    return streams
+
+
+async def all_are_whole(streams):
+    for seed, stream in enumerate(streams):
+        assert (await read_all(stream)).tokens == expected_reply(tokens(200, seed), 100)
+
+
+@pytest.mark.parametrize("migration_limit", [0, 2])
+@on_virtual_time
+async def test_streams_outlast_a_bus_outage_and_spread_out_again(migration_limit):
+    async with Fleet() as fleet:
+        streams = await staggered_fleet(fleet, migration_limit=migration_limit)
+        fleet.bus.faults, fleet.bus.connected = lambda *_: (), False
+        await asyncio.sleep(3)
+        fleet.bus.faults, fleet.bus.connected = None, True
+        await all_are_whole(streams)
+        assert {len(stream.trace.migrations) for stream in streams} == {0}
+        assert len({stream.trace.worker_id for stream in streams}) == 8
+
+
+@on_virtual_time
+async def test_when_most_workers_die_together_each_stream_moves_once():
+    async with Fleet() as fleet:
+        streams = await staggered_fleet(fleet)
+        for worker in fleet.workers[:6]:
+            await fleet.kill(worker)
+        await all_are_whole(streams)
+        assert {len(stream.trace.migrations) for stream in streams} == {0, 1}
+
+
+@on_virtual_time
+async def test_a_stream_that_names_its_worker_waits_for_that_one():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        named, _ = await fleet.add_mock_workers(2)
+        stream = await fleet.start(tokens(50), 40, worker_id=named.id)
+        await stream.wait(5)
+        await fleet.kill(named)
+        await asyncio.sleep(5)
+        await fleet.add_mock_workers(worker_id=named.id)
+        assert (await read_all(stream)).tokens == expected_reply(tokens(50), 40)
+        assert stream.trace.worker_id == named.id
+
+
+@on_virtual_time
+async def test_a_moved_stream_keeps_its_salt():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(2)
+        stream = await fleet.start(tokens(100), 40, salt="tenant")
+        await stream.wait(5)
+        await fleet.kill(worker_of(fleet, stream))
+        await read_all(stream)
+        hits = [
+            (await fleet.ask(tokens(100), salt=salt)).trace.cached_tokens for salt in ("", "other", "tenant")
+        ]
+        assert hits == [0, 0, 96]
+
+
+@on_virtual_time
+async def test_a_frozen_process_loses_its_stream_in_time_and_frees_it_on_thawing():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(2)
+        stream = await fleet.start(tokens(50), 2000)
+        await stream.wait(5)
+        frozen, frozen_at = worker_of(fleet, stream), now()
+        silence = Tap(fleet.bus, Frame | Heartbeat, lambda sent: () if sent.worker == frozen.id else None)
+        await eventually(lambda: stream.trace.worker_id != frozen.id)
+        assert now() - frozen_at < 3
+        silence.stop()
+        await eventually(lambda: len(fleet.router.workers()) == 2 and not frozen.leaks(), 2)
+        stream.close()
+
+
+@on_virtual_time
+async def test_a_request_leaves_an_engine_that_never_takes_it():
+    class Stuck(MockEngine):
+        async def admit(self, sequence):
+            await asyncio.Event().wait()
+
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(engine=Stuck)
+        stream = await fleet.start(tokens(50), 10)
+        await fleet.add_mock_workers()
+        assert (await read_all(stream)).tokens == expected_reply(tokens(50), 10)
+
+
+@on_virtual_time
+async def test_a_failed_prefill_falls_back_even_when_nothing_may_move():
+    async with Fleet() as fleet:
+        prefill, decode = await split_fleet(fleet, migration_limit=0)
+        prefill._engine.broken = True
+        assert (await fleet.ask(LONG_PROMPT)).trace.prefill_worker_id == decode.id

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from kvroute_protocols.blocks import derive_salt
-from kvroute_protocols.messages import Cancel, EventBatch, Generate, Heartbeat
+from kvroute_protocols.messages import Cancel, EventBatch, Generate, Heartbeat, Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.replicas import BookingNews
 from kvroute_worker import builtin_model
@@ -17,7 +17,7 @@ from tests.support.virtual_time import on_virtual_time
 from tests.support.waiting import eventually
 
 BLOCK = 16
-POLICIES = ["dynamo"]
+POLICIES = ["dynamo", "latency"]
 
 
 def spread(generations):
@@ -337,7 +337,7 @@ async def test_nothing_piles_up_while_prompts_and_workers_come_and_go(events):
     async with Fleet() as fleet:
         router = await fleet.add_router(use_kv_events=events, router_ttl_secs=1)
         await fleet.add_mock_workers(2, num_blocks=32, speedup=0)
-        burst = 500 if events else 100
+        burst = 500
         for cycle in range(100):
             await fleet.add_mock_workers(num_blocks=32, speedup=0)
             await asyncio.gather(*(fleet.ask(tokens(40, burst * cycle + n), 1) for n in range(burst)))
@@ -349,3 +349,42 @@ async def test_nothing_piles_up_while_prompts_and_workers_come_and_go(events):
             assert router.placer.guesses.trie.num_entries <= 2 * burst
         assert len(router.placer.table.by_row) <= 4 and len(router.placer.index.digests) <= 6
         assert len(asyncio.all_tasks()) <= 4
+
+
+@on_virtual_time
+async def test_a_lost_booking_between_routers_is_repaired():
+    async with Fleet() as fleet:
+        _, other = await fleet.add_router(), await fleet.add_router()
+        await fleet.add_mock_workers()
+        await asyncio.sleep(1)
+        Tap(fleet.bus, BookingNews, once((), lambda news: news.booked))
+        stream = await fleet.start(tokens(100), 1000)
+        await asyncio.sleep(0.001)
+        assert active_requests(other) == 0
+        await eventually(lambda: active_requests(other) == 1, 1)
+        stream.close()
+
+
+@on_virtual_time
+async def test_a_routers_context_length_also_ends_a_reply_with_no_limit():
+    async with Fleet() as fleet:
+        await fleet.add_router(context_length=100)
+        await fleet.add_mock_workers()
+        reply = await fleet.ask(tokens(60), sampling=Sampling())
+        assert (len(reply.tokens), reply.finish) == (40, "length")
+
+
+@on_virtual_time
+async def test_under_lasting_overload_a_tenant_with_a_backlog_gets_its_share():
+    async with Fleet() as fleet:
+        await fleet.add_router(router_queue_threshold=0.01)
+        await fleet.add_mock_workers(max_num_batched_tokens=512)
+        served, seeds = Counter(), iter(range(400))
+
+        async def client(tenant):
+            for seed in seeds:
+                await fleet.ask(tokens(500, seed), 1, tenant=tenant)
+                served[tenant] += 1
+
+        await asyncio.gather(*map(client, "bcdaaaa"))
+        assert len(served) == 4 and min(served.values()) >= 80
