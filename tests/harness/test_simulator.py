@@ -97,7 +97,8 @@ def test_a_run_repeats_and_ends_with_an_exact_index_and_nothing_held(prefill_wor
 @on_virtual_time
 async def test_it_agrees_with_a_running_fleet():
     workload = load_workload("shared-prefix:requests=400,rate=25,prefixes=12,prefix=2048,input=512,output=30")
-    simulated = summary_of(workload, FleetSpec(workers=3, pool_tokens=16_384))
+    # Not `latency`, which reads the live requests' max_tokens. The simulator keeps that from the router.
+    simulated = summary_of(workload, FleetSpec(workers=3, pool_tokens=32_768), policy="dynamo")
 
     async def ask(number, request):
         await asyncio.sleep(request.timestamp_ms / 1000)
@@ -105,8 +106,8 @@ async def test_it_agrees_with_a_running_fleet():
         return (await fleet.ask(prompt[: request.input_length], request.output_length)).trace
 
     async with Fleet() as fleet:
-        await fleet.add_router()
-        await fleet.add_mock_workers(3, block_size=64, num_blocks=256)
+        await fleet.add_router(policy="dynamo")
+        await fleet.add_mock_workers(3, block_size=64, num_blocks=512)
         fleet.excuse_predictions("the pools overflow")
         traces = await asyncio.gather(*(ask(*each) for each in enumerate(workload.requests)))
     hit_rate = sum(t.cached_tokens for t in traces) / sum(t.request.num_prompt_tokens for t in traces)
