@@ -28,6 +28,8 @@ Alongside = Callable[["Router", str], Coroutine[Any, Any, None]]
 
 # Every stream holds a socket, and a common default of 1,024 (256 on macOS) is soon reached.
 _WANTED_OPEN_FILES = 65_536
+# Requests free their own objects. At Python's 700, collections mostly walk those of open streams.
+_OBJECTS_PER_COLLECTION = 10_000
 _READY_POLL_S = 0.02
 _UNFINISHED_STATUS = 130
 
@@ -82,6 +84,7 @@ def run_fleet(
                 await serving.start_workers(workers, metrics=metrics)
             # What exists now lives for good, and a full collection need not walk it.
             gc.freeze()
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
             shutdown.can_drain = router is None or router.inputs.is_server
             await serving.run(shutdown.drain, _once_ready(serving, alongside or _announce))
         return 0

@@ -33,7 +33,7 @@ from kvroute_router.settings import RouterSettings
 if TYPE_CHECKING:
     from kvroute_router.fleet.durable import DurableEvents
 
-TICK_S = 0.05
+TICK_S = 0.1
 
 logger = logging.getLogger(__name__)
 

@@ -28,7 +28,8 @@ MAX_OUTBOX_BYTES = 2 * MAX_MESSAGE_BYTES
 # Per subscription. Beyond these the client drops what arrives, and the loss is counted.
 MAX_PENDING_MESSAGES = 65_536
 MAX_PENDING_BYTES = 2 * MAX_MESSAGE_BYTES
-_WATCH_INTERVAL_S = 0.05
+# The client says when it has closed, but closing can hang on a frozen server.
+_WATCH_INTERVAL_S = 0.5
 _CLOSE_TIMEOUT_S = 1.0
 
 logger = logging.getLogger(__name__)
@@ -148,10 +149,16 @@ class NatsBus:
             elif not causes:
                 causes.append(error)
 
+        async def on_closed() -> None:
+            self._posted.set()
+
         try:
             await client.connect(
                 url,
                 error_cb=on_error,
+                closed_cb=on_closed,
+                # Subjects hold only an escaped namespace and integers.
+                skip_subject_validation=True,
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
@@ -183,7 +190,7 @@ class NatsBus:
         writer = asyncio.create_task(self._write(client))
         try:
             while client.is_connected and not writer.done() and not self._closed:
-                await asyncio.sleep(_WATCH_INTERVAL_S)
+                await asyncio.wait([writer], timeout=_WATCH_INTERVAL_S)
         finally:
             writer.cancel()
         if not self._closed:

@@ -20,16 +20,16 @@ def common_bytes(a: bytes | bytearray, a_start: int, b: bytes, b_start: int) -> 
 
     An id stands for everything before it, so chains that part never meet again and bisection is enough.
     """
-    same, differs = 0, min(len(a) - a_start, len(b) - b_start) // ID_BYTES + 1
-    probe = differs - 1
-    while probe > same:
-        at = b_start + probe * ID_BYTES
-        if a.startswith(b[at - ID_BYTES : at], a_start + (probe - 1) * ID_BYTES):
+    # Offsets in `b` of the last id known to be shared, and of the last that may be.
+    shift, same = a_start - b_start, b_start - ID_BYTES
+    last = probe = min(len(a) - shift, len(b)) - ID_BYTES
+    while last > same:
+        if a.startswith(b[probe : probe + ID_BYTES], probe + shift):
             same = probe
         else:
-            differs = probe
-        probe = (same + differs) // 2
-    return same * ID_BYTES
+            last = probe - ID_BYTES
+        probe = (same + last + ID_BYTES) // 2 & -ID_BYTES
+    return same + ID_BYTES - b_start
 
 
 def add_spans(column: Ints, spans: Spans) -> None:

@@ -13,7 +13,7 @@ from kvroute_router.fleet.membership import Membership
 # About half a millisecond of work, after which the event loop gets a turn.
 SLICE_BLOCKS = 1024
 # Spreads out the replies when a router starts beside a large, warm fleet.
-MAX_SNAPSHOT_REQUESTS_PER_TICK = 16
+MAX_SNAPSHOT_REQUESTS_PER_TICK = 32
 AUDIT_TIMEOUT_S = 5.0
 MAX_CONCURRENT_AUDITS = 16
 _AUDIT_POLL_S = 0.005

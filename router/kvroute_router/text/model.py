@@ -13,6 +13,7 @@ import msgspec
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text.detokenizer import ByteLevelDetokenizer, Detokenizer, Pieces, WindowDetokenizer
+from kvroute_router.text.heap import trim_heap
 from kvroute_router.text.segments import SegmentCache
 from kvroute_router.text.template import Chat, ChatTemplates
 from kvroute_router.text.tokenizer import AddedToken, Tokenizer
@@ -93,6 +94,7 @@ class TextModel:
             if token.special or token.content == named.get("eos_token")
         }
         self._hidden = frozenset(self._special.values())
+        trim_heap()
 
     async def encode_text(
         self,
