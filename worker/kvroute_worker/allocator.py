@@ -24,7 +24,9 @@ class Allocator:
         if count < 0:
             raise ValueError(f"Cannot allocate {count} blocks.")
         if count > len(self._free):
-            raise OutOfBlocksError(f"Asked for {count} blocks; {len(self._free)} of {self.num_blocks} are free.")
+            raise OutOfBlocksError(
+                f"Asked for {count} blocks; {len(self._free)} of {self.num_blocks} are free."
+            )
         blocks = self._free[: -count - 1 : -1]
         del self._free[len(self._free) - count :]
         self._in_use.update(blocks)
