@@ -6,7 +6,7 @@ import re
 import time
 import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -31,6 +31,7 @@ class ApiKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 class _KeyTables(msgspec.Struct, forbid_unknown_fields=True):
     keys: list[ApiKey]
+    version: Literal[1] = 1
 
 
 class KeyFile:

@@ -195,3 +195,11 @@ async def test_only_an_admin_may_go_ahead_of_other_tenants_on_a_worker(serve, ke
     for key, priority in (("sk-ab", -1), ("sk-ab", 3), ("sk-root", -1)):
         await site.post(site.body(nvext={"agent_hints": {"priority": priority}}), headers=bearer(key))
     assert [request.priority for request in site.sent] == [0, 3, -1]
+
+
+def test_a_key_file_may_state_its_version_and_a_later_one_is_refused(keys):
+    keys.write_text("version = 1\n" + KEYS)
+    assert KeyFile(str(keys)).find(b"sk-ab").tenant == "ab"
+    keys.write_text("version = 2\n" + KEYS)
+    with pytest.raises(UserError, match="version"):
+        KeyFile(str(keys))
