@@ -40,7 +40,7 @@ def ignore_differences(follower, resync=Follower.resync):
     [
         (Follower, "resync", ignore_differences),
         (Placer, "release", release_only_what_began),
-        (Dispatch, "_send_roll", lambda dispatch, member: None),
+        (Dispatch, "_fail_all", lambda dispatch, member, why: None),
     ],
 )
 def test_breaking_the_repair_or_the_release_is_noticed(monkeypatch, owner, name, broken):

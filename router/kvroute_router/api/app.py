@@ -1,5 +1,6 @@
 """The HTTP application: one gate in front of every route, and a short way round FastAPI for the busy ones."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
@@ -36,10 +37,16 @@ Handler = Callable[[Exchange, bytes], Awaitable[None]]
 # A new route is an admin route unless access.py says otherwise.
 ROUTE_GROUPS: list[Callable[[Router], APIRouter]] = [status_routes, admin_routes, stored_response_routes]
 
+logger = logging.getLogger(__name__)
+
 
 def create_app(router: Router, settings: HttpSettings, *, answer_chat: Forwarder | None = None) -> "App":
     """Reads the keys and the request template, so it may raise UserError."""
     app = App(settings)
+    if settings.api_keys is not None and router.settings.placement.router_queue_threshold is None:
+        logger.info(
+            "Tenants take turns only in the queue, which is off. --router-queue-threshold turns it on."
+        )
     inference = Inference(router, settings, partial(forward, router), answer_chat)
     app.add_json_post("/v1/chat/completions", inference.chat, ChatRequest)
     app.add_json_post("/v1/completions", inference.completions, CompletionRequest)
