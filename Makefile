@@ -13,7 +13,7 @@ test: install nats-server
 	$(BIN)/pytest $(ARGS)
 
 test-install: install nats-server
-	$(BIN)/pytest tests/end_to_end/installed.py
+	$(BIN)/pytest tests/end_to_end/installed.py $(ARGS)
 
 chaos: install nats-server
 	$(BIN)/python -m tests.faults.chaos $(ARGS)

@@ -285,7 +285,8 @@ async def test_a_worker_whose_loop_breaks_hands_back_its_requests_and_leaves():
         worker.scheduler.schedule = lambda: 1 / 0
         assert (await rig.generate(worker, [1])).end == "draining"
         assert rig.heartbeats[-1].state == "gone"
-        group = WorkerGroup([await rig.add_worker(), worker], 0)
+        group = WorkerGroup(0)
+        group.own += [await rig.add_worker(), worker]
         await asyncio.wait_for(group.wait_broken(), 1)
         await group.close()
 
