@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 
 from tests.support.virtual_time import VirtualLoop
 
@@ -12,17 +13,22 @@ class HostLoop(VirtualLoop):
     """A callback belongs to the host in whose context it was scheduled, and waits while that is frozen."""
 
     def call_soon(self, callback, *args, context=None):
-        return super().call_soon(self._guard, callback, args, context, context=context)
+        return self._guard(super().call_soon, callback, args, context)
 
     def call_at(self, when, callback, *args, context=None):
-        return super().call_at(when, self._guard, callback, args, context, context=context)
+        return self._guard(functools.partial(super().call_at, when), callback, args, context)
 
-    def _guard(self, callback, args, context):
-        host = _HOST.get()
-        if host is not None and host.frozen:
-            host.held.append((callback, args, context or contextvars.copy_context()))
-        else:
-            callback(*args)
+    def _guard(self, schedule, callback, args, context):
+        def run():
+            host = _HOST.get()
+            if host is not None and host.frozen:
+                host.held.append((run, context or contextvars.copy_context()))
+            # A callback that was held may have been cancelled since.
+            elif not handle.cancelled():
+                callback(*args)
+
+        handle = schedule(run, context=context)
+        return handle
 
 
 class Host:
@@ -48,8 +54,8 @@ class Host:
     def thaw(self):
         self.frozen = False
         held, self.held = self.held, []
-        for callback, args, context in held:
-            asyncio.get_running_loop().call_soon(callback, *args, context=context)
+        for callback, context in held:
+            asyncio.get_running_loop().call_soon(callback, context=context)
 
     def publish(self, subject, payload):
         if self.can_send:
