@@ -70,7 +70,8 @@ async def test_without_extras_a_router_and_mock_workers_run_on_the_newest_tokeni
 
 
 async def test_with_the_torch_extra_serve_answers_from_a_wheel_and_from_git(wheel, tmp_path):
-    for source in (wheel.as_uri(), f"git+{CHECKOUT.as_uri()}"):
+    # Older releases of pip refuse a URL with no host.
+    for source in (wheel.as_uri(), f"git+file://localhost{CHECKOUT}"):
         bin_folder = install(
             tmp_path / "torch", f"kvroute[torch] @ {source}", "-c", CHECKOUT / "constraints.txt"
         )
