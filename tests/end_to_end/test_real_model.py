@@ -220,3 +220,12 @@ async def test_a_worker_in_the_middle_of_a_step_still_beats_and_hears_a_cancel(f
         await eventually(lambda: member.heartbeat.beat > beat + 1 and worker.counters.outcomes["cancelled"])
         assert worker.counters.steps == 0
         may_finish.set()
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+async def test_a_conversation_returns_from_the_host_tier_with_the_same_text(fleet, tmp_path, kv_cache_dtype):
+    await fleet.add_router()
+    pools = {"num_gpu_blocks": 8, "num_host_blocks": 32, "kv_cache_dtype": kv_cache_dtype}
+    [worker] = await fleet.add_workers(model=str(make_tiny_model(tmp_path)), model_name="m", **pools)
+    first, _, again = [await fleet.ask(tokens(length, seed=length), 8) for length in (100, 120, 100)]
+    assert (again.tokens, again.trace.cached_tokens, worker.counters.restored_blocks) == (first.tokens, 96, 6)
