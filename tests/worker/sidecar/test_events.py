@@ -4,12 +4,14 @@ import socket
 from pathlib import Path
 
 import pytest
+import zmq.asyncio
 from aiohttp import web
 
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_router.pipeline.request import TokenRequest
 from kvroute_worker.sidecar import feed
 from tests.support.fleet import tokens
+from tests.support.nats_server import free_port
 from tests.support.waiting import eventually
 
 CAPTURES = Path(__file__).parent / "captures"
@@ -165,10 +167,10 @@ async def test_corrupt_frames_are_counted_and_the_subscriber_lives_on(site):
     assert (await predicted(site, tokens(65)), site.groups[0].workers[0].unreadable_events) == (64, 2)
 
 
-async def test_an_engine_that_dials_out_is_listened_for_even_after_a_port_check(site):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    (engine,) = await site.serve(dials=port, replay=False)
+@pytest.mark.parametrize("replay", [False, True])
+async def test_an_engine_that_dials_out_is_listened_for_even_after_a_port_check(site, replay):
+    port = free_port()
+    (engine,) = await site.serve(dials=port, replay=replay)
     await engine.publishers[0].subscribed()
     socket.create_connection(("127.0.0.1", port)).close()
     await site.sees("approximate")
@@ -176,6 +178,22 @@ async def test_an_engine_that_dials_out_is_listened_for_even_after_a_port_check(
     await site.settled()
     await site.sees("exact")
     assert await predicted(site, tokens(65)) == 64
+    engine.publishers[0].lose = replay
+    engine.caches[0].serve(tokens(65, 1))
+    await site.settled()
+
+
+async def test_a_port_that_is_freed_a_moment_late_is_still_listened_on(site, monkeypatch):
+    port, bind = free_port(), zmq.asyncio.Socket.bind
+    engine = await site.add_engine(dials=port)
+
+    def taken_once(*_):
+        monkeypatch.setattr(zmq.asyncio.Socket, "bind", bind)
+        raise zmq.ZMQError(zmq.EADDRINUSE)
+
+    monkeypatch.setattr(zmq.asyncio.Socket, "bind", taken_once)
+    await site.attach(engine)
+    await site.sees("exact")
 
 
 async def test_an_event_port_out_of_reach_is_named(site):

@@ -21,6 +21,8 @@ SILENT_REPLAY_REST_S = 30.0
 MAX_QUEUED_BATCHES = 100_000
 MAX_BATCH_BYTES = 256 * 2**20
 _REPLAY_TRIES = 2
+# ZeroMQ frees the port of a feed that was just closed a moment later, in a thread of its own.
+_BIND_WAITS_S = (0.0, 0.01, 0.05)
 _PING_MS = 2000
 _WILDCARDS = ("*", "0.0.0.0", "::")
 _END_OF_REPLAY = b"\xff" * 8
@@ -38,7 +40,7 @@ class Feed:
         # Where the stream stands is known, from a batch or from a replay that had none.
         self.positioned = False
         self.replay_is_silent = False
-        self.replays = self.restarts = self.bad_frames = 0
+        self.restarts = self.bad_frames = 0
         self._engine_host = engine_host
         self._mirror = mirror
         self._on_change = on_change
@@ -98,7 +100,8 @@ class Feed:
     async def _attach(self, live: zmq.asyncio.Socket) -> None:
         """An engine given a plain address dials it, so if that is this machine's and is free, we listen."""
         host, port = _host_and_port(self.source.endpoint)
-        if port and host not in _WILDCARDS:
+        for wait_s in _BIND_WAITS_S if port and host not in _WILDCARDS else ():
+            await asyncio.sleep(wait_s)
             with suppress(zmq.ZMQError, OSError, UnicodeError):
                 found = await asyncio.get_running_loop().getaddrinfo(host, port, family=socket.AF_INET)
                 live.bind(f"tcp://{found[0][4][0]}:{port}")
@@ -116,7 +119,8 @@ class Feed:
             was_waiting = not await live.poll(0)
             if not was_waiting or await live.poll(round(1000 * wait_s)):
                 # What disconnected from a port of ours may have been a stranger, and not the engine.
-                self.connected |= was_waiting
+                if was_waiting and not self.connected:
+                    self.connected, self._check_at_s = True, loop.time() + CHECK_INTERVAL_S
                 await self._on_live(await live.recv_multipart())
             elif loop.time() >= self._check_at_s:
                 await self._catch_up()
@@ -159,6 +163,7 @@ class Feed:
 
     async def _catch_up(self) -> None:
         if not self.source.replay_endpoint:
+            self._check_at_s = float("inf")
             return
         was_silent, tries_left = self.replay_is_silent, _REPLAY_TRIES
         while tries_left:
@@ -178,7 +183,6 @@ class Feed:
 
     async def _replay(self) -> bool:
         """True if it ran to its end. It starts at our last batch, which a restarted engine would not have."""
-        self.replays += 1
         known_seq, is_first = self.next_seq - 1, True
         # A new socket each time, so that no reply to an earlier request can turn up.
         with self._open(zmq.DEALER) as dealer:
