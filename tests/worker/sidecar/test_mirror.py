@@ -58,7 +58,7 @@ def test_every_encoding_gives_the_hits_of_the_engines_own_cache(dialect, page_si
             told = told | blocks if isinstance(event, Stored) else told - blocks
         assert told == blocks_in(mirror)
     assert hits > 20
-    assert (mirror.loss, mirror.unreadable_events, mirror.skipped_stores) == ("", 0, 0)
+    assert (mirror.loss, mirror.unreadable_events) == ("", 0)
 
 
 def test_a_page_held_twice_lasts_until_its_second_removal():

@@ -47,7 +47,6 @@ class Mirror:
         # What has gone missing since the engine's cache was last empty; "" if nothing has.
         self.loss = ""
         self.unreadable_events = 0
-        self.skipped_stores = 0
         # Layers with a sliding window or a state have caches of their own, which a hit also needs.
         self.has_other_groups = False
         # The page size in the events, for as long as none has had ours.
@@ -118,19 +117,19 @@ class Mirror:
 
     def _store(self, event: BlockStored, tier: Tier) -> None:
         # A copy to another tier may come without tokens, so pages that we know need none.
-        if any(each not in self._pages for each in event.block_hashes) and not self._learn(event):
-            self.skipped_stores += 1
+        if any(each not in self._pages for each in event.block_hashes):
+            self._learn(event)
         for engine_hash in event.block_hashes:
             if page := self._pages.get(engine_hash):
                 self._count(page, tier, 1)
 
-    def _learn(self, event: BlockStored) -> bool:
+    def _learn(self, event: BlockStored) -> None:
         """Work out the ids of the event's pages, if its tokens and its parent allow."""
         if not event.token_ids or len(event.token_ids) != len(event.block_hashes) * event.block_size:
-            return False
+            return
         if event.block_size != self._page_size:
             self.other_page_size = None if self._size_confirmed else event.block_size
-            return False
+            return
         self._size_confirmed, self.other_page_size = True, None
         salt, marks = event.salt_and_marks()
         if event.parent_block_hash is None:
@@ -141,7 +140,7 @@ class Mirror:
         elif before := self._pages.get(event.parent_block_hash):
             anchor, tail, parent = before.anchor, before.tail, before.parent if before.tail else before.anchor
         else:
-            return False
+            return
         tokens, stride = _pack(event.token_ids), self._page_size * TOKEN_BYTES
         for index, engine_hash in enumerate(event.block_hashes):
             anchor += marks[index]
@@ -151,7 +150,6 @@ class Mirror:
             self._pages.setdefault(engine_hash, _Page(anchor, tail, parent))
             if not tail:
                 parent = anchor
-        return True
 
     def _remove(self, event: BlockRemoved, tier: Tier) -> None:
         for engine_hash in event.block_hashes:
