@@ -78,6 +78,29 @@ async def test_an_engine_that_hides_its_facts_is_served_and_asked_again(site, di
     assert cards(site)[engine.url].block_size == 64
 
 
+async def test_a_route_that_fails_for_a_while_is_asked_again_and_costs_nothing_already_known(site):
+    engine = await site.add_engine(page_size=32, replay=False)
+    engine.failing = {"/kv_event_sources": 503}
+    group = await site.attach(engine)
+    engine.failing = {}
+    await site.sees("exact")
+    (rank,) = group.workers
+    engine.healthy = False
+    await site.sees()
+    engine.healthy, engine.failing = True, {"/metrics": 503}
+    assert await eventually(lambda: group.workers) == [rank]
+
+
+async def test_two_engines_that_name_one_event_port_are_not_believed(site):
+    """As in containers on one host, where each knows only the port inside."""
+    first, second = await site.add_engine(), await site.add_engine()
+    second.publishers[0].port = first.publishers[0].port
+    await site.attach(first, second)
+    await eventually(lambda: str([each.index_reason for each in site.router.workers()]).count("also") == 2)
+    await second.stop()
+    await site.sees("exact")
+
+
 async def test_an_engine_with_another_model_than_the_one_named_is_left_out(site, caplog):
     wanted, other = await site.add_engine(), await site.add_engine(model="other")
     group = await site.attach(wanted, other, model_name="m")
@@ -243,6 +266,13 @@ async def test_a_url_may_end_as_clients_have_it(site):
         ({"engine_url": ("http://127.0.0.1:1", "http://127.0.0.1:1/")}, "twice"),
         ({"engine_events": ("5557",)}, "not a ZeroMQ endpoint"),
         ({"engine_events": ("tcp://127.0.0.1:1", "tcp://127.0.0.1:2")}, "one for each"),
+        (
+            {
+                "engine_url": ("http://127.0.0.1:1", "http://127.0.0.2:1"),
+                "engine_events": ("tcp://127.0.0.1:2",) * 2,
+            },
+            "--engine-events .* twice",
+        ),
         ({"engine_replay": ("tcp://*:1",)}, "together with"),
         ({"engine_api_key": "key\n"}, "header"),
         ({"chat_template": "/no/such.jinja"}, "Cannot read --chat-template"),

@@ -28,7 +28,7 @@ def make_sidecars(settings: WorkerSettings, card: WorkerCard, bus: Bus) -> list[
     events = _one_each(settings.engine_events, "--engine-events", len(urls))
     replays = _one_each(settings.engine_replay, "--engine-replay", len(urls))
     tokenizers = Tokenizers(settings.model, settings.chat_template)
-    return [
+    sidecars = [
         Sidecar(
             settings,
             position,
@@ -39,6 +39,10 @@ def make_sidecars(settings: WorkerSettings, card: WorkerCard, bus: Bus) -> list[
         )
         for position, url in enumerate(urls)
     ]
+    hosts = {sidecar: urlsplit(sidecar.url).hostname for sidecar in sidecars}
+    for sidecar, host in hosts.items():
+        sidecar.neighbours = [other for other in sidecars if other is not sidecar and hosts[other] == host]
+    return sidecars
 
 
 def _clean_url(url: str) -> str:
@@ -61,6 +65,8 @@ def _one_each(endpoints: tuple[str, ...], flag: str, count: int) -> list[str]:
     for endpoint in endpoints:
         if not is_endpoint(endpoint):
             raise UserError(f"{flag} {endpoint!r} is not a ZeroMQ endpoint. Write it like tcp://*:5557.")
+        if endpoints.count(endpoint) > 1 and not endpoint.startswith("tcp://*:"):
+            raise UserError(f"{flag} {endpoint} is given twice. Give each engine's own.")
     is_relative = len(endpoints) == 1 and endpoints[0].startswith("tcp://*:")
     if not endpoints or is_relative:
         return [endpoints[0] if endpoints else ""] * count

@@ -108,6 +108,8 @@ class Probe:
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self.url = url
+        # Answers of 500 and above, which unlike a missing route may be gone at the next try.
+        self.server_errors = 0
         self._session = session
 
     async def describe(self) -> Facts:
@@ -142,6 +144,7 @@ class Probe:
             raise ProbeError(f"{path} did not answer in HTTP") from None
         except aiohttp.ClientError as error:
             raise ProbeError(str(error) or type(error).__name__) from None
+        self.server_errors += reply.status >= 500
         if needed and reply.status in (401, 403):
             raise ProbeError(f"{path} answered {reply.status}. Give the engine's key in --engine-api-key")
         if needed and reply.status not in (200, 404):

@@ -37,6 +37,7 @@ class Rank:
         host = urlsplit(card.engine_url).hostname or ""
         self.feed = Feed(source, host, self.mirror, self._publish_events) if source else None
         self.engine_load = RankLoad()
+        self.shares_endpoint = False
         self._event_flags = event_flags
         self._bus = bus
         self._interval_s = interval_s
@@ -113,6 +114,11 @@ class Rank:
                 "It publishes no cache events, or does not say where.",
                 f"{restart}. If it has those flags, give their endpoints in --engine-events and "
                 "--engine-replay.",
+            )
+        if self.shares_endpoint:
+            return (
+                f"Another engine on its host also has the event endpoint {feed.source.endpoint}.",
+                "Give the address that reaches each of them in --engine-events and --engine-replay.",
             )
         if not feed.connected:
             return (

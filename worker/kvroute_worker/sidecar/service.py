@@ -56,6 +56,8 @@ class Sidecar:
     ) -> None:
         self.url = card.engine_url
         self.ranks: dict[int, Rank] = {}
+        # The process's other sidecars whose engines are on the same host.
+        self.neighbours: list[Sidecar] = []
         # Set if a fault of our own has ended the watch. The ranks have then left the fleet.
         self.broken = asyncio.Event()
         self._settings = settings
@@ -72,7 +74,8 @@ class Sidecar:
             connector=aiohttp.TCPConnector(keepalive_timeout=2.0),
         )
         self._probe = (VllmProbe if settings.engine == "vllm" else SglangProbe)(self._session, self.url)
-        self._facts: Facts | None = None
+        self._facts = Facts(ranks={})
+        self._has_all_facts = False
         self._models: list[ListedModel] = []
         self._status = Status()
         self._is_up = False
@@ -127,7 +130,11 @@ class Sidecar:
         if not self._is_up:
             logger.info("%s serves %r.", self.url, self._base.id)
         self._is_up, self._problem, self._timeouts = True, "", 0
+        taken = {
+            each.feed.source.endpoint for other in self.neighbours for each in other.workers if each.feed
+        }
         for number, rank in self.ranks.items():
+            rank.shares_endpoint = rank.feed is not None and rank.feed.source.endpoint in taken
             rank.engine_load = self._status.loads.get(number) or RankLoad()
             rank.card = self._with_models(rank)
             rank.announce(self._files)
@@ -141,13 +148,21 @@ class Sidecar:
                 rank.on_engine_restart()
         self._status = status
         self._polls += 1
-        if not self._is_up:
+        if not self._is_up or self._polls % POLLS_PER_MODEL_LIST == 0:
             await self._discover()
-        elif self._polls % POLLS_PER_MODEL_LIST == 0:
-            await self._discover(None if self._facts is None or self._facts.are_missing else self._facts)
 
-    async def _discover(self, facts: Facts | None = None) -> None:
-        models, facts = await self._probe.models(), facts or await self._probe.describe()
+    async def _current_facts(self) -> Facts:
+        """While a route fails, what was known is kept, since other facts would mean new ranks."""
+        if self._is_up and self._has_all_facts:
+            return self._facts
+        errors_before = self._probe.server_errors
+        facts = await self._probe.describe()
+        has_failed = self._probe.server_errors > errors_before
+        self._has_all_facts = not (has_failed or facts.are_missing)
+        return self._facts if has_failed and not self._facts.are_missing else facts
+
+    async def _discover(self) -> None:
+        models, facts = await self._probe.models(), await self._current_facts()
         wanted, names = self._settings.model_name, [model.id for model in models]
         if wanted is not None and wanted not in names:
             raise ProbeError(f"it serves {names[0]!r}, and --model-name asks for {wanted!r}")
