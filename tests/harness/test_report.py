@@ -45,6 +45,8 @@ def test_the_table_has_a_column_for_each_run_and_only_the_rows_that_apply(capsys
     assert rows["Errors"] == ["10 (503: 10)"] * 2
     assert rows["Requests per worker"] == ["13 to 14"] * 2
     assert "Capacity" not in out
+    publish(make_run("edited", float("nan")))
+    assert "nan" in capsys.readouterr().out
 
 
 def test_saved_and_printed_runs_can_be_compared_later(tmp_path, capsys):
@@ -68,6 +70,20 @@ def test_saved_and_printed_runs_can_be_compared_later(tmp_path, capsys):
     assert all(line["format_version"] == 1 and "results" not in line for line in lines)
     assert "second: Its share in SLO was judged by a first token within 100 ms" in err
     assert err.count("It ran another workload") == 3
+
+
+def test_runs_are_saved_though_the_last_line_is_unfinished_or_the_output_is_closed(tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    path = tmp_path / "runs"
+    publish(make_run("first"), save=str(path))
+    path.write_text(path.read_text().rstrip())
+    publish(make_run("second"), save=str(path))
+    monkeypatch.setattr("kvroute_harness.report.reporter.print_table", closed)
+    with pytest.raises(BrokenPipeError):
+        publish(make_run("third"), save=str(path))
+    assert [saved.run.summary.policy for saved in read_runs(str(path))] == ["first", "second", "third"]
 
 
 def test_the_page_needs_nothing_else_and_keeps_names_as_text(tmp_path):
@@ -105,9 +121,14 @@ def test_other_files_are_never_written_to(tmp_path, flag):
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [('{"format_version": 2}', "Upgrade"), ('{"timestamp": 0}', "`format_version`")]
+    ("line", "message"),
+    [
+        ('{"format_version": 2}', "runs, line 1: .*Upgrade"),
+        ('{"timestamp": 0}', "runs, line 1: .*`format_version`"),
+        ("", "runs has no runs"),
+    ],
 )
 def test_a_file_that_is_not_runs_of_this_version_is_refused(tmp_path, line, message):
     (tmp_path / "runs").write_text(line)
-    with pytest.raises(UserError, match=f"runs, line 1: .*{message}"):
+    with pytest.raises(UserError, match=message):
         Reporter(ReportSettings(compare=(str(tmp_path / "runs"),)), Slo())

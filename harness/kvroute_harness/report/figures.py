@@ -20,7 +20,7 @@ def _share(value: float | None) -> str:
 def _number(value: float | None) -> str:
     if value is None:
         return _MISSING
-    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 or value % 1 == 0 else f"{value:.3g}"
 
 
 def _errors(summary: Summary) -> str:
@@ -30,9 +30,7 @@ def _errors(summary: Summary) -> str:
 
 
 def _spread(summary: Summary) -> str:
-    counts = list(summary.requests_by_worker.values())
-    # A worker that got nothing is known only where the fleet's size is.
-    counts += [0] * min(1, (summary.workers or 0) - len(counts))
+    counts = summary.requests_by_worker.values()
     return f"{min(counts):,} to {max(counts):,}" if counts else _MISSING
 
 

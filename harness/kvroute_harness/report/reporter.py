@@ -41,19 +41,22 @@ class Reporter:
             for text in _warnings(saved, workload, slo)
         ]
         caption = f"In SLO means {_describe(slo)}."
-        if settings.json:
-            for saved in shown:
-                print(encode_run(saved, with_results=False).decode(), end="", flush=True)
-        else:
-            print_table([saved.run.summary for saved in shown], caption)
-        for warning in warnings:
-            print(f"Warning: {printable(warning)}", file=sys.stderr)
-        if settings.save is not None:
-            _write(settings.save, "ab", b"".join(encode_run(saved, with_results=True) for saved in new))
-        if settings.report is not None:
-            page = render_page(workload, caption, warnings, [saved.run for saved in shown], slo)
-            _write(settings.report, "wb", page.encode(errors="replace"))
-            print(f"Wrote {settings.report}", file=sys.stderr)
+        try:
+            if settings.json:
+                for saved in shown:
+                    print(encode_run(saved, with_results=False).decode(), end="", flush=True)
+            else:
+                print_table([saved.run.summary for saved in shown], caption)
+            for warning in warnings:
+                print(f"Warning: {printable(warning)}", file=sys.stderr)
+        finally:
+            # A closed pipe must not cost the runs.
+            if settings.save is not None:
+                _write(settings.save, "a+b", b"".join(encode_run(saved, with_results=True) for saved in new))
+            if settings.report is not None:
+                page = render_page(workload, caption, warnings, [saved.run for saved in shown], slo)
+                _write(settings.report, "wb", page.encode(errors="replace"))
+                print(f"Wrote {settings.report}", file=sys.stderr)
 
 
 def _warnings(saved: SavedRun, workload: str, slo: Slo) -> Iterator[str]:
@@ -84,6 +87,9 @@ def _check_target(name: str, flag: str, own_opening: bytes) -> None:
 def _write(name: str, mode: str, data: bytes) -> None:
     try:
         with open(name, mode) as file:
+            # An editor, or a write that was cut, may have left the last line unfinished.
+            if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                file.write(b"\n")
             file.write(data)
     except OSError as error:
         raise UserError(f"Cannot write {name}: {error.strerror}.") from None

@@ -6,6 +6,7 @@ import msgspec
 
 from kvroute_harness.lines import bad_line, decode_line, read_lines
 from kvroute_harness.measures import RequestResult, Run, Slo, Summary
+from kvroute_protocols.errors import UserError
 
 FORMAT_VERSION = 1
 
@@ -46,4 +47,6 @@ def read_runs(path: str) -> list[SavedRun]:
         details = decode_line(msgspec.json.Decoder(_Details), path, number, line)
         slo = decode_line(msgspec.json.Decoder(Slo), path, number, line)
         runs.append(SavedRun(Run(summary=summary, results=details.results), details.workload, slo))
+    if not runs:
+        raise UserError(f"{path} has no runs. Give --compare a file from --save or --json.")
     return runs
