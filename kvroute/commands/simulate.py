@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from kvroute_harness.measures import Slo
 from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSize
@@ -80,7 +81,7 @@ def run(settings: Settings) -> int:
     reporter = Reporter(settings.report, settings.slo)
     workload = load_workload(settings.trace, settings.trace_block_size)
     fleet, timing = _fleet_and_timing(settings)
-    ceiling, runs = workload.hit_rate_ceiling(), []
+    runs = []
     for placement in placements:
         with progress_bar(placement.policy, len(workload.requests)) as show:
             experiment = Experiment(
@@ -97,7 +98,10 @@ def run(settings: Settings) -> int:
                 runs.append(experiment.find_capacity())
             else:
                 runs.append(experiment.find_workers() if settings.find_workers else experiment.run())
-        runs[-1].summary.hit_rate_ceiling = ceiling
+        # As the hit rate is over complete replies, so is its ceiling.
+        outcomes = zip(workload.requests, runs[-1].results, strict=True)
+        if served := [request for request, result in outcomes if not result.error]:
+            runs[-1].summary.hit_rate_ceiling = replace(workload, requests=served).hit_rate_ceiling()
     reporter.publish(workload.name, runs)
     return 0
 

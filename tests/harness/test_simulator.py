@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvroute.cli import main
 from kvroute_harness.measures import RequestResult, Slo, summarize
+from kvroute_harness.report.figures import figure_rows
 from kvroute_harness.simulator.experiment import CAPACITY_PRECISION, Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.simulator.run import Simulation
@@ -131,7 +132,14 @@ def test_prefill_workers_keep_long_prompts_from_stalling_replies():
         for count in (0, 2)
     )
     assert split.tpot_p99_ms < joint.tpot_p99_ms / 1.5
-    assert list(split.requests_by_worker) == ["2"]
+    assert split.requests_by_worker == {"2": 100}
+
+
+def test_the_spread_counts_idle_workers_but_not_those_that_only_prefill():
+    workload = workload_of((0, 100, 2, ()), (10, 100, 2, ()))
+    for workers, spread in ((3, "1 to 1"), (4, "0 to 1")):
+        summary = summary_of(workload, FleetSpec(workers=workers, prefill_workers=1), policy="round-robin")
+        assert dict(figure_rows([summary]))["Requests per worker"] == [spread]
 
 
 def test_the_default_policy_beats_dynamos_when_half_the_workers_are_slow():
@@ -162,6 +170,28 @@ def test_a_search_that_cannot_succeed_or_cannot_fail_says_so():
     ]
     assert (summaries[0].capacity, summaries[1].workers_needed) == (0, None)
     assert [summary.warnings[0].split()[0] for summary in summaries] == ["Even", "Even", "No"]
+
+
+@pytest.mark.parametrize(("gap_ms", "start"), [(0.1, 0.001), (10**5, 5000)])
+def test_a_search_is_as_precise_from_a_far_start(gap_ms, start):
+    workload = workload_of((0, 1000, 1, ()), (gap_ms, 1000, 1, ()))
+    experiment = Experiment(workload=workload, fleet=FleetSpec(workers=1), slo=Slo(slo_ttft_ms=40))
+    capacity = replace(experiment, speedup=start).find_capacity().summary.capacity
+    assert replace(experiment, speedup=capacity * (1 + CAPACITY_PRECISION)).run().summary.in_slo < 0.9
+
+
+def test_a_goal_that_is_met_exactly_is_met():
+    workload = workload_of(*((100 * n, 100 if n < 55 else 10**7, 1, ()) for n in range(100)))
+    experiment = Experiment(workload=workload, fleet=FleetSpec(workers=1), goal=0.55)
+    assert experiment.find_workers().summary.workers_needed == 1
+
+
+def test_requests_that_fit_no_pool_are_named_and_left_out_of_the_ceiling(capsys):
+    flags = "simulate chat:requests=8,output=2 --workers 1 --pool-tokens 1800 --find-capacity --json"
+    assert main(flags.split()) == 0
+    line = json.loads(capsys.readouterr().out)
+    assert line["errors"] and line["hit_rate"] == line["hit_rate_ceiling"]
+    assert "--pool-tokens" in line["warnings"][0]
 
 
 def test_a_tenant_flooding_at_five_times_capacity_hardly_delays_another():

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvroute_harness.measures import Run, Slo, summarize
 from kvroute_harness.simulator.fleet import MAX_WORKERS, FleetSpec
-from kvroute_harness.simulator.run import Simulation
+from kvroute_harness.simulator.run import TOO_LONG, Simulation
 from kvroute_harness.workload import Workload
 from kvroute_router.core.settings import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
@@ -30,7 +30,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
     on_progress: Callable[[int], None] = lambda ended: None
 
     def run(self) -> Run:
-        run = self._replay(allowed_misses=math.inf)
+        run = self._replay(goal=0.0)
         assert run is not None
         return run
 
@@ -40,18 +40,20 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         The search widens from `speedup`, at first by the factor `stride`, and then bisects.
         """
         best, low, high, speedup = None, 0.0, math.inf, self.speedup
-        while high > low * (1 + CAPACITY_PRECISION) and low < MAX_SPEEDUP and high > MIN_SPEEDUP:
-            if run := replace(self, speedup=speedup)._try():
+        while high > low * (1 + CAPACITY_PRECISION):
+            if run := replace(self, speedup=speedup)._replay(self.goal):
                 best, low = run, speedup
             else:
                 high = speedup
+            if (not low and high <= MIN_SPEEDUP) or (high == math.inf and low >= MAX_SPEEDUP):
+                break
             speedup = (
                 high / stride if not low else low * stride if high == math.inf else math.sqrt(low * high)
             )
             stride = min(2.0, stride**2)
         if best is None:
             best = replace(self, speedup=high).run()
-            best.summary.warnings.append(f"Even a speed-up of {high:.3g} misses the goal. Relax the SLO.")
+            best.summary.warnings.append(f"Even a speed-up of {high:.3g} misses the goal. {_remedy(best)}")
         elif high == math.inf:
             best.summary.warnings.append("No speed-up misses the goal. The workload is too short to tell.")
         best.summary.capacity = low
@@ -64,14 +66,14 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         best, too_few, enough = None, self.fleet.prefill_workers, most + 1
         workers = min(self.fleet.workers, most)
         while enough - too_few > 1:
-            if run := self._with_workers(workers)._try():
+            if run := self._with_workers(workers)._replay(self.goal):
                 best, enough = run, workers
             else:
                 too_few = workers
             workers = (too_few + enough) // 2 if best else min(most, 2 * too_few)
         if best is None:
             best = self._with_workers(most).run()
-            best.summary.warnings.append(f"Even {most} workers miss the goal. Relax the SLO.")
+            best.summary.warnings.append(f"Even {most} workers miss the goal. {_remedy(best)}")
         else:
             best.summary.workers_needed = enough
         return best
@@ -79,20 +81,25 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
     def _with_workers(self, workers: int) -> "Experiment":
         return replace(self, fleet=replace(self.fleet, workers=workers))
 
-    def _try(self) -> Run | None:
-        count = len(self.workload.requests)
-        return self._replay(allowed_misses=count - self.goal * count)
-
-    def _replay(self, allowed_misses: float) -> Run | None:
+    def _replay(self, goal: float) -> Run | None:
+        """None as soon as `goal` is out of reach."""
         simulation = Simulation(
             self.workload, self.fleet, self.placement, speedup=self.speedup, timing=self.timing
         )
-        misses = 0
+        count, misses = len(self.workload.requests), 0
         for ended, result in enumerate(simulation.run(), 1):
             self.on_progress(ended)
             misses += not result.meets(self.slo)
-            if misses > allowed_misses:
+            if (count - misses) / count < goal:
                 return None
         summary = summarize(self.placement.policy, simulation.results, self.slo)
         summary.speedup, summary.workers = self.speedup, self.fleet.workers
+        decoders = map(str, range(self.fleet.prefill_workers, self.fleet.workers))
+        summary.requests_by_worker = dict.fromkeys(decoders, 0) | summary.requests_by_worker
         return Run(summary=summary, results=simulation.results)
+
+
+def _remedy(run: Run) -> str:
+    if count := run.summary.errors.get(TOO_LONG):
+        return f"{count:,} requests are longer than a worker's pool: raise --pool-tokens."
+    return "Relax the SLO."

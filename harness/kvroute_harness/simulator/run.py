@@ -30,6 +30,7 @@ from kvroute_worker.sequence import Sequence, TraceSequence
 _MODEL = "simulated"
 _QUEUE_TICK_S = 0.05
 DEFAULT_TIMING = MockTiming()
+TOO_LONG = "context_length_exceeded"
 
 
 class _Leg(msgspec.Struct, eq=False):
@@ -106,7 +107,7 @@ class Simulation:
         )
         self.results.append(result)
         if request.input_length + request.output_length > self._fleet.pool_tokens // size * size:
-            self._refuse(result, "context_length_exceeded")
+            self._refuse(result, TOO_LONG)
             return
         # The router is not told how long the reply will be.
         ids = _block_ids(request, size, number)
