@@ -175,13 +175,14 @@ async def test_every_kind_of_failure_is_counted_and_is_not_in_slo(server):
             6: TOKEN + b'data: {"error": {"code": "worker_lost"}}\n\n' + DONE,
             7: b"data: {\n\n",
             8: b'{"choices": []}',
+            9: b'data: {"choices": [{"text": "", "finish_reason": "abort"}]}\n\n' + DONE,
         }.get(number, TOKEN * 3 + DONE)
 
     server.reply = reply
     summary = (await drive(server.url, timeout=1)).summary
     kinds = ["timeout", "503 queue_full", "502", "307", "cut_short", "stream worker_lost", "bad_stream"]
-    assert summary.errors == dict.fromkeys([*kinds, "no_tokens"], 1)
-    assert summary.in_slo <= 4 / 12
+    assert summary.errors == dict.fromkeys([*kinds, "no_tokens", "stream abort"], 1)
+    assert summary.in_slo <= 3 / 12
     assert "1 requests failed with 503 queue_full. The first: Try later." in summary.warnings
 
 

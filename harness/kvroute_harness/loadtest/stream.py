@@ -9,6 +9,8 @@ from kvroute_harness.measures import RequestResult
 MAX_EVENT_BYTES = 2**22
 _MAX_LABEL_CHARS = 40
 _MAX_MESSAGE_CHARS = 300
+# The finish reasons with which vLLM and SGLang end a reply that failed.
+_GIVEN_UP = ("abort", "error")
 
 
 class ReplyError(Exception):
@@ -110,6 +112,8 @@ class ReplyReader:
         if not event.choices or self._finished:
             return
         choice, result = event.choices[0], self._result
+        if choice.finish_reason in _GIVEN_UP:
+            raise ReplyError(f"stream {choice.finish_reason}", "The server gave the request up.")
         delta = choice.delta
         # A chat opens with an event that has only the role, which some servers send before any prefill.
         has_output = delta is None or bool(
