@@ -84,7 +84,7 @@ def read_trace(path: str, block_size: int | None = None) -> Workload:
 def _is_cut_recording(text: str) -> bool:
     """What a crash, or reading during a write, leaves at the end."""
     size = len(_RECORDED_LINE_START)
-    return not text.endswith(("\n", "]}")) and _RECORDED_LINE_START.startswith(text[:size])
+    return not text.rstrip(" \t").endswith(("\n", "}")) and _RECORDED_LINE_START.startswith(text[:size])
 
 
 def _failed(line: _WorkloadLine) -> bool:

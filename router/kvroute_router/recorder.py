@@ -57,14 +57,15 @@ class Recorder:
         logger.info("Recording traffic to %s.", self.path)
 
     def __call__(self, trace: RequestTrace) -> None:
-        if self._stopped:
+        request = trace.request
+        # A forwarded request that only counts tokens has this for a prompt, and is no load to replay.
+        if self._stopped or (request.opaque and request.prompt == bytes(TOKEN_BYTES)):
             return
         if self._queued_bytes - self._done_bytes > MAX_PENDING_BYTES:
             self.dropped += 1
             if self.dropped.bit_count() == 1:
                 logger.warning("The recording cannot keep up, and lacks %d requests so far.", self.dropped)
             return
-        request = trace.request
         self._queued_bytes += len(request.prompt) + _PENDING_OVERHEAD_BYTES
         self._pending.put(_Pending(self._describe(trace), trace.model, request.salt, request.prompt))
 
@@ -136,7 +137,7 @@ class Recorder:
 
 def _create(wanted: Path) -> tuple[Path, int]:
     """A taken name gets a number, so that a restarted router neither fails nor overwrites."""
-    if wanted.is_dir():
+    if os.path.isdir(wanted):
         raise UserError(f"--record needs a file name, but {str(wanted)!r} is a folder.")
     for number in range(_MAX_NAMES):
         path = wanted.with_suffix(f".{number}{wanted.suffix}") if number else wanted

@@ -81,7 +81,7 @@ def test_an_existing_file_is_left_alone(tmp_path):
     assert [len(read(tmp_path / f"traffic.{number}.jsonl")) for number in (1, 2)] == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["", "missing/traffic.jsonl"])
+@pytest.mark.parametrize("name", ["", "missing/traffic.jsonl", pytest.param("a" * 300, id="too long")])
 def test_a_path_that_cannot_be_written_is_refused_at_the_start(tmp_path, name):
     with pytest.raises(UserError, match="--record"):
         start(tmp_path / name)
@@ -100,6 +100,8 @@ def test_a_recording_that_was_cut_anywhere_keeps_its_whole_lines(tmp_path):
     for size in range(data.index(b"\n"), len(data) + 1):
         path.write_bytes(data[:size])
         assert len(read_trace(str(path)).requests) == (2 if size >= len(data) - 1 else 1)
+    path.write_bytes(data[:-2] + b',"note":1} ')
+    assert len(read_trace(str(path)).requests) == 2
 
 
 def test_a_stuck_disk_costs_requests_and_neither_memory_nor_time(tmp_path, monkeypatch, caplog):
@@ -128,16 +130,17 @@ def test_a_full_disk_ends_the_recording_at_a_whole_line(tmp_path, monkeypatch, c
     assert "No space left" in caplog.text
 
 
-async def test_traffic_to_outside_engines_is_recorded_too(tmp_path):
+async def test_traffic_to_outside_engines_is_recorded_too_except_for_counting_tokens(tmp_path):
     path = tmp_path / "traffic.jsonl"
     async with open_site(tmp_path, record=str(path), record_block_size=16) as site:
         await site.serve(1, "vllm")
+        assert (await site.post("/v1/messages/count_tokens", {"messages": []})).status == 200
         body = {"model": "m", "prompt": tokens(70), "max_tokens": 5}
         async with site.http.post("/v1/completions", json=body) as reply:
             length = (await reply.json())["usage"]["completion_tokens"]
         async with site.http.post("/v1/completions", json=body | {"stream": True}) as reply:
             await reply.read()
-        await eventually(lambda: path.read_text().count("\n") == 2)
+        await eventually(lambda: path.read_text().count("\n") >= 2)
     whole, streamed = read(path)
     assert whole["hash_ids"] == streamed["hash_ids"]
     assert {(line["input_length"], line["output_length"]) for line in (whole, streamed)} == {(70, length)}
