@@ -44,7 +44,9 @@ def test_the_view_by_head_is_the_same_memory():
 
 def test_copy_goes_pair_by_pair(engine):
     before = contents(engine, engine.gpu_cache)
+    assert engine.events[2].query()
     engine.copy([0, 1, 5, 3], [1, 2, 4, 3])
+    engine.events[2].wait()
     assert torch.equal(contents(engine, engine.gpu_cache), before[[0, 0, 0, 3, 5, 5]])
 
 

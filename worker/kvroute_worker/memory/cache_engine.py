@@ -110,10 +110,10 @@ class CacheEngine:
         self._mover.move(self._cpu, cpu_block_numbers, self._gpu, gpu_block_numbers)
 
     @property
-    def events(self) -> list[torch.cuda.Event]:
-        """For each layer, the event to wait on before using blocks that moved. Empty if nothing is needed."""
-        # Blocks move whole, so all layers are ready at the same moment.
-        return [] if self._mover.done is None else [self._mover.done] * self.num_layers
+    def events(self) -> list[torch.cuda.Event | torch.cpu.Event]:
+        """For each layer, the event to wait on before using blocks that moved."""
+        # Blocks move whole, so all layers are ready at the same moment. A CPU event has always fired.
+        return [self._mover.done or torch.cpu.Event()] * self.num_layers
 
     def synchronize(self) -> None:
         """Block until every copy and swap so far is complete."""
