@@ -82,6 +82,17 @@ def test_sequences_take_and_give_back_slots():
         first.extend_kv_cache(state.allocate_blocks(1))
 
 
+def test_ids_and_shadows_stay_on_the_host_under_another_default_device():
+    with torch.device("meta"):
+        state = manager()
+        sequence = state.get_or_create_sequence(0)
+        sequence.extend_kv_cache(state.allocate_blocks(2))
+        assert (sequence.all_block_ids().tolist(), sequence.kv_cache_ids().tolist()) == (
+            [0, 1],
+            [[0, 1, 0, 0]],
+        )
+
+
 def test_tokens_in_flight_become_seen():
     sequence = manager(max_context=99).get_or_create_sequence(0)
     for seen in (0, 5):

@@ -29,7 +29,7 @@ class CacheGroup:
         self._mover = Mover(device)
         shape = (num_slots, config.num_allocation_groups, config.max_blocks_per_allocation_group)
         self.table = torch.zeros(shape, dtype=torch.int32, device=device)
-        self.shadow = torch.zeros(shape, dtype=torch.int32, pin_memory=self.table.is_cuda)
+        self.shadow = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=self.table.is_cuda)
         self._uploaded: torch.cuda.Event | None = None
         self._entries: dict[Row, list[int]] = {}
         # Every entry that is handed out, and the row it is attached to, if any.
@@ -135,10 +135,15 @@ class CacheGroup:
             # An upload still in the queue would read the new entries in place of the ones it was meant for.
             self._uploaded.synchronize()
         padded = entries + [0] * (len(old) - len(entries))
-        self.shadow[row][changed] = torch.tensor(padded[changed], dtype=torch.int32)
+        self.shadow[row][changed] = id_tensor(padded[changed])
         self.table[row][changed].copy_(self.shadow[row][changed], non_blocking=True)
         if self.table.is_cuda:
             self._uploaded = torch.cuda.current_stream(self.table.device).record_event()
+
+
+def id_tensor(ids: list[int]) -> torch.Tensor:
+    """On the host, whatever torch's default device is."""
+    return torch.tensor(ids, dtype=torch.int32, device="cpu")
 
 
 def _take(pool: Pool, count: int, where: str) -> list[int]:

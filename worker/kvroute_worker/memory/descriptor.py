@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvroute_worker.memory.cache_group import CacheGroup
+from kvroute_worker.memory.cache_group import CacheGroup, id_tensor
 
 BlockIds = torch.Tensor | Sequence[torch.Tensor]
 
@@ -50,7 +50,7 @@ class DSSequenceDescriptor:
         """The device blocks it holds, allocation group by allocation group."""
         group = self._group(cache_group)
         entries = (entry for row in group.rows(self.tracking_id) for entry in group.entries(row))
-        return torch.tensor([entry for entry in entries if entry >= 0], dtype=torch.int32)
+        return id_tensor([entry for entry in entries if entry >= 0])
 
     def kv_cache_ids(self, cache_group: int = 0, on_device: bool = False) -> torch.Tensor:
         """A view of its table, padded with zeros. An offloaded block shows as -1 - its host id."""

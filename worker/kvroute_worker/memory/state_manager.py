@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from kvroute_worker.allocator import Allocator
-from kvroute_worker.memory.cache_group import CacheGroup
+from kvroute_worker.memory.cache_group import CacheGroup, id_tensor
 from kvroute_worker.memory.capacity import free_bytes
 from kvroute_worker.memory.descriptor import DSSequenceDescriptor, pick_group
 from kvroute_worker.memory.pool import BlockNumbers, device_or_cpu
@@ -70,7 +70,7 @@ class StateManager:
 
     def allocate_blocks(self, n_blocks: int, cache_group: int = 0) -> torch.Tensor:
         """Ids that belong to no sequence until `extend_kv_cache` gets them."""
-        return _ids(pick_group(self._groups, cache_group).allocate(n_blocks))
+        return id_tensor(pick_group(self._groups, cache_group).allocate(n_blocks))
 
     def free(self, blocks: BlockNumbers, cache_group: int = 0) -> None:
         """Free device blocks, and take them out of any table they are in."""
@@ -78,11 +78,11 @@ class StateManager:
 
     def offload(self, blocks: BlockNumbers, cache_group: int = 0) -> torch.Tensor:
         """Move blocks to the host pool, free their device ids, and return their host ids."""
-        return _ids(self._offloading_group(cache_group).offload(blocks))
+        return id_tensor(self._offloading_group(cache_group).offload(blocks))
 
     def restore(self, blocks: BlockNumbers, cache_group: int = 0) -> torch.Tensor:
         """Bring host ids back and return the new device ids, which take their old places in any table."""
-        return _ids(self._offloading_group(cache_group).restore(blocks))
+        return id_tensor(self._offloading_group(cache_group).restore(blocks))
 
     def get_cache(self, cache_id: int, cache_group: int = 0) -> torch.Tensor:
         """One layer's storage, as a view of shape (blocks, block_size, 2, heads, head size)."""
@@ -111,10 +111,6 @@ class StateManager:
 
 
 DSStateManager = StateManager
-
-
-def _ids(blocks: list[int]) -> torch.Tensor:
-    return torch.tensor(blocks, dtype=torch.int32)
 
 
 def _count_blocks(
