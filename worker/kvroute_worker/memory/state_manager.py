@@ -119,9 +119,10 @@ def _count_blocks(
     block_bytes = sum(block_layout(kv_config).block_bytes for kv_config in kv_configs)
     count = memory.size if memory.mode == "allocate" else (free_bytes(device) - memory.size) // block_bytes
     if ranks is not None:
-        smallest = torch.tensor([count], device=device if dist.get_backend(ranks) == "nccl" else "cpu")
-        dist.all_reduce(smallest, dist.ReduceOp.MIN, ranks)
-        count = int(smallest)
+        counts = [count] * dist.get_world_size(ranks)
+        # As an object, so that torch picks a device that the group's backend can use.
+        dist.all_gather_object(counts, count, ranks)
+        count = min(counts)
     # After the exchange, so that all ranks fail together and none is left waiting.
     if count < 1:
         raise ValueError(
