@@ -69,8 +69,10 @@ async def test_a_client_that_leaves_closes_the_generator_and_a_fault_is_an_error
     async def endless(request):
         try:
             yield chunk(content="a")
-            if request.get("user"):
+            if request.get("user") == "wrong type":
                 yield "not a chunk"
+            if request.get("user") == "aborted":
+                raise asyncio.CancelledError
             await asyncio.Event().wait()
         finally:
             closed.append(True)
@@ -79,8 +81,9 @@ async def test_a_client_that_leaves_closes_the_generator_and_a_fault_is_an_error
         async with await client.chat.completions.create(model="m", messages=HELLO, stream=True) as stream:
             await anext(stream)
         await eventually(lambda: closed)
-        with pytest.raises(openai.InternalServerError):
-            await client.chat.completions.create(model="m", messages=HELLO, user="fault")
+        for fault in ("wrong type", "aborted"):
+            with pytest.raises(openai.InternalServerError):
+                await client.chat.completions.create(model="m", messages=HELLO, user=fault, timeout=10)
 
 
 async def test_the_factory_hears_of_each_model_once_and_fails_for_that_model_alone(program, caplog):
