@@ -106,14 +106,23 @@ class PythonAsyncEngine:
 class ChatEngines:
     """Runs the factory once for each model that appears, and answers chats with what it returned."""
 
-    def __init__(self, factory: ChatEngineFactory, loop: asyncio.AbstractEventLoop, router: "Router") -> None:
+    def __init__(self, factory: ChatEngineFactory, loop: asyncio.AbstractEventLoop) -> None:
         self._factory = factory
         self._loop = loop
-        self._catalog = router.catalog
         # None is a set-up that failed.
         self._engines: dict[str, asyncio.Task[PythonAsyncEngine | None]] = {}
+        # Those of models that have left too.
+        self._set_ups: set[asyncio.Task[Any]] = set()
+
+    def follow(self, router: "Router") -> "ChatEngines":
+        self._catalog = router.catalog
         for listeners in ("on_join", "on_change", "on_leave"):
             getattr(router.membership, listeners).append(self._on_member)
+        return self
+
+    def close(self) -> None:
+        for set_up in self._set_ups:
+            set_up.cancel()
 
     async def __call__(
         self, exchange: "Exchange", caller: "Caller", model: "ServedModel", body: bytes
@@ -147,7 +156,9 @@ class ChatEngines:
         self._engines = {name: engine for name, engine in self._engines.items() if name in served}
         for model in self._catalog.models_of(member):
             if model.name not in self._engines:
-                self._engines[model.name] = asyncio.create_task(self._set_up(model.name, member.card))
+                self._engines[model.name] = task = asyncio.create_task(self._set_up(model.name, member.card))
+                self._set_ups.add(task)
+                task.add_done_callback(self._set_ups.discard)
 
     async def _set_up(self, name: str, card: WorkerCard) -> PythonAsyncEngine | None:
         async def call() -> object:

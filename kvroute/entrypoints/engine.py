@@ -6,7 +6,6 @@ import os
 import secrets
 from collections.abc import Coroutine
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -115,13 +114,15 @@ def run_input(
 async def _run(
     runtime: DistributedRuntime, config: EngineConfig, router: RouterSettings | None, address: Address
 ) -> None:
-    make_answer_chat = None
-    if config._chat_engine_factory is not None:
-        from kvroute.entrypoints.chat_engine import ChatEngines
-
-        make_answer_chat = partial(ChatEngines, *config._chat_engine_factory)
     with runtime._watch() as stopping:
         async with runtime._connect() as bus, Serving(bus, address) as serving:
+            make_answer_chat = None
+            if config._chat_engine_factory is not None:
+                from kvroute.entrypoints.chat_engine import ChatEngines
+
+                engines = ChatEngines(*config._chat_engine_factory)
+                serving.callback(engines.close)
+                make_answer_chat = engines.follow
             if router is not None:
                 await serving.start_router(router, make_answer_chat)
             if config._workers is not None:

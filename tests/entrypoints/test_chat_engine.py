@@ -117,3 +117,17 @@ async def test_the_factory_hears_of_each_model_once_and_fails_for_that_model_alo
         "runtime_data": {"rack": {"row": 4}},
     }
     assert heard["good"] == [(("default", "part", "door"), advertised)]
+
+
+async def test_a_factory_that_is_still_running_ends_with_the_input(program):
+    running = []
+
+    async def factory(instance_id, card):
+        running.append(asyncio.current_task())
+        await asyncio.Event().wait()
+
+    program.start(WORKER)
+    await program.http(EngineType.Dynamic, chat_engine_factory=factory)
+    await eventually(lambda: running)
+    program.runtime.shutdown()
+    await eventually(running[0].done)
