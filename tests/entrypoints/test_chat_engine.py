@@ -119,6 +119,19 @@ async def test_the_factory_hears_of_each_model_once_and_fails_for_that_model_alo
     assert heard["good"] == [(("default", "part", "door"), advertised)]
 
 
+async def test_a_chunk_with_a_null_error_does_not_fail_a_batch(program, tmp_path):
+    async def reply(request):
+        yield chunk("stop", content="fine") | {"error": None}
+
+    async def factory(instance_id, card):
+        return PythonAsyncEngine(reply, asyncio.get_running_loop())
+
+    (path := tmp_path / "in.jsonl").write_text('{"text": "a"}')
+    program.start(WORKER)
+    await program.run(f"batch:{path}", EngineType.Dynamic, chat_engine_factory=factory)
+    assert json.loads((tmp_path / "output.jsonl").read_text())["response"] == "fine"
+
+
 async def test_a_factory_that_is_still_running_ends_with_the_input(program):
     running = []
 

@@ -32,7 +32,7 @@ async def stream_choices(
                 if data == b"[DONE]":
                     return
                 chunk = msgspec.json.decode(data)
-                if "error" in chunk:
+                if chunk.get("error"):
                     raise _error(502, data)
                 for choice in chunk.get("choices") or ():
                     yield choice
