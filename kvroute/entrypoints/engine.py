@@ -65,8 +65,8 @@ async def make_engine(distributed_runtime: DistributedRuntime, args: EntrypointA
         if getattr(args, name) not in (None, False) and args.engine_type not in engine_types:
             raise ValueError(f"{name} does nothing with EngineType.{args.engine_type.name}. Remove it.")
     values = setting_values(args)
-    if "model" in values:
-        values.setdefault("model_name", values["model"])
+    if "model" in values or args.engine_type != EngineType.Dynamic:
+        values.setdefault("model_name", values.get("model", _FALLBACK_MODEL_NAME))
     router = _router_settings(args.router_config or RouterConfig(RouterMode.RoundRobin), values)
     if router.http.template_file is not None:
         RequestTemplate.read(router.http.template_file)
@@ -147,7 +147,7 @@ def _worker_settings(
 ) -> WorkerSettings:
     if not runtime_config.enable_local_indexer:
         raise ValueError("enable_local_indexer cannot be off: workers always answer for their blocks.")
-    values = {"model_name": _FALLBACK_MODEL_NAME} | setting_values(runtime_config) | values
+    values = setting_values(runtime_config) | values
     values["disaggregation_mode"] = "prefill" if args.is_prefill else "agg"
     if args.engine_type == EngineType.Echo:
         variables = {name: text for name, text in os.environ.items() if name.endswith("_ECHO_DELAY_MS")}

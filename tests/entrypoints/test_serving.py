@@ -81,6 +81,13 @@ async def test_the_template_and_the_host(program, tmp_path):
         await program.run("http", http_host="a..b")
 
 
+async def test_a_batch_runs_on_its_own_engine_whatever_model_the_template_names(program, tmp_path):
+    (file := tmp_path / "t.json").write_text('{"model": "m", "temperature": 1, "max_completion_tokens": 3}')
+    (path := tmp_path / "in.jsonl").write_text('{"text": "abcdef"}')
+    await asyncio.wait_for(program.run(f"batch:{path}", template_file=file), 10)
+    assert '"response":"abc"' in (tmp_path / "output.jsonl").read_text()
+
+
 async def test_the_official_client_over_tls(program, tmp_path):
     certificate, key = make_certificate(tmp_path)
     program.start("http", http_port=(port := free_port()), tls_cert_path=certificate, tls_key_path=key)
