@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from kvroute.flags import options_of
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings import RouterSettings
@@ -133,7 +135,7 @@ class ModelRuntimeConfig:
 
     def set_engine_specific(self, key: str, value: Any) -> None:
         """`value` is anything that JSON can hold."""
-        self.runtime_data[key] = json.loads(json.dumps(value))
+        self.runtime_data |= sendable({key: value})
 
     def get_engine_specific(self, key: str) -> Any:
         return self.runtime_data.get(key)
@@ -185,6 +187,16 @@ class EntrypointArgs:
                 raise RuntimeError(
                     "chat_engine_factory needs a running event loop. Build the arguments in a coroutine."
                 ) from None
+
+
+def sendable(runtime_data: dict[str, Any]) -> dict[str, Any]:
+    """A copy that both a heartbeat and a JSON reply can hold."""
+    try:
+        copy: dict[str, Any] = json.loads(json.dumps({**runtime_data}, allow_nan=False))
+        msgspec.msgpack.encode(copy)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"runtime_data must be a dict of JSON values: {error}.") from None
+    return copy
 
 
 def _check_type(name: str, value: object, expected: type) -> None:

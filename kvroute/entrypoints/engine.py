@@ -19,6 +19,7 @@ from kvroute.entrypoints.config import (
     ModelRuntimeConfig,
     RouterConfig,
     RouterMode,
+    sendable,
     setting_values,
 )
 from kvroute.entrypoints.runtime import DistributedRuntime
@@ -81,7 +82,7 @@ async def make_engine(distributed_runtime: DistributedRuntime, args: EntrypointA
         workers,
         args.namespace,
         None if args.endpoint_id is None else Address.parse(args.endpoint_id),
-        dict(runtime_config.runtime_data),
+        sendable(runtime_config.runtime_data),
         None if factory is None else (factory, args._factory_loop or asyncio.get_running_loop()),
     )
 

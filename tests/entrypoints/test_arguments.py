@@ -145,6 +145,8 @@ async def test_an_option_that_would_do_nothing_is_refused(mode, options, words):
         (1, {"template_file": "absent.json"}, "absent.json"),
         (1, {"extra_engine_args": "mocker.json"}, "extra_engine_args does nothing with EngineType.Echo"),
         (1, {"runtime_config": ModelRuntimeConfig(enable_local_indexer=False)}, "enable_local_indexer"),
+        (1, {"runtime_config": ModelRuntimeConfig(runtime_data={"a": object()})}, "runtime_data must be"),
+        (1, {"runtime_config": ModelRuntimeConfig(runtime_data={"a": 2**64})}, "runtime_data must be"),
         (2, {"is_prefill": True}, "is_prefill does nothing"),
         (3, {"extra_engine_args": "absent.json"}, "absent.json"),
         (3, {"model_path": "./absent"}, "absent"),
