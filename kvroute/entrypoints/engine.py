@@ -44,6 +44,15 @@ _ONLY_FOR = {
     "namespace_prefix": (EngineType.Dynamic,),
     "chat_engine_factory": (EngineType.Dynamic,),
 }
+_SERVERS = ("http", "grpc")
+# These only get a warning, since one engine may serve several inputs.
+_USED_BY_INPUTS = {
+    "http_metrics_port": ("grpc",),
+    **dict.fromkeys(("http_host", "http_port", "tls_cert_path"), _SERVERS),
+    **dict.fromkeys(
+        ("template_file", "router_config", "migration_limit"), (*_SERVERS, "text", "stdin", "batch")
+    ),
+}
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +67,7 @@ class EngineConfig:
     _address: Address | None
     _runtime_data: dict[str, Any]
     _chat_engine_factory: tuple[ChatEngineFactory, asyncio.AbstractEventLoop] | None
+    _input_arguments: list[str]
 
 
 async def make_engine(distributed_runtime: DistributedRuntime, args: EntrypointArgs) -> EngineConfig:
@@ -76,7 +86,7 @@ async def make_engine(distributed_runtime: DistributedRuntime, args: EntrypointA
         workers = await asyncio.to_thread(_worker_settings, args, runtime_config, values)
     elif args.model_path and args.model_name:
         logger.warning("model_path is not needed: routers get tokenizers from their workers.")
-    factory = args.chat_engine_factory
+    factory, defaults = args.chat_engine_factory, EntrypointArgs(args.engine_type)
     return EngineConfig(
         router,
         workers,
@@ -84,6 +94,7 @@ async def make_engine(distributed_runtime: DistributedRuntime, args: EntrypointA
         None if args.endpoint_id is None else Address.parse(args.endpoint_id),
         sendable(runtime_config.runtime_data),
         None if factory is None else (factory, args._factory_loop or asyncio.get_running_loop()),
+        [name for name in _USED_BY_INPUTS if getattr(args, name) != getattr(defaults, name)],
     )
 
 
@@ -109,6 +120,9 @@ def run_input(
         address = Address(engine_config._namespace or unset)
     elif engine_config._namespace not in (None, address.namespace):
         raise ValueError(f"The worker's address is not in the namespace {engine_config._namespace!r}.")
+    for name in engine_config._input_arguments:
+        if input.partition(":")[0] not in _USED_BY_INPUTS[name]:
+            logger.warning("%s does nothing with the input %r.", name, input)
     return _run(distributed_runtime, engine_config, router, address)
 
 

@@ -174,6 +174,19 @@ async def test_a_wrong_input_raises_at_the_call(engine_type, fields, input, word
         run_input(runtime, input, engine)
 
 
+async def test_an_argument_that_the_input_does_not_use_gets_a_warning(caplog):
+    args = EntrypointArgs(EngineType.Echo, http_metrics_port=0, migration_limit=1)
+    engine = await make_engine(runtime := DistributedRuntime(), args)
+    for input, unused in {
+        "grpc": [],
+        "http": ["http_metrics_port"],
+        "dyn://a.b.c": ["http_metrics_port", "migration_limit"],
+    }.items():
+        caplog.clear()
+        run_input(runtime, input, engine).close()
+        assert [message.split()[0] for message in caplog.messages] == unused
+
+
 def test_a_factory_needs_a_running_loop_and_a_runtime_takes_none():
     with pytest.raises(RuntimeError, match="running event loop"):
         EntrypointArgs(EngineType.Dynamic, chat_engine_factory=print)
