@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import json
 import os
 import select
 import sys
@@ -37,12 +38,15 @@ class TextInput(ChatInput):
 
 class StdinInput(ChatInput):
     async def run(self) -> None:
-        lines, size = [], 0
-        async for line in _read_lines(self.limit_bytes):
-            lines.append(line)
-            size += len(line) + 1
-            _check_size(size, self.limit_bytes)
-        if not (message := "\n".join(lines)).strip():
+        data = bytearray()
+        async for piece in _read():
+            data += piece
+            _check_size(len(data), self.limit_bytes)
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeError:
+            raise UserError("Standard input is not UTF-8 or UTF-16. Convert it, as with iconv.") from None
+        if not (message := text.replace("\r\n", "\n").removesuffix("\n")).strip():
             raise UserError("Standard input is empty. Pipe the message in, or use --input text.")
         try:
             await self.chat(await self.wait_for_model(), [{"role": "user", "content": message}], _show)
@@ -55,9 +59,8 @@ def _show(text: str) -> None:
     print(text.translate(_CONTROLS) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-async def _read_lines(limit_bytes: int) -> AsyncIterator[str]:
-    descriptor, unread = sys.stdin.fileno(), ""
-    decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
+async def _read() -> AsyncIterator[bytes]:
+    descriptor = sys.stdin.fileno()
     while True:
         # The loop's own readers refuse files and make a terminal non-blocking for its other users too.
         readable, _, _ = await asyncio.to_thread(select.select, [descriptor], [], [], _POLL_S)
@@ -65,6 +68,13 @@ async def _read_lines(limit_bytes: int) -> AsyncIterator[str]:
             continue
         if not (data := os.read(descriptor, 2**20)):
             break
+        yield data
+
+
+async def _read_lines(limit_bytes: int) -> AsyncIterator[str]:
+    # Erasing a character on a terminal can leave part of it behind, which is no reason to end a chat.
+    decoder, unread = codecs.getincrementaldecoder("utf-8-sig")(errors="replace"), ""
+    async for data in _read():
         *lines, unread = (unread + decoder.decode(data)).split("\n")
         _check_size(len(unread), limit_bytes)
         for line in lines:
