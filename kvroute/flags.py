@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -93,17 +94,20 @@ class Option:
     def parse(self, given: str | bool | list[str], source: str) -> Any:
         value: Any = given
         if isinstance(given, list):
-            value = [part.strip() for text in given for part in text.split(",") if part.strip()]
+            value = [self._read(part.strip()) for text in given for part in text.split(",") if part.strip()]
         elif isinstance(given, str) and not isinstance(self.kind, inspect.StrType):
-            value = given.strip()
-            if isinstance(self.kind, inspect.BoolType):
-                value = _TRUTH.get(value.lower(), value)
-            elif self.optional and value.lower() == "none":
-                value = None
-            elif isinstance(self.kind, inspect.FloatType):
-                # Python reads ".5", which JSON's rules do not.
-                value = _float_or_text(value)
+            text = given.strip()
+            value = None if self.optional and text.lower() == "none" else self._read(text)
         return self.check(value, source, from_text=True)
+
+    def _read(self, text: str) -> Any:
+        if isinstance(self.kind, inspect.BoolType):
+            return _TRUTH.get(text.lower(), text)
+        if isinstance(self.kind, inspect.FloatType):
+            # Python reads ".5", which JSON's rules do not.
+            with suppress(ValueError):
+                return float(text)
+        return text
 
 
 def options_of(settings_type: type[msgspec.Struct]) -> Iterator[Option]:
@@ -190,10 +194,3 @@ def build_settings(settings_type: type[S], values: Mapping[str, Any]) -> S:
 
 def _is_group(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, msgspec.Struct)
-
-
-def _float_or_text(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from kvroute.cli import main
-from kvroute.commands import router, serve, worker
+from kvroute.commands import router, serve, simulate, worker
 from kvroute.flags import distinct_options
 from tests.support.processes import KVROUTE
 
@@ -130,6 +130,11 @@ def test_a_wrong_value_of_any_option_is_refused_with_its_name_and_range(command)
                 with pytest.raises(ValueError) as caught:
                     option.parse([wrong] if option.repeatable else wrong, option.flags[0])
                 assert str(caught.value).startswith(f"{option.flags[0]} must be {option.accepts}, not ")
+
+
+def test_numbers_in_a_list_are_read_as_single_ones_are():
+    [speeds] = [option for option in distinct_options(simulate.Settings) if option.name == "worker_speeds"]
+    assert speeds.parse(["1, .5", "2."], "--worker-speeds") == (1, 0.5, 2)
 
 
 def test_the_manuals_program_runs():
