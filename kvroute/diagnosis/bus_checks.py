@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from nats import errors
 
 from kvroute.diagnosis.findings import Finding
+from kvroute_protocols.bus.event_log import jetstream_client
 from kvroute_protocols.bus.nats import NatsBus
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import MAX_PROCESS_ID, Heartbeat
@@ -20,24 +21,25 @@ _LISTEN_S = 1.2
 
 
 async def check_nats(bus: NatsBus, namespace: str, *, needs_jetstream: bool) -> AsyncIterator[Finding]:
-    if (client := bus.client) is None:
+    if (connection := bus.connection) is None:
         remedy = "Start nats-server there, or correct --nats and its credentials."
         yield Finding("failure", "nats", f"Cannot connect to NATS: {bus.problem}.", remedy)
         return
-    limit = f"{client.max_payload // 1024:,} KiB"
+    limit = f"{connection.max_payload // 1024:,} KiB"
     if not await _carries_a_large_message(bus, namespace):
         message = f"NATS did not deliver a message of 2 MiB, sent in parts of {limit}."
         yield Finding("failure", "nats", message, "Let this user publish and subscribe to kvroute.>")
-    elif client.max_payload < _SMALL_PAYLOAD_BYTES:
+    elif connection.max_payload < _SMALL_PAYLOAD_BYTES:
         message = f"NATS's payload limit is only {limit}, so long prompts travel in many parts."
         yield Finding("warning", "nats", message, "Raise max_payload to its default of 1MB.")
     else:
         yield Finding("ok", "nats", f"NATS delivers messages, and its payload limit is {limit}.")
     if needs_jetstream:
         try:
-            await client.jetstream(timeout=_TIMEOUT_S).account_info()
+            async with jetstream_client(bus) as client:
+                await client.jetstream(timeout=_TIMEOUT_S).account_info()
             yield Finding("ok", "jetstream", "JetStream is available.")
-        except errors.Error:
+        except (errors.Error, OSError):
             remedy = "Start nats-server with -js, or leave out --router-durable-kv-events."
             yield Finding(
                 "failure", "jetstream", "Durable events need JetStream, which does not answer.", remedy

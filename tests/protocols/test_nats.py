@@ -1,15 +1,23 @@
 """The bus, and a fleet on it, against a real server that misbehaves."""
 
 import asyncio
+import base64
+import io
+import json
+import os
 import random
 import signal
 import subprocess
+from unittest.mock import Mock
 
+import nkeys
 import pytest
 
 from kvroute_protocols.blocks import Run
 from kvroute_protocols.bus import nats as nats_bus
+from kvroute_protocols.bus.event_log import jetstream_client
 from kvroute_protocols.bus.nats import NatsBus
+from kvroute_protocols.bus.nats_connection import Connection
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.errors import UserError
 from kvroute_router.errors import RequestError
@@ -44,21 +52,19 @@ async def test_prompts_events_and_snapshots_above_the_payload_limit_are_served(m
         assert (await read_all(neighbour)).trace.migrations == []
 
 
-async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(nats):
-    async with Fleet(nats.url) as fleet:
-        bus = await fleet.connect(max_pending_messages=64)
-        router = await fleet.add_router(bus=bus)
+async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(make_nats):
+    server = make_nats('write_deadline: "50ms"').start()
+    async with Fleet(server.url) as fleet:
+        bus, other = await fleet.connect(), await fleet.connect()
+        await bus.subscribe("ballast", lambda _: None)
+        router = await fleet.add_router(bus=bus, liveness_timeout=10.0)
         flooder, steady = await fleet.add_mock_workers(2, block_size=2, num_blocks=30_000)
         stream = await fleet.start(tokens(10), 5000, worker_id=steady.id)
-        # Stall the one task that hands events to the router.
-        events = next(each for each in bus._listeners if each.subject.endswith("events")).subscription
-        resume, receive = asyncio.Event(), events._cb
-
-        async def stalled(message):
-            await resume.wait()
-            await receive(message)
-
-        events._cb = stalled
+        await stream.wait(0)
+        (transport := bus.connection._transport).pause_reading()
+        # More than the sockets will hold for it.
+        other.publish("ballast", bytes(16 * 2**20))
+        await eventually(lambda: "Slow Consumer" in server.config.with_suffix(".log").read_text())
         for number in range(10_000):
             block_id = random.Random(number).randbytes(16)
             [block] = flooder.cache.allocate(1)
@@ -66,9 +72,10 @@ async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(nats)
             flooder.cache.commit()
             flooder.cache.release([block])
             flooder._announcer.publish_events()
-        await eventually(lambda: bus.dropped > 9000)
+        await flooder._announcer._bus.connection.flush()
+        transport.resume_reading()
+        await eventually(lambda: bus.dropped)
         await stream.wait(len(stream.tokens) + 10)
-        resume.set()
         stream.close()
         await eventually(fleet.check_index)
         assert stream.trace.migrations == []
@@ -141,6 +148,91 @@ async def test_passwords_work_and_are_never_logged(make_nats, caplog):
     assert "s3cret" not in caplog.text and "wr0ng" not in caplog.text
 
 
+async def test_a_token_and_an_escaped_password_work(make_nats):
+    port = make_nats('authorization { token: "t0ken" }').start().port
+    assert await connects(nats=f"nats://t0ken@127.0.0.1:{port}")
+    assert not await connects(nats=f"nats://127.0.0.1:{port}")
+    port = make_nats('authorization { user: kv, password: "a@b/c" }').start().port
+    assert await connects(nats=f"nats://kv:a%40b%2Fc@127.0.0.1:{port}")
+
+
+def new_key(kind):
+    return nkeys.from_seed(nkeys.encode_seed(os.urandom(32), kind))
+
+
+def issue_jwt(issuer, subject, **claims):
+    def encode(data):
+        return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+    unlimited = dict.fromkeys(("subs", "data", "payload", "conn"), -1)
+    claims |= {"version": 2, "limits": unlimited, **unlimited}
+    body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "nats": claims}
+    parts = {"typ": "JWT", "alg": "ed25519-nkey"}, body
+    signed = b".".join(encode(json.dumps(part).encode()) for part in parts)
+    return (signed + b"." + encode(issuer.sign(signed))).decode()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+async def test_a_credentials_file_works_with_its_own_seed_only(make_nats, tmp_path, newline):
+    kinds = nkeys.PREFIX_BYTE_OPERATOR, nkeys.PREFIX_BYTE_ACCOUNT, *[nkeys.PREFIX_BYTE_USER] * 2
+    operator, account, user, stranger = map(new_key, kinds)
+    account_jwt = issue_jwt(operator, account, type="account")
+    server = make_nats(
+        f"operator: {issue_jwt(operator, operator, type='operator')}\nresolver: MEMORY\n"
+        f"resolver_preload {{ {account.public_key.decode()}: {account_jwt} }}"
+    ).start()
+    for key in (user, stranger):
+        (path := tmp_path / "user.creds").write_text(
+            f"-----BEGIN NATS USER JWT-----\n{issue_jwt(account, user, type='user')}\n"
+            "------END NATS USER JWT------\n\n"
+            f"-----BEGIN USER NKEY SEED-----\n{key.seed.decode()}\n------END USER NKEY SEED------\n",
+            newline=newline,
+        )
+        assert await connects(nats=server.url, nats_creds=str(path)) == (key is user)
+    path.write_text("not that")
+    for name, cause in ((path, "does not hold"), (tmp_path / "missing", "No such file")):
+        with pytest.raises(UserError, match=f"--nats-creds.*{cause}"):
+            NatsBus(BusSettings(nats=server.url, nats_creds=str(name)))
+
+
+async def test_a_refused_subject_is_logged_once_and_the_rest_goes_on(make_nats, caplog):
+    server = make_nats('authorization { users: [{user: a, password: b, permissions: {publish: "yes"}}] }')
+    bus, heard = NatsBus(BusSettings(nats=f"nats://a:b@127.0.0.1:{server.start().port}")), []
+    await bus.start()
+    await bus.subscribe("*", heard.append)
+    for subject in ("no", "no", "yes"):
+        bus.publish(subject, subject.encode())
+    await bus.close()
+    assert (heard, caplog.text.count("Permissions Violation"), bus.dropped) == ([b"yes"], 1, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_messages_are_whole_wherever_the_socket_cuts_them(seed):
+    rng, connection, heard = random.Random(seed), Connection(), []
+    connection.connection_made(Mock())
+    sid = connection.subscribe("a", heard.append)
+    sent = [b"".join(rng.choices([b"\r\n", b"MSG a 1 2", b"x"], k=rng.randrange(9))) for _ in range(200)]
+    wire = io.BytesIO()
+    for payload in sent:
+        wire.write(rng.choice([b"", b"PING\r\n", b"+OK\r\n", b"MSG b 9 1\r\nx\r\n"]))
+        wire.write(b"MSG a %b %b%d\r\n%b\r\n" % (sid, rng.choice([b"", b"inbox "]), len(payload), payload))
+    wire.seek(0)
+    while piece := wire.read(rng.choice([1, 2, 7, 100])):
+        connection.data_received(piece)
+    assert heard == sent
+
+
+@pytest.mark.parametrize("greeting", [b"HTTP/1.1 400 Bad Request\r\n", b"INFO {\r\n", b"MSG a 1 -5\r\n"])
+async def test_another_kind_of_server_is_named_as_such(greeting, caplog):
+    writers = []
+    async with await asyncio.start_server(
+        lambda _, w: writers.append(w) or w.write(greeting), "127.0.0.1"
+    ) as at:
+        assert not await connects(nats=f"nats://127.0.0.1:{at.sockets[0].getsockname()[1]}")
+        writers[0].close()
+    assert "does not speak NATS" in caplog.text
+
+
 async def test_tls_checks_both_sides(make_nats, tmp_path):
     cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
     make = (
@@ -150,6 +242,15 @@ async def test_tls_checks_both_sides(make_nats, tmp_path):
     config = f'tls {{ cert_file: "{cert}", key_file: "{key}", ca_file: "{cert}", verify: true }}'
     url = f"tls://127.0.0.1:{make_nats(config).start().port}"
     assert await connects(nats=url, nats_tls_ca=cert, nats_tls_cert=cert, nats_tls_key=key)
+    bus = NatsBus(BusSettings(nats=url, nats_tls_ca=cert, nats_tls_cert=cert, nats_tls_key=key))
+    heard, large = [], os.urandom(3 * 2**20)
+    await bus.start()
+    await bus.subscribe("a", heard.append)
+    bus.publish("a", large)
+    async with jetstream_client(bus) as client:
+        assert client.is_connected
+    await eventually(lambda: heard == [large])
+    await bus.close()
     assert not await connects(nats=url, nats_tls_ca=cert)
     assert not await connects(nats=url, nats_tls_cert=cert, nats_tls_key=key)
 

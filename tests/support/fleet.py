@@ -96,10 +96,10 @@ class Fleet:
         finally:
             await self.close()
 
-    async def connect(self, **options):
+    async def connect(self):
         if self.nats_url is None:
             return self.bus
-        self._connections.append(NatsBus(BusSettings(nats=self.nats_url), **options))
+        self._connections.append(NatsBus(BusSettings(nats=self.nats_url)))
         await self._connections[-1].start()
         return self._connections[-1]
 

@@ -3,10 +3,11 @@
 The stream records the subject that workers publish on anyway, so they need to know nothing of it.
 """
 
+import asyncio
 import io
 import re
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from hashlib import blake2b
 
 from nats.aio.client import Client
@@ -14,6 +15,7 @@ from nats.js import api
 from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
+from kvroute_protocols.bus.nats import CONNECT_TIMEOUT_S, NatsBus
 from kvroute_protocols.bus.parts import Joiner
 from kvroute_protocols.subjects import Subjects
 
@@ -22,6 +24,32 @@ MAX_AGE_S = 3600
 _TIMEOUT_S = 2.0
 _FETCH_MESSAGES = 128
 _OBJECT = "index"
+
+
+@asynccontextmanager
+async def jetstream_client(bus: NatsBus) -> AsyncIterator[Client]:
+    """A connection of its own to the bus's server, since the bus speaks only the core protocol."""
+
+    async def on_error(error: Exception) -> None:
+        """Callers see the failure too, and the default prints a traceback."""
+
+    client, access = Client(), bus.access
+    try:
+        await client.connect(
+            bus.url,
+            error_cb=on_error,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            connect_timeout=CONNECT_TIMEOUT_S,
+            user_credentials=access.credentials_path,
+            tls=access.tls_context() if access.insists_on_tls(bus.url) else None,
+        )
+        yield client
+    finally:
+        # Closing can hang on a frozen server, and fails if connecting did.
+        with suppress(Exception):
+            await asyncio.wait_for(client.close(), _TIMEOUT_S)
 
 
 class EventLog:

@@ -1,8 +1,8 @@
 """Which workers hold which blocks: a path-compressed radix tree over block ids.
 
-There are no child pointers: an id stands for its whole prefix, so one table from a node's first id to the node
-finds every edge. That also keeps a run whose parent is gone until the parent returns. An event may name a block
-in the middle of a node, which `Strands` finds.
+There are no child pointers: an id stands for its whole prefix, so one table of nodes by their first ids finds
+every edge. That also keeps a run whose parent is gone until the parent returns. An event may name a block in
+the middle of a node, which `Strands` finds.
 """
 
 import numpy as np
@@ -188,7 +188,9 @@ class PrefixIndex:
         for at in (position + 1, position):
             if 0 < at < len(strand):
                 upper, lower = strand[at - 1], strand[at]
-                if (upper.device, upper.host) == (lower.device, lower.host) and upper.ids.endswith(lower.parent):
+                if (upper.device, upper.host) == (lower.device, lower.host) and upper.ids.endswith(
+                    lower.parent
+                ):
                     del strand[at], self._nodes[lower.ids[:ID_BYTES]]
                     upper.ids, lower.ids = upper.ids + lower.ids, b""
 

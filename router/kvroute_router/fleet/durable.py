@@ -6,15 +6,17 @@ batches that it has, and repairs a gap or a wrong digest from its worker as it a
 
 import asyncio
 import logging
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import msgspec
 from nats import errors
 from nats.js.errors import ServiceUnavailableError
 
 from kvroute_protocols.bus import Bus
-from kvroute_protocols.bus.event_log import EventLog
+from kvroute_protocols.bus.event_log import EventLog, jetstream_client
 from kvroute_protocols.bus.nats import NatsBus
+from kvroute_protocols.bus.nats_connection import Connection
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import EventBatch, Snapshot
@@ -72,7 +74,8 @@ class DurableEvents:
 
     async def start(self) -> None:
         try:
-            await self._open()
+            async with self._open():
+                pass
         except ServiceUnavailableError:
             raise UserError(
                 "Durable events need JetStream, which this NATS server lacks. Start it with -js."
@@ -86,15 +89,18 @@ class DurableEvents:
         while self._task is not None and self._task.cancel():
             await asyncio.wait([self._task], timeout=_POLL_S)
 
-    async def _open(self) -> EventLog:
-        if self._bus.client is None:
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[tuple[EventLog, Connection]]:
+        """The log, and the connection that live events come by."""
+        if (connection := self._bus.connection) is None:
             raise errors.ConnectionClosedError
-        log = EventLog(self._bus.client, self._namespace)
-        await log.open()
-        if self._reset_wanted:
-            await log.reset()
-            self._reset_wanted = False
-        return log
+        async with jetstream_client(self._bus) as client:
+            log = EventLog(client, self._namespace)
+            await log.open()
+            if self._reset_wanted:
+                await log.reset()
+                self._reset_wanted = False
+            yield log, connection
 
     async def _run(self) -> None:
         # Events count only for workers that are known, so their heartbeats come first.
@@ -102,10 +108,10 @@ class DurableEvents:
         failing = False
         while True:
             try:
-                log = await self._open()
-                failing = False
-                await self._catch_up(log)
-                await self._compact_while_connected(log)
+                async with self._open() as (log, connection):
+                    failing = False
+                    await self._catch_up(log)
+                    await self._compact_while_connected(log, connection)
             except _JETSTREAM_ERRORS as error:
                 self.catching_up = False
                 if self._bus.connected and not failing:
@@ -150,19 +156,17 @@ class DurableEvents:
             self._indexer.on_snapshot(empty, asyncio.get_running_loop().time())
         self._indexer.on_batch(batch)
 
-    async def _compact_while_connected(self, log: EventLog) -> None:
-        loop, threshold = asyncio.get_running_loop(), self._settings.durability.router_snapshot_threshold
-        while True:
+    async def _compact_while_connected(self, log: EventLog, connection: Connection) -> None:
+        threshold = self._settings.durability.router_snapshot_threshold
+        while not connection.ended.done():
             state = await log.state()
-            check_at_s = loop.time() + CHECK_INTERVAL_S
             # Whatever the stream had by then has now come over the bus too.
-            await log.client.flush()
+            await connection.flush()
             self._position = state.last_seq
             if threshold is not None and state.messages > threshold:
                 await log.store_snapshot(await self._save())
                 await log.purge_through(state.last_seq)
-            while log.client.is_connected and loop.time() < check_at_s:
-                await asyncio.sleep(_POLL_S)
+            await asyncio.wait([connection.ended], timeout=CHECK_INTERVAL_S)
 
     async def _save(self) -> bytes:
         saved = SavedIndex(self._position, [])

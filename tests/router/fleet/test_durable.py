@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 from nats.js.client import JetStreamContext
 
-from kvroute_protocols.bus.event_log import EventLog
+from kvroute_protocols.bus.event_log import EventLog, jetstream_client
 from kvroute_protocols.errors import UserError
 from kvroute_router.fleet import durable
 from kvroute_worker.announcer import Announcer
@@ -40,10 +40,12 @@ async def add_router(fleet, **settings):
     return router
 
 
+@asynccontextmanager
 async def open_log(fleet):
-    log = EventLog((await fleet.connect()).client, NAMESPACE)
-    await log.open()
-    return log
+    async with jetstream_client(await fleet.connect()) as client:
+        log = EventLog(client, NAMESPACE)
+        await log.open()
+        yield log
 
 
 async def traffic(fleet, seeds, length=200):
@@ -59,7 +61,8 @@ async def warm_fleet(server, **settings):
         options = {"num_blocks": 64, "num_host_blocks": 32, "speedup": 0, "heartbeat_interval_s": 0.1}
         await fleet.add_mock_workers(2, **options)
         await traffic(fleet, range(20))
-        yield fleet, await open_log(fleet)
+        async with open_log(fleet) as log:
+            yield fleet, log
         assert (await fleet.routers[-1].indexer.audit()).ok
 
 
@@ -98,8 +101,9 @@ async def test_events_and_snapshots_larger_than_a_message_are_restored(jetstream
         await traffic(fleet, range(2), length=20_000)
         dumps.clear()
         await add_router(fleet, router_snapshot_threshold=1)
-        await until_shorter(log := await open_log(fleet), 1)
-        assert len(await log.load_snapshot()) > 2 * 140_000
+        async with open_log(fleet) as log:
+            await until_shorter(log, 1)
+            assert len(await log.load_snapshot()) > 2 * 140_000
         await add_router(fleet)
         await eventually(fleet.check_index)
         assert not dumps
@@ -109,7 +113,7 @@ async def test_events_missed_while_disconnected_come_from_the_stream(jetstream, 
     async with warm_fleet(jetstream) as (fleet, _):
         away = await add_router(fleet, liveness_timeout=3.0)
         dumps.clear()
-        await away.bus.client.close()
+        away.bus.connection.close()
         await fleet.ask(tokens(200, seed=99))
         assert not away.bus.connected
         await eventually(fleet.check_index)
@@ -131,6 +135,8 @@ async def test_a_router_killed_in_a_snapshot_leaves_enough_for_the_next(jetstrea
 
         async def freeze(self, target, *args, **kwargs):
             if is_step(target) and not reached.is_set():
+                # Its connection goes first, so that it can tidy nothing up.
+                await self._nc.close()
                 reached.set()
                 await asyncio.Event().wait()
             return await original(self, target, *args, **kwargs)
@@ -138,7 +144,6 @@ async def test_a_router_killed_in_a_snapshot_leaves_enough_for_the_next(jetstrea
         monkeypatch.setattr(JetStreamContext, method, freeze)
         await traffic(fleet, range(20, 30))
         await asyncio.wait_for(reached.wait(), 10)
-        # Its connection goes first, so that it can tidy nothing up.
         await fleet.router.bus.close()
         await fleet.remove_router(fleet.router)
         dumps.clear()
@@ -191,9 +196,9 @@ async def test_the_index_and_the_snapshots_outlive_a_restart_of_nats(jetstream, 
         jetstream.start()
         await eventually(fleet.check_index)
         await traffic(fleet, range(20, 30))
-        log = await open_log(fleet)
-        await eventually(log.load_snapshot)
-        await until_shorter(log, 5)
+        async with open_log(fleet) as log:
+            await eventually(log.load_snapshot)
+            await until_shorter(log, 5)
         await add_router(fleet)
 
 
