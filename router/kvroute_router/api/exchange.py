@@ -4,13 +4,13 @@ import asyncio
 import os
 import re
 from collections.abc import Awaitable, Iterable
-from typing import Any
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
 from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
 from kvroute_router.api.keys import ApiKey
+from kvroute_router.api.link import Link
 from kvroute_router.api.responses import error_json, error_response
 from kvroute_router.errors import RequestError, unavailable
 
@@ -45,10 +45,15 @@ class Exchange:
         self.is_event_stream = False
         self._receive = receive
         self._send = send
+        self._link: Link = scope["state"]["link"]
         self._started = self._ended = self._client_left = False
+        # The socket, once an event stream is under way on it in HTTP's chunked coding.
+        self._chunked: asyncio.Transport | None = None
 
     async def read_body(self, limit_bytes: int) -> bytes | None:
         """The JSON body, within the limits on size, nesting and time; None if the client left first."""
+        if self._link.received is self.scope:
+            return await self._read_body(limit_bytes)
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 return await self._read_body(limit_bytes)
@@ -80,7 +85,15 @@ class Exchange:
         """Await `work`, which is cancelled if the client leaves. The body must have been read."""
         task = asyncio.current_task()
         assert task is not None
-        watcher = asyncio.create_task(self._cancel_on_disconnect(task))
+
+        def on_lost() -> None:
+            if not self._ended:
+                self._client_left, self.status = True, CLIENT_LEFT
+                task.cancel()
+
+        self._link.on_lost = on_lost
+        if self._link.is_lost:
+            on_lost()
         try:
             await work
         except asyncio.CancelledError:
@@ -88,24 +101,31 @@ class Exchange:
             if not self._client_left:
                 raise unavailable("The router is shutting down. Try again.", "shutting_down") from None
         finally:
-            watcher.cancel()
-
-    async def _cancel_on_disconnect(self, task: asyncio.Task[Any]) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        # The server says the same once a reply is complete.
-        if not self._ended:
-            self._client_left, self.status = True, CLIENT_LEFT
-            task.cancel()
+            # Once a reply is complete, the link belongs to the next request.
+            if self._link.on_lost is on_lost:
+                self._link.on_lost = None
 
     async def start(self, status: int, headers: HeaderList) -> None:
         headers = [*headers, (b"x-request-id", self.request_id.encode())]
         self._started, self.status = True, status
         self.is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
+        if self.is_event_stream and self.scope.get("http_version") == "1.1":
+            headers.append((b"transfer-encoding", b"chunked"))
+            self._chunked = self._link.transport
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def start_events(self, headers: HeaderList = ()) -> None:
         await self.start(200, [*_EVENT_STREAM, *headers])
+
+    def can_write_now(self) -> bool:
+        """Whether this is an event stream whose client has taken all that it was sent."""
+        socket = self._chunked
+        return socket is not None and not socket.is_closing() and not socket.get_write_buffer_size()
+
+    def write_now(self, data: bytes) -> None:
+        """Only if `can_write_now`."""
+        if data and self._chunked is not None:
+            self._chunked.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def write(self, data: bytes) -> Awaitable[None]:
         """Waits while the client is not reading."""

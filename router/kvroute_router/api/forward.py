@@ -122,7 +122,10 @@ async def _relay(
     headers = [(name.lower(), value) for name, value in call.headers if name.lower() not in dropped]
     await exchange.start(call.status, headers + own_headers)
     while not call.ended:
-        await exchange.write(piece)
+        if exchange.can_write_now():
+            exchange.write_now(piece)
+        else:
+            await exchange.write(piece)
         piece = await read()
     await exchange.end(piece)
 

@@ -13,6 +13,7 @@ from kvroute_router.api.settings import HttpSettings
 from kvroute_router.api.wire import DONE, ChatWire, CompletionWire, Json, Wire
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.pipeline.choice import Delta
 from kvroute_router.pipeline.openai_schema import (
     ChatRequest,
     CompletionRequest,
@@ -191,13 +192,19 @@ class Inference:
 async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, wire: Wire) -> None:
     options = request.stream_options or _NO_STREAM_OPTIONS
     running_usage = options.continuous_usage_stats
+
+    def pass_on(delta: Delta) -> bool:
+        if is_passed := exchange.can_write_now():
+            exchange.write_now(wire.chunk(delta))
+        return is_passed
+
     # The status waits for a token, because until then a worker may yet refuse the request.
     delta = await reply.read()
     await exchange.start_events(trace_headers(reply.trace))
     while not reply.done:
         if data := wire.chunk(delta, {"usage": reply.usage()} if running_usage else None):
             await exchange.write(data)
-        delta = await reply.read()
+        delta = await reply.read(None if running_usage else pass_on)
     nvext, usage = _nvext(request, reply.trace), {"usage": reply.usage()}
     data = wire.chunk(delta, {**usage, **nvext} if running_usage else nvext)
     if options.include_usage:

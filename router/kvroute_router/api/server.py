@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kvroute_protocols.errors import UserError
+from kvroute_router.api.link import LinkedProtocol
 from kvroute_router.api.settings import HttpSettings
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class HttpServer:
         """Connections made since binding are answered from now on."""
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=LinkedProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",

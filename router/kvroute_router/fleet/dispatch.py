@@ -1,8 +1,7 @@
 """Attempts on our own workers: sending them, and passing each frame's outputs to their owners."""
 
+import asyncio
 from collections.abc import Callable
-
-from msgspec.structs import replace
 
 from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Roll
 from kvroute_router.fleet.member import Member
@@ -20,6 +19,7 @@ class Dispatch:
         self._attempts: dict[int, dict[int, Listener]] = {}
         # By worker: our oldest attempt there, and since when its heartbeats have not mentioned this router.
         self._unacknowledged: dict[int, tuple[int, float]] = {}
+        self._due: dict[Callable[[], None], None] = {}
         membership.on_beat.append(self._send_roll)
         membership.on_beat.append(self._check_that_it_hears_us)
         membership.on_leave.append(lambda member: self._fail_all(member, "The worker is gone."))
@@ -34,7 +34,8 @@ class Dispatch:
         attempt = self._next_attempt
         self._next_attempt += 1
         self._attempts.setdefault(member.id, {})[attempt] = listener
-        member.send(replace(work, router=self._router_id, attempt=attempt, epoch=member.heartbeat.epoch))
+        work.router, work.attempt, work.epoch = self._router_id, attempt, member.heartbeat.epoch
+        member.send(work)
         return attempt
 
     def end(self, member: Member, attempt: int, *, cancel: bool) -> None:
@@ -53,6 +54,17 @@ class Dispatch:
             for output in frame.outputs:
                 if listener := attempts.get(output.attempt):
                     listener(output, frame.seq)
+
+    def after_frames(self, call: Callable[[], None]) -> None:
+        """Call it once, after all the frames at hand, so that a router that is behind does less for each."""
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._call_due)
+        self._due[call] = None
+
+    def _call_due(self) -> None:
+        due, self._due = self._due, {}
+        for call in due:
+            call()
 
     def _send_roll(self, member: Member) -> None:
         attempts = self._attempts.get(member.id, ())

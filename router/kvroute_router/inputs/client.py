@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from starlette.types import ASGIApp, Message
 
+from kvroute_router.api.link import Link
 from kvroute_router.errors import RequestError
 
 Json = dict[str, Any]
@@ -42,6 +43,7 @@ async def stream_choices(
 async def _post(
     app: ASGIApp, path: str, body: bytes, headers: Iterable[tuple[bytes, bytes]]
 ) -> AsyncGenerator[Message]:
+    link = Link()
     scope = {
         "type": "http",
         "method": "POST",
@@ -49,19 +51,15 @@ async def _post(
         "query_string": b"",
         "headers": [(b"content-type", b"application/json"), *headers],
         "client": None,
+        "state": {"link": link},
     }
-    unsent = [{"type": "http.request", "body": body}]
     sent: asyncio.Queue[Message] = asyncio.Queue(_MAX_UNREAD)
-    left = asyncio.Event()
 
     async def receive() -> Message:
-        if unsent:
-            return unsent.pop()
-        await left.wait()
-        return {"type": "http.disconnect"}
+        return {"type": "http.request", "body": body}
 
     async def send(message: Message) -> None:
-        if not left.is_set():
+        if not link.is_lost:
             await sent.put(message)
 
     async def call() -> None:
@@ -75,7 +73,7 @@ async def _post(
         while message := await sent.get():
             yield message
     finally:
-        left.set()
+        link.lose()
         while not sent.empty():
             sent.get_nowait()
         await asyncio.shield(task)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
@@ -53,6 +54,7 @@ class Generation:
         self.finish: FinishReason | None = None
         self._error: RequestError | None = None
         self._reader: asyncio.Future[None] | None = None
+        self._on_more: Callable[[], bool] | None = None
         # The worker that decodes, and while it runs, the one that prefills for it.
         self._lease: Lease | None = None
         self._prefill_lease: Lease | None = None
@@ -72,13 +74,19 @@ class Generation:
             self.close()
             raise
 
-    async def wait(self, seen_tokens: int) -> None:
-        """Return once there are more tokens than that, or `finish` is set. A failure raises RequestError."""
+    async def wait(self, seen_tokens: int, on_more: Callable[[], bool] | None = None) -> None:
+        """Return once there are more tokens than that, or `finish` is set. A failure raises RequestError.
+
+        If `on_more` is given, new tokens lead to a call of that, and the wait goes on while it returns True.
+        """
         while len(self.tokens) <= seen_tokens and self.finish is None:
             if self._error is not None:
                 raise self._error
-            self._reader = self._loop.create_future()
-            await self._reader
+            self._reader, self._on_more = self._loop.create_future(), on_more
+            try:
+                await self._reader
+            finally:
+                self._on_more = None
 
     def close(self, *, complete: bool = False) -> None:
         """Stop the worker if it is still going. `complete` says the reader has all it wanted."""
@@ -205,7 +213,25 @@ class Generation:
             lease.member.on_success()
             self._end_attempt(cancel=False)
             self._end("ok")
-        elif self._reader is not None and not self._reader.done():
+        elif self._on_more is not None:
+            self._router.dispatch.after_frames(self._offer_tokens)
+        else:
+            self._wake_reader()
+
+    def _offer_tokens(self) -> None:
+        reader, on_more = self._reader, self._on_more
+        if reader is None or on_more is None or reader.done():
+            return
+        try:
+            if not on_more():
+                self._wake_reader()
+        except Exception as error:
+            # The reader's to deal with: other streams are waiting for their turn.
+            if not reader.done():
+                reader.set_exception(error)
+
+    def _wake_reader(self) -> None:
+        if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
     def _on_failure(self, member: Member, failure: Failure) -> None:
@@ -257,8 +283,7 @@ class Generation:
         trace.outcome, trace.output_tokens = outcome, len(self.tokens)
         if self._resuming is not None:
             self._resuming.cancel()
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+        self._wake_reader()
         try:
             if outcome == "ok" and lease is not None and ttl_s and self._router.settings.enable_cache_control:
                 blocks = self.request.num_prompt_tokens // lease.member.card.block_size

@@ -7,6 +7,7 @@ async with reply:
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
@@ -37,8 +38,21 @@ class _Running:
         self.generation = generation
         self._choice = planned.choice
         self._echo = planned.echo
+        self._declined: Delta | None = None
 
-    def take(self) -> Delta:
+    async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
+        def offer() -> bool:
+            delta = self._take()
+            if delta.finish or shortcut is None or not shortcut(delta):
+                self._declined = delta
+                return False
+            return True
+
+        await self.generation.wait(self._choice.num_tokens, offer if shortcut else None)
+        delta, self._declined = self._declined, None
+        return delta or self._take()
+
+    def _take(self) -> Delta:
         """The tokens that have arrived since the last call."""
         generation, seen = self.generation, self._choice.num_tokens
         if self.planned.prompt_only:
@@ -87,12 +101,14 @@ class Reply:
     async def __aexit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    async def read(self) -> Delta:
-        """The next delta of any choice. A failure raises RequestError."""
+    async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
+        """The next delta of any choice. A failure raises RequestError.
+
+        Meanwhile `shortcut` may be offered deltas. It returns True to take one, which spares the caller's task
+        a wake-up.
+        """
         if self._merged is None:
-            running = self._running[0]
-            await running.generation.wait(running.planned.choice.num_tokens)
-            delta = running.take()
+            delta = await self._running[0].read(shortcut)
         elif isinstance(item := await self._merged.get(), Exception):
             raise item
         else:
@@ -105,9 +121,13 @@ class Reply:
     async def read_whole(self) -> list[Delta]:
         """Each choice in full, in order."""
         deltas: list[list[Delta]] = [[] for _ in self._running]
-        while not self.done:
-            delta = await self.read()
+
+        def keep(delta: Delta) -> bool:
             deltas[delta.index].append(delta)
+            return True
+
+        while not self.done:
+            keep(await self.read(keep))
         return list(map(join_deltas, deltas))
 
     @property
@@ -128,8 +148,7 @@ class Reply:
 async def _pump(running: _Running, merged: asyncio.Queue[Delta | Exception]) -> None:
     try:
         while True:
-            await running.generation.wait(running.planned.choice.num_tokens)
-            delta = running.take()
+            delta = await running.read()
             await merged.put(delta)
             if delta.finish:
                 return
