@@ -7,6 +7,7 @@ import enum
 import struct
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import blake2b
 
 import msgspec
@@ -16,6 +17,8 @@ TOKEN_BYTES = 4
 ID_BYTES = 16
 NO_PARENT = b""
 
+# Copying it is quicker than making one.
+_FRESH_HASHER = blake2b(digest_size=ID_BYTES)
 _DIGEST_MODULUS = 2**64
 # From this length on, NumPy is worth its cost per call. It is imported there, as `--help` loads this module.
 _LONG_RUN_BYTES = 16 * ID_BYTES
@@ -67,6 +70,7 @@ def derive_salt(tenant: str, cache_salt: str) -> str:
     return _hash_fields(tenant, cache_salt).hex() if tenant or cache_salt else ""
 
 
+@lru_cache(maxsize=1024)
 def root_id(model: str, block_size: int, salt: str = "", adapter: str = "") -> bytes:
     """What the first block of a prompt is chained to."""
     return _hash_fields(model, adapter, str(block_size), salt)
@@ -77,8 +81,9 @@ def hash_blocks(parent: bytes, tokens: bytes, block_size: int) -> bytes:
     stride = block_size * TOKEN_BYTES
     ids = []
     for end in range(stride, len(tokens) + 1, stride):
-        parent = blake2b(parent + tokens[end - stride : end], digest_size=ID_BYTES).digest()
-        ids.append(parent)
+        hasher = _FRESH_HASHER.copy()
+        hasher.update(parent + tokens[end - stride : end])
+        ids.append(parent := hasher.digest())
     return b"".join(ids)
 
 

@@ -109,7 +109,7 @@ class App(FastAPI):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
             return
-        exchange = scope["kvroute.exchange"] = Exchange(scope, receive, send)
+        exchange = Exchange(scope, receive, send)
         handler = self._handlers.get(scope["path"]) if scope["method"] == "POST" else None
         try:
             exchange.key = self.access.check(scope, exchange.headers)
@@ -122,7 +122,7 @@ class App(FastAPI):
         finally:
             if handler and self.on_answered:
                 self.on_answered(exchange)
-        await super().__call__(scope, receive, send)
+        await super().__call__({**scope, "kvroute.exchange": exchange}, receive, send)
 
     async def _run(self, handler: Handler, exchange: Exchange) -> None:
         if key := exchange.key:

@@ -25,6 +25,16 @@ _LAST_WORDS_S = 1.0
 
 
 class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second. A tick renews the Date header."""
+        while not self.stopping.done():
+            await self.on_tick(0)
+            await asyncio.wait([self.stopping], timeout=1)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -79,7 +89,8 @@ class HttpServer:
     async def stop(self, grace_s: float = 0.0) -> None:
         """Take no more connections, and give open requests `grace_s`. The rest end with an error."""
         if self._server and self._serving:
-            self._server.should_exit = True
+            if not self._server.stopping.done():
+                self._server.stopping.set_result(None)
             state = self._server.server_state
             await asyncio.wait([self._serving], timeout=grace_s)
             for request in state.tasks:

@@ -27,8 +27,8 @@ def event(value: object) -> bytes:
 def _on_one_line(data: bytes) -> bytes:
     # Valid in JSON and in an event, but clients that use Python's splitlines would cut there.
     if not data.isascii():
-        for char in "\x85\u2028\u2029":
-            data = data.replace(char.encode(), b"\\u%04x" % ord(char))
+        data = data.replace(b"\xc2\x85", rb"\u0085")
+        data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
     return data
 
 
@@ -40,23 +40,23 @@ class Wire(abc.ABC):
     def __init__(self, request_id: str, model: str, pieces: Pieces) -> None:
         self._head = {"id": self.id_prefix + request_id, "created": int(time.time()), "model": model}
         self._pieces = pieces
+        # What every event has before its choices.
+        self._start = event({**self._head, "object": self.chunk_object, "choices": 0}).removesuffix(b"0}\n\n")
         # By choice: the bytes before and after the text of a chunk that has nothing else.
         self._around_text: dict[int, tuple[bytes, bytes]] = {}
 
     def chunk(self, delta: Delta, extra: Json | None = None) -> bytes:
         """Nothing for a delta that has nothing to say. `extra` joins the top level."""
         around = self._around_text.get(delta.index)
-        if around and not (delta.finish or delta.reasoning or delta.calls or delta.scored or extra):
-            text = delta.text
-            if text.isascii():
-                return _encode(text).join(around) if text else b""
-            return _on_one_line(_encode(text).join(around))
-        opening = b""
         if around is None:
             before, _, after = self._event([self._streamed(Delta(delta.index, "?"))]).rpartition(b'"?"')
             self._around_text[delta.index] = before, after
-            opening = self._opening(delta.index)
-        return opening + self._event([self._streamed(delta)], extra)
+            return self._opening(delta.index) + self.chunk(delta, extra)
+        if delta.finish or delta.reasoning or delta.calls or delta.scored or extra:
+            return self._event([self._streamed(delta)], extra)
+        if (text := delta.text).isascii():
+            return _encode(text).join(around) if text else b""
+        return _on_one_line(_encode(text)).join(around)
 
     def closing_chunk(self, extra: Json) -> bytes:
         return self._event([], extra)
@@ -70,7 +70,8 @@ class Wire(abc.ABC):
         }
 
     def _event(self, choices: list[Json], extra: Json | None = None) -> bytes:
-        return event({**self._head, "object": self.chunk_object, "choices": choices, **(extra or {})})
+        rest = b"," + _encode(extra)[1:] if extra else b"}"
+        return _on_one_line(b"%b%b%b\n\n" % (self._start, _encode(choices), rest))
 
     def _opening(self, index: int) -> bytes:
         return b""

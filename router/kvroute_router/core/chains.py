@@ -32,8 +32,11 @@ def common_bytes(a: bytes | bytearray, a_start: int, b: bytes, b_start: int) -> 
     return same + ID_BYTES - b_start
 
 
-def add_spans(column: Ints, spans: Spans) -> None:
-    """Add each span's blocks to the entries of `column` that its mask names."""
+def spans_at(spans: Spans, num_bits: int, bits: Ints) -> Ints:
+    """For each of `bits`, the blocks of all the spans whose masks have it."""
+    if not spans:
+        return np.zeros(len(bits), np.int64)
+    column = np.zeros(num_bits, np.int64)
     for mask, blocks in spans:
         if mask.bit_count() <= _FEW_BITS:
             while mask:
@@ -43,3 +46,4 @@ def add_spans(column: Ints, spans: Spans) -> None:
         else:
             packed = np.frombuffer(mask.to_bytes((len(column) + 7) // 8, "little"), np.uint8)
             column[np.unpackbits(packed, count=len(column), bitorder="little").view(np.bool_)] += blocks
+    return column[bits]

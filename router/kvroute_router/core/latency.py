@@ -67,10 +67,7 @@ class Latency(Policy):
         if settings.overlap_score_weight != 1:
             terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
 
-        reply_tokens = min(
-            filter(None, (prompt.expected_output_tokens, prompt.max_output_tokens, REPLY_TOKENS))
-        )
-        terms["decode"] = DECODE_WEIGHT * reply_tokens * new_step_s
+        terms["decode"] = DECODE_WEIGHT * _reply_tokens(c) * new_step_s
         if settings.target_ttft_ms is not None:
             terms["late first token"] = LATE_WEIGHT * np.maximum(ttft_s - settings.target_ttft_ms / 1000, 0.0)
         if longest and not shared_out and settings.overlap_score_weight and not np.count_nonzero(c.requests):
@@ -91,6 +88,10 @@ class Latency(Policy):
             queued_s += table.outside_waiting[c.rows] * c.prompt.num_tokens * token_s
         if pool_share.item(pool_share.argmax()) > 1:
             queued_s += POOL_DRAIN_STEPS * np.maximum(pool_share - 1, 0.0) * step_s
+        ahead = c.requests - table.seats[c.rows]
+        if ahead.item(ahead.argmax()) >= 0:
+            # Each seat frees up once in a reply's time.
+            queued_s += np.maximum(ahead + 1, 0) / table.seats[c.rows] * _reply_tokens(c) * step_s
         return queued_s
 
     def _added_misses(
@@ -104,3 +105,7 @@ class Latency(Policy):
         misses = np.full(len(costs), known.max())
         misses[listed] = known
         return misses
+
+
+def _reply_tokens(c: Candidates) -> int:
+    return min(filter(None, (c.prompt.expected_output_tokens, c.prompt.max_output_tokens, REPLY_TOKENS)))

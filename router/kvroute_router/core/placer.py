@@ -11,7 +11,7 @@ import numpy as np
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.messages import Load
-from kvroute_router.core.chains import Flags, Floats, Ints, add_spans
+from kvroute_router.core.chains import Flags, Floats, Ints, Spans, spans_at
 from kvroute_router.core.guesses import Guesses
 from kvroute_router.core.index import PrefixIndex
 from kvroute_router.core.latency import Latency
@@ -98,35 +98,45 @@ class Placer:
         """What each of these workers has of the prompt."""
         self.guesses.expire(now)
         table = self.table
-        indexed, hosted = np.zeros((2, len(self.index.digests)), np.int64)
-        running, guessed = np.zeros((2, len(table.by_row)), np.int64)
+        held: Spans = []
+        hosted: Spans = []
+        in_flight: Spans = []
+        guessed: Spans = []
         # Chains of different block sizes share no id, so each worker is found by its own chain alone.
         for ids in prompt.chains.values():
-            held, host_only = self.index.match(ids)
-            add_spans(indexed, held)
-            add_spans(hosted, host_only)
-            add_spans(running, self.in_flight.match(ids))
-            add_spans(guessed, self.guesses.trie.match(ids))
+            in_any_tier, host_only = self.index.match(ids)
+            held += in_any_tier
+            hosted += host_only
+            in_flight += self.in_flight.match(ids)
+            guessed += self.guesses.trie.match(ids)
         slots, block_size = table.index_slot[rows], table.block_size[rows]
-        indexed, running = indexed[slots], running[rows]
+        num_slots, num_rows = len(self.index.digests), len(table.by_row)
+        added = prompt.num_tokens // block_size
         # The last token is always computed.
         reusable = (prompt.num_tokens - 1) // block_size * table.caches_prefixes[rows]
-        cached = np.minimum(np.maximum(np.maximum(indexed, running), guessed[rows]), reusable)
-        added = prompt.num_tokens // block_size
+        cached = indexed = np.minimum(spans_at(held, num_slots, slots), reusable)
+        running = spans_at(in_flight, num_rows, rows)
+        if in_flight or guessed:
+            believed = np.maximum(running, spans_at(guessed, num_rows, rows)) if guessed else running
+            cached = np.maximum(indexed, np.minimum(believed, reusable))
         if not self.settings.router_track_active_blocks:
             added[:] = 0
         elif self.settings.router_assume_kv_reuse:
             added -= running
-        cached_tokens, host_tokens = cached * block_size, np.minimum(hosted[slots], cached) * block_size
+        cached_tokens, host_tokens = cached * block_size, spans_at(hosted, num_slots, slots)
+        work_tokens = (prompt.num_tokens - cached_tokens).astype(np.float64)
+        if hosted:
+            host_tokens = np.minimum(host_tokens, cached) * block_size
+            work_tokens += COPY_COST * host_tokens
         return Candidates(
             prompt=prompt,
             now_s=now,
             rows=rows,
             block_size=block_size,
             cached_tokens=cached_tokens,
-            indexed_tokens=np.minimum(indexed, reusable) * block_size,
+            indexed_tokens=indexed * block_size,
             host_tokens=host_tokens,
-            work_tokens=COPY_COST * host_tokens + (prompt.num_tokens - cached_tokens),
+            work_tokens=work_tokens,
             requests=(table.requests + table.outside_requests)[rows],
             prefill_tokens=table.prefill_tokens[rows],
             active_blocks=table.active_blocks(rows),
@@ -219,7 +229,7 @@ class Placer:
         self.paces.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
         if not table.prefill_tokens[row]:
             table.prefill_since_s[row] = now
-        table.add_turnover(row, booking.prefill_tokens)
+        table.add_turnover(worker, booking.prefill_tokens)
         table.requests[row] += 1
         table.prefilling_requests[row] += 1
         table.prefill_tokens[row] += booking.prefill_tokens
@@ -322,7 +332,7 @@ class Placer:
         booking.output_milliblocks = milliblocks
 
     def _pick(self, costs: Floats, rows: Ints) -> int:
-        lowest = costs.min()
+        lowest = costs.item(costs.argmin())
         if self.settings.router_temperature and self.policy.has_temperature:
             scale = (costs.max() - lowest) * self.settings.router_temperature or 1.0
             weights = np.exp((lowest - costs) / scale).cumsum()

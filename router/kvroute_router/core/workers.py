@@ -9,7 +9,7 @@ from kvroute_router.core.chains import Floats, Ints
 from kvroute_router.core.follower import Follower
 from kvroute_router.core.index import PrefixIndex
 
-UNREPORTED_TOKEN_BUDGET = 10_000_000
+UNREPORTED_LIMIT = 10_000_000
 
 
 class Worker:
@@ -30,11 +30,11 @@ class WorkerTable:
     """Every annotated attribute is a column."""
 
     index_slot: Ints
-    # Equal for the workers of one model.
-    model_key: Ints
     block_size: Ints
     num_blocks: Ints
     token_budget: Ints
+    # How many requests run at once. Others wait.
+    seats: Ints
     # The longest prompt plus reply that fits both the context and the pool.
     max_tokens: Ints
     caches_prefixes: Ints
@@ -61,6 +61,8 @@ class WorkerTable:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
         self.by_row: list[Worker | None] = []
+        # By model: its workers' rows, and their blocks in all. Filled in on first use.
+        self._pools: dict[str, tuple[Ints, int]] = {}
         for name, kind in WorkerTable.__annotations__.items():
             setattr(self, name, np.zeros(0, np.float64 if kind is Floats else np.int64))
 
@@ -85,10 +87,11 @@ class WorkerTable:
 
     def set_card(self, worker: Worker, card: WorkerCard) -> None:
         worker.card, row = card, worker.row
-        self.model_key[row] = hash(card.model.name)
+        self._pools.clear()
         self.block_size[row] = card.block_size
         self.num_blocks[row] = card.num_blocks
-        self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_TOKEN_BUDGET
+        self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_LIMIT
+        self.seats[row] = card.max_num_seqs or UNREPORTED_LIMIT
         self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)
         self.caches_prefixes[row] = card.prefix_caching
 
@@ -96,15 +99,22 @@ class WorkerTable:
         worker.gone = True
         worker.follower.close()
         self.by_row[worker.row] = None
+        self._pools.clear()
         for name in WorkerTable.__annotations__:
             getattr(self, name)[worker.row] = 0
 
-    def add_turnover(self, row: int, new_tokens: int) -> None:
+    def add_turnover(self, worker: Worker, new_tokens: int) -> None:
         """The past fades as pools are filled, not with time: a cache is no emptier after a quiet night."""
-        blocks, peers = new_tokens / self.block_size.item(row), self.model_key == self.model_key[row]
-        self.turnover[peers] *= math.exp(-blocks / self.num_blocks.dot(peers))
-        self.turnover[row] += blocks / self.num_blocks.item(row)
+        card, name = worker.card, worker.card.model.name
+        if name not in self._pools:
+            rows = np.array([each.row for each in self.by_row if each and each.card.model.name == name])
+            self._pools[name] = rows, int(self.num_blocks[rows].sum())
+        (rows, all_blocks), blocks = self._pools[name], new_tokens / card.block_size
+        self.turnover[rows] *= math.exp(-blocks / all_blocks)
+        self.turnover[worker.row] += blocks / card.num_blocks
 
     def active_blocks(self, rows: Ints) -> Ints:
-        blocks = self.prompt_blocks + self.outside_blocks + (self.output_milliblocks + 500) // 1000
+        blocks = self.prompt_blocks + self.outside_blocks
+        if np.count_nonzero(self.output_milliblocks):
+            blocks += (self.output_milliblocks + 500) // 1000
         return blocks[rows]

@@ -10,6 +10,9 @@ from kvroute_router.fleet.membership import Membership
 # Gets an attempt's outputs, with the worker's event sequence number at the time.
 Listener = Callable[[Output, int], None]
 
+# A router that finds frames this close together may be behind, and catches up by passing them on together.
+_BACK_TO_BACK_S = 0.0005
+
 
 class Dispatch:
     def __init__(self, router_id: int, membership: Membership) -> None:
@@ -19,6 +22,8 @@ class Dispatch:
         self._attempts: dict[int, dict[int, Listener]] = {}
         # By worker: our oldest attempt there, and since when its heartbeats have not mentioned this router.
         self._unacknowledged: dict[int, tuple[int, float]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._frame_at_s = 0.0
         self._due: dict[Callable[[], None], None] = {}
         membership.on_beat.append(self._send_roll)
         membership.on_beat.append(self._check_that_it_hears_us)
@@ -54,11 +59,14 @@ class Dispatch:
             for output in frame.outputs:
                 if listener := attempts.get(output.attempt):
                     listener(output, frame.seq)
+        previous_s, self._frame_at_s = self._frame_at_s, self._loop.time()
+        if self._frame_at_s - previous_s > _BACK_TO_BACK_S:
+            self._call_due()
+        elif self._due:
+            self._loop.call_soon(self._call_due)
 
     def after_frames(self, call: Callable[[], None]) -> None:
-        """Call it once, after all the frames at hand, so that a router that is behind does less for each."""
-        if not self._due:
-            asyncio.get_running_loop().call_soon(self._call_due)
+        """For a listener: call this once, when the frame and any that are right behind it have been read."""
         self._due[call] = None
 
     def _call_due(self) -> None:

@@ -1,4 +1,4 @@
-"""Blocks that some worker once held, in a table of fixed size."""
+"""Blocks that some worker once held, in a table of bounded size."""
 
 import numpy as np
 
@@ -7,6 +7,9 @@ from kvroute_protocols.blocks import ID_BYTES
 _WORDS = ID_BYTES // 4
 # Up to this length, a Python loop beats the calls into NumPy.
 _SHORT_BYTES = 32 * ID_BYTES
+_FIRST_SIZE = 2**18
+# Until it has its full size, the table doubles whenever it has fewer places than this for each block added.
+_PLACES_PER_BLOCK = 16
 
 
 class PastBlocks:
@@ -15,12 +18,19 @@ class PastBlocks:
     An id stands for its whole prefix, so the deepest one still here speaks for those that were overwritten.
     """
 
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._array = np.zeros(size, np.uint32)
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self._size = max_size >> max(0, max_size.bit_length() - _FIRST_SIZE.bit_length())
+        self._array = np.zeros(self._size, np.uint32)
         self._marks = self._array.data
+        self._added = 0
 
     def add(self, ids: bytes) -> None:
+        self._added += len(ids) // ID_BYTES
+        if self._added * _PLACES_PER_BLOCK > self._size and 2 * self._size <= self._max_size:
+            # Each mark's new place is its old one, or that plus the old size.
+            self._array = np.tile(self._array, 2)
+            self._size, self._marks = len(self._array), self._array.data
         if len(ids) > _SHORT_BYTES:
             column = np.frombuffer(ids, np.uint32)
             self._array[column[::_WORDS] % self._size] = column[1::_WORDS]

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, reusable_blocks
-from kvroute_router.core.chains import Flags, Ints, add_spans
+from kvroute_router.core.chains import Flags, Ints, spans_at
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.requests import Decision
 from kvroute_router.fleet.catalog import Catalog
@@ -137,10 +137,8 @@ class Witness:
         left_out[decision.candidates.rows] = False
         (rows,) = left_out.nonzero()
         # Confirmed blocks only: this very prompt may be in flight on one of them, for its decoding.
-        held = np.zeros(len(index.digests), np.int64)
-        for ids in prompt.chains.values():
-            add_spans(held, index.match(ids)[0])
-        held = held[table.index_slot[rows]]
+        spans = [span for ids in prompt.chains.values() for span in index.match(ids)[0]]
+        held = spans_at(spans, len(index.digests), table.index_slot[rows])
         first = (-held).argsort(kind="stable")[:MAX_SHOWN_WORKERS]
         shown = []
         for row, blocks in zip(rows[first].tolist(), held[first].tolist(), strict=True):

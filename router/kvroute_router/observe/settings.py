@@ -20,7 +20,9 @@ class ObserveSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 4096
     remembered_blocks: Annotated[
         int,
-        option("Size of the table that tells evicted blocks from new ones, 4 bytes each.", ge=1, le=2**30),
+        option(
+            "Most places in the table that tells evicted blocks from new ones, 4 bytes each.", ge=1, le=2**30
+        ),
     ] = 2**22
     log_requests: Annotated[bool, option("Log a line for every request, not only for troubled ones.")] = False
     otlp_endpoint: (

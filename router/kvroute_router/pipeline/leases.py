@@ -122,9 +122,11 @@ class Leases:
 
     async def acquire(self, model: ServedModel, request: TokenRequest, prompt: Prompt) -> Lease:
         """A new request's lease, by way of the busy thresholds and the queue."""
-        if request.worker_id is not None or self.placer.settings.router_mode == "direct":
+        settings = self.placer.settings
+        is_named = request.worker_id is not None or settings.router_mode == "direct"
+        if is_named or settings.router_queue_threshold is None:
             return self.take(self.decide(model, request, prompt))
-        self._check_fit(model, prompt)
+        self._require_fitting(model, model.roster.decode_rows, prompt)
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 
@@ -203,8 +205,7 @@ class Leases:
             raise RequestError(400, message, param="nvext.backend_instance_id", code="worker_required")
         else:
             rows = model.roster.decode_rows
-        self._check_fit(model, prompt, rows)
-        rows, now = self._fitting(model, rows, prompt), asyncio.get_running_loop().time()
+        rows, now = self._require_fitting(model, rows, prompt), asyncio.get_running_loop().time()
         if tried is not None:
             # Workers often fail together, and a move to one that is about to time out would be wasted.
             rows = rows if model.outside else rows[self.membership.is_heard(rows, now)]
@@ -265,18 +266,16 @@ class Leases:
         # Our count for an outside engine may be off, so it is left to give its own answer.
         return rows if model.outside and not len(fitting) else fitting
 
-    def _check_fit(self, model: ServedModel, prompt: Prompt, rows: Ints | None = None) -> None:
-        rows = model.roster.decode_rows if rows is None else rows
-        if model.outside or not len(rows):
-            return
-        most = int(self.placer.table.max_tokens[rows].max())
-        if _tokens_needed(prompt) > most:
-            message = (
-                f"The maximum context length that a worker can hold is {most} tokens, but the request "
-                f"needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt. Shorten the "
-                "prompt or the reply, or give the workers a larger pool."
-            )
-            raise RequestError(400, message, code="context_length_exceeded")
+    def _require_fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
+        if len(fitting := self._fitting(model, rows, prompt)) or not len(rows):
+            return fitting
+        most = self.placer.table.max_tokens[rows].max()
+        message = (
+            f"The maximum context length that a worker can hold is {most} tokens, but the request "
+            f"needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt. Shorten the "
+            "prompt or the reply, or give the workers a larger pool."
+        )
+        raise RequestError(400, message, code="context_length_exceeded")
 
 
 def _tokens_needed(prompt: Prompt) -> int:

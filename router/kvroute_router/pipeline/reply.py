@@ -104,8 +104,8 @@ class Reply:
     async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
         """The next delta of any choice. A failure raises RequestError.
 
-        Meanwhile `shortcut` may be offered deltas. It returns True to take one, which spares the caller's task
-        a wake-up.
+        Meanwhile `shortcut` may be offered deltas. It returns True to take one, which spares the caller's
+        task a wake-up.
         """
         if self._merged is None:
             delta = await self._running[0].read(shortcut)

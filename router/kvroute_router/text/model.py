@@ -22,6 +22,7 @@ from kvroute_router.text.tokenizer import AddedToken, Tokenizer
 _INLINE_TOKENIZE_CHARS = 4096
 _INLINE_RENDER_CHARS = 256 * 1024
 _INLINE_MESSAGES = 128
+_SHORT_CACHE_BYTES = 2 * 2**20
 # Cutting a text short changes only the last few of its tokens; this many is ample.
 _CUT_SLACK_TOKENS = 1024
 _FIRST_PROBE_CHARS = 256 * 1024
@@ -55,7 +56,7 @@ class ChatPrompt(msgspec.Struct):
             # Templates may drop a message's start (its reasoning), or have only its tool calls to show.
             for needle in (content, content[-32:], _last_call_name(message)):
                 limit = None if misses_left > 0 else position + len(content) + 256
-                if needle and (found := self.text.find(needle, position, limit)) >= 0:
+                if needle and (found := _find(self.text, needle, position, limit)) >= 0:
                     position = found + len(needle)
                     break
                 misses_left -= bool(needle)
@@ -66,6 +67,12 @@ class ChatPrompt(msgspec.Struct):
             share_left = (char_ends[at] - position) / len(self.segments[at])
             ends.append(round((byte_ends[at] - share_left * len(self.segment_tokens[at])) / TOKEN_BYTES))
         return ends
+
+
+def _find(text: str, needle: str, start: int, end: int | None) -> int:
+    """As `str.find`, which would first study all of a long needle."""
+    at = text.find(needle[:32], start, end)
+    return at if at < 0 or text.startswith(needle, at, end) else text.find(needle, at, end)
 
 
 def _last_call_name(message: dict[str, Any]) -> str:
@@ -87,7 +94,10 @@ class TextModel:
         named = _named_tokens(config)
         self.templates = ChatTemplates(files.chat_templates or _configured_templates(config), named)
         self.pieces = Pieces(self.tokenizer)
-        self._segments = SegmentCache(self.tokenizer, "\n".join([self.templates.source, *named.values()]))
+        markup = "\n".join([self.templates.source, *named.values()])
+        self._segments = SegmentCache(self.tokenizer, markup)
+        # Apart, so that one-off questions, which are cheap to tokenize again, push out no conversation.
+        self._short_segments = SegmentCache(self.tokenizer, markup, _SHORT_CACHE_BYTES)
         self._special = {
             token.content: token_id
             for token_id, token in self.tokenizer.added_tokens.items()
@@ -122,7 +132,7 @@ class TextModel:
         if (
             len(chat.messages) + len(chat.tools or ()) > _INLINE_MESSAGES
             or sum([len(message["content"]) for message in chat.messages]) > _INLINE_RENDER_CHARS
-            or len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS
+            or (not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS)
         ):
             text = await off_loop(self.templates.render, chat)
         else:
@@ -131,9 +141,12 @@ class TextModel:
             await off_loop(self._refuse_if_far_too_long, text, limit)
             segments = await off_loop(self._segments.split, text)
             encoded = await off_loop(self._segments.encode, segments, salt)
+        elif len(text) <= _INLINE_TOKENIZE_CHARS:
+            segments = self._short_segments.split(text)
+            encoded = self._short_segments.encode(segments, salt)
         else:
             segments = self._segments.split(text)
-            if len(text) <= _INLINE_TOKENIZE_CHARS or (
+            if (
                 len(segments) <= 4 * _INLINE_MESSAGES
                 and self._segments.uncached_chars(segments, salt) <= _INLINE_TOKENIZE_CHARS
             ):

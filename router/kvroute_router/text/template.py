@@ -1,7 +1,7 @@
 """A model's Jinja chat templates, run in a sandbox, in the dialect that transformers gives them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 import msgspec
 
 # JSON inside a string escapes the limits on a request body, so a chat's arguments have their own.
 _MAX_ARGUMENT_STRUCTURE = 500_000
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class TemplateError(Exception):
@@ -27,6 +29,12 @@ class Chat(msgspec.Struct, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     variables: dict[str, Any] = {}
+
+    def is_plain(self) -> bool:
+        """Whether it is only roles and their texts."""
+        roles = ("system", "user", "assistant")
+        messages_are = all(len(each) == 2 and each.get("role") in roles for each in self.messages)
+        return messages_are and not self.tools and not self.variables
 
 
 def template_message(message: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +116,19 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-_SANDBOX = jinja2.sandbox.ImmutableSandboxedEnvironment(
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Templates read these for every message, and the full check costs more than all the rest.
+        if type(obj) is jinja2.runtime.LoopContext and attr in _LOOP_POSITIONS:
+            return True
+        return super().is_safe_attribute(obj, attr, value)
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        """Jinja's own is a ChainMap, which it copies key by key for each rendering."""
+        return {**self.globals, **(d or {})}
+
+
+_SANDBOX = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
 )
 _SANDBOX.filters["tojson"] = _to_json

@@ -9,8 +9,18 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from kvroute_protocols.blocks import NO_PARENT, Run, Tier, hash_blocks, pack_tokens, split_ids, update_digest
-from kvroute_router.core.chains import add_spans
+from kvroute_protocols.blocks import (
+    ID_BYTES,
+    NO_PARENT,
+    Run,
+    Tier,
+    hash_blocks,
+    pack_tokens,
+    split_ids,
+    update_digest,
+)
+from kvroute_router.core import strands
+from kvroute_router.core.chains import spans_at
 from kvroute_router.core.index import PrefixIndex
 from kvroute_router.core.prompts import PromptTrie
 
@@ -30,9 +40,7 @@ def run_of(blocks, start=0, end=None, tier=Tier.DEVICE):
 
 
 def column(spans, size):
-    values = np.zeros(size, np.int64)
-    add_spans(values, spans)
-    return values.tolist()
+    return spans_at(spans, size, np.arange(size)).tolist()
 
 
 def leading(blocks, has):
@@ -101,7 +109,14 @@ TestIndexAgainstSets.settings = settings(max_examples=150, stateful_step_count=5
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_long_random_histories_agree_with_sets(seed):
+def test_long_random_histories_agree_with_sets(seed, monkeypatch):
+    if seed % 2:
+        # So that strands fill up, tables are renewed all the time, and strands' numbers come round again.
+        monkeypatch.setattr("kvroute_router.core.index.MAX_STRAND_BYTES", 16 * ID_BYTES)
+        for name, value in {"MAX_STRAND_BYTES": 16 * ID_BYTES, "_MIN_BLOCKS": 16, "_MAX_NUMBER": 700}.items():
+            monkeypatch.setattr(strands, name, value)
+        monkeypatch.setattr(strands, "_FULL_SHARE", 0.15)
+        monkeypatch.setattr(strands, "_FEW_BLOCKS", 2)
     rng, machine = random.Random(seed), IndexAgainstSets()
     for _ in range(600):
         prompt, worker = rng.choices((0, 1), (9, 1), k=rng.randint(1, 24)), rng.randrange(WORKERS)
@@ -145,6 +160,37 @@ def test_growing_and_evicting_block_by_block_leaves_one_node():
         index.remove(second, run_of(blocks, at, at + 1))
         assert index.num_nodes <= 2
     assert index.num_nodes == 1
+
+
+def test_a_large_index_under_eviction_finds_any_block_and_keeps_its_tables_small():
+    rng, index, held = random.Random(0), PrefixIndex(), []
+    slot, tables = index.open_slot(), set()
+    for _ in range(1500):
+        held.append(split_ids(rng.randbytes(rng.choice((1, 30, 300, 2500)) * ID_BYTES)))
+        index.store(slot, run_of(held[-1]))
+        if len(held) > 50:
+            blocks = held.pop(rng.randrange(len(held)))
+            middle = rng.randrange(len(blocks))
+            for run in (run_of(blocks, middle, middle + 1), run_of(blocks)):
+                assert index.count_held(slot, run) > 0 or len(blocks) == 1
+                index.remove(slot, run)
+        blocks = rng.choice(held)
+        start = rng.randrange(len(blocks))
+        assert index.count_held(slot, run_of(blocks, start)) == len(blocks) - start
+        assert index.match(b"".join(blocks))[0] == [(1, len(blocks))]
+        tables.update(index._strands._tables)
+    assert index.num_blocks == sum(map(len, held))
+    assert len(tables) > 10
+    assert max(table._size for table in tables) < 10 * 50 * 2500
+
+
+def test_a_run_that_comes_and_goes_does_not_lengthen_its_own_search():
+    index, blocks = PrefixIndex(), chain(range(20))
+    slot = index.open_slot()
+    for _ in range(100):
+        index.store(slot, run_of(blocks))
+        index.remove(slot, run_of(blocks))
+    assert np.count_nonzero(index._strands._tables[0]._array) <= 20
 
 
 def test_many_holders_are_all_credited():

@@ -134,6 +134,17 @@ def test_outside_load_and_replicas_bookings_count(load):
     assert first > second
 
 
+def test_a_worker_whose_seats_are_taken_makes_a_request_wait_for_one():
+    rig = Rig()
+    rig.table.set_card(rig.workers[0], msgspec.structs.replace(CARD, max_num_seqs=2))
+    waits = []
+    for seed in range(3):
+        rig.placer.on_tokens(rig.book(0, 1, seed), 1, 0.0)
+        waits.append(rig.choose().terms["wait"].tolist())
+    reply_s = 330 * DEFAULT_IDLE_STEP_S
+    assert np.array(waits) == pytest.approx(np.array([[0, 0], [reply_s / 2, 0], [reply_s, 0]]), rel=0.02)
+
+
 def test_new_prompts_on_an_idle_fleet_fill_the_pools_evenly():
     rig = Rig(3)
     for seed in range(30):

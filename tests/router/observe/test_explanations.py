@@ -312,6 +312,18 @@ def test_a_full_table_forgets_old_blocks_and_invents_none(length):
     assert length - 3 <= past.depth(recent + unknown) <= length
 
 
+def test_past_blocks_are_kept_while_their_table_grows_to_its_limit():
+    rng, past = random.Random(0), PastBlocks(3_000_000)
+    chains = [rng.randbytes(20 * ID_BYTES) for _ in range(500)]
+    for chain in chains:
+        past.add(chain)
+    first_size = past._size
+    for _ in range(8):
+        past.add(rng.randbytes(30_000 * ID_BYTES))
+    assert (first_size, past._size) == (375_000, 3_000_000)
+    assert min(map(past.depth, chains)) >= 15
+
+
 def test_histograms_read_as_those_of_prometheuss_own_client():
     rng, bounds = random.Random(0), (0, 1, 2.5, 16)
     ours, theirs = (
