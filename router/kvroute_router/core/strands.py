@@ -16,9 +16,9 @@ from kvroute_protocols.blocks import ID_BYTES
 
 # Bounds the search within a strand, and the work of moving one.
 MAX_STRAND_BYTES = 1024 * ID_BYTES
-# A new table has this many places for each block, and is left once a third of them are taken.
-_PLACES_PER_BLOCK = 8
-_FULL_SHARE = 1 / 3
+# A new table has this many places for each block, and is left once a quarter of them are taken.
+_PLACES_PER_BLOCK = 12
+_FULL_SHARE = 1 / 4
 _MIN_BLOCKS = 1024
 # Blocks moved to the new table for each one stored, so that the move ends well before that fills up.
 _MOVED_PER_STORED = 2
@@ -62,8 +62,8 @@ class _Table:
         else:
             homes = (np.frombuffer(ids, np.uint64)[::2] % self._size).view(np.int64)
             found = self._array.take(homes)
-            self._array[homes[found == 0]] = number
-            left = homes[found != 0].tolist()
+            self._array.put(homes, np.where(found, found, number))
+            left = homes.compress(found).tolist()
         places, size = self._places, self._size
         for at in left:
             # A dead strand's place is reused, or a block that comes and goes would lengthen its own search.
