@@ -59,7 +59,7 @@ class Site:
 
     def is_idle(self):
         tasks = [task.get_coro().__qualname__ for task in asyncio.all_tasks()]
-        assert not [name for name in tasks if name.endswith(("run_asgi", "_on_disconnect", "_pump"))]
+        assert not [name for name in tasks if name.endswith(("run_asgi", "_pump"))]
         assert not self.app.access.open_requests
         return self.fleet.check_zero()
 

@@ -1,9 +1,13 @@
 import asyncio
+import http.client
+import io
+import json
 import socket
 import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -12,6 +16,7 @@ from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Frame, Generate
 from kvroute_router.api.server import HttpServer
 from kvroute_router.api.settings import HttpSettings
+from kvroute_router.api.wire import Wire
 from tests.support.tap import Tap, drop
 from tests.support.waiting import eventually
 
@@ -66,6 +71,42 @@ async def test_a_client_that_leaves_while_tokenizing_costs_no_worker_anything(si
     writer.close()
     await eventually(site.is_idle, 1)
     assert not site.sent
+
+
+async def test_a_client_is_seen_to_leave_after_a_body_so_large_that_reading_was_paused(site, gated_executor):
+    site.router.executor = gated_executor
+    _, writer = await site.open_socket(site.body("x" * 100_000))
+    await eventually(lambda: gated_executor._work_queue.qsize())
+    writer.close()
+    await eventually(site.is_idle, 1)
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+async def test_streams_sent_for_at_once_on_one_connection_come_whole_and_in_turn(serve, version):
+    site = await serve({"echo_delay_ms": 2})
+    texts = ["first reply", "second reply"][: 1 + (version == "1.1")]
+    reader, writer = await asyncio.open_connection("127.0.0.1", site.server.port)
+    for text in texts:
+        body = json.dumps(site.body(text, stream=True))
+        head = f"POST /v1/chat/completions HTTP/{version}\r\nhost: x\r\ncontent-length: {len(body)}\r\n"
+        writer.write((head + "connection: close\r\n" * (text == texts[-1]) + "\r\n" + body).encode())
+    replies = (await reader.read()).split(b"HTTP/1.1 200")[1:]
+    writer.close()
+    for text, reply in zip(texts, replies, strict=True):
+        response = http.client.HTTPResponse(Mock(makefile=lambda _, r=reply: io.BytesIO(b"HTTP/1.1 200" + r)))
+        response.begin()
+        *events, done, _ = response.read().split(b"\n\n")
+        deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
+        assert ("".join(delta.get("content", "") for delta in deltas), done) == (text, b"data: [DONE]")
+
+
+async def test_a_fault_in_writing_one_stream_ends_it_with_an_error_and_spares_the_other(serve, monkeypatch):
+    site, chunk = await serve({"echo_delay_ms": 2}), Wire.chunk
+    monkeypatch.setattr(Wire, "chunk", lambda *args: 1 / 0 if "!" in args[1].text else chunk(*args))
+    broken, whole = await asyncio.gather(
+        site.chunks("x" * 20 + "!" + "x" * 200), site.text_both_ways("y" * 60), return_exceptions=True
+    )
+    assert "The router failed" in str(broken) and whole[0] == "y" * 60
 
 
 async def test_a_client_that_leaves_halfway_through_its_body_is_no_error(site, caplog):
