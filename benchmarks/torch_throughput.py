@@ -1,22 +1,31 @@
 """Output tokens per second of the torch engine under its scheduler, against transformers' `generate`.
 
 python -m benchmarks.torch_throughput [--prompt-tokens 128 128] [--skip-serial]
+
+With TEST_VLLM_PYTHON set to the interpreter of a vLLM for the CPU, that is measured too.
 """
 
 import argparse
 import asyncio
+import atexit
 import gc
+import os
 import random
+import signal
 import statistics
+import subprocess
 import sys
 import time
 from pydoc_data.topics import topics
 
+import openai
 import torch
 from transformers import AutoTokenizer
 
+from tests.support.nats_server import free_port
 from tests.support.tiny_models import SMOLLM2, load_reference
 from tests.support.torch_driver import Driver, greedy, load_engine
+from tests.support.vllm_server import VllmServer
 
 BLOCK_SIZE = 16
 
@@ -28,6 +37,26 @@ def make_prompts(count: int, shortest: int, longest: int) -> list[list[int]]:
     tokens = AutoTokenizer.from_pretrained(SMOLLM2)(text, verbose=False).input_ids
     starts = rng.sample(range(len(tokens) - longest), count)
     return [tokens[start : start + rng.randint(shortest, longest)] for start in starts]
+
+
+def start_vllm(requests: int, length: int):
+    """With as many threads as the others have. It is stopped between its turns, since it polls when idle."""
+    options = {"max_seqs": requests, "num_blocks": 512, "threads": torch.get_num_threads()}
+    server = VllmServer(free_port(), events=False, log=subprocess.DEVNULL, **options).start()
+    atexit.register(server.kill)
+    server.wait_ready()
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+
+    def generate(batch: list[list[int]]) -> list[list[int]]:
+        server.send_signal(signal.SIGCONT)
+        extra = {"min_tokens": length, "return_token_ids": True, "cache_salt": os.urandom(8).hex()}
+        reply = client.completions.create(
+            model=SMOLLM2, prompt=batch, max_tokens=length, temperature=0, extra_body=extra
+        )
+        server.send_signal(signal.SIGSTOP)
+        return [choice.token_ids for choice in reply.choices]
+
+    return generate
 
 
 def main() -> None:
@@ -66,9 +95,11 @@ def main() -> None:
     contenders = {"kvroute": ours, "generate, one padded batch": padded}
     if not options.skip_serial:
         contenders["generate, one at a time"] = serial
+    if "TEST_VLLM_PYTHON" in os.environ:
+        contenders["vLLM"] = start_vllm(len(prompts), length)
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     replies = {}
-    for run in (ours, padded):
+    for run in contenders.values():
         run([prompts[0][:8]])
     for _ in range(options.rounds):
         for name, run in contenders.items():

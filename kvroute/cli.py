@@ -24,7 +24,8 @@ COMMANDS = {
     "doctor": "Find out why a fleet does not work, or routes badly.",
     "demo": "Run mock workers under generated traffic, with the dashboard.",
 }
-_INTERRUPTED_STATUS = 130
+# What a shell reports for a process that the signal has ended.
+_INTERRUPTED_STATUS, _BROKEN_PIPE_STATUS = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,14 +50,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     positionals = (f"[{action.dest}]" for action in parser._actions if not action.option_strings)
     parser.usage = " ".join(["%(prog)s", *positionals, "[flags]"])
     flags = vars(parser.parse_intermixed_args(arguments[1:]))
+    _open_standard_streams()
     try:
         status: int = command.run(read_settings(command.Settings, flags, os.environ))
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except UserError as error:
         print(f"kvroute: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS
+    except BrokenPipeError:
+        # Whoever read the output has had enough. Python would try once more to flush it when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return _BROKEN_PIPE_STATUS
     return status
+
+
+def _open_standard_streams() -> None:
+    """A closed one would lend its number to the next socket, and the event loop aborts on that."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _explain_commands(arguments: list[str]) -> NoReturn:

@@ -1,7 +1,6 @@
 """Flags and variables, made from settings structs. A flag beats its variable, which beats the default."""
 
 import argparse
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +13,8 @@ from kvroute_protocols.errors import UserError
 
 S = TypeVar("S", bound=msgspec.Struct)
 
+# Larger numbers lose digits as floats, and soon overflow the columns and messages that they go into.
+_NUMBER_LIMIT = 2**53
 _TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
@@ -83,13 +84,15 @@ class Option:
 
     def check(self, value: Any, source: str, *, from_text: bool = False) -> Any:
         """The value in the field's type, or a ValueError that names `source` and the range."""
+        message = f"{source} must be {self.accepts}, not {value!r}."
         try:
             checked = msgspec.convert(value, self.annotation, strict=not from_text)
-            if not (isinstance(checked, float) and not math.isfinite(checked)):
-                return checked
         except (msgspec.ValidationError, UnicodeError):
-            pass
-        raise ValueError(f"{source} must be {self.accepts}, not {value!r}.")
+            raise ValueError(message) from None
+        for each in checked if self.repeatable and checked else [checked]:
+            if isinstance(each, int | float) and not abs(each) < _NUMBER_LIMIT:
+                raise ValueError(f"{message} No setting may reach 2^53.")
+        return checked
 
     def parse(self, given: str | bool | list[str], source: str) -> Any:
         value: Any = given

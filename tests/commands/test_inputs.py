@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -91,6 +92,16 @@ def test_all_of_standard_input_is_one_message_and_only_the_reply_is_printed():
     assert b"joined with model 'named'" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("shell", "status", "words"),
+    [("{} <&-", 1, "Standard input is empty"), ("echo hi | {} | true; exit ${{PIPESTATUS[1]}}", 141, "")],
+)
+def test_a_closed_stream_gives_no_traceback(shell, status, words):
+    command = shell.format(shlex.join([*map(str, ECHO), "--input", "stdin"]))
+    done = subprocess.run(["bash", "-c", command], capture_output=True, text=True, timeout=60)
+    assert done.returncode == status and words in done.stderr and "Traceback" not in done.stderr
+
+
 def refusal(capsys, *arguments):
     try:
         assert main(arguments) == 1
@@ -126,7 +137,7 @@ def test_flags_that_cannot_work_are_refused_by_name(capsys, arguments, words):
 def test_a_wrong_value_of_any_option_is_refused_with_its_name_and_range(command):
     for option in distinct_options(command.Settings):
         if not option.accepts.startswith("text"):
-            for wrong in ("-7e9", "nan", "maybe"):
+            for wrong in ("-7e9", "nan", "maybe", "9" * 30):
                 with pytest.raises(ValueError) as caught:
                     option.parse([wrong] if option.repeatable else wrong, option.flags[0])
                 assert str(caught.value).startswith(f"{option.flags[0]} must be {option.accepts}, not ")

@@ -19,7 +19,6 @@ BLOCK_SIZE = 32
 # vLLM keeps one back, which leaves 2,048 tokens.
 NUM_BLOCKS = 65
 _ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -34,9 +33,10 @@ _ENVIRONMENT = {
 class VllmServer:
     """With `events` it dials out to port + 100, and serves replays on port + 200."""
 
-    def __init__(self, port, *, events=True, log=None):
+    def __init__(self, port, *, events=True, log=None, max_seqs=8, num_blocks=NUM_BLOCKS, threads=1):
         self.url = f"http://127.0.0.1:{port}"
         self._log = log
+        self._threads = threads
         self._process = None
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors", "merges.txt"])
         # In float32, since a CPU without instructions for bfloat16 is seven times slower in it.
@@ -44,8 +44,8 @@ class VllmServer:
             os.environ["TEST_VLLM_PYTHON"],
             *("-m", "vllm.entrypoints.launchers.api_server.entry", "--model", folder),
             *f"--served-model-name {MODEL} --host 127.0.0.1 --port {port} --dtype float32".split(),
-            *f"--block-size {BLOCK_SIZE} --num-gpu-blocks-override {NUM_BLOCKS} --max-model-len 2048".split(),
-            *("--max-num-seqs", "8", "--enforce-eager"),
+            *f"--block-size {BLOCK_SIZE} --num-gpu-blocks-override {num_blocks} --max-model-len 2048".split(),
+            *("--max-num-seqs", str(max_seqs), "--enforce-eager"),
             *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
         ]
         if events:
@@ -60,7 +60,7 @@ class VllmServer:
     def start(self):
         self._process = subprocess.Popen(
             self._command,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | {"OMP_NUM_THREADS": str(self._threads)},
             stdout=self._log,
             stderr=self._log,
             start_new_session=True,
@@ -75,11 +75,14 @@ class VllmServer:
             time.sleep(0.5)
         raise RuntimeError(f"vLLM did not come up at {self.url}; see its log.")
 
+    def send_signal(self, number):
+        """To the engine's own child processes too."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
     def kill(self):
-        """With the engine's own child processes."""
         if self._process is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            self.send_signal(signal.SIGKILL)
             self._process.wait()
             self._process = None
 

@@ -1,5 +1,6 @@
 """Hands out the numbers of a pool's blocks. It knows nothing of their contents."""
 
+import operator
 from collections.abc import Sequence
 
 
@@ -21,7 +22,7 @@ class Allocator:
         return len(self._free)
 
     def allocate(self, count: int) -> list[int]:
-        if count < 0:
+        if operator.index(count) < 0:
             raise ValueError(f"Cannot allocate {count} blocks.")
         if count > len(self._free):
             raise OutOfBlocksError(

@@ -60,7 +60,7 @@ def _show(text: str) -> None:
 
 
 async def _read() -> AsyncIterator[bytes]:
-    descriptor = sys.stdin.fileno()
+    descriptor = 0 if sys.stdin is None else sys.stdin.fileno()
     while True:
         # The loop's own readers refuse files and make a terminal non-blocking for its other users too.
         readable, _, _ = await asyncio.to_thread(select.select, [descriptor], [], [], _POLL_S)
