@@ -50,11 +50,10 @@ def start_vllm(requests: int, length: int):
     def generate(batch: list[list[int]]) -> list[list[int]]:
         server.send_signal(signal.SIGCONT)
         extra = {"min_tokens": length, "return_token_ids": True, "cache_salt": os.urandom(8).hex()}
-        reply = client.completions.create(
-            model=SMOLLM2, prompt=batch, max_tokens=length, temperature=0, extra_body=extra
-        )
+        body = {"model": SMOLLM2, "prompt": batch, "max_tokens": length, "temperature": 0, **extra}
+        reply = client.post("/completions", body=body, cast_to=object)
         server.send_signal(signal.SIGSTOP)
-        return [choice.token_ids for choice in reply.choices]
+        return [choice["token_ids"] for choice in reply["choices"]]
 
     return generate
 
