@@ -48,7 +48,7 @@ async def open_stream(url):
 
 
 async def measure(url, pids, count, runs):
-    sockets, streams = zip(*[await open_stream(url) for _ in range(count)], strict=True)
+    sockets, streams = zip(*await asyncio.gather(*(open_stream(url) for _ in range(count))), strict=True)
     await eventually(lambda: all(stream.tokens > 5 for stream in streams), 60)
     windows = []
     for _ in range(runs):
