@@ -12,6 +12,7 @@ from unittest.mock import Mock
 
 import nkeys
 import pytest
+import uvloop
 
 from kvroute_protocols.blocks import Run
 from kvroute_protocols.bus import nats as nats_bus
@@ -135,8 +136,12 @@ async def test_router_and_workers_may_start_before_nats(make_nats, caplog):
 async def connects(**settings):
     bus = NatsBus(BusSettings(**settings))
     await bus.start()
-    connected = bus.connected
-    await bus.close()
+    try:
+        if connected := bus.connected:
+            async with jetstream_client(bus) as client:
+                assert client.is_connected
+    finally:
+        await bus.close()
     return connected
 
 
@@ -165,29 +170,54 @@ def issue_jwt(issuer, subject, **claims):
         return base64.urlsafe_b64encode(data).rstrip(b"=")
 
     unlimited = dict.fromkeys(("subs", "data", "payload", "conn"), -1)
-    claims |= {"version": 2, "limits": unlimited, **unlimited}
+    claims = {"version": 2, "limits": unlimited, **unlimited, **claims}
     body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "nats": claims}
     parts = {"typ": "JWT", "alg": "ed25519-nkey"}, body
     signed = b".".join(encode(json.dumps(part).encode()) for part in parts)
     return (signed + b"." + encode(issuer.sign(signed))).decode()
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-async def test_a_credentials_file_works_with_its_own_seed_only(make_nats, tmp_path, newline):
-    kinds = nkeys.PREFIX_BYTE_OPERATOR, nkeys.PREFIX_BYTE_ACCOUNT, *[nkeys.PREFIX_BYTE_USER] * 2
-    operator, account, user, stranger = map(new_key, kinds)
+def server_with_an_account(make_nats):
+    operator, account = new_key(nkeys.PREFIX_BYTE_OPERATOR), new_key(nkeys.PREFIX_BYTE_ACCOUNT)
     account_jwt = issue_jwt(operator, account, type="account")
     server = make_nats(
         f"operator: {issue_jwt(operator, operator, type='operator')}\nresolver: MEMORY\n"
         f"resolver_preload {{ {account.public_key.decode()}: {account_jwt} }}"
-    ).start()
+    )
+    return server.start(), account
+
+
+def credentials(jwt, key):
+    return (
+        f"-----BEGIN NATS USER JWT-----\n{jwt}\n------END NATS USER JWT------\n\n"
+        f"-----BEGIN USER NKEY SEED-----\n{key.seed.decode()}\n------END USER NKEY SEED------\n"
+    )
+
+
+async def test_a_users_own_payload_limit_is_kept_and_spoilt_credentials_are_an_os_error(make_nats, tmp_path):
+    (server, account), user = server_with_an_account(make_nats), new_key(nkeys.PREFIX_BYTE_USER)
+    jwt = issue_jwt(account, user, type="user", payload=LIMIT)
+    (path := tmp_path / "user.creds").write_text(credentials(jwt, user))
+    bus, heard = NatsBus(BusSettings(nats=server.url, nats_creds=str(path))), []
+    await bus.start()
+    await bus.subscribe("a", heard.append)
+    bus.publish("a", bytes(3 * LIMIT))
+    await bus.connection.flush()
+    assert heard == [bytes(3 * LIMIT)]
+    path.write_text("")
+    with pytest.raises(OSError, match="does not hold"):
+        async with jetstream_client(bus):
+            pass
+    await bus.close()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+async def test_a_credentials_file_works_with_its_own_seed_only(make_nats, tmp_path, newline):
+    server, account = server_with_an_account(make_nats)
+    user, stranger = map(new_key, [nkeys.PREFIX_BYTE_USER] * 2)
+    jwt, path = issue_jwt(account, user, type="user"), tmp_path / "user.creds"
     for key in (user, stranger):
-        (path := tmp_path / "user.creds").write_text(
-            f"-----BEGIN NATS USER JWT-----\n{issue_jwt(account, user, type='user')}\n"
-            "------END NATS USER JWT------\n\n"
-            f"-----BEGIN USER NKEY SEED-----\n{key.seed.decode()}\n------END USER NKEY SEED------\n",
-            newline=newline,
-        )
+        path.write_text(credentials(jwt, key), newline=newline)
         assert await connects(nats=server.url, nats_creds=str(path)) == (key is user)
     path.write_text("not that")
     for name, cause in ((path, "does not hold"), (tmp_path / "missing", "No such file")):
@@ -247,12 +277,45 @@ async def test_tls_checks_both_sides(make_nats, tmp_path):
     await bus.start()
     await bus.subscribe("a", heard.append)
     bus.publish("a", large)
-    async with jetstream_client(bus) as client:
-        assert client.is_connected
     await eventually(lambda: heard == [large])
     await bus.close()
     assert not await connects(nats=url, nats_tls_ca=cert)
     assert not await connects(nats=url, nats_tls_cert=cert, nats_tls_key=key)
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+def test_a_server_that_hangs_up_before_the_tls_handshake_is_tried_again(new_loop, monkeypatch, caplog):
+    monkeypatch.setattr(nats_bus, "RECONNECT_WAIT_S", 0.01)
+    tries = []
+
+    def hang_up(_, writer):
+        tries.append(writer)
+        writer.write(b'INFO {"max_payload": 1024, "tls_required": true}\r\n')
+        writer.close()
+
+    async def main():
+        async with await asyncio.start_server(hang_up, "127.0.0.1") as server, asyncio.timeout(1.5):
+            bus = NatsBus(BusSettings(nats=f"nats://127.0.0.1:{server.sockets[0].getsockname()[1]}"))
+            await bus.start()
+            await eventually(lambda: len(tries) > 1)
+            with pytest.raises(OSError):
+                async with jetstream_client(bus):
+                    pass
+            await bus.close()
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(main())
+    assert "Cannot reach NATS" in caplog.text
+
+
+async def test_no_fault_in_connecting_ends_the_tries(nats, monkeypatch):
+    monkeypatch.setattr(nats_bus, "RECONNECT_WAIT_S", 0.01)
+    bus = NatsBus(BusSettings(nats=nats.url))
+    with monkeypatch.context() as patch:
+        patch.setattr(bus.access, "login", Mock(side_effect=RuntimeError))
+        await asyncio.wait_for(bus.start(), 5)
+    await eventually(lambda: bus.connected)
+    await bus.close()
 
 
 async def test_a_tls_address_never_falls_back_to_plain_text(nats):

@@ -16,6 +16,7 @@ from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
 from kvroute_protocols.bus.nats import CONNECT_TIMEOUT_S, NatsBus
+from kvroute_protocols.bus.nats_access import Access, public
 from kvroute_protocols.bus.parts import Joiner
 from kvroute_protocols.subjects import Subjects
 
@@ -29,27 +30,44 @@ _OBJECT = "index"
 @asynccontextmanager
 async def jetstream_client(bus: NatsBus) -> AsyncIterator[Client]:
     """A connection of its own to the bus's server, since the bus speaks only the core protocol."""
-
-    async def on_error(error: Exception) -> None:
-        """Callers see the failure too, and the default prints a traceback."""
-
-    client, access = Client(), bus.access
+    client = Client()
     try:
-        await client.connect(
-            bus.url,
-            error_cb=on_error,
-            allow_reconnect=False,
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-            connect_timeout=CONNECT_TIMEOUT_S,
-            user_credentials=access.credentials_path,
-            tls=access.tls_context() if access.insists_on_tls(bus.url) else None,
-        )
+        await _connect(client, bus.url, bus.access)
         yield client
     finally:
         # Closing can hang on a frozen server, and fails if connecting did.
         with suppress(Exception):
             await asyncio.wait_for(client.close(), _TIMEOUT_S)
+
+
+async def _connect(client: Client, url: str, access: Access) -> None:
+    """Logs in as the bus does: nats-py itself reads neither an escaped password nor a file with CRLF."""
+
+    async def on_error(error: Exception) -> None:
+        """Callers see the failure too, and the default prints a traceback."""
+
+    def sign(nonce: str) -> bytes:
+        return access.login(url, nonce)["sig"].encode()
+
+    login = access.login(url, "")
+    try:
+        await client.connect(
+            public(url),
+            error_cb=on_error,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            connect_timeout=CONNECT_TIMEOUT_S,
+            user=login.get("user"),
+            password=login.get("pass"),
+            token=login.get("auth_token"),
+            user_jwt_cb=login["jwt"].encode if "jwt" in login else None,
+            signature_cb=sign if "jwt" in login else None,
+            tls=access.tls_context() if access.insists_on_tls(url) else None,
+        )
+    except Exception as error:
+        # A hang-up in the TLS handshake comes in kinds that no caller expects.
+        raise ConnectionError(str(error) or repr(error)) from error
 
 
 class EventLog:

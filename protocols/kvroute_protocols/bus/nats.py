@@ -111,8 +111,9 @@ class NatsBus:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 await connection.open(self.url, self.access)
-        except (OSError, UnicodeError) as error:
-            problem = str(error) or "no answer"
+        except Exception as error:
+            # Whatever it is, it must not end the tries.
+            problem = str(error) or ("no answer" if isinstance(error, OSError) else repr(error))
             if self.problem is None:
                 logger.warning(
                     "Cannot reach NATS at %s (%s). Start nats-server there, or check --nats and its "

@@ -21,6 +21,7 @@ PING_INTERVAL_S = 0.5
 MAX_UNANSWERED_PINGS = 2
 # The longest line is INFO, which lists a cluster's addresses.
 _MAX_LINE_BYTES = 2**20
+_HUNG_UP = "the server closed the connection"
 
 logger = logging.getLogger(__name__)
 
@@ -58,20 +59,24 @@ class Connection(asyncio.Protocol):
         await self._loop.create_connection(lambda: self, address.hostname or "", address.port or DEFAULT_PORT)
         await self._until(self._greeting)
         info = self._greeting.result()
-        self.max_payload = info.max_payload
         if info.tls_required or access.insists_on_tls(url):
             if not info.tls_required and not info.tls_available:
                 raise ConnectionError("the server does not offer TLS")
             # Nothing that came before the handshake may pass for the server's word.
             self._partial.clear()
             self._awaited_bytes = 0
-            secured = await self._loop.start_tls(
-                self._transport, self, access.tls_context(), server_hostname=address.hostname
-            )
-            assert secured is not None
+            secured = None
+            if not self._transport.is_closing():
+                secured = await self._loop.start_tls(
+                    self._transport, self, access.tls_context(), server_hostname=address.hostname
+                )
+            if secured is None:
+                raise ConnectionError(self._last_error or _HUNG_UP)
             self._transport = secured
-        fields = {"verbose": False, "pedantic": False, "lang": "python3", **access.login(url, info.nonce)}
-        self._send(b"CONNECT %b\r\n" % msgspec.json.encode(fields))
+        fields = {"verbose": False, "pedantic": False, "lang": "python3", "protocol": 1}
+        self._send(b"CONNECT %b\r\n" % msgspec.json.encode(fields | access.login(url, info.nonce)))
+        await self.flush()
+        # In protocol 1, an INFO with this user's own payload limit may follow the first PONG.
         await self.flush()
         self._is_open = True
         self._check_pulse()
@@ -107,7 +112,7 @@ class Connection(asyncio.Protocol):
         self._transport = transport  # type: ignore[assignment]
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.close(self._last_error or str(error or "") or "the server closed the connection")
+        self.close(self._last_error or str(error or "") or _HUNG_UP)
 
     def data_received(self, data: bytes) -> None:
         self._silent_intervals = 0
@@ -155,8 +160,10 @@ class Connection(asyncio.Protocol):
             if self._pongs:
                 self._pongs.popleft().set_result(None)
         elif operation == b"INFO":
+            info = msgspec.json.decode(rest, type=_Info)
+            self.max_payload = info.max_payload
             if not self._greeting.done():
-                self._greeting.set_result(msgspec.json.decode(rest, type=_Info))
+                self._greeting.set_result(info)
         elif operation == b"-ERR":
             # The server closes the connection after most errors, but not after a refused subject.
             error = rest.decode(errors="replace").strip(" '")[:300]
