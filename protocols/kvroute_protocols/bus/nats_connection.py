@@ -112,7 +112,8 @@ class Connection(asyncio.Protocol):
         self._transport = transport  # type: ignore[assignment]
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.close(self._last_error or str(error or "") or _HUNG_UP)
+        said = "" if self._last_error.startswith("Permissions Violation") else self._last_error
+        self.close(said or str(error or "") or _HUNG_UP)
 
     def data_received(self, data: bytes) -> None:
         self._silent_intervals = 0
