@@ -28,7 +28,7 @@ PAIRS = {
     ),
     "50 and 500 open streams": (Workload(50, 1, 1, 0, 40, 0, 200), Workload(500, 1, 1, 0, 40, 0, 200)),
 }
-CLIENTS, REPORTS = 128, 8
+CLIENTS, REPORTS = 128, 12
 
 
 async def compare_sizes(url, pids, runs):
@@ -68,7 +68,7 @@ async def main():
     parser.add_argument("peer", type=Path)
     parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=200_000)
+    parser.add_argument("--requests", type=int, default=300_000)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         async with kvroute(folder, args.peer, args.program) as (url, pids):

@@ -57,7 +57,7 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     for worker in range(num_cordoned):
         router.monitor.peers.cordon(worker, True)
     times = [await serve(router, f"{n:032}", rng.randbytes(4 * prompt_tokens)) for n in range(num_requests)]
-    placing_us, observing_us = (1e6 * statistics.median(each) for each in zip(*times, strict=True))
+    placing_us, observing_us = (1e6 * statistics.mean(each) for each in zip(*times, strict=True))
 
     # The first round fills the placer's own window of recent prompts, which belongs to no record.
     tracemalloc.start()
@@ -65,13 +65,14 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     for round_number in range(2):
         for number in range(100):
             await serve(router, f"{round_number}-{number:030}", rng.randbytes(4 * prompt_tokens))
+        router.monitor.catch_up()
         gc.collect()
         held_bytes.append(tracemalloc.get_traced_memory()[0])
     record_bytes = (held_bytes[1] - held_bytes[0]) / 100
     tracemalloc.stop()
 
     started_s = perf_counter()
-    await router.monitor.metrics.render()
+    await router.monitor.render_metrics()
     scraped_s = perf_counter()
     msgspec.json.encode(take_overview(router))
     print(

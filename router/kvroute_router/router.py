@@ -183,6 +183,7 @@ class Router:
         if self.durable is None or not self.durable.catching_up:
             self.indexer.on_tick(now)
         self.catalog.on_tick(now)
+        self.monitor.catch_up()
         self.placer.guesses.expire(now)
         if self.replicas is not None:
             self.replicas.on_tick(now, paused_s)

@@ -50,7 +50,7 @@ def metrics_routes(router: Router) -> APIRouter:
     @routes.get("/metrics")
     async def metrics() -> Response:
         """In Prometheus's text format."""
-        return Response(await router.monitor.metrics.render(), media_type=_PROMETHEUS_TEXT)
+        return Response(await router.monitor.render_metrics(), media_type=_PROMETHEUS_TEXT)
 
     return routes
 

@@ -114,8 +114,7 @@ def summarize(
     # An opaque prompt is not counted in the engine's tokens, so the two counts cannot be compared.
     reported = None if request.opaque else trace.cached_tokens
     misses = match_end = None
-    # An outside engine's first token is not seen unless it streams.
-    if placement is not None and (dry_run or trace.first_token_at_s is not None or trace.outcome == "ok"):
+    if placement is not None and (dry_run or trace.was_prefilled):
         cached = placement.predicted_cached_tokens if reported is None else min(reported, prompt_tokens)
         misses = attribute_misses(placement, prompt_tokens, cached)
         match_end = _match_end(request, misses, placement.block_size)

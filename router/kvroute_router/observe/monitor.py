@@ -32,16 +32,21 @@ _TRACEPARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
 )
 
+# Ended requests are filed this many at a time, which is far quicker than each alone on cold CPU caches.
+_FILED_TOGETHER = 32
+
 logger = logging.getLogger(__name__)
 
 
 class Monitor:
     def __init__(self, router: "Router") -> None:
         self._router = router
+        self._loop = asyncio.get_running_loop()
         self._settings = settings = router.settings.observe
         self._past = PastBlocks(settings.remembered_blocks)
         self._witness = Witness(router.placer, router.membership, router.catalog, self._past)
         self.running: dict[RequestTrace, Placement] = {}
+        self._unfiled: list[tuple[RequestTrace, Placement | None]] = []
         self._ended: OrderedDict[str, tuple[Summary, Placement | None]] = OrderedDict()
         self.metrics = RequestMetrics(settings.metrics_prefix, FleetMetrics(router))
         self.peers = Peers(router, self._find_here)
@@ -52,11 +57,12 @@ class Monitor:
         router.membership.on_change.append(self._on_worker)
 
     async def start(self) -> None:
-        self.history = History(asyncio.get_running_loop().time())
+        self.history = History(self._loop.time())
         await self.peers.start()
 
     async def close(self) -> None:
         self.peers.close()
+        self.catch_up()
         spans, self._spans = self._spans, None
         if spans is not None:
             await spans.close()
@@ -69,27 +75,42 @@ class Monitor:
         except Exception:
             logger.exception("The placement of request %r could not be recorded.", trace.request.request_id)
 
+    def catch_up(self) -> None:
+        """Call before reading `history`, and at each tick, which lets go of ended requests' prompts."""
+        unfiled, self._unfiled = self._unfiled, []
+        for trace, placement in unfiled:
+            try:
+                self._file(trace, placement)
+            except Exception:
+                logger.exception("The end of request %r could not be recorded.", trace.request.request_id)
+
+    async def render_metrics(self) -> bytes:
+        self.catch_up()
+        return await self.metrics.render()
+
     async def find(self, request_id: str) -> bytes | None:
         """The explanation as JSON, from whichever router has it."""
         return self._find_here(request_id) or await self.peers.ask(request_id)
 
     def recent(self, count: int) -> list[Summary]:
         """Newest first."""
+        self.catch_up()
         return [summary for summary, _ in itertools.islice(reversed(self._ended.values()), count)]
 
     async def dry_run(self, model: ServedModel, request: TokenRequest) -> Explanation:
         decision = await self._router.dry_run(model, request)
-        now = asyncio.get_running_loop().time()
+        now = self._loop.time()
         placement = self._witness.take(decision, request)
         trace = RequestTrace(request=request, model=model.name, received_at_s=now, worker_id=placement.worker)
         summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
         return explain(summary, placement, self._router.id)
 
     def _find_here(self, request_id: str) -> bytes | None:
+        self.catch_up()
         # A client may use an id again, and then the latest request has it.
         for trace, placement in reversed(self.running.items()):
             if trace.request.request_id == request_id:
-                epoch_s = time.time() - asyncio.get_running_loop().time()
+                epoch_s = time.time() - self._loop.time()
                 summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
                 return msgspec.json.encode(explain(summary, placement, self._router.id))
         record = self._ended.get(request_id)
@@ -101,19 +122,23 @@ class Monitor:
             self.metrics.add_model(name)
 
     def _on_ended(self, trace: RequestTrace) -> None:
-        placement, decision, now = self.running.pop(trace, None), trace.decision, trace.ended_at_s or 0.0
-        epoch_s = time.time() - now
+        if (decision := trace.decision) is not None and trace.was_prefilled:
+            # No event reports the blocks of a worker that dies, is cleared or sends no events.
+            hit_blocks = decision.cached_tokens // decision.worker.card.block_size
+            self._past.add(decision.candidates.prompt.ids_for(decision.worker)[hit_blocks * ID_BYTES :])
+        self._unfiled.append((trace, self.running.pop(trace, None)))
+        if len(self._unfiled) >= _FILED_TOGETHER:
+            self.catch_up()
+
+    def _file(self, trace: RequestTrace, placement: Placement | None) -> None:
+        epoch_s = time.time() - self._loop.time()
         summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
         self._ended.pop(summary.id, None)
         self._ended[summary.id] = summary, placement
         if len(self._ended) > self._settings.explained_requests:
             self._ended.popitem(last=False)
-        if decision is not None and summary.misses is not None:
-            # No event reports the blocks of a worker that dies, is cleared or sends no events.
-            hit_blocks = decision.cached_tokens // decision.worker.card.block_size
-            self._past.add(decision.candidates.prompt.ids_for(decision.worker)[hit_blocks * ID_BYTES :])
         self.metrics.observe(trace, summary)
-        self.history.add(summary, now)
+        self.history.add(summary, trace.ended_at_s or 0.0)
         if self._spans is not None:
             summary.trace_id = self._spans.emit(trace, summary, epoch_s) or summary.trace_id
         # Refusals are left to the metrics: they come in floods.

@@ -43,6 +43,7 @@ class Overview(msgspec.Struct, kw_only=True):
 
 def take_overview(router: Router) -> Overview:
     now, monitor, catalog = asyncio.get_running_loop().time(), router.monitor, router.catalog
+    monitor.catch_up()
     states = {
         member: "kept_apart" if catalog.is_kept_apart(member) else member.state
         for member in router.membership.members.values()

@@ -1,12 +1,10 @@
 """A decision, cut down to what explains it. The fleet moves on, so this is taken as the request is placed."""
 
-from typing import Any
-
 import msgspec
 import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, reusable_blocks
-from kvroute_router.core.chains import Flags, Ints, spans_at
+from kvroute_router.core.chains import Flags, Floats, Ints, spans_at
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.requests import Decision
 from kvroute_router.fleet.catalog import Catalog
@@ -48,9 +46,14 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
     predicted_ttft_s: float
     pulled_from: int | None
     num_candidates: int
-    # One list for each field of Candidate. Most records are never read, so the objects are made later.
-    columns: list[list[Any]]
-    terms: dict[str, list[float]]
+    # For the candidates that are shown. Most records are never read, so their objects are made later.
+    workers: list[int | None]
+    costs: Floats
+    busy: Flags | None
+    # A row for each of Candidate's whole numbers, and for each term.
+    counts: Ints
+    term_names: tuple[str, ...]
+    terms: Floats
     num_filtered: int
     filtered: list[PassedOver]
     # The worker with the longest prefix, if that is longer than the prediction.
@@ -60,10 +63,10 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
     cacheable_tokens: int
 
     def candidates(self) -> list[Candidate]:
-        terms = [
-            {name: values[at] for name, values in self.terms.items()} for at in range(len(self.columns[0]))
-        ]
-        return sorted(map(Candidate, *self.columns, terms), key=lambda each: each.cost)
+        busy = [False] * len(self.workers) if self.busy is None else self.busy.tolist()
+        terms = [dict(zip(self.term_names, values, strict=True)) for values in self.terms.T.tolist()]
+        shown = map(Candidate, self.workers, self.costs.tolist(), busy, *self.counts.tolist(), terms)
+        return sorted(shown, key=lambda each: each.cost)
 
 
 class Witness:
@@ -82,19 +85,22 @@ class Witness:
         c, worker, policy = decision.candidates, decision.worker, self._placer.policy
         prompt, block_size = c.prompt, worker.card.block_size
         longest = int(c.cached_tokens.argmax())
-        shown = _cheapest(decision, longest)
-        ids = list(map(self._id_at, c.rows[shown].tolist()))
-        busy = [False] * len(ids) if decision.busy is None else decision.busy[shown].tolist()
-        numbers = c.cached_tokens, c.indexed_tokens, c.host_tokens, c.requests, c.prefill_tokens
+        rows, costs, busy = c.rows, decision.costs, decision.busy
+        counts = np.array(
+            (c.cached_tokens, c.indexed_tokens, c.host_tokens, c.requests, c.prefill_tokens, c.active_blocks)
+        )
+        terms = np.array(tuple(decision.terms.values()))
+        if len(rows) > MAX_SHOWN_WORKERS:
+            shown = _cheapest(decision, longest)
+            rows, costs, busy = rows[shown], costs[shown], None if busy is None else busy[shown]
+            counts, terms = counts.take(shown, axis=1), terms.take(shown, axis=1)
 
         num_filtered, filtered = self._filtered(decision, request)
-        holders = filtered[:1]
-        if c.cached_tokens[longest] > decision.cached_tokens:
-            holder = self._id_at(c.rows[longest])
-            holders.insert(0, PassedOver(holder, int(c.cached_tokens[longest]), _lost_by(decision, longest)))
-        elsewhere = max(holders, key=lambda each: each.cached_tokens, default=None)
-        if elsewhere is not None and elsewhere.cached_tokens <= decision.cached_tokens:
-            elsewhere = None
+        elsewhere, most = None, max(decision.cached_tokens, c.cached_tokens.item(longest))
+        if filtered and filtered[0].cached_tokens > most:
+            elsewhere = filtered[0]
+        elif most > decision.cached_tokens:
+            elsewhere = PassedOver(self._id_at(c.rows[longest]), most, _lost_by(decision, longest))
 
         cacheable = reusable_blocks(prompt.num_tokens, block_size)
         known = (elsewhere.cached_tokens if elsewhere else decision.cached_tokens) // block_size
@@ -108,13 +114,12 @@ class Witness:
             predicted_ttft_s=decision.predicted_ttft_s,
             pulled_from=decision.pull_from.id if decision.pull_from else None,
             num_candidates=len(c.rows),
-            columns=[
-                ids,
-                decision.costs[shown].tolist(),
-                busy,
-                *[column[shown].tolist() for column in (*numbers, c.active_blocks)],
-            ],
-            terms={name: values[shown].tolist() for name, values in decision.terms.items()},
+            workers=list(map(self._id_at, rows.tolist())),
+            costs=costs,
+            busy=busy,
+            counts=counts,
+            term_names=tuple(decision.terms),
+            terms=terms,
             num_filtered=num_filtered,
             filtered=filtered,
             elsewhere=elsewhere,
@@ -175,10 +180,8 @@ class Witness:
         return self._rows_by_model[name]
 
 
-def _cheapest(decision: Decision, longest: int) -> Ints | slice:
+def _cheapest(decision: Decision, longest: int) -> Ints:
     """The winner and the longest prefix are among these positions, whatever they cost."""
-    if len(decision.costs) <= MAX_SHOWN_WORKERS:
-        return slice(None)
     ranks = decision.costs.copy()
     ranks[decision.position] = ranks[longest] = -np.inf
     return ranks.argpartition(MAX_SHOWN_WORKERS)[:MAX_SHOWN_WORKERS]

@@ -16,7 +16,7 @@ class ObserveSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = "kvroute_frontend"
     explained_requests: Annotated[
-        int, option("Recent requests whose explanation is kept, at about 5 KB each.", ge=1, le=1_000_000)
+        int, option("Recent requests whose explanation is kept, at about 3 KB each.", ge=1, le=1_000_000)
     ] = 4096
     remembered_blocks: Annotated[
         int,

@@ -101,7 +101,7 @@ class Forward:
                     lease.member.on_success()
                     for suspect in self._suspects:
                         self._router.membership.blame(suspect, self._loop.time())
-                if trace.outcome == "ok" or trace.first_token_at_s is not None:
+                if trace.was_prefilled:
                     self._engines.confirmations.expect(lease.booking)
         finally:
             self._router.report(trace)

@@ -84,18 +84,20 @@ class Reply:
         self.done = False
 
     async def __aenter__(self) -> Self:
-        with ExitStack() as cleanup:
+        try:
             for planned in self._plan.choices:
                 if self._running:
                     await asyncio.sleep(0)
                 generation = await self._router.generate(self._plan.model, planned.request)
-                cleanup.callback(generation.close)
+                self._cleanup.callback(generation.close)
                 self._running.append(_Running(planned, generation))
             if len(self._running) > 1:
                 self._merged = asyncio.Queue(len(self._running))
                 for running in self._running:
-                    cleanup.callback(asyncio.create_task(_pump(running, self._merged)).cancel)
-            self._cleanup = cleanup.pop_all()
+                    self._cleanup.callback(asyncio.create_task(_pump(running, self._merged)).cancel)
+        except BaseException:
+            self._cleanup.close()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -136,10 +138,12 @@ class Reply:
         return self._running[0].generation.trace
 
     def usage(self) -> Usage:
-        firsts = [running.generation for running in self._running if running.planned.is_first_of_prompt]
-        prompt_tokens = sum([first.request.num_prompt_tokens for first in firsts])
-        cached_tokens = sum([first.trace.cached_tokens or 0 for first in firsts])
-        output_tokens = sum([running.planned.choice.num_tokens for running in self._running])
+        prompt_tokens = cached_tokens = output_tokens = 0
+        for running in self._running:
+            output_tokens += running.planned.choice.num_tokens
+            if running.planned.is_first_of_prompt:
+                prompt_tokens += running.generation.request.num_prompt_tokens
+                cached_tokens += running.generation.trace.cached_tokens or 0
         return Usage(
             prompt_tokens, output_tokens, prompt_tokens + output_tokens, PromptTokensDetails(cached_tokens)
         )

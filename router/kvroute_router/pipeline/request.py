@@ -66,3 +66,8 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     retries: int = 0
     outcome: Literal["ok", "cancelled", "error"] | None = None
     error_code: str | None = None
+
+    @property
+    def was_prefilled(self) -> bool:
+        # An outside engine's first token is not seen unless it streams.
+        return self.first_token_at_s is not None or self.outcome == "ok"

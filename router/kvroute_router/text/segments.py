@@ -52,7 +52,7 @@ class SegmentCache:
     def split(self, text: str) -> list[str]:
         if self._cuts is None:
             return [text]
-        starts = [0, *(match.start() for match in self._cuts.finditer(text)), len(text)]
+        starts = [0, *map(re.Match.start, self._cuts.finditer(text)), len(text)]
         return [text[start:end] for start, end in pairwise(starts) if start < end]
 
     def uncached_chars(self, segments: list[str], salt: str) -> int:
