@@ -50,7 +50,7 @@ def unpack_tokens(packed: bytes) -> list[int]:
     return memoryview(packed).cast("I").tolist()
 
 
-def split_ids(ids: bytes | bytearray) -> list[bytes]:
+def split_ids(ids: bytes) -> list[bytes]:
     if len(ids) < _LONG_RUN_BYTES:
         return list(struct.unpack(f"{ID_BYTES}s" * (len(ids) // ID_BYTES), ids))
     import numpy as np
@@ -92,7 +92,7 @@ def reusable_blocks(prompt_tokens: int, block_size: int) -> int:
     return max(0, prompt_tokens - 1) // block_size
 
 
-def update_digest(digest: int, ids: bytes | bytearray, tier: int, sign: int) -> int:
+def update_digest(digest: int, ids: bytes, tier: int, sign: int) -> int:
     """Add (`sign` 1) or take away (-1) blocks in a digest of distinct (tier, block) pairs. Empty is 0."""
     if len(ids) < _LONG_RUN_BYTES:
         words = sum(memoryview(ids).cast("Q"))

@@ -14,7 +14,7 @@ import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, hash_blocks, root_id
 from kvroute_protocols.errors import UserError
-from kvroute_router.pipeline.request import RequestTrace
+from kvroute_router.pipeline.request import NO_PROMPT, RequestTrace
 
 FORMAT_VERSION = 1
 # Requests that end while this much waits for the disk are counted and left out.
@@ -58,8 +58,7 @@ class Recorder:
 
     def __call__(self, trace: RequestTrace) -> None:
         request = trace.request
-        # A forwarded request that only counts tokens has this for a prompt, and is no load to replay.
-        if self._stopped or (request.opaque and request.prompt == bytes(TOKEN_BYTES)):
+        if self._stopped or (request.opaque and request.prompt == NO_PROMPT):
             return
         if self._queued_bytes - self._done_bytes > MAX_PENDING_BYTES:
             self.dropped += 1

@@ -19,7 +19,7 @@ class Access:
 
     def __init__(self, settings: BusSettings) -> None:
         self.urls = [_check_url(url.strip()) for url in (settings.nats or "").split(",")]
-        self.credentials_path = settings.nats_creds
+        self._credentials_path = settings.nats_creds
         self._own_tls = _load_tls(settings)
         try:
             self.login(self.urls[0], "")
@@ -39,15 +39,15 @@ class Access:
             fields = {"user": unquote(address.username or ""), "pass": unquote(address.password)}
         elif address.username:
             fields = {"auth_token": unquote(address.username)}
-        if self.credentials_path is None:
+        if self._credentials_path is None:
             return fields
         import nkeys  # type: ignore[import-untyped]
 
-        if found := _CREDENTIALS.search(Path(self.credentials_path).read_text(errors="replace")):
+        if found := _CREDENTIALS.search(Path(self._credentials_path).read_text(errors="replace")):
             with suppress(nkeys.NkeysError, ValueError):
                 signature = nkeys.from_seed(bytearray(found[2].encode())).sign(nonce.encode())
                 return {**fields, "jwt": found[1], "sig": base64.b64encode(signature).decode()}
-        raise OSError(f"{self.credentials_path!r} does not hold a user's JWT and seed")
+        raise OSError(f"{self._credentials_path!r} does not hold a user's JWT and seed")
 
 
 def public(url: str) -> str:

@@ -120,20 +120,17 @@ class Inference:
         )
 
     def model_named_in(self, body: bytes) -> ServedModel:
-        return self._model(decode_request(body, _ModelField).model)
+        return self._router.catalog.get(self._name_in(body))
 
     def _model_of(self, exchange: Exchange, body: bytes) -> ServedModel:
-        name = self._or_default(decode_request(body, _ModelField).model)
+        name = self._name_in(body)
         # Before `get`, so that a known model's 503s are counted under its name.
         if self._router.catalog.find(name):
             exchange.model = name
         return self._router.catalog.get(name)
 
-    def _model(self, name: str | None) -> ServedModel:
-        return self._router.catalog.get(self._or_default(name))
-
-    def _or_default(self, name: str | None) -> str:
-        name = name or self._router.settings.model_name
+    def _name_in(self, body: bytes) -> str:
+        name = decode_request(body, _ModelField).model or self._router.settings.model_name
         if name is None:
             # As on a single engine, there is no need to name the only model.
             served = self._router.catalog.served()

@@ -15,7 +15,7 @@ Spans = list[tuple[int, int]]
 _FEW_BITS = 6
 
 
-def common_bytes(a: bytes | bytearray, a_start: int, b: bytes, b_start: int) -> int:
+def common_bytes(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
     """How many bytes of whole ids two chains share from these offsets.
 
     An id stands for everything before it, so chains that part never meet again and bisection is enough.

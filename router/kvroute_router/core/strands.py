@@ -1,4 +1,4 @@
-"""Finds the node that has a given block, with no Python object, and no Python work, for each block.
+"""Finds the node that has a given block, with no Python object for each block.
 
 A strand is a stretch of one chain that was stored in order, as the nodes that it has since been cut into. A
 table leads from a block's id to its strand's number. It keeps no keys and is never told of a removal: what it

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens
+from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.messages import Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
@@ -23,7 +23,7 @@ from kvroute_router.pipeline.openai_schema import (
 )
 from kvroute_router.pipeline.prepare import Caller
 from kvroute_router.pipeline.prompts import PromptEncoder, chat_of, prompts_of
-from kvroute_router.pipeline.request import TokenRequest
+from kvroute_router.pipeline.request import NO_PROMPT, TokenRequest
 from kvroute_router.router import Router
 
 CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -148,8 +148,7 @@ async def _prompt_of(
 ) -> tuple[bytes, bool, Callable[[], list[int]] | None]:
     """The tokens, whether they are the engine's own, and where a chat's messages end."""
     if path in (_COUNT_PATH, "/tokenize", "/detokenize"):
-        # Nothing is computed or cached.
-        return bytes(TOKEN_BYTES), False, None
+        return NO_PROMPT, False, None
     if all(fields.get(name, _UNSET[0]) in _UNSET for name in _PROMPT_CHANGERS):
         # Images, a template that fails, a tokenizer that does: whatever it is, the engine may yet manage.
         with suppress(Exception):

@@ -9,6 +9,9 @@ from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.messages import Sampling
 from kvroute_router.core.requests import Decision
 
+# The opaque prompt of a forwarded request that computes and caches nothing, such as one to count tokens.
+NO_PROMPT = bytes(TOKEN_BYTES)
+
 
 class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     request_id: str
