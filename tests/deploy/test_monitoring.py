@@ -70,7 +70,13 @@ async def test_prometheus_scrapes_the_fleet_and_every_query_has_data(tmp_path, d
         queries += {name for rule in RULES for name in re.findall(r"kvroute[_:][\w:]+", rule["expr"])}
         for query in queries:
             await eventually(lambda query=query: has_data(query))
-        assert 0 < (await has_data(queries[1]))[0] <= (await has_data(queries[3]))[0] < 1
+
+        async def hit_rate_is_within_the_possible():
+            assert 0 < (await has_data(queries[1]))[0] <= (await has_data(queries[3]))[0] < 1
+            return True
+
+        # The latest scrape may be from the middle of the load test.
+        await eventually(hit_rate_is_within_the_possible)
 
         for worker in project.resolve("workers"):
             worker.process.kill()
