@@ -23,11 +23,11 @@ from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import EventBatch, Heartbeat, Snapshot, SnapshotRequest, Stored
 from kvroute_protocols.subjects import Subjects
-from kvroute_router.core.requests import Prompt
-from kvroute_router.pipeline.request import TokenRequest
+from kvroute_router.core.policy.decision import Prompt
+from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.router import Router
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.builtin_model import builtin_card
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.models.builtin_model import builtin_card
 from tests.support.tap import Tap
 
 BLOCK_TOKENS, SYSTEM_BLOCKS, CHAT_BLOCKS, CHATS_PER_WORKER = 64, 30, 100, 100

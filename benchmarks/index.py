@@ -55,7 +55,7 @@ def block_id(block):
 
 def ours(prompts, stores, removals):
     from kvroute_protocols.blocks import Run
-    from kvroute_router.core.index import PrefixIndex
+    from kvroute_router.core.index.tree import PrefixIndex
 
     def pack(blocks):
         return b"".join(map(block_id, blocks))

@@ -16,9 +16,9 @@ from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Heartbeat
 from kvroute_router.observe.overview import take_overview
-from kvroute_router.pipeline.request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
 from kvroute_router.router import Router
-from kvroute_router.settings import RouterSettings
+from kvroute_router.settings.router import RouterSettings
 
 # Workers, those of them that are cordoned, prompt tokens and requests.
 CASES = ((8, 0, 200, 3000), (1000, 0, 200, 3000), (8, 2, 200, 3000), (1000, 0, 100_000, 200))

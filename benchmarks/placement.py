@@ -11,7 +11,7 @@ from pathlib import Path
 from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload
-from kvroute_router.core.settings import PlacementSettings
+from kvroute_router.settings.placement import PlacementSettings
 
 TRACES = ("conversation", "synthetic", "agent")
 # Speed-ups, one for each trace. These only say where a search starts, which saves most of its runs.

@@ -12,8 +12,8 @@ import numpy as np
 from kvroute_protocols.blocks import ID_BYTES, Run
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.requests import Prompt
-from kvroute_router.core.settings import PlacementSettings
+from kvroute_router.core.policy.decision import Prompt
+from kvroute_router.settings.placement import PlacementSettings
 
 BLOCK_SIZE, PROMPT_BLOCKS, REQUESTS_PER_WORKER = 64, 128, 20
 MODEL = ModelCard(name="m", context_length=2**20)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.sources import load_workload
-from kvroute_router.core.settings import PlacementSettings
+from kvroute_router.settings.placement import PlacementSettings
 
 ROWS = [
     ("conversation", 4, "round-robin"),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvroute.entrypoints.engine import make_engine as make_engine
     from kvroute.entrypoints.engine import run_input as run_input
     from kvroute.entrypoints.runtime import DistributedRuntime as DistributedRuntime
-    from kvroute_worker.allocator import OutOfBlocksError as OutOfBlocksError
+    from kvroute_worker.blocks.allocator import OutOfBlocksError as OutOfBlocksError
     from kvroute_worker.memory.block_manager import Block as Block
     from kvroute_worker.memory.block_manager import BlockList as BlockList
     from kvroute_worker.memory.block_manager import BlockManager as BlockManager
@@ -42,7 +42,7 @@ _NAMES_BY_MODULE = {
     ),
     "kvroute.entrypoints.engine": ("EngineConfig", "make_engine", "run_input"),
     "kvroute.entrypoints.runtime": ("DistributedRuntime",),
-    "kvroute_worker.allocator": ("OutOfBlocksError",),
+    "kvroute_worker.blocks.allocator": ("OutOfBlocksError",),
     "kvroute_worker.memory.block_manager": ("Block", "BlockList", "BlockManager", "Layer"),
     "kvroute_worker.memory.cache_engine": ("CacheEngine",),
     "kvroute_worker.memory.descriptor": ("DSSequenceDescriptor",),

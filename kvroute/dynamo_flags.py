@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from kvroute_protocols.bus.settings import DEFAULT_NAMESPACE, BusSettings
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.options import option
-from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.settings.worker import WorkerSettings
 
 SCHEME = "dyn://"
 _NO_PLANES = dict.fromkeys(

@@ -16,9 +16,9 @@ from kvroute.dynamo_flags import Address
 from kvroute.serving import Serving
 from kvroute.serving import open_bus as open_bus
 from kvroute_protocols.bus.settings import BusSettings
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.metrics_settings import MetricsSettings
-from kvroute_worker.settings import WorkerSettings
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.settings.metrics import MetricsSettings
+from kvroute_worker.settings.worker import WorkerSettings
 
 if TYPE_CHECKING:
     from kvroute_router.router import Router

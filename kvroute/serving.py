@@ -11,15 +11,15 @@ from kvroute_protocols.bus import Bus
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.errors import UserError
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.metrics_settings import MetricsSettings
-from kvroute_worker.settings import WorkerSettings
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.settings.metrics import MetricsSettings
+from kvroute_worker.settings.worker import WorkerSettings
 
 if TYPE_CHECKING:
-    from kvroute_router.api.inference import Forwarder
+    from kvroute_router.api.routes.inference import Forwarder
     from kvroute_router.inputs.base import Input
     from kvroute_router.router import Router
-    from kvroute_worker.launch import WorkerGroup
+    from kvroute_worker.launch.group import WorkerGroup
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Serving(AsyncExitStack):
         runtime_data: dict[str, Any] | None = None,
         metrics: MetricsSettings | None = None,
     ) -> None:
-        from kvroute_worker.launch import start_workers
+        from kvroute_worker.launch.group import start_workers
 
         namespace, component, endpoint = self._address
         prefix = self.router.settings.namespace_prefix if self.router else None
@@ -83,7 +83,7 @@ class Serving(AsyncExitStack):
             )
         served = None
         if metrics is not None and metrics.worker_metrics_port is not None:
-            from kvroute_worker.metrics import serve_metrics
+            from kvroute_worker.reporting.metrics import serve_metrics
 
             # First, so that /live answers while a model loads.
             served = await self.enter_async_context(serve_metrics(metrics, self._bus))

@@ -11,7 +11,7 @@ import msgspec
 from kvroute_harness.lines import bad_line, decode_line, read_lines
 from kvroute_harness.workload import MOONCAKE_BLOCK_SIZE, TraceRequest, Workload
 from kvroute_protocols.errors import UserError
-from kvroute_router.recorder import FORMAT_VERSION
+from kvroute_router.observe.recorder import FORMAT_VERSION
 
 MAX_REQUESTS = 5_000_000
 MAX_TOKENS = 2**24

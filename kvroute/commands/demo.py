@@ -8,10 +8,10 @@ import msgspec
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.options import option
-from kvroute_router.api.settings import HttpSettings
-from kvroute_router.core.settings import PlacementSettings, PolicyName
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.settings import BUILTIN_MODEL, WorkerSettings
+from kvroute_router.settings.http import HttpSettings
+from kvroute_router.settings.placement import PlacementSettings, PolicyName
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.settings.worker import BUILTIN_MODEL, WorkerSettings
 
 if TYPE_CHECKING:
     from kvroute_router.router import Router

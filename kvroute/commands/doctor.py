@@ -8,7 +8,7 @@ import msgspec
 from kvroute.diagnosis.settings import ClientSettings
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.options import option
-from kvroute_router.pipeline.forward_settings import EngineSettings
+from kvroute_router.settings.engines import EngineSettings
 
 _MARKS = {"ok": ("ok  ", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "bold red")}
 

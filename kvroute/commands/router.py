@@ -7,7 +7,7 @@ import msgspec
 from kvroute.dynamo_flags import ROUTER_REFUSES
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
-from kvroute_router.settings import RouterSettings
+from kvroute_router.settings.router import RouterSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,9 +7,9 @@ import msgspec
 from kvroute.dynamo_flags import ROUTER_REFUSES, WORKER_REFUSES, DynamoSettings
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.metrics_settings import MetricsSettings
-from kvroute_worker.settings import WorkerSettings
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.settings.metrics import MetricsSettings
+from kvroute_worker.settings.worker import WorkerSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSi
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.options import option
-from kvroute_router.core.settings import PlacementSettings, PolicyName
+from kvroute_router.settings.placement import PlacementSettings, PolicyName
 
 if TYPE_CHECKING:
     from kvroute_worker.engines.mock import MockTiming

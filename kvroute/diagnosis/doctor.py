@@ -16,11 +16,11 @@ from kvroute.dynamo_flags import Address
 from kvroute.serving import Serving
 from kvroute_protocols.bus.nats import NatsBus
 from kvroute_protocols.bus.settings import BusSettings
-from kvroute_router.api.settings import HttpSettings
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.overview import Overview
-from kvroute_router.pipeline.forward_settings import EngineSettings
-from kvroute_router.settings import RouterSettings
+from kvroute_router.settings.engines import EngineSettings
+from kvroute_router.settings.http import HttpSettings
+from kvroute_router.settings.router import RouterSettings
 
 MAX_CONCURRENT_WORKERS = 16
 # Two of the default heartbeat intervals.

@@ -11,13 +11,13 @@ import msgspec
 from kvroute.entrypoints.config import ChatEngineFactory
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.errors import unavailable
-from kvroute_router.pipeline.openai_schema import decode_request
+from kvroute_router.pipeline.request.openai_schema import decode_request
 
 if TYPE_CHECKING:
     from kvroute_router.api.exchange import Exchange
     from kvroute_router.fleet.catalog import ServedModel
     from kvroute_router.fleet.member import Member
-    from kvroute_router.pipeline.prepare import Caller
+    from kvroute_router.pipeline.tokens.prepare import Caller
     from kvroute_router.router import Router
 
 Json = dict[str, Any]

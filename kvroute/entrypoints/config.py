@@ -12,8 +12,8 @@ import msgspec
 
 from kvroute.flags import options_of
 from kvroute_protocols.bus.settings import BusSettings
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.settings import WorkerSettings
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.settings.worker import WorkerSettings
 
 if TYPE_CHECKING:
     from kvroute.entrypoints.chat_engine import ModelCardInstanceId, ModelDeploymentCard, PythonAsyncEngine

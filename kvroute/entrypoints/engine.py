@@ -26,12 +26,12 @@ from kvroute.entrypoints.runtime import DistributedRuntime
 from kvroute.flags import build_settings, read_settings
 from kvroute.serving import Serving
 from kvroute_protocols.bus.settings import DEFAULT_NAMESPACE
-from kvroute_router.inputs.settings import InputSettings
-from kvroute_router.pipeline.openai_schema import RequestTemplate
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.engine_args import apply_engine_args
-from kvroute_worker.model import load_model
-from kvroute_worker.settings import BUILTIN_MODEL, WorkerSettings
+from kvroute_router.pipeline.request.openai_schema import RequestTemplate
+from kvroute_router.settings.inputs import InputSettings
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.models.model import load_model
+from kvroute_worker.settings.engine_args import apply_engine_args
+from kvroute_worker.settings.worker import BUILTIN_MODEL, WorkerSettings
 
 _FALLBACK_MODEL_NAME = "dynamo"
 # Where Dynamo's library differs from our commands, and no argument has a default that says so.

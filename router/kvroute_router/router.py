@@ -14,7 +14,7 @@ from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import MAX_PROCESS_ID, EventBatch, Files, Frame, Heartbeat, Snapshot
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.requests import Decision
+from kvroute_router.core.policy.decision import Decision
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.dispatch import Dispatch
 from kvroute_router.fleet.indexer import Indexer
@@ -23,12 +23,12 @@ from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import BookingNews, Replicas
 from kvroute_router.fleet.status import WorkerStatus, describe_worker
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.pipeline.forward_engines import Engines
-from kvroute_router.pipeline.generation import Generation
-from kvroute_router.pipeline.leases import Leases
-from kvroute_router.pipeline.request import RequestTrace, TokenRequest
-from kvroute_router.recorder import Recorder
-from kvroute_router.settings import RouterSettings
+from kvroute_router.observe.recorder import Recorder
+from kvroute_router.pipeline.forward.engines import Engines
+from kvroute_router.pipeline.lifecycle.leases import Leases
+from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.tokens.carrier import Generation
+from kvroute_router.settings.router import RouterSettings
 
 if TYPE_CHECKING:
     from kvroute_router.fleet.durable import DurableEvents

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from kvroute.cli import main
 from kvroute_protocols.messages import EventBatch, Heartbeat
 from kvroute_router.api.app import create_app
-from kvroute_router.api.server import HttpServer
-from kvroute_worker import builtin_model
-from kvroute_worker.launch import start_workers
-from kvroute_worker.settings import WorkerSettings
+from kvroute_router.api.uvicorn_server import HttpServer
+from kvroute_worker.launch.group import start_workers
+from kvroute_worker.models import builtin_model
+from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.fleet import NAMESPACE, Fleet, tokens
 from tests.support.nats_server import free_port
 from tests.support.stand_in_engine import StandInEngine, write_byte_model

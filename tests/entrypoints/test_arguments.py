@@ -20,7 +20,7 @@ from kvroute import (
     make_engine,
     run_input,
 )
-from kvroute_router.settings import RouterSettings
+from kvroute_router.settings.router import RouterSettings
 
 # In positional order: the default, another value, and one out of range with the words for the range.
 KV_OPTIONS = {

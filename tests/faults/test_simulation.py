@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from kvroute_router.core.follower import Follower
+from kvroute_router.core.index.sync import Follower
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.dispatch import Dispatch
 from tests.faults.simulation import simulate

@@ -9,7 +9,7 @@ from kvroute_harness.calibration import calibrate
 from kvroute_harness.loadtest.prompts import prompt_json
 from kvroute_harness.sources import load_workload
 from kvroute_protocols.errors import UserError
-from kvroute_router.recorder import Recorder
+from kvroute_router.observe.recorder import Recorder
 from kvroute_worker.engines.mock import MockEngine, MockTiming
 from tests.support.fleet import Fleet
 from tests.support.virtual_time import run_virtual

@@ -23,7 +23,7 @@ from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest
 from kvroute_protocols.errors import UserError
 from kvroute_router.api.app import create_app
-from kvroute_router.api.server import HttpServer
+from kvroute_router.api.uvicorn_server import HttpServer
 from tests.support.nats_server import free_port
 from tests.support.processes import Deployment
 from tests.support.waiting import eventually

@@ -17,7 +17,7 @@ from kvroute_harness.simulator.run import Simulation
 from kvroute_harness.simulator.worker import SimulatedWorker
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest, Workload
-from kvroute_router.core.settings import PlacementSettings
+from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 from tests.support.fleet import Fleet, tokens
 from tests.support.virtual_time import on_virtual_time

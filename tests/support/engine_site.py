@@ -8,11 +8,11 @@ import openai
 
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_router.api.app import create_app
-from kvroute_router.api.server import HttpServer
+from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.router import Router
-from kvroute_router.settings import RouterSettings
-from kvroute_worker.launch import start_workers
-from kvroute_worker.settings import WorkerSettings
+from kvroute_router.settings.router import RouterSettings
+from kvroute_worker.launch.group import start_workers
+from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.fleet import NAMESPACE, build_settings, check_router_is_idle
 from tests.support.stand_in_engine import MODEL, StandInEngine, write_byte_model
 from tests.support.waiting import eventually

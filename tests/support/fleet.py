@@ -20,15 +20,15 @@ from kvroute_protocols.bus.nats import NatsBus
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.messages import Sampling
-from kvroute_router.core.workers import WorkerTable
-from kvroute_router.pipeline.request import TokenRequest
+from kvroute_router.core.load.workers import WorkerTable
+from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.router import Router
-from kvroute_router.settings import RouterSettings
-from kvroute_worker import builtin_model
+from kvroute_router.settings.router import RouterSettings
 from kvroute_worker.engines.mock import MockEngine, MockTiming
-from kvroute_worker.launch import start_workers
-from kvroute_worker.service import Worker
-from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.launch.group import start_workers
+from kvroute_worker.models import builtin_model
+from kvroute_worker.service.worker import Worker
+from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.waiting import eventually
 
 MODEL = "m"

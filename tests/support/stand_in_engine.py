@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import zmq
 from aiohttp import web
 
-from kvroute_worker import builtin_model
+from kvroute_worker.models import builtin_model
 from tests.support.stand_in_events import PagedCache, Publisher
 
 MODEL = "m"

@@ -3,10 +3,10 @@
 from kvroute_protocols.blocks import root_id
 from kvroute_protocols.messages import Sampling
 from kvroute_worker.engines.torch_engine import load_engines
-from kvroute_worker.engines.torch_settings import TorchSettings
-from kvroute_worker.model import load_model
-from kvroute_worker.scheduler import Scheduler, SchedulerConfig
-from kvroute_worker.sequence import Sequence
+from kvroute_worker.models.model import load_model
+from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
+from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.settings.torch_engine import TorchSettings
 
 
 def load_engine(model, *, block_size=4, num_blocks=256, num_host_blocks=256, context_length=None, **settings):

@@ -22,9 +22,9 @@ from kvroute_protocols.messages import (
     Stored,
 )
 from kvroute_protocols.subjects import Subjects
-from kvroute_worker.builtin_model import FILES, builtin_card
 from kvroute_worker.engines.mock import MockEngine
-from kvroute_worker.service import Worker
+from kvroute_worker.models.builtin_model import FILES, builtin_card
+from kvroute_worker.service.worker import Worker
 
 BLOCK = 4
 SUBJECTS = Subjects("test")

@@ -10,7 +10,7 @@ from kvroute_harness.measures import Run, Slo, summarize
 from kvroute_harness.simulator.fleet import MAX_WORKERS, FleetSpec
 from kvroute_harness.simulator.run import TOO_LONG, Simulation
 from kvroute_harness.workload import Workload
-from kvroute_router.core.settings import PlacementSettings
+from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 
 MIN_SPEEDUP, MAX_SPEEDUP = 1 / 64, 1024.0

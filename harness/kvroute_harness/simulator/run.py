@@ -20,12 +20,12 @@ from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Sampling
+from kvroute_router.core.admission.queue import Placed, Queue, Waiter
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.queue import Placed, Queue, Waiter
-from kvroute_router.core.requests import Booking, Decision, Prompt, Refusal
-from kvroute_router.core.settings import PlacementSettings
+from kvroute_router.core.policy.decision import Booking, Decision, Prompt, Refusal
+from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
-from kvroute_worker.sequence import Sequence, TraceSequence
+from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
 
 _MODEL = "simulated"
 _QUEUE_TICK_S = 0.05

@@ -12,24 +12,24 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from kvroute_router.api.access import Access
-from kvroute_router.api.admin import ThresholdChange, admin_routes, set_busy_threshold
+from kvroute_router.access.gate import Access
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.forward import forward, stored_response_routes
-from kvroute_router.api.inference import Forwarder, Inference
-from kvroute_router.api.observe import add_observe_routes
 from kvroute_router.api.responses import ErrorReply, as_request_error, error_response
-from kvroute_router.api.settings import HttpSettings
-from kvroute_router.api.status import status_routes
+from kvroute_router.api.routes.admin import ThresholdChange, admin_routes, set_busy_threshold
+from kvroute_router.api.routes.inference import Forwarder, Inference
+from kvroute_router.api.routes.observe import add_observe_routes
+from kvroute_router.api.routes.relay import forward, stored_response_routes
+from kvroute_router.api.routes.status import status_routes
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.forward_request import OUTSIDE_ONLY_PATHS
-from kvroute_router.pipeline.openai_schema import (
+from kvroute_router.pipeline.forward.request import OUTSIDE_ONLY_PATHS
+from kvroute_router.pipeline.request.openai_schema import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
 from kvroute_router.router import Router
+from kvroute_router.settings.http import HttpSettings
 
 # Gets the body within its limits, may raise RequestError, and is cancelled if the client leaves.
 Handler = Callable[[Exchange, bytes], Awaitable[None]]

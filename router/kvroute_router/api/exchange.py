@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Iterable
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from kvroute_router.access.keys import ApiKey
+from kvroute_router.api.connection import Link
 from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
-from kvroute_router.api.keys import ApiKey
-from kvroute_router.api.link import Link
 from kvroute_router.api.responses import error_json, error_response
 from kvroute_router.errors import RequestError, unavailable
 

@@ -11,18 +11,26 @@ import numpy as np
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.messages import Load
-from kvroute_router.core.chains import Flags, Floats, Ints, Spans, spans_at
-from kvroute_router.core.guesses import Guesses
-from kvroute_router.core.index import PrefixIndex
-from kvroute_router.core.latency import Latency
-from kvroute_router.core.paces import Paces
-from kvroute_router.core.peers import offer_peer
-from kvroute_router.core.policy import Affinity, Dynamo, LeastLoaded, LMetric, Policy, Random, RoundRobin
-from kvroute_router.core.prompts import PromptTrie
-from kvroute_router.core.requests import COPY_COST, Booking, Candidates, Decision, Prompt, Refusal
-from kvroute_router.core.settings import BusyThresholds, PlacementSettings
-from kvroute_router.core.speeds import Speeds
-from kvroute_router.core.workers import Worker, WorkerTable
+from kvroute_router.core.index.chains import Flags, Floats, Ints, Spans, spans_at
+from kvroute_router.core.index.prompt_trie import PromptTrie
+from kvroute_router.core.index.tree import PrefixIndex
+from kvroute_router.core.index.unconfirmed import Guesses
+from kvroute_router.core.load.deadlines import Paces
+from kvroute_router.core.load.speeds import Speeds
+from kvroute_router.core.load.workers import Worker, WorkerTable
+from kvroute_router.core.policy.baselines import (
+    Affinity,
+    Dynamo,
+    LeastLoaded,
+    LMetric,
+    Policy,
+    Random,
+    RoundRobin,
+)
+from kvroute_router.core.policy.decision import COPY_COST, Booking, Candidates, Decision, Prompt, Refusal
+from kvroute_router.core.policy.latency import Latency
+from kvroute_router.core.policy.peer_pull import offer_peer
+from kvroute_router.settings.placement import BusyThresholds, PlacementSettings
 
 POLICIES: dict[str, type[Policy]] = {
     "latency": Latency,

@@ -20,10 +20,10 @@ from kvroute_protocols.bus.nats_connection import Connection
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import EventBatch, Snapshot
-from kvroute_router.core.index import PrefixIndex
+from kvroute_router.core.index.tree import PrefixIndex
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.membership import Membership
-from kvroute_router.settings import RouterSettings
+from kvroute_router.settings.router import RouterSettings
 
 SNAPSHOT_FORMAT = 1
 CHECK_INTERVAL_S = 1.0

@@ -5,7 +5,7 @@ from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import Heartbeat, ToWorker
 from kvroute_protocols.subjects import Subjects
-from kvroute_router.core.workers import Worker
+from kvroute_router.core.load.workers import Worker
 
 FAILURES_TO_SIDELINE = 3
 FIRST_SIDELINE_S = 2.0

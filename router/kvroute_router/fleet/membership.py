@@ -7,10 +7,10 @@ import numpy as np
 
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.messages import Heartbeat
-from kvroute_router.core.chains import Flags, Ints
+from kvroute_router.core.index.chains import Flags, Ints
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.member import Member
-from kvroute_router.settings import RouterSettings
+from kvroute_router.settings.router import RouterSettings
 
 MAX_WORKERS = 8192
 # A departed worker's late heartbeats are told from a return for this long. After that even an older epoch is

@@ -9,7 +9,7 @@ from kvroute_protocols.bus import Bus
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import Message
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.requests import Booking, Prompt, chain_key
+from kvroute_router.core.policy.decision import Booking, Prompt, chain_key
 from kvroute_router.fleet.membership import Membership
 
 BEATS_PER_TIMEOUT = 4

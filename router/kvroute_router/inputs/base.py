@@ -3,8 +3,8 @@
 import asyncio
 
 from kvroute_router.api.app import App
-from kvroute_router.api.server import HttpServer
-from kvroute_router.api.settings import HttpSettings
+from kvroute_router.api.uvicorn_server import HttpServer
+from kvroute_router.settings.http import HttpSettings
 
 
 class Input:

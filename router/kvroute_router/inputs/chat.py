@@ -10,7 +10,7 @@ from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.inputs.base import Input
 from kvroute_router.inputs.client import Json, stream_choices
-from kvroute_router.pipeline.openai_schema import RequestTemplate
+from kvroute_router.pipeline.request.openai_schema import RequestTemplate
 from kvroute_router.router import Router
 
 DEFAULT_TEMPERATURE = 0.7

@@ -2,9 +2,9 @@
 
 from kvroute_protocols.errors import UserError
 from kvroute_router.inputs.base import HttpInput, Input
-from kvroute_router.inputs.settings import BATCH_PREFIX
 from kvroute_router.inputs.terminal import StdinInput, TextInput
 from kvroute_router.router import Router
+from kvroute_router.settings.inputs import BATCH_PREFIX
 
 
 def open_input(router: Router) -> Input:
@@ -17,7 +17,7 @@ def open_input(router: Router) -> Input:
         return BatchInput(router, settings.input.removeprefix(BATCH_PREFIX))
     if settings.kind == "grpc":
         try:
-            from kvroute_router.inputs.grpc_server import GrpcInput
+            from kvroute_router.inputs.grpc.server import GrpcInput
         except ModuleNotFoundError as error:
             raise UserError(
                 f"The grpc input needs {error.name}, which is not installed. "

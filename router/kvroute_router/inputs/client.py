@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from starlette.types import ASGIApp, Message
 
-from kvroute_router.api.link import Link
+from kvroute_router.api.connection import Link
 from kvroute_router.errors import RequestError
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ from bisect import bisect_right
 import msgspec
 
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
-from kvroute_router.pipeline.request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
 
 
 class Misses(msgspec.Struct, kw_only=True, gc=False):

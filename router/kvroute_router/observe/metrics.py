@@ -8,8 +8,8 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from kvroute_router.observe.explanation import CAUSES, Summary
-from kvroute_router.observe.tallies import Counter, Histogram
-from kvroute_router.pipeline.request import RequestTrace
+from kvroute_router.observe.instruments import Counter, Histogram
+from kvroute_router.pipeline.request.token_request import RequestTrace
 
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128

@@ -19,9 +19,9 @@ from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.history import History
 from kvroute_router.observe.metrics import RequestMetrics
 from kvroute_router.observe.past_blocks import PastBlocks
-from kvroute_router.observe.peers import Peers
 from kvroute_router.observe.placement import Placement, Witness
-from kvroute_router.pipeline.request import RequestTrace, TokenRequest
+from kvroute_router.observe.remote_lookup import Peers
+from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
 
 if TYPE_CHECKING:
     from kvroute_router.observe.spans import Spans

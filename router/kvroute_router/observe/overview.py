@@ -7,13 +7,13 @@ from typing import get_args
 
 import msgspec
 
-from kvroute_router.core.settings import PolicyName
 from kvroute_router.fleet.catalog import Tokenizer
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import WorkerStatus, describe_worker
 from kvroute_router.observe.explanation import Summary
 from kvroute_router.observe.history import Traffic
 from kvroute_router.router import Router
+from kvroute_router.settings.placement import PolicyName
 
 MAX_WORKERS_SHOWN = 64
 MAX_REQUESTS_SHOWN = 30

@@ -4,14 +4,14 @@ import msgspec
 import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, reusable_blocks
-from kvroute_router.core.chains import Flags, Floats, Ints, spans_at
+from kvroute_router.core.index.chains import Flags, Floats, Ints, spans_at
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.requests import Decision
+from kvroute_router.core.policy.decision import Decision
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.observe.past_blocks import PastBlocks
-from kvroute_router.pipeline.request import TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
 
 MAX_SHOWN_WORKERS = 8
 

@@ -9,7 +9,7 @@ import pytest
 
 from kvroute_protocols.messages import Generate
 from kvroute_router.api.app import create_app
-from kvroute_router.api.server import HttpServer
+from kvroute_router.api.uvicorn_server import HttpServer
 from tests.support.tap import Tap
 from tests.support.waiting import eventually
 

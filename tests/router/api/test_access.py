@@ -6,11 +6,11 @@ import pytest
 
 from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.errors import UserError
-from kvroute_router.api.access import Access
-from kvroute_router.api.keys import KeyFile
-from kvroute_router.api.server import HttpServer
-from kvroute_router.api.settings import HttpSettings
+from kvroute_router.access.gate import Access
+from kvroute_router.access.keys import KeyFile
+from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.errors import RequestError
+from kvroute_router.settings.http import HttpSettings
 from tests.support.waiting import eventually
 
 PUBLIC = {"/live", "/health", "/openapi.json", "/docs", "/dashboard"}

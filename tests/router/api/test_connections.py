@@ -14,9 +14,9 @@ import pytest
 
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Frame, Generate
-from kvroute_router.api.server import HttpServer
-from kvroute_router.api.settings import HttpSettings
-from kvroute_router.api.wire import Wire
+from kvroute_router.api.openai_format import Wire
+from kvroute_router.api.uvicorn_server import HttpServer
+from kvroute_router.settings.http import HttpSettings
 from tests.support.tap import Tap, drop
 from tests.support.waiting import eventually
 

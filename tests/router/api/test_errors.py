@@ -7,7 +7,7 @@ import pytest
 
 from kvroute_router.api.json_limits import MAX_DEPTH, JsonLimits
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.openai_schema import ChatRequest, CompletionRequest
+from kvroute_router.pipeline.request.openai_schema import ChatRequest, CompletionRequest
 from kvroute_worker.engines.base import InvalidRequestError
 from kvroute_worker.engines.mock import MockEngine
 from tests.support.waiting import eventually

@@ -12,10 +12,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvroute.logs import JsonFormatter
 from kvroute_protocols.errors import UserError
-from kvroute_worker.launch import start_workers
-from kvroute_worker.metrics import serve_metrics
-from kvroute_worker.metrics_settings import MetricsSettings
-from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.launch.group import start_workers
+from kvroute_worker.reporting.metrics import serve_metrics
+from kvroute_worker.settings.metrics import MetricsSettings
+from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.metrics import Scrape
 from tests.support.stand_in_engine import StandInEngine, write_byte_model
 from tests.support.waiting import eventually

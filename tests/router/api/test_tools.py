@@ -9,7 +9,7 @@ from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.cards import ModelCard, ReasoningParser, TextFiles, ToolCallParser
 from kvroute_router.text.reasoning import REASONING_TAGS
 from kvroute_router.text.tool_calls import CALL_FORMATS
-from kvroute_worker import builtin_model
+from kvroute_worker.models import builtin_model
 
 
 class Weather(pydantic.BaseModel):

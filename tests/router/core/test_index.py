@@ -19,10 +19,10 @@ from kvroute_protocols.blocks import (
     split_ids,
     update_digest,
 )
-from kvroute_router.core import strands
-from kvroute_router.core.chains import spans_at
-from kvroute_router.core.index import PrefixIndex
-from kvroute_router.core.prompts import PromptTrie
+from kvroute_router.core.index import block_lookup
+from kvroute_router.core.index.chains import spans_at
+from kvroute_router.core.index.prompt_trie import PromptTrie
+from kvroute_router.core.index.tree import PrefixIndex
 
 WORKERS = 3
 # Mostly one value, so that prompts share long prefixes and then part.
@@ -112,11 +112,11 @@ TestIndexAgainstSets.settings = settings(max_examples=150, stateful_step_count=5
 def test_long_random_histories_agree_with_sets(seed, monkeypatch):
     if seed % 2:
         # So that strands fill up, tables are renewed all the time, and strands' numbers come round again.
-        monkeypatch.setattr("kvroute_router.core.index.MAX_STRAND_BYTES", 16 * ID_BYTES)
+        monkeypatch.setattr("kvroute_router.core.index.tree.MAX_STRAND_BYTES", 16 * ID_BYTES)
         for name, value in {"MAX_STRAND_BYTES": 16 * ID_BYTES, "_MIN_BLOCKS": 16, "_MAX_NUMBER": 700}.items():
-            monkeypatch.setattr(strands, name, value)
-        monkeypatch.setattr(strands, "_FULL_SHARE", 0.15)
-        monkeypatch.setattr(strands, "_FEW_BLOCKS", 2)
+            monkeypatch.setattr(block_lookup, name, value)
+        monkeypatch.setattr(block_lookup, "_FULL_SHARE", 0.15)
+        monkeypatch.setattr(block_lookup, "_FEW_BLOCKS", 2)
     rng, machine = random.Random(seed), IndexAgainstSets()
     for _ in range(600):
         prompt, worker = rng.choices((0, 1), (9, 1), k=rng.randint(1, 24)), rng.randrange(WORKERS)

@@ -9,12 +9,12 @@ import pytest
 from kvroute_protocols.blocks import ID_BYTES, Run, Tier
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
-from kvroute_router.core.latency import SHORTLIST
-from kvroute_router.core.paces import MEDIAN_REMAINING_TOKENS, WATCHED_REQUESTS
+from kvroute_router.core.load.deadlines import MEDIAN_REMAINING_TOKENS, WATCHED_REQUESTS
+from kvroute_router.core.load.speeds import DEFAULT_IDLE_STEP_S, DEFAULT_PREFILL_TOKEN_S
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.requests import Prompt
-from kvroute_router.core.settings import PlacementSettings
-from kvroute_router.core.speeds import DEFAULT_IDLE_STEP_S, DEFAULT_PREFILL_TOKEN_S
+from kvroute_router.core.policy.decision import Prompt
+from kvroute_router.core.policy.latency import SHORTLIST
+from kvroute_router.settings.placement import PlacementSettings
 
 BLOCK = 500
 CARD = WorkerCard(

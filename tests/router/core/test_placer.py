@@ -9,10 +9,10 @@ import pytest
 from kvroute_protocols.blocks import ID_BYTES, Run, Tier, hash_blocks, pack_tokens
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
+from kvroute_router.core.admission.queue import Placed, Queue, Waiter
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.queue import Placed, Queue, Waiter
-from kvroute_router.core.requests import Prompt, Refusal
-from kvroute_router.core.settings import BusyThresholds, PlacementSettings
+from kvroute_router.core.policy.decision import Prompt, Refusal
+from kvroute_router.settings.placement import BusyThresholds, PlacementSettings
 from tests.support.fleet import tokens
 
 BLOCK = 16

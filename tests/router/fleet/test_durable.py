@@ -9,7 +9,7 @@ from nats.js.client import JetStreamContext
 from kvroute_protocols.bus.event_log import EventLog, jetstream_client
 from kvroute_protocols.errors import UserError
 from kvroute_router.fleet import durable
-from kvroute_worker.announcer import Announcer
+from kvroute_worker.reporting.announcer import Announcer
 from tests.support.fleet import NAMESPACE, Fleet, tokens
 from tests.support.waiting import eventually
 

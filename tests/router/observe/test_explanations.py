@@ -17,10 +17,10 @@ from kvroute_protocols.messages import EventBatch, Heartbeat, Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.explanation import Misses, Summary
 from kvroute_router.observe.history import History
+from kvroute_router.observe.instruments import Histogram
 from kvroute_router.observe.past_blocks import PastBlocks
-from kvroute_router.observe.tallies import Histogram
-from kvroute_router.pipeline.request import TokenRequest
-from kvroute_worker import builtin_model
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_worker.models import builtin_model
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import MODEL, Fleet, read_all, tokens
 from tests.support.tap import Tap, drop

@@ -7,7 +7,7 @@ import pytest
 
 from kvroute_protocols.messages import Frame, Generate, Grant, Heartbeat
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.generation import MAX_RETRIES
+from kvroute_router.pipeline.tokens.carrier import MAX_RETRIES
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import Fleet, read_all, tokens

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvroute_worker.allocator import OutOfBlocksError
+from kvroute_worker.blocks.allocator import OutOfBlocksError
 from kvroute_worker.memory.block_manager import BlockManager
 
 DTYPES = {

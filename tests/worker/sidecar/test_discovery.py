@@ -5,8 +5,8 @@ import pytest
 
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.errors import UserError
-from kvroute_worker.launch import start_workers
-from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.launch.group import start_workers
+from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar import service
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually

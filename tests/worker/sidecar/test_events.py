@@ -8,7 +8,7 @@ import zmq.asyncio
 from aiohttp import web
 
 from kvroute_protocols.blocks import pack_tokens
-from kvroute_router.pipeline.request import TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_worker.sidecar import feed
 from tests.support.fleet import tokens
 from tests.support.nats_server import free_port

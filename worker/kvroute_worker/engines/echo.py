@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Sequence
 
 from kvroute_protocols.blocks import Tier
-from kvroute_worker.builtin_model import END, USER
 from kvroute_worker.engines.base import Sampled, SequenceView, Step
 from kvroute_worker.engines.mock import certain
+from kvroute_worker.models.builtin_model import END, USER
 
 
 class EchoEngine:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvroute_worker.allocator import OutOfBlocksError
+from kvroute_worker.blocks.allocator import OutOfBlocksError
 from kvroute_worker.memory.pool import BlockNumbers, Mover, Pool
 from kvroute_worker.memory.state_config import KVCacheConfig, block_layout
 

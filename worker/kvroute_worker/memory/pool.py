@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import torch
 
-from kvroute_worker.allocator import Allocator
+from kvroute_worker.blocks.allocator import Allocator
 
 # Attention kernels commonly index one layer's tensor with int32.
 MAX_LAYER_ELEMENTS = 2**31 - 1

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from kvroute_worker.allocator import Allocator
+from kvroute_worker.blocks.allocator import Allocator
 from kvroute_worker.memory.cache_group import CacheGroup, id_tensor
 from kvroute_worker.memory.capacity import free_bytes
 from kvroute_worker.memory.descriptor import DSSequenceDescriptor, pick_group

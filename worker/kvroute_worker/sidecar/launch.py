@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.errors import UserError
-from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar.probe import EventSource, is_endpoint
 from kvroute_worker.sidecar.service import Sidecar
 from kvroute_worker.sidecar.tokenizers import Tokenizers

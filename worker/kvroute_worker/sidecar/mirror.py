@@ -10,7 +10,7 @@ import msgspec
 
 from kvroute_protocols.blocks import NO_PARENT, TOKEN_BYTES, Run, Tier, hash_blocks, pack_tokens, root_id
 from kvroute_protocols.messages import BlockEvent
-from kvroute_worker.changes import ChangeLog, chain_runs
+from kvroute_worker.blocks.changes import ChangeLog, chain_runs
 from kvroute_worker.sidecar.events import (
     AllBlocksCleared,
     BlockRemoved,

@@ -10,7 +10,7 @@ from kvroute_protocols.cards import TextFiles, WorkerCard
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import FilesRequest, Heartbeat, Load, SnapshotRequest, ToWorker
 from kvroute_protocols.subjects import Subjects
-from kvroute_worker.announcer import Announcer
+from kvroute_worker.reporting.announcer import Announcer
 from kvroute_worker.sidecar.feed import ATTACHED_WARM, Feed
 from kvroute_worker.sidecar.mirror import Mirror
 from kvroute_worker.sidecar.probe import EventSource, RankLoad

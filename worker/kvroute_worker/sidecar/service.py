@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard
 from kvroute_protocols.messages import MAX_PROCESS_ID
-from kvroute_worker.settings import WorkerSettings
+from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar.mirror import block_size_for
 from kvroute_worker.sidecar.probe import (
     TIMEOUT_S,

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from kvroute_protocols.cards import TextFiles
 from kvroute_protocols.errors import UserError
-from kvroute_worker.daemon_thread import in_daemon_thread
-from kvroute_worker.model import load_model
+from kvroute_worker.models.daemon_thread import in_daemon_thread
+from kvroute_worker.models.model import load_model
 
 # A hub that was out of reach at the start may not be later.
 RETRY_S = 300.0

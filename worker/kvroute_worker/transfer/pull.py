@@ -5,11 +5,11 @@ from zlib import crc32
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.messages import Pull
-from kvroute_worker.counters import Counters
-from kvroute_worker.runner import Runner
-from kvroute_worker.transfer import wire
+from kvroute_worker.engines.runner import Runner
+from kvroute_worker.reporting.counters import Counters
+from kvroute_worker.transfer import messages
+from kvroute_worker.transfer.messages import Fetch, Piece, TransferError
 from kvroute_worker.transfer.network import Network
-from kvroute_worker.transfer.wire import Fetch, Piece, TransferError
 
 _ROOM_RETRY_S = 0.05
 
@@ -29,7 +29,7 @@ class Puller:
         if first == len(ids):
             return
         try:
-            async with asyncio.timeout(wire.TRANSFER_TIMEOUT_S):
+            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
                 await self._fetch(pull, ids, first)
         except TransferError:
             raise
@@ -41,13 +41,13 @@ class Puller:
             raise TransferError(str(error) or type(error).__name__) from error
 
     async def _fetch(self, pull: Pull, ids: list[bytes], first: int) -> None:
-        async with asyncio.timeout(wire.PIECE_TIMEOUT_S):
+        async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
             reader, writer = await self._network.connect(pull.address)
         try:
             layout = self._runner.engine.kv_layout
-            wire.send(writer, Fetch(ticket=pull.ticket, kv_layout=layout, first=first, end=len(ids)))
+            messages.send(writer, Fetch(ticket=pull.ticket, kv_layout=layout, first=first, end=len(ids)))
             while True:
-                async with asyncio.timeout(wire.PIECE_TIMEOUT_S):
+                async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
                     count, data = await self._read_piece(reader, ids[first:])
                 if not count:
                     return
@@ -59,11 +59,11 @@ class Puller:
             writer.close()
 
     async def _read_piece(self, reader: asyncio.StreamReader, expected: list[bytes]) -> tuple[int, bytes]:
-        piece = await wire.receive(reader, Piece)
+        piece = await messages.receive(reader, Piece)
         if piece.error:
             raise TransferError(f"the source refused: {piece.error!r}")
         count, block_bytes = len(piece.ids) // ID_BYTES, self._runner.engine.block_bytes
-        if count > wire.piece_blocks(block_bytes) or piece.ids != b"".join(expected[:count]):
+        if count > messages.piece_blocks(block_bytes) or piece.ids != b"".join(expected[:count]):
             raise TransferError("the source sent other blocks than the prompt's")
         data = await reader.readexactly(count * block_bytes)
         if crc32(data) != piece.crc32:
@@ -72,7 +72,7 @@ class Puller:
 
     async def _store(self, ids: list[bytes], first: int, data: bytes, *, wait_for_room: bool) -> None:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + (wire.PIECE_TIMEOUT_S if wait_for_room else 0)
+        deadline = loop.time() + (messages.PIECE_TIMEOUT_S if wait_for_room else 0)
         while not await self._runner.import_blocks(ids, first, data):
             if loop.time() >= deadline:
                 raise TransferError("the pool has no room for the blocks")

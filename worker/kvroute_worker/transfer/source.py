@@ -6,12 +6,12 @@ from zlib import crc32
 
 from kvroute_protocols.blocks import split_ids
 from kvroute_protocols.messages import Grant
-from kvroute_worker.attempts import RecentKeys
-from kvroute_worker.counters import Counters
-from kvroute_worker.runner import Runner
-from kvroute_worker.transfer import wire
+from kvroute_worker.engines.runner import Runner
+from kvroute_worker.reporting.counters import Counters
+from kvroute_worker.service.attempts import RecentKeys
+from kvroute_worker.transfer import messages
+from kvroute_worker.transfer.messages import Fetch, Piece, TransferError
 from kvroute_worker.transfer.network import Writer
-from kvroute_worker.transfer.wire import Fetch, Piece, TransferError
 
 MAX_GRANTS = 1024
 MAX_CONNECTIONS = 256
@@ -39,7 +39,7 @@ class TransferSource:
         elif grant.ticket not in self._seen and len(self._grants) < MAX_GRANTS and grant.ttl_s > 0:
             ids = split_ids(grant.ids)[: self._runner.cache.num_blocks]
             self._runner.cache.pin(ids)
-            ttl_s = min(grant.ttl_s, wire.TRANSFER_TIMEOUT_S)
+            ttl_s = min(grant.ttl_s, messages.TRANSFER_TIMEOUT_S)
             timer = asyncio.get_running_loop().call_later(ttl_s, self._revoke, grant.ticket)
             self._grants[grant.ticket] = (ids, timer)
         self._seen.add(grant.ticket)
@@ -74,19 +74,19 @@ class TransferSource:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: Writer) -> None:
         try:
-            async with asyncio.timeout(wire.PIECE_TIMEOUT_S):
-                fetch = await wire.receive(reader, Fetch)
+            async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
+                fetch = await messages.receive(reader, Fetch)
             ids = await self._redeem(fetch.ticket)
             try:
                 if fetch.kv_layout != self._runner.engine.kv_layout:
                     raise TransferError(f"its blocks have the layout {self._runner.engine.kv_layout!r}")
-                async with asyncio.timeout(wire.TRANSFER_TIMEOUT_S):
+                async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
                     await self._send_blocks(writer, ids[fetch.first : fetch.end])
             finally:
                 self._runner.cache.unpin(ids)
-            wire.send(writer, Piece())
+            messages.send(writer, Piece())
         except TransferError as error:
-            wire.send(writer, Piece(error=str(error)))
+            messages.send(writer, Piece(error=str(error)))
         except Exception as error:
             # The destination sees the stream end early, and is the one to report it.
             logger.debug("A KV transfer to a peer broke off: %r", error)
@@ -101,15 +101,15 @@ class TransferSource:
             raise TransferError("the ticket is unknown, used or expired") from None
 
     async def _send_blocks(self, writer: Writer, ids: list[bytes]) -> None:
-        size = wire.piece_blocks(self._runner.engine.block_bytes)
+        size = messages.piece_blocks(self._runner.engine.block_bytes)
         for start in range(0, len(ids), size):
             piece = ids[start : start + size]
             cached = piece[: self._runner.cache.match(piece)]
             data = await self._runner.export_blocks(cached) if cached else None
             if data is not None:
-                wire.send(writer, Piece(ids=b"".join(cached), crc32=crc32(data)))
+                messages.send(writer, Piece(ids=b"".join(cached), crc32=crc32(data)))
                 writer.write(data)
-                async with asyncio.timeout(wire.PIECE_TIMEOUT_S):
+                async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
                     await writer.drain()
                 self._counters.sent_blocks += len(cached)
             if data is None or len(cached) < len(piece):

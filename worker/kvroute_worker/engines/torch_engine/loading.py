@@ -10,10 +10,10 @@ from kvroute_worker.engines.base import Engine
 from kvroute_worker.engines.torch_engine.decoder import Decoder, load_decoder
 from kvroute_worker.engines.torch_engine.engine import PassLimits, TorchEngine
 from kvroute_worker.engines.torch_engine.grammar import GrammarCompiler
-from kvroute_worker.engines.torch_settings import TorchSettings
 from kvroute_worker.memory.capacity import free_bytes, usable_cores
 from kvroute_worker.memory.pool import BlockLayout, Pool
-from kvroute_worker.model import LocalModel
+from kvroute_worker.models.model import LocalModel
+from kvroute_worker.settings.torch_engine import TorchSettings
 
 _CPU = torch.device("cpu")
 # Read once, since the engines change it. It honours OMP_NUM_THREADS.

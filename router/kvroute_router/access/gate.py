@@ -1,0 +1,99 @@
+"""Who may call what. A path that is not listed here is an admin route."""
+
+import ipaddress
+from collections import Counter
+from urllib.parse import urlsplit
+
+from starlette.types import Scope
+
+from kvroute_router.access.keys import ApiKey, KeyFile
+from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.forward.request import OUTSIDE_ONLY_PATHS
+
+# The dashboard's page holds no data: it asks for the admin key.
+PUBLIC_PATHS = frozenset({"/live", "/health", "/openapi.json", "/docs", "/dashboard"})
+_INFERENCE_PATHS = frozenset({"/tokenize", "/detokenize", *OUTSIDE_ONLY_PATHS})
+# Scrapers run on other hosts, so without keys this is open beyond loopback.
+_METRICS_PATH = "/metrics"
+_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
+
+Headers = dict[bytes, bytes]
+
+
+class Access:
+    def __init__(self, keys_path: str | None) -> None:
+        self._keys = None if keys_path is None else KeyFile(keys_path)
+        # By the key's text, so that the counts survive a reload.
+        self.open_requests: Counter[str] = Counter()
+
+    def check(self, scope: Scope, headers: Headers) -> ApiKey | None:
+        """The caller's key, if one is needed."""
+        path: str = scope["path"]
+        if path in PUBLIC_PATHS:
+            return None
+        is_inference = path.startswith("/v1/") or path in _INFERENCE_PATHS
+        if self._keys is None:
+            if not is_inference and path != _METRICS_PATH and not _is_local(scope, headers):
+                raise _admin_only(
+                    "Without --api-keys, admin routes answer only on loopback, and not to other sites' pages."
+                )
+            return None
+        key = self.authenticate(headers)
+        if key and not key.admin and not is_inference:
+            raise _admin_only("This route needs an admin key.")
+        return key
+
+    def authenticate(self, headers: Headers) -> ApiKey | None:
+        """None when the router runs without keys."""
+        if self._keys is None:
+            return None
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        key = self._keys.find(token.strip()) if scheme.lower() == b"bearer" else None
+        key = key or self._keys.find(headers.get(b"x-api-key", b""))
+        if key is None:
+            raise RequestError(
+                401, "Send a valid API key, as a bearer token or in x-api-key.", code="invalid_api_key"
+            )
+        return key
+
+    def enter(self, key: ApiKey) -> None:
+        if key.max_concurrent is not None and self.open_requests[key.key] >= key.max_concurrent:
+            raise RequestError(
+                429,
+                f"This key may have {key.max_concurrent} requests open at once. Wait for one to end.",
+                code="rate_limit_exceeded",
+                retry_after_s=1,
+            )
+        self.open_requests[key.key] += 1
+
+    def leave(self, key: ApiKey) -> None:
+        self.open_requests[key.key] -= 1
+        if not self.open_requests[key.key]:
+            del self.open_requests[key.key]
+
+
+def _admin_only(message: str) -> RequestError:
+    return RequestError(403, message, code="admin_only")
+
+
+def _is_local(scope: Scope, headers: Headers) -> bool:
+    """From this machine, and neither through a proxy nor from another site's page in a browser here."""
+    host = headers.get(b"host", b"").decode("latin-1")
+    try:
+        # A page can point its own name at 127.0.0.1, so the name that was asked for must be ours too.
+        names = [(scope.get("client") or [""])[0], urlsplit(f"//{host}").hostname or ""]
+        origin = urlsplit(headers[b"origin"].decode("latin-1")).netloc if b"origin" in headers else host
+        on_loopback = all(name == "localhost" or _is_own_address(name) for name in names)
+    except ValueError:
+        return False
+    return (
+        on_loopback
+        and origin == host
+        and headers.get(b"sec-fetch-site", b"none") in (b"none", b"same-origin")
+        and not any(name in headers for name in _PROXY_HEADERS)
+    )
+
+
+def _is_own_address(name: str) -> bool:
+    address = ipaddress.ip_address(name.removeprefix("::ffff:"))
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,1 @@
+"""The routes, in groups that `app` adds."""

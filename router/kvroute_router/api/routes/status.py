@@ -1,0 +1,52 @@
+"""Routes that say what is served, and whether it can be."""
+
+import time
+
+from fastapi import APIRouter, Response
+
+from kvroute_router.api.openai_format import Json
+from kvroute_router.api.responses import json_response
+from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.router import Router
+
+
+def status_routes(router: Router) -> APIRouter:
+    routes = APIRouter()
+    started_at = int(time.time())
+
+    def describe(model: ServedModel) -> Json:
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "kvroute",
+            "max_model_len": model.card.context_length,
+        }
+
+    @routes.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": list(map(describe, router.catalog.served()))})
+
+    @routes.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> Response:
+        return json_response(describe(router.catalog.find(model) or router.catalog.get(model)))
+
+    @routes.get("/live")
+    async def live() -> Response:
+        """200 for as long as the process answers, so that nothing kills a router that is draining."""
+        return json_response({"status": "live", "message": "The router is running."})
+
+    @routes.get("/health")
+    async def health() -> Response:
+        """200 only when a request could be served."""
+        cards = {member.id: member.card for member in router.membership.members.values()}
+        instances = [
+            {"instance_id": id_, "namespace": c.namespace, "component": c.component, "endpoint": c.endpoint}
+            for id_, c in cards.items()
+        ]
+        endpoints = sorted({f"dyn://{c.namespace}.{c.component}.{c.endpoint}" for c in cards.values()})
+        status = "healthy" if router.ready else "shutting_down" if router.draining else "not_ready"
+        body = {"status": status, "endpoints": endpoints, "instances": instances}
+        return json_response(body, 200 if status == "healthy" else 503)
+
+    return routes

@@ -1,0 +1,100 @@
+"""Whole prompts credited to workers, counted so that each can be taken back on its own.
+
+The index holds what workers have reported. This holds what the router itself knows or guesses.
+"""
+
+from kvroute_protocols.blocks import ID_BYTES
+from kvroute_router.core.index.chains import Spans, common_bytes
+
+
+class Path:
+    """A node of the trie. The one where a prompt ends is its handle, and stays so through later splits."""
+
+    __slots__ = ("children", "counts", "ids", "mask", "parent")
+
+    def __init__(self, ids: bytes, parent: "Path | None") -> None:
+        self.ids = ids
+        self.parent = parent
+        self.children: dict[bytes, Path] = {}
+        self.counts: dict[int, int] = {}
+        self.mask = 0
+
+    def chain(self) -> bytes:
+        parts, node = [], self
+        while node.parent is not None:
+            parts.append(node.ids)
+            node = node.parent
+        return b"".join(reversed(parts))
+
+
+class PromptTrie:
+    def __init__(self) -> None:
+        self._root = Path(b"", None)
+        # Distinct (row, block) pairs.
+        self.num_entries = 0
+
+    def add(self, row: int, ids: bytes) -> tuple[Path, int]:
+        """The prompt's handle, and how many of its blocks the row did not have yet."""
+        node, position, added = self._root, 0, 0
+        while position < len(ids):
+            key = ids[position : position + ID_BYTES]
+            child = node.children.get(key)
+            if child is None:
+                child = node.children[key] = Path(ids[position:], node)
+            elif (length := common_bytes(child.ids, 0, ids, position)) < len(child.ids):
+                child = node.children[key] = _split(child, length)
+            node = child
+            node.counts[row] = count = node.counts.get(row, 0) + 1
+            if count == 1:
+                node.mask |= 1 << row
+                added += len(node.ids) // ID_BYTES
+            position += len(node.ids)
+        self.num_entries += added
+        return node, added
+
+    def remove(self, row: int, node: Path) -> int:
+        """Take back one `add`, and return how many blocks the row no longer has."""
+        freed = 0
+        while node.parent is not None:
+            node.counts[row] -= 1
+            if not node.counts[row]:
+                del node.counts[row]
+                node.mask ^= 1 << row
+                freed += len(node.ids) // ID_BYTES
+                if not node.mask:
+                    del node.parent.children[node.ids[:ID_BYTES]]
+            node = node.parent
+        self.num_entries -= freed
+        return freed
+
+    def unshared_blocks(self, row: int, node: Path) -> int:
+        """How many blocks `remove` would free."""
+        blocks = 0
+        while node.parent is not None and node.counts[row] == 1:
+            blocks += len(node.ids) // ID_BYTES
+            node = node.parent
+        return blocks
+
+    def match(self, ids: bytes) -> Spans:
+        """How many leading blocks of a prompt each row has."""
+        spans: Spans = []
+        node, position = self._root, 0
+        while child := node.children.get(ids[position : position + ID_BYTES]):
+            if position and child.mask != node.mask:
+                spans.append((node.mask ^ child.mask, position // ID_BYTES))
+            node = child
+            length = common_bytes(node.ids, 0, ids, position)
+            position += length
+            if length < len(node.ids):
+                break
+        if position:
+            spans.append((node.mask, position // ID_BYTES))
+        return spans
+
+
+def _split(lower: Path, at: int) -> Path:
+    upper = Path(lower.ids[:at], lower.parent)
+    upper.counts, upper.mask = lower.counts.copy(), lower.mask
+    lower.ids, lower.parent = lower.ids[at:], upper
+    upper.children[lower.ids[:ID_BYTES]] = lower
+    return upper

@@ -1,0 +1,1 @@
+"""What each worker has been sent, and how fast it is."""

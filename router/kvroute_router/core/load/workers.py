@@ -1,0 +1,120 @@
+"""Workers as the core sees them: a record each, and their numbers as columns with a row each."""
+
+import math
+
+import numpy as np
+
+from kvroute_protocols.cards import WorkerCard
+from kvroute_router.core.index.chains import Floats, Ints
+from kvroute_router.core.index.sync import Follower
+from kvroute_router.core.index.tree import PrefixIndex
+
+UNREPORTED_LIMIT = 10_000_000
+
+
+class Worker:
+    def __init__(self, worker_id: int, card: WorkerCard, row: int, follower: Follower) -> None:
+        self.id = worker_id
+        self.card = card
+        self.row = row
+        self.follower = follower
+        # Events do not tell the whole story, so placements here are remembered.
+        self.approximate = False
+        self.gone = False
+        # The most requests booked at once since the worker last reported its load.
+        self.peak_requests = 0
+        self.gaps_until_sample = 0
+
+
+class WorkerTable:
+    """Every annotated attribute is a column."""
+
+    index_slot: Ints
+    block_size: Ints
+    num_blocks: Ints
+    token_budget: Ints
+    # How many requests run at once. Others wait.
+    seats: Ints
+    # The longest prompt plus reply that fits both the context and the pool.
+    max_tokens: Ints
+    caches_prefixes: Ints
+    # What is booked, by this router and its replicas.
+    requests: Ints
+    prefilling_requests: Ints
+    prefill_tokens: Ints
+    prompt_blocks: Ints
+    # In thousandths, since output blocks fade as a reply nears its expected end.
+    output_milliblocks: Ints
+    last_booking: Ints
+    # How much of its pool a worker was given to fill, lately. Its model's workers average 1 once warm.
+    turnover: Floats
+    # When the prefill at the head of the line began.
+    prefill_since_s: Floats
+    # Learned: the time to prefill one token, and that of a decode step with next to no load.
+    prefill_token_s: Floats
+    idle_step_s: Floats
+    # Load that reached the worker without passing a router.
+    outside_requests: Ints
+    outside_waiting: Ints
+    outside_blocks: Ints
+
+    def __init__(self, index: PrefixIndex) -> None:
+        self._index = index
+        self.by_row: list[Worker | None] = []
+        # By model: its workers' rows, and their blocks in all. Filled in on first use.
+        self._pools: dict[str, tuple[Ints, int]] = {}
+        for name, kind in WorkerTable.__annotations__.items():
+            setattr(self, name, np.zeros(0, np.float64 if kind is Floats else np.int64))
+
+    def __getitem__(self, row: int) -> Worker:
+        worker = self.by_row[row]
+        assert worker is not None
+        return worker
+
+    def add(self, worker_id: int, card: WorkerCard) -> Worker:
+        if None not in self.by_row:
+            self.by_row.append(None)
+            for name in WorkerTable.__annotations__:
+                setattr(self, name, np.append(getattr(self, name), 0))
+        row = self.by_row.index(None)
+
+        def on_new_slot(slot: int) -> None:
+            self.index_slot[row] = slot
+
+        worker = self.by_row[row] = Worker(worker_id, card, row, Follower(self._index, on_new_slot))
+        self.set_card(worker, card)
+        return worker
+
+    def set_card(self, worker: Worker, card: WorkerCard) -> None:
+        worker.card, row = card, worker.row
+        self._pools.clear()
+        self.block_size[row] = card.block_size
+        self.num_blocks[row] = card.num_blocks
+        self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_LIMIT
+        self.seats[row] = card.max_num_seqs or UNREPORTED_LIMIT
+        self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)
+        self.caches_prefixes[row] = card.prefix_caching
+
+    def remove(self, worker: Worker) -> None:
+        worker.gone = True
+        worker.follower.close()
+        self.by_row[worker.row] = None
+        self._pools.clear()
+        for name in WorkerTable.__annotations__:
+            getattr(self, name)[worker.row] = 0
+
+    def add_turnover(self, worker: Worker, new_tokens: int) -> None:
+        """The past fades as pools are filled, not with time: a cache is no emptier after a quiet night."""
+        card, name = worker.card, worker.card.model.name
+        if name not in self._pools:
+            rows = np.array([each.row for each in self.by_row if each and each.card.model.name == name])
+            self._pools[name] = rows, int(self.num_blocks[rows].sum())
+        (rows, all_blocks), blocks = self._pools[name], new_tokens / card.block_size
+        self.turnover[rows] *= math.exp(-blocks / all_blocks)
+        self.turnover[worker.row] += blocks / card.num_blocks
+
+    def active_blocks(self, rows: Ints) -> Ints:
+        blocks = self.prompt_blocks + self.outside_blocks
+        if np.count_nonzero(self.output_milliblocks):
+            blocks += (self.output_milliblocks + 500) // 1000
+        return blocks[rows]

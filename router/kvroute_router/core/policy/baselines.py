@@ -1,0 +1,85 @@
+"""Policies: what it costs to send a prompt to each candidate. The lowest cost wins."""
+
+import random
+
+import numpy as np
+
+from kvroute_router.core.index.chains import Floats
+from kvroute_router.core.load.deadlines import Paces
+from kvroute_router.core.load.workers import WorkerTable
+from kvroute_router.core.policy.decision import Candidates
+from kvroute_router.settings.placement import PlacementSettings
+
+
+class Policy:
+    unit = "points"
+    # Whether the temperature applies: it means nothing to a cost that only takes turns.
+    has_temperature = True
+
+    def __init__(
+        self, settings: PlacementSettings, table: WorkerTable, paces: Paces, rng: random.Random
+    ) -> None:
+        self.settings = settings
+        self.table = table
+        self.paces = paces
+        self.rng = rng
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        """The cost, as named parts that add up to it."""
+        raise NotImplementedError
+
+
+class Dynamo(Policy):
+    """weight × blocks of prefill, queued and new, + distinct blocks in use once this prompt is there."""
+
+    unit = "blocks"
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        # In the first candidate's blocks, so that workers with different block sizes compare.
+        size = c.block_size[0]
+        return {
+            "prefill": self.settings.overlap_score_weight * (c.prefill_tokens + c.work_tokens) / size,
+            "active blocks": (c.active_blocks + c.added_blocks) * c.block_size / size,
+        }
+
+
+class Affinity(Policy):
+    """After llm-d: 2 × uncached share of the prompt + share of the pool in use + min(waiting, 4) ÷ 4."""
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        waiting = (self.table.prefilling_requests + self.table.outside_waiting)[c.rows]
+        return {
+            "uncached": 2 * self.settings.overlap_score_weight * c.work_tokens / max(1, c.prompt.num_tokens),
+            "pool in use": c.active_blocks / self.table.num_blocks[c.rows],
+            "waiting": np.minimum(waiting, 4) / 4,
+        }
+
+
+class LMetric(Policy):
+    """(prefill tokens, queued and new) × (requests + 1)."""
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"prefill × requests": (c.prefill_tokens + c.work_tokens) * (c.requests + 1)}
+
+
+class LeastLoaded(Policy):
+    unit = "requests"
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"requests": c.requests.astype(np.float64)}
+
+
+class RoundRobin(Policy):
+    """The worker that has gone longest without a request."""
+
+    has_temperature = False
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"last turn": self.table.last_booking[c.rows].astype(np.float64)}
+
+
+class Random(Policy):
+    has_temperature = False
+
+    def terms(self, c: Candidates) -> dict[str, Floats]:
+        return {"draw": np.frombuffer(self.rng.randbytes(4 * len(c.rows)), np.uint32).astype(np.float64)}

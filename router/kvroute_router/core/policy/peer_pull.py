@@ -1,0 +1,26 @@
+"""Fetching a prefix from a peer: who could, and what it would save."""
+
+import numpy as np
+
+from kvroute_protocols.cards import can_transfer
+from kvroute_router.core.load.workers import Worker, WorkerTable
+from kvroute_router.core.policy.decision import COPY_COST, Candidates
+
+# A transfer must save at least this, for its connection and the steps that it waits for.
+TRANSFER_SETUP_S = 0.02
+
+
+def offer_peer(c: Candidates, table: WorkerTable) -> Worker | None:
+    """The candidate with the longest confirmed prefix. The work of those who could fetch it is lowered."""
+    holder = int(c.indexed_tokens.argmax())
+    peer, lacking = table[c.rows[holder]], c.indexed_tokens[holder] - c.cached_tokens
+    # A prefill worker is sent no instruction to fetch.
+    if not c.indexed_tokens[holder] or peer.card.role == "prefill":
+        return None
+    saved_s = (1 - COPY_COST) * lacking * table.prefill_token_s[c.rows]
+    gaining = (saved_s > TRANSFER_SETUP_S).nonzero()[0].tolist()
+    able = [position for position in gaining if can_transfer(peer.card, table[c.rows[position]].card)]
+    c.peer_tokens = np.zeros_like(lacking)
+    c.peer_tokens[able] = lacking[able]
+    c.work_tokens -= (1 - COPY_COST) * c.peer_tokens
+    return peer

@@ -1,0 +1,207 @@
+"""KServe's v2 calls, where an inference is a completion."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+
+from kvroute_router.api.app import App
+from kvroute_router.errors import RequestError
+from kvroute_router.inputs.client import Json, stream_choices
+from kvroute_router.inputs.grpc.kserve_messages import CONFIG_TYPES, MESSAGES, SERVICE
+from kvroute_router.pipeline.request.openai_schema import RequestTemplate
+from kvroute_router.router import Router
+
+_VERSION = "1"
+_INPUTS = {"text_input": "BYTES", "streaming": "BOOL"}
+_OUTPUTS = ("text_output", "finish_reason")
+# The call itself decides these.
+_FIXED_FIELDS = ("model", "prompt", "stream", "n")
+_STATUS_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    502: grpc.StatusCode.UNAVAILABLE,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class KServe:
+    def __init__(self, router: Router, app: App) -> None:
+        self._router = router
+        self._app = app
+        path = router.settings.http.template_file
+        self._template = RequestTemplate.read(path) if path else None
+
+    def handler(self) -> Any:
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        calls = {
+            "ServerLive": (unary, self._live, "Empty"),
+            "ServerReady": (unary, self._ready, "Empty"),
+            "ServerMetadata": (unary, self._server_metadata, "Empty"),
+            "ModelReady": (unary, self._model_ready, "ModelName"),
+            "ModelMetadata": (unary, self._model_metadata, "ModelName"),
+            "ModelConfig": (unary, self._model_config, "ModelName"),
+            "ModelInfer": (unary, self._infer, "InferRequest"),
+            "ModelStreamInfer": (stream, self._stream_infer, "InferRequest"),
+        }
+        handlers = {
+            name: kind(method, MESSAGES[request].FromString, lambda reply: reply.SerializeToString())
+            for name, (kind, method, request) in calls.items()
+        }
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    async def _live(self, request: Any, context: Any) -> Any:
+        return MESSAGES["Answer"](yes=True)
+
+    async def _ready(self, request: Any, context: Any) -> Any:
+        return MESSAGES["Answer"](yes=self._router.ready)
+
+    async def _server_metadata(self, request: Any, context: Any) -> Any:
+        extensions = ["model_configuration", "parameters"]
+        return MESSAGES["ServerMetadata"](name="kvroute", version=version("kvroute"), extensions=extensions)
+
+    async def _model_ready(self, request: Any, context: Any) -> Any:
+        async with self._guard(context):
+            model = self._router.catalog.find(request.name)
+            ready = model is not None and model.ready and request.version in ("", _VERSION)
+            return MESSAGES["Answer"](yes=ready and self._router.ready)
+
+    async def _model_metadata(self, request: Any, context: Any) -> Any:
+        async with self._guard(context):
+            self._check_model(request.name, request.version)
+            return MESSAGES["ModelMetadata"](
+                name=request.name,
+                versions=[_VERSION],
+                platform="kvroute",
+                inputs=[{"name": name, "datatype": kind, "shape": [1]} for name, kind in _INPUTS.items()],
+                outputs=[{"name": name, "datatype": "BYTES", "shape": [-1]} for name in _OUTPUTS],
+            )
+
+    async def _model_config(self, request: Any, context: Any) -> Any:
+        async with self._guard(context):
+            self._check_model(request.name, request.version)
+            inputs = [
+                {"name": name, "data_type": CONFIG_TYPES[kind], "dims": [1], "optional": kind == "BOOL"}
+                for name, kind in _INPUTS.items()
+            ]
+            outputs = [{"name": name, "data_type": CONFIG_TYPES["BYTES"], "dims": [-1]} for name in _OUTPUTS]
+            config = {"name": request.name, "platform": "kvroute", "input": inputs, "output": outputs}
+            return MESSAGES["ModelConfig"](config=config)
+
+    async def _infer(self, request: Any, context: Any) -> Any:
+        async with self._guard(context):
+            if _read_inputs(request)[1]:
+                raise RequestError(400, "ModelInfer cannot stream. Call ModelStreamInfer.")
+            (response,) = [response async for response in self._complete(request, context)]
+            return response
+
+    async def _stream_infer(self, requests: AsyncIterator[Any], context: Any) -> None:
+        """One request after another. An error ends the stream, with its status."""
+        async with self._guard(context):
+            async for request in requests:
+                async with aclosing(self._complete(request, context)) as responses:
+                    async for response in responses:
+                        await context.write(MESSAGES["StreamResponse"](infer_response=response))
+
+    async def _complete(self, request: Any, context: Any) -> AsyncGenerator[Any]:
+        prompt, streams = _read_inputs(request)
+        body = _read_parameters(request) | {"prompt": prompt, "model": request.model_name or None}
+        if template := self._template:
+            body["model"] = body["model"] or template.model
+            body.setdefault("temperature", template.temperature)
+            body.setdefault("max_tokens", body.get("max_completion_tokens", template.max_completion_tokens))
+        if request.model_version:
+            self._check_model(request.model_name, request.model_version)
+        headers = _headers(context) | ({b"x-request-id": request.id.encode()} if request.id else {})
+        pieces, finish_reason = [], None
+        async with aclosing(stream_choices(self._app, "/v1/completions", body, headers.items())) as choices:
+            async for choice in choices:
+                pieces.append(choice.get("text") or "")
+                finish_reason = choice.get("finish_reason") or finish_reason
+                if streams and finish_reason is None:
+                    yield _response(request, pieces.pop(), None)
+        yield _response(request, "".join(pieces), finish_reason or "stop")
+
+    def _check_model(self, name: str, model_version: str) -> None:
+        if self._router.catalog.find(name) is None:
+            self._router.catalog.get(name)
+        if model_version not in ("", _VERSION):
+            raise RequestError(404, f"A model's only version is {_VERSION}.")
+
+    @asynccontextmanager
+    async def _guard(self, context: Any) -> AsyncIterator[None]:
+        """Checks the caller's key, and turns a RequestError into the call's status."""
+        try:
+            self._app.access.authenticate(_headers(context))
+            yield
+        except RequestError as error:
+            await context.abort(
+                _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message[:1000]
+            )
+
+
+def _headers(context: Any) -> dict[bytes, bytes]:
+    return {
+        name.encode(): value.encode()
+        for name, value in context.invocation_metadata()
+        if isinstance(value, str) and (name.startswith("x-") or name == "authorization")
+    }
+
+
+def _read_inputs(request: Any) -> tuple[str, bool]:
+    """The prompt, and whether to stream."""
+    raw = request.raw_input_contents
+    if len(raw) not in (0, len(request.inputs)):
+        raise RequestError(400, "Give raw_input_contents for every input, or for none.")
+    values: dict[str, Any] = {}
+    for index, tensor in enumerate(request.inputs):
+        name = "streaming" if tensor.name == "stream" else tensor.name
+        if name not in _INPUTS:
+            raise RequestError(400, f"There is no input {name[:80]!r}. The inputs are {', '.join(_INPUTS)}.")
+        if name == "streaming":
+            items = raw[index] if raw else tensor.contents.bool_contents
+        elif raw:
+            length, text = raw[index][:4], raw[index][4:]
+            items = [text] if length == len(text).to_bytes(4, "little") else []
+        else:
+            items = tensor.contents.bytes_contents
+        if (tensor.datatype, list(tensor.shape), len(items)) != (_INPUTS[name], [1], 1) or name in values:
+            raise RequestError(400, f"The input {name} must be one {_INPUTS[name]} value, of shape [1].")
+        values[name] = items[0]
+    if unknown := {output.name for output in request.outputs}.difference(_OUTPUTS):
+        raise RequestError(
+            400, f"There is no output {min(unknown)!r}. The outputs are {', '.join(_OUTPUTS)}."
+        )
+    try:
+        return values["text_input"].decode(), bool(values.get("streaming"))
+    except (KeyError, UnicodeDecodeError):
+        raise RequestError(400, "The input text_input must be there, in UTF-8.") from None
+
+
+def _read_parameters(request: Any) -> Json:
+    """A request's parameters are the fields of the completion, such as max_tokens."""
+    fields = {}
+    for parameter in request.parameters:
+        if parameter.key in _FIXED_FIELDS:
+            raise RequestError(400, f"`{parameter.key}` cannot be a parameter. Leave it out.")
+        if not parameter.key.startswith("triton_") and (choice := parameter.value.WhichOneof("choice")):
+            fields[parameter.key] = getattr(parameter.value, choice)
+    return fields
+
+
+def _response(request: Any, text: str, finish_reason: str | None) -> Any:
+    response = MESSAGES["InferResponse"](model_name=request.model_name, model_version=_VERSION, id=request.id)
+    response.parameters.add(key="triton_final_response", value={"bool_param": finish_reason is not None})
+    wanted = [output.name for output in request.outputs] or _OUTPUTS
+    for name, value in zip(_OUTPUTS, (text, finish_reason), strict=True):
+        if name in wanted and value is not None:
+            data = value.encode()
+            response.outputs.add(name=name, datatype="BYTES", shape=[1])
+            response.raw_output_contents.append(len(data).to_bytes(4, "little") + data)
+    return response

@@ -1,0 +1,152 @@
+"""`--record FILE`: the router's traffic as a Mooncake trace, with lengths, timings and keyed hashes."""
+
+import logging
+import os
+import queue
+import secrets
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, hash_blocks, root_id
+from kvroute_protocols.errors import UserError
+from kvroute_router.pipeline.request.token_request import NO_PROMPT, RequestTrace
+
+FORMAT_VERSION = 1
+# Requests that end while this much waits for the disk are counted and left out.
+MAX_PENDING_BYTES = 64 * 2**20
+_PENDING_OVERHEAD_BYTES = 1024
+_MAX_NAMES = 10_000
+_CLOSE_TIMEOUT_S = 5.0
+# Ids keep 53 bits, which every JSON reader holds exactly. The bits left out keep the chain secret.
+_ID_SHIFT = np.uint64(11)
+
+logger = logging.getLogger(__name__)
+
+
+class _Pending(msgspec.Struct, gc=False):
+    fields: dict[str, Any]
+    model: str
+    salt: str
+    prompt: bytes
+
+
+class Recorder:
+    """One of `Router.observers`. A thread hashes and writes, a whole line at a time.
+
+    The hashes' key is never stored, so nobody can test a guessed prompt against a recording.
+    """
+
+    def __init__(self, path: str, *, block_size: int, max_bytes: int, now_s: float) -> None:
+        self.path, self._file = _create(Path(path))
+        self.recorded = self.dropped = 0
+        self._block_size = block_size
+        self._max_bytes = max_bytes
+        self._started_at_s = now_s
+        self._key = secrets.token_hex(ID_BYTES)
+        self._stopped = False
+        # Each has one writer, the loop or the thread, so they need no lock.
+        self._queued_bytes = self._done_bytes = 0
+        self._pending: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._write_pending, name="kvroute-recorder", daemon=True)
+        self._thread.start()
+        logger.info("Recording traffic to %s.", self.path)
+
+    def __call__(self, trace: RequestTrace) -> None:
+        request = trace.request
+        if self._stopped or (request.opaque and request.prompt == NO_PROMPT):
+            return
+        if self._queued_bytes - self._done_bytes > MAX_PENDING_BYTES:
+            self.dropped += 1
+            if self.dropped.bit_count() == 1:
+                logger.warning("The recording cannot keep up, and lacks %d requests so far.", self.dropped)
+            return
+        self._queued_bytes += len(request.prompt) + _PENDING_OVERHEAD_BYTES
+        self._pending.put(_Pending(self._describe(trace), trace.model, request.salt, request.prompt))
+
+    def close(self) -> None:
+        """Write what is pending, but wait only so long for a disk that hangs."""
+        self._stopped = True
+        self._pending.put(None)
+        self._thread.join(_CLOSE_TIMEOUT_S)
+        logger.info("Recorded %d requests in %s, and left out %d.", self.recorded, self.path, self.dropped)
+
+    def _describe(self, trace: RequestTrace) -> dict[str, Any]:
+        def after_arrival_ms(at_s: float | None) -> float | None:
+            return None if at_s is None else round(1000 * (at_s - trace.received_at_s), 2)
+
+        card = trace.decision.worker.card if trace.decision else None
+        return {
+            "kvroute_trace": FORMAT_VERSION,
+            "timestamp": round(1000 * max(0.0, trace.received_at_s - self._started_at_s), 2),
+            "input_length": trace.request.num_prompt_tokens,
+            "output_length": trace.output_tokens,
+            "opaque": trace.request.opaque,
+            "outcome": trace.outcome,
+            "model": trace.model,
+            "worker": trace.worker_id,
+            "prefill_worker": trace.prefill_worker_id,
+            "migrations": len(trace.migrations),
+            "cached_tokens": trace.cached_tokens,
+            "predicted_cached_tokens": trace.predicted_cached_tokens,
+            "placed_ms": after_arrival_ms(trace.placed_at_s),
+            "first_token_ms": after_arrival_ms(trace.first_token_at_s),
+            "ended_ms": after_arrival_ms(trace.ended_at_s),
+            "pool_tokens": card and card.num_blocks * card.block_size,
+            "step_tokens": card and card.max_num_batched_tokens,
+            "block_size": self._block_size,
+        }
+
+    def _hash_ids(self, pending: _Pending) -> list[int]:
+        size, prompt = self._block_size, pending.prompt
+        root = root_id(pending.model, size, self._key + pending.salt)
+        ids = hash_blocks(root, prompt, size)
+        if tail := prompt[len(ids) // ID_BYTES * size * TOKEN_BYTES :]:
+            ids += hash_blocks(ids[-ID_BYTES:] or root, tail, len(tail) // TOKEN_BYTES)
+        numbers: list[int] = (np.frombuffer(ids, "<u8")[:: ID_BYTES // 8] >> _ID_SHIFT).tolist()
+        return numbers
+
+    def _write_pending(self) -> None:
+        size = 0
+        try:
+            while pending := self._pending.get():
+                line = msgspec.json.encode(pending.fields | {"hash_ids": self._hash_ids(pending)}) + b"\n"
+                if size + len(line) > self._max_bytes:
+                    logger.warning("The recording %s reached --record-max-mb and has ended.", self.path)
+                    break
+                unwritten = memoryview(line)
+                while unwritten:
+                    unwritten = unwritten[os.write(self._file, unwritten) :]
+                size += len(line)
+                self.recorded += 1
+                self._done_bytes += len(pending.prompt) + _PENDING_OVERHEAD_BYTES
+        except OSError as error:
+            logger.error("The recording %s cannot be written (%s) and has ended.", self.path, error.strerror)
+            with suppress(OSError):
+                os.ftruncate(self._file, size)
+        finally:
+            self._stopped = True
+            self._pending = queue.SimpleQueue()
+            os.close(self._file)
+
+
+def _create(wanted: Path) -> tuple[Path, int]:
+    """A taken name gets a number, so that a restarted router neither fails nor overwrites."""
+    if os.path.isdir(wanted):
+        raise UserError(f"--record needs a file name, but {str(wanted)!r} is a folder.")
+    for number in range(_MAX_NAMES):
+        path = wanted.with_suffix(f".{number}{wanted.suffix}") if number else wanted
+        try:
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(f"Cannot create {str(path)!r} ({error.strerror}). Check --record.") from None
+        if number:
+            logger.warning("%s exists and is left alone. This recording goes to %s.", wanted, path)
+        return path, file
+    raise UserError(f"{_MAX_NAMES} recordings are named after {str(wanted)!r}. Give --record another name.")

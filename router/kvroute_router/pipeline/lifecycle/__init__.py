@@ -1,0 +1,1 @@
+"""A request's life, whichever way it is carried."""

@@ -1,0 +1,286 @@
+"""Getting a worker for a request. A lease is the one owner of its booking."""
+
+import asyncio
+from collections.abc import Collection
+from concurrent.futures import Executor
+from time import perf_counter
+
+import numpy as np
+
+from kvroute_protocols.blocks import TOKEN_BYTES, hash_blocks, root_id
+from kvroute_protocols.cards import can_transfer
+from kvroute_router.core.admission.queue import Placed, Waiter
+from kvroute_router.core.index.chains import Ints
+from kvroute_router.core.placer import Placer
+from kvroute_router.core.policy.decision import ChainKey, Decision, Prompt, Refusal
+from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.fleet.catalog import Catalog, ServedModel
+from kvroute_router.fleet.membership import Membership
+from kvroute_router.fleet.replicas import Replicas
+from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+
+# Hashing more than this takes over a millisecond, and leaves the event loop.
+MAX_INLINE_HASH_TOKENS = 32_768
+_WAIT_FOR_WORKER_S = 0.1
+
+_REFUSALS = {
+    "no_workers": "No worker is ready for this request.",
+    "busy": "Every worker is over a busy threshold.",
+    "queue_full": "The router's queue is full.",
+    "queue_timeout": "No worker had room within the queue's time limit.",
+}
+
+
+class Lease:
+    def __init__(self, leases: "Leases", placed: Placed) -> None:
+        self._leases = leases
+        self.decision = placed.decision
+        self.booking = placed.booking
+        self.member = leases.membership.members[placed.decision.worker.id]
+        self._released = False
+        leases.num_open += 1
+        if leases.replicas is not None:
+            leases.replicas.on_booked(self.booking)
+
+    def on_tokens(self, count: int, now: float) -> None:
+        first = self.booking.first_token_at_s is None
+        leases = self._leases
+        leases.placer.on_tokens(self.booking, count, now)
+        if first and not self._released:
+            if leases.replicas is not None:
+                leases.replicas.on_prefilled(self.booking)
+            leases.wake_queues()
+
+    def release(self, seq: int = 0) -> None:
+        """Only the first call counts. `seq` is the worker's event batch that has this prompt's blocks."""
+        if self._released:
+            return
+        self._released = True
+        leases = self._leases
+        leases.num_open -= 1
+        leases.placer.release(self.booking, seq)
+        if leases.replicas is not None:
+            leases.replicas.on_released(self.booking)
+        leases.wake_queues()
+
+
+class Leases:
+    def __init__(
+        self,
+        placer: Placer,
+        membership: Membership,
+        catalog: Catalog,
+        replicas: Replicas | None,
+        executor: Executor | None,
+        failover_timeout_s: float,
+    ) -> None:
+        self._failover_timeout_s = failover_timeout_s
+        self.placer = placer
+        self.membership = membership
+        self.replicas = replicas
+        self.num_open = 0
+        self.num_waiting = 0
+        self._catalog = catalog
+        self._executor = executor
+        self._waking = False
+
+    async def place(self, model: ServedModel, trace: RequestTrace) -> Lease:
+        """Hash a new request and acquire its lease, noting in `trace` how long each took."""
+        started_s = perf_counter()
+        prompt = await self.hash_prompt(model, trace.request)
+        trace.hashing_s = perf_counter() - started_s
+        lease = await self.acquire(model, trace.request, prompt)
+        trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
+        return lease
+
+    async def hash_prompt(self, model: ServedModel, request: TokenRequest, output: bytes = b"") -> Prompt:
+        """The request as the core sees it. A resumed request's output so far is part of its prompt."""
+        tokens, sampling = request.prompt + output, request.sampling
+        num_tokens, num_output = len(tokens) // TOKEN_BYTES, len(output) // TOKEN_BYTES
+        # Log probabilities of the prompt need every position computed, so no cache can help.
+        keys = [] if sampling.prompt_logprobs and not output else model.roster.chain_keys
+        base_name = model.first_card.name
+
+        def hash_chains() -> dict[ChainKey, bytes]:
+            return {
+                (size, adapter): hash_blocks(root_id(base_name, size, request.salt, adapter), tokens, size)
+                for size, adapter in keys
+            }
+
+        if num_tokens <= MAX_INLINE_HASH_TOKENS:
+            chains = hash_chains()
+        else:
+            chains = await asyncio.get_running_loop().run_in_executor(self._executor, hash_chains)
+        return Prompt(
+            model=model.name,
+            num_tokens=num_tokens,
+            chains=chains,
+            opaque=request.opaque,
+            max_output_tokens=sampling.max_tokens and sampling.max_tokens - num_output,
+            expected_output_tokens=request.expected_output_tokens,
+        )
+
+    async def acquire(self, model: ServedModel, request: TokenRequest, prompt: Prompt) -> Lease:
+        """A new request's lease, by way of the busy thresholds and the queue."""
+        settings = self.placer.settings
+        is_named = request.worker_id is not None or settings.router_mode == "direct"
+        if is_named or settings.router_queue_threshold is None:
+            return self.take(self.decide(model, request, prompt))
+        self._require_fitting(model, model.roster.decode_rows, prompt)
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[Lease | Refusal] = loop.create_future()
+
+        def deliver(result: Placed | Refusal) -> None:
+            if not answer.cancelled():
+                answer.set_result(result if isinstance(result, Refusal) else Lease(self, result))
+            elif isinstance(result, Placed):
+                self.placer.release(result.booking)
+
+        waiter = Waiter(
+            prompt=prompt,
+            rows=lambda: self._fitting(model, model.roster.decode_rows, prompt),
+            deliver=deliver,
+            arrived_at_s=loop.time(),
+            tenant=request.tenant,
+            head_start_s=request.latency_sensitivity_s,
+        )
+        model.queue.submit(waiter, waiter.arrived_at_s)
+        self.num_waiting += 1
+        try:
+            result = await answer
+        except asyncio.CancelledError:
+            if answer.cancelled():
+                model.queue.withdraw(waiter)
+            elif isinstance(granted := answer.result(), Lease):
+                granted.release()
+            raise
+        finally:
+            self.num_waiting -= 1
+        if isinstance(result, Refusal):
+            raise _error_for(result)
+        return result
+
+    async def reacquire(
+        self, model: ServedModel, request: TokenRequest, output: bytes, tried: Collection[int]
+    ) -> Lease:
+        """An interrupted request's next lease. It waits for a worker until the failover timeout."""
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + self._failover_timeout_s
+        hashed_for, has_waited = None, False
+        while True:
+            # The worker that turns up may have another block size.
+            if hashed_for != (keys := model.roster.chain_keys):
+                hashed_for, prompt = keys, await self.hash_prompt(model, request, output)
+            try:
+                decision = self.decide(model, request, prompt, tried=tried)
+            except RequestError:
+                if loop.time() >= deadline_s:
+                    raise
+                has_waited = True
+                await asyncio.sleep(_WAIT_FOR_WORKER_S)
+                continue
+            if not has_waited or loop.time() >= deadline_s:
+                return self.take(decision)
+            # After an outage, the first worker to be heard would otherwise get every waiting stream.
+            has_waited = False
+            await asyncio.sleep(self.membership.members[decision.worker.id].heartbeat.interval_s)
+
+    def decide(
+        self,
+        model: ServedModel,
+        request: TokenRequest,
+        prompt: Prompt,
+        *,
+        tried: Collection[int] | None = None,
+    ) -> Decision:
+        """Where the request would go now, without the queue.
+
+        With `tried` this is a retry: other workers are preferred, and the busy thresholds no longer apply,
+        since the request was already accepted.
+        """
+        if request.worker_id is not None:
+            rows = self._named(model, request.worker_id, "backend_instance_id")
+        elif self.placer.settings.router_mode == "direct":
+            message = "This router is in direct mode: name a worker in nvext.backend_instance_id."
+            raise RequestError(400, message, param="nvext.backend_instance_id", code="worker_required")
+        else:
+            rows = model.roster.decode_rows
+        rows, now = self._require_fitting(model, rows, prompt), asyncio.get_running_loop().time()
+        if tried is not None:
+            # Workers often fail together, and a move to one that is about to time out would be wasted.
+            rows = rows if model.outside else rows[self.membership.is_heard(rows, now)]
+            decision = self.placer.choose(prompt, self._untried(rows, tried), now)
+        else:
+            decision = self.placer.choose(prompt, rows, now, model.queue.thresholds)
+        if isinstance(decision, Refusal):
+            raise _error_for(decision)
+        return decision
+
+    def decide_prefill(
+        self, model: ServedModel, request: TokenRequest, prompt: Prompt, decode: Lease, tried: Collection[int]
+    ) -> Decision | None:
+        """A prefill worker whose blocks the decode worker can use, if there is one."""
+        rows, table, wanted = model.roster.prefill_rows, self.placer.table, decode.member.card
+        if request.prefill_worker_id is not None:
+            rows = self._named(model, request.prefill_worker_id, "prefill_worker_id")
+        suitable = [
+            row
+            for row in rows[table.max_tokens[rows] > prompt.num_tokens].tolist()
+            if table[row] is not decode.member.worker and can_transfer(table[row].card, wanted)
+        ]
+        rows = self._untried(np.array(suitable, np.int64), tried)
+        decision = self.placer.choose(prompt, rows, asyncio.get_running_loop().time())
+        return None if isinstance(decision, Refusal) else decision
+
+    def take(self, decision: Decision) -> Lease:
+        now = asyncio.get_running_loop().time()
+        booking = self.placer.book(decision.worker, decision.candidates.prompt, decision.cached_tokens, now)
+        return Lease(self, Placed(decision, booking))
+
+    def wake_queues(self) -> None:
+        if self.num_waiting and not self._waking:
+            self._waking = True
+            asyncio.get_running_loop().call_soon(self._release_waiters)
+
+    def _release_waiters(self) -> None:
+        self._waking = False
+        now = asyncio.get_running_loop().time()
+        for model in self._catalog.all_groups():
+            model.queue.release_waiters(now)
+
+    def _named(self, model: ServedModel, worker_id: int, field: str) -> Ints:
+        member = model.members.get(worker_id)
+        if member is None:
+            message = f"No worker with the id {worker_id} serves {model.name!r}. /admin/workers lists them."
+            raise RequestError(404, message, param=f"nvext.{field}", code="worker_not_found")
+        return np.array([member.worker.row], np.int64)
+
+    def _untried(self, rows: Ints, tried: Collection[int]) -> Ints:
+        if not tried:
+            return rows
+        fresh: Ints = rows[[self.placer.table[row].id not in tried for row in rows.tolist()]]
+        return fresh if len(fresh) else rows
+
+    def _fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
+        fitting: Ints = rows[self.placer.table.max_tokens[rows] >= _tokens_needed(prompt)]
+        # Our count for an outside engine may be off, so it is left to give its own answer.
+        return rows if model.outside and not len(fitting) else fitting
+
+    def _require_fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
+        if len(fitting := self._fitting(model, rows, prompt)) or not len(rows):
+            return fitting
+        most = self.placer.table.max_tokens[rows].max()
+        message = (
+            f"The maximum context length that a worker can hold is {most} tokens, but the request "
+            f"needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt. Shorten the "
+            "prompt or the reply, or give the workers a larger pool."
+        )
+        raise RequestError(400, message, code="context_length_exceeded")
+
+
+def _tokens_needed(prompt: Prompt) -> int:
+    return prompt.num_tokens + (prompt.max_output_tokens or 1)
+
+
+def _error_for(refusal: Refusal) -> RequestError:
+    return unavailable(f"{_REFUSALS[refusal.reason]} Try again shortly.", refusal.reason)

@@ -1,0 +1,1 @@
+"""A request, as both ways of carrying it see it."""

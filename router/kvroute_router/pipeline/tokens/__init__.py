@@ -1,0 +1,1 @@
+"""Requests on our own workers, which get token ids over the bus."""

@@ -1,0 +1,197 @@
+"""An OpenAI request as work for the token side: checked, tokenized, and one TokenRequest for each choice."""
+
+from typing import Any
+
+import msgspec
+
+from kvroute_protocols.blocks import TOKEN_BYTES, derive_salt, unpack_tokens
+from kvroute_protocols.messages import Sampling
+from kvroute_router.errors import RequestError
+from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of, too_long
+from kvroute_router.pipeline.request.openai_schema import AgentHints, ChatRequest, CompletionRequest, Nvext
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.tokens.choice import Choice
+from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
+from kvroute_router.router import Router
+from kvroute_router.text.model import ChatPrompt, TextModel
+
+# Dividing logits by less would overflow, and the draw is as good as greedy.
+_LOWEST_TEMPERATURE = 1e-5
+_CONTEXT_BYTES = 8 * TOKEN_BYTES
+_NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
+
+
+class Caller(msgspec.Struct, frozen=True, kw_only=True):
+    """What an input knows about a request beyond its body."""
+
+    request_id: str
+    tenant: str = ""
+    shares_cache: bool = False
+    may_name_workers: bool = True
+    # From routing headers, which beat the body.
+    worker_id: int | None = None
+    prefill_worker_id: int | None = None
+    traceparent: str = ""
+    arrived_at_s: float | None = None
+
+    def salt(self, cache_salt: str | None) -> str:
+        return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
+
+    def placement(self, nvext: Nvext | None) -> dict[str, Any]:
+        """The fields of a TokenRequest that say whose it is and where it should go."""
+        nvext = nvext or _NO_NVEXT
+        hints = nvext.agent_hints or _NO_HINTS
+        worker_id = _first_given(self.worker_id, nvext.decode_worker_id, nvext.backend_instance_id)
+        prefill_worker_id = _first_given(self.prefill_worker_id, nvext.prefill_worker_id)
+        if not self.may_name_workers and (worker_id, prefill_worker_id) != (None, None):
+            raise RequestError(403, "Naming a worker needs an admin key.", param="nvext", code="admin_only")
+        return {
+            "tenant": self.tenant,
+            "traceparent": self.traceparent,
+            "arrived_at_s": self.arrived_at_s,
+            "worker_id": worker_id,
+            "prefill_worker_id": prefill_worker_id,
+            # A worker knows nothing of tenants, so only an admin may go ahead of everyone there.
+            "priority": (hints.priority or 0) if self.may_name_workers else max(0, hints.priority or 0),
+            "latency_sensitivity_s": max(0.0, hints.latency_sensitivity or 0.0),
+            "expected_output_tokens": hints.osl,
+            "pin_ttl_s": nvext.cache_control.ttl_s() if nvext.cache_control else None,
+        }
+
+
+class PlannedChoice(msgspec.Struct):
+    request: TokenRequest
+    choice: Choice
+    # The first choice of each prompt is the one whose prompt counts in the usage.
+    is_first_of_prompt: bool
+    # The prompt's text, if the reply is to start with it.
+    echo: str | None = None
+    # Score the prompt and nothing else: the one token that a worker must make is dropped.
+    prompt_only: bool = False
+
+
+class Plan(msgspec.Struct, kw_only=True):
+    model: ServedModel
+    text: TextModel
+    choices: list[PlannedChoice]
+    chat_prompt: ChatPrompt | None
+
+
+async def prepare(
+    router: Router, model: ServedModel, request: ChatRequest | CompletionRequest, caller: Caller
+) -> Plan:
+    """Everything that is the client's fault is raised here, as a RequestError. Nothing is booked."""
+    encoder = PromptEncoder(model, router.executor)
+    text, nvext, salt = encoder.text, request.nvext or _NO_NVEXT, caller.salt(request.cache_salt)
+    placement = caller.placement(nvext)
+    if isinstance(request, ChatRequest):
+        constraints, echo = chat_constraints(request, encoder.card, text), False
+    else:
+        constraints, echo = plain_constraints(request), bool(request.echo)
+    sampling = _sampling(request, constraints, encoder)
+
+    chat_prompt, given = None, None
+    if nvext.token_data is not None:
+        if placement["worker_id"] is None:
+            message = "`nvext.token_data` works only together with `nvext.backend_instance_id`."
+            raise RequestError(400, message, param="nvext.token_data")
+        prompts = [encoder.ids(nvext.token_data, "nvext.token_data")]
+    elif isinstance(request, CompletionRequest):
+        prompts = await encoder.each(given := prompts_of(request))
+    elif nvext.use_raw_prompt:
+        prompts = [await encoder.plain("".join(message["content"] for message in chat_of(request).messages))]
+    else:
+        chat_prompt = await encoder.chat(chat_of(request), salt)
+        prompts = [chat_prompt.tokens]
+
+    stops = [
+        stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop or ()) if stop
+    ]
+    seed = router.rng.getrandbits(63) if request.seed is None else request.seed
+    choices: list[PlannedChoice] = []
+    for number, prompt in enumerate(prompts):
+        _check_length(len(prompt) // TOKEN_BYTES, sampling.max_tokens, encoder.card.context_length)
+        echoed = None
+        if echo:
+            source = given[number] if given else None
+            echoed = source if isinstance(source, str) else text.tokenizer.decode(unpack_tokens(prompt))
+        for sample in range(request.n or 1):
+            index = len(choices)
+            token_request = TokenRequest(
+                request_id=f"{caller.request_id}-{index}" if index else caller.request_id,
+                prompt=prompt,
+                sampling=msgspec.structs.replace(sampling, seed=(seed + sample) % 2**63),
+                salt=salt,
+                message_ends=chat_prompt.message_ends if chat_prompt else None,
+                **placement,
+            )
+            # A chat's reply starts a new text, where a completion continues the prompt.
+            context = () if chat_prompt else unpack_tokens(prompt[-_CONTEXT_BYTES:])
+            new_splitter, new_parser = constraints.new_reasoning_splitter, constraints.new_call_parser
+            choice = Choice(
+                index,
+                text.detokenizer(context, constraints.markers),
+                stops=stops,
+                min_tokens=sampling.min_tokens,
+                reasoning=new_splitter(chat_prompt.text if chat_prompt else "") if new_splitter else None,
+                calls=new_parser() if new_parser else None,
+            )
+            choices.append(PlannedChoice(token_request, choice, not sample, echoed, _limit(request) == 0))
+    return Plan(model=model, text=text, choices=choices, chat_prompt=chat_prompt)
+
+
+def _sampling(
+    request: ChatRequest | CompletionRequest, constraints: Constraints, encoder: PromptEncoder
+) -> Sampling:
+    limit, echo = _limit(request), isinstance(request, CompletionRequest) and bool(request.echo)
+    if limit == 0 and not echo:
+        raise RequestError(400, "`max_tokens` must be at least 1, unless `echo` is set.", param="max_tokens")
+    if limit is not None and (request.min_tokens or 0) > limit:
+        raise RequestError(400, f"`min_tokens` is above the limit of {limit} tokens.", param="min_tokens")
+    if request.logit_bias:
+        encoder.ids(list(request.logit_bias), "logit_bias")
+    if isinstance(request, CompletionRequest):
+        logprobs = request.logprobs
+    elif request.top_logprobs and not request.logprobs:
+        raise RequestError(400, "`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+    else:
+        logprobs = (request.top_logprobs or 0) if request.logprobs else None
+    temperature = 1.0 if request.temperature is None else request.temperature
+    is_greedy = temperature < _LOWEST_TEMPERATURE or request.top_p == 0
+    return Sampling(
+        temperature=0.0 if is_greedy or (request.nvext and request.nvext.greed_sampling) else temperature,
+        top_p=request.top_p or 1.0,
+        top_k=max(0, request.top_k or 0),
+        min_p=request.min_p or 0.0,
+        presence_penalty=request.presence_penalty or 0.0,
+        frequency_penalty=request.frequency_penalty or 0.0,
+        repetition_penalty=request.repetition_penalty or 1.0,
+        logit_bias=request.logit_bias or {},
+        max_tokens=None if limit is None else max(1, limit),
+        min_tokens=request.min_tokens or 0,
+        ignore_eos=bool(request.ignore_eos),
+        logprobs=logprobs,
+        prompt_logprobs=echo and logprobs is not None,
+        json_schema=constraints.json_schema,
+        grammar=constraints.grammar,
+    )
+
+
+def _limit(request: ChatRequest | CompletionRequest) -> int | None:
+    return _first_given(request.max_completion_tokens, request.max_tokens)
+
+
+def _first_given(*values: int | None) -> int | None:
+    for value in values:
+        if value is not None:
+            return value
+    return None
+
+
+def _check_length(prompt_tokens: int, max_tokens: int | None, context_length: int) -> None:
+    if not prompt_tokens:
+        raise RequestError(400, "The prompt has no tokens.", param="prompt", code="invalid_value")
+    if prompt_tokens + (max_tokens or 1) > context_length:
+        reply = max_tokens or "at least 1"
+        raise too_long(context_length, f"the prompt has {prompt_tokens} and the reply needs {reply}")

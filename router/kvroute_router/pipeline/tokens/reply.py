@@ -1,0 +1,160 @@
+"""A reply as text deltas, for any input.
+
+reply = Reply(router, await prepare(router, model, request, caller))
+async with reply:
+    while not reply.done:
+        delta = await reply.read()
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self
+
+import msgspec
+
+from kvroute_protocols.blocks import unpack_tokens
+from kvroute_router.pipeline.request.token_request import RequestTrace
+from kvroute_router.pipeline.tokens.carrier import Generation
+from kvroute_router.pipeline.tokens.choice import Delta, ScoredToken, join_deltas
+from kvroute_router.pipeline.tokens.prepare import Plan, PlannedChoice
+from kvroute_router.router import Router
+
+
+class PromptTokensDetails(msgspec.Struct):
+    cached_tokens: int
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+
+
+class _Running:
+    def __init__(self, planned: PlannedChoice, generation: Generation) -> None:
+        self.planned = planned
+        self.generation = generation
+        self._choice = planned.choice
+        self._echo = planned.echo
+        self._declined: Delta | None = None
+
+    async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
+        def offer() -> bool:
+            delta = self._take()
+            if delta.finish or shortcut is None or not shortcut(delta):
+                self._declined = delta
+                return False
+            return True
+
+        await self.generation.wait(self._choice.num_tokens, offer if shortcut else None)
+        delta, self._declined = self._declined, None
+        return delta or self._take()
+
+    def _take(self) -> Delta:
+        """The tokens that have arrived since the last call."""
+        generation, seen = self.generation, self._choice.num_tokens
+        if self.planned.prompt_only:
+            delta = self._choice.feed((), None, "length")
+        else:
+            delta = self._choice.feed(generation.tokens[seen:], generation.logprobs[seen:], generation.finish)
+        if self._echo is not None:
+            delta.text, self._echo = self._echo + delta.text, None
+            if generation.request.sampling.prompt_logprobs:
+                scores = [None, *(generation.prompt_logprobs or ())]
+                prompt = map(ScoredToken, unpack_tokens(generation.request.prompt), scores)
+                delta.scored = [*prompt, *delta.scored]
+        if delta.finish:
+            generation.close(complete=True)
+        return delta
+
+
+class Reply:
+    """Entering places every choice. Leaving, however it happens, stops whatever still runs."""
+
+    def __init__(self, router: Router, plan: Plan) -> None:
+        self._router = router
+        self._plan = plan
+        self._running: list[_Running] = []
+        self._unfinished = len(plan.choices)
+        self._cleanup = ExitStack()
+        # Only several choices need tasks and a queue.
+        self._merged: asyncio.Queue[Delta | Exception] | None = None
+        self.done = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            for planned in self._plan.choices:
+                if self._running:
+                    await asyncio.sleep(0)
+                generation = await self._router.generate(self._plan.model, planned.request)
+                self._cleanup.callback(generation.close)
+                self._running.append(_Running(planned, generation))
+            if len(self._running) > 1:
+                self._merged = asyncio.Queue(len(self._running))
+                for running in self._running:
+                    self._cleanup.callback(asyncio.create_task(_pump(running, self._merged)).cancel)
+        except BaseException:
+            self._cleanup.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
+        """The next delta of any choice. A failure raises RequestError.
+
+        Meanwhile `shortcut` may be offered deltas. It returns True to take one, which spares the caller's
+        task a wake-up.
+        """
+        if self._merged is None:
+            delta = await self._running[0].read(shortcut)
+        elif isinstance(item := await self._merged.get(), Exception):
+            raise item
+        else:
+            delta = item
+        if delta.finish:
+            self._unfinished -= 1
+            self.done = not self._unfinished
+        return delta
+
+    async def read_whole(self) -> list[Delta]:
+        """Each choice in full, in order."""
+        deltas: list[list[Delta]] = [[] for _ in self._running]
+
+        def keep(delta: Delta) -> bool:
+            deltas[delta.index].append(delta)
+            return True
+
+        while not self.done:
+            keep(await self.read(keep))
+        return list(map(join_deltas, deltas))
+
+    @property
+    def trace(self) -> RequestTrace:
+        """Of the first choice."""
+        return self._running[0].generation.trace
+
+    def usage(self) -> Usage:
+        prompt_tokens = cached_tokens = output_tokens = 0
+        for running in self._running:
+            output_tokens += running.planned.choice.num_tokens
+            if running.planned.is_first_of_prompt:
+                prompt_tokens += running.generation.request.num_prompt_tokens
+                cached_tokens += running.generation.trace.cached_tokens or 0
+        return Usage(
+            prompt_tokens, output_tokens, prompt_tokens + output_tokens, PromptTokensDetails(cached_tokens)
+        )
+
+
+async def _pump(running: _Running, merged: asyncio.Queue[Delta | Exception]) -> None:
+    try:
+        while True:
+            delta = await running.read()
+            await merged.put(delta)
+            if delta.finish:
+                return
+    except Exception as error:
+        await merged.put(error)

@@ -1,0 +1,1 @@
+"""Block accounting, in plain integers and ids."""

@@ -1,0 +1,175 @@
+"""The workers' Prometheus metrics, read from their own counts at each scrape, and their health."""
+
+import logging
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.errors import UserError
+from kvroute_protocols.messages import Load
+from kvroute_worker.reporting.counters import Counters
+from kvroute_worker.settings.metrics import MetricsSettings
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_LABELS = ("model", "worker_id")
+_OUTCOMES = ("stop", "length", "cancelled")
+_LOAD_GAUGES = {
+    "running": ("running_requests", "Requests in the batch."),
+    "waiting": ("waiting_requests", "Requests waiting to be admitted."),
+    "active_blocks": ("active_blocks", "Blocks that running requests hold."),
+}
+_LOAD_COUNTERS = {
+    "queried_tokens": "Prompt tokens looked up in the cache.",
+    "hit_tokens": "Prompt tokens found there.",
+}
+_GAUGES = {"cached_blocks": "Blocks kept for reuse.", "pinned_blocks": "Blocks that clients have pinned."}
+_COUNTERS = {
+    "output_tokens": "Tokens generated.",
+    "steps": "Engine steps.",
+    "preemptions": "Requests put back to wait for lack of blocks.",
+    "evicted_blocks": "Blocks evicted from the device pool.",
+    "offloaded_blocks": "Blocks copied to host memory.",
+    "restored_blocks": "Blocks brought back from host memory.",
+    "sent_blocks": "Blocks sent to peers.",
+    "received_blocks": "Blocks fetched from peers.",
+    "failed_transfers": "Transfers that failed.",
+    "refused_messages": "Messages that could not be read.",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Measured(Protocol):
+    """A worker, which also has `counters`, or a sidecar, which has `unreadable_events`."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def card(self) -> WorkerCard: ...
+    @property
+    def load(self) -> Load: ...
+
+
+class Group(Protocol):
+    @property
+    def workers(self) -> Sequence[Measured]: ...
+
+
+class WorkerMetrics(Collector):
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        # Set once the model has loaded.
+        self.group: Group | None = None
+        self.port: int | None = None
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def collect(self) -> Iterable[Metric]:
+        workers = {(each.card.model.name, str(each.id)): each for each in self._workers()}
+        loads = {key: worker.load for key, worker in workers.items()}
+        pools = {key: worker.card.num_blocks for key, worker in workers.items()}
+        usage = {key: loads[key].active_blocks / blocks for key, blocks in pools.items()}
+        yield _family(GaugeMetricFamily, "component_total_blocks", "Blocks in the device pool.", pools)
+        # From 0 to 1, despite the name, which is Dynamo's.
+        yield _family(GaugeMetricFamily, "component_gpu_cache_usage_percent", "Share of them in use.", usage)
+        for field, (name, text) in _LOAD_GAUGES.items():
+            yield _family(GaugeMetricFamily, f"worker_{name}", text, _column(loads, field))
+        for field, text in _LOAD_COUNTERS.items():
+            yield _family(CounterMetricFamily, f"worker_{field}", text, _column(loads, field))
+        yield from _counted(
+            {key: counters for key, each in workers.items() if (counters := getattr(each, "counters", None))}
+        )
+        sidecars = {key: each for key, each in workers.items() if each.card.engine_url}
+        unreadable = _column(sidecars, "unreadable_events")
+        yield _family(
+            CounterMetricFamily, "worker_unreadable_events", "Engine events not understood.", unreadable
+        )
+        yield GaugeMetricFamily("kvroute_worker_bus_connected", "1 while connected.", self._bus.connected)
+        yield CounterMetricFamily("kvroute_worker_bus_dropped", "Messages lost.", self._bus.dropped)
+
+    async def scrape(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self._registry), headers={"content-type": _CONTENT_TYPE})
+
+    async def health(self, _: web.Request) -> web.Response:
+        """200 only when routers can reach some worker here."""
+        if self.group is None:
+            status = "starting"
+        elif not self._bus.connected:
+            status = "no_nats"
+        else:
+            status = "healthy" if self._workers() else "no_engine"
+        return web.json_response({"status": status}, status=200 if status == "healthy" else 503)
+
+    async def live(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "live"})
+
+    def _workers(self) -> Sequence[Measured]:
+        return () if self.group is None else self.group.workers
+
+
+@asynccontextmanager
+async def serve_metrics(settings: MetricsSettings, bus: Bus) -> AsyncIterator[WorkerMetrics]:
+    """Without a port in the settings, nothing listens."""
+    metrics, host, port = WorkerMetrics(bus), settings.worker_metrics_host, settings.worker_metrics_port
+    if port is None:
+        yield metrics
+        return
+    app = web.Application()
+    app.add_routes(
+        [
+            web.get("/metrics", metrics.scrape),
+            web.get("/health", metrics.health),
+            web.get("/live", metrics.live),
+        ]
+    )
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except (OSError, UnicodeError) as error:
+            raise UserError(
+                f"Cannot serve metrics on {host}:{port} ({error}). "
+                "Choose another --worker-metrics-port or --worker-metrics-host."
+            ) from None
+        metrics.port = runner.addresses[0][1]
+        logger.info("The workers' metrics are on %s, port %d.", host, metrics.port)
+        yield metrics
+    finally:
+        await runner.cleanup()
+
+
+def _counted(counters: dict[tuple[str, str], Counters]) -> Iterator[Metric]:
+    for field, text in _GAUGES.items():
+        yield _family(GaugeMetricFamily, f"worker_{field}", text, _column(counters, field))
+    for field, text in _COUNTERS.items():
+        yield _family(CounterMetricFamily, f"worker_{field}", text, _column(counters, field))
+    attempts = CounterMetricFamily("kvroute_worker_requests", "Attempts ended.", labels=[*_LABELS, "outcome"])
+    for key, each in counters.items():
+        for outcome in dict.fromkeys([*_OUTCOMES, *each.outcomes]):
+            attempts.add_metric([*key, outcome], each.outcomes[outcome])
+    yield attempts
+
+
+def _column(records: Mapping[tuple[str, str], object], field: str) -> dict[tuple[str, str], float]:
+    return {key: getattr(record, field) for key, record in records.items()}
+
+
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    text: str,
+    values: Mapping[tuple[str, str], float],
+) -> Metric:
+    family = kind(f"kvroute_{name}", text, labels=_LABELS)
+    for key, value in values.items():
+        family.add_metric(key, value)
+    return family

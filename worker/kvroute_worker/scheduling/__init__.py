@@ -1,0 +1,1 @@
+"""Continuous batching, with no I/O, clock or tensors."""

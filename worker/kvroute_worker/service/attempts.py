@@ -1,0 +1,99 @@
+"""Which attempts each router has on a worker, and which must never run again. It is told the time."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from kvroute_protocols.messages import Roll
+from kvroute_worker.scheduling.sequence import Sequence
+
+MAX_REMEMBERED = 32_768
+# Until a router's first Roll states its own.
+DEFAULT_ROUTER_TIMEOUT_S = 10.0
+
+
+class RecentKeys:
+    """A set that forgets all but its newest MAX_REMEMBERED members."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[Hashable, None] = OrderedDict()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._keys
+
+    def add(self, key: Hashable) -> None:
+        self._keys[key] = None
+        if len(self._keys) > MAX_REMEMBERED:
+            self._keys.popitem(last=False)
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    router: int
+    number: int
+    sequence: Sequence
+    # The length of the output when it arrived, and as far as the router has been told.
+    first_offset: int
+    offset: int
+    pulling: bool = False
+    # Pulled blocks, pinned until the request is using them.
+    pinned: list[bytes] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Router:
+    heard_at: float
+    timeout_s: float = DEFAULT_ROUTER_TIMEOUT_S
+    attempts: dict[int, Attempt] = field(default_factory=dict)
+
+
+class Attempts:
+    def __init__(self) -> None:
+        self.live: dict[Sequence, Attempt] = {}
+        self._routers: dict[int, _Router] = {}
+        self._seen = RecentKeys()
+
+    @property
+    def routers(self) -> list[int]:
+        return [router_id for router_id, router in self._routers.items() if router.attempts]
+
+    def get(self, router_id: int, number: int) -> Attempt | None:
+        router = self._routers.get(router_id)
+        return router.attempts.get(number) if router else None
+
+    def claim(self, router_id: int, number: int) -> bool:
+        """True the first time an attempt is heard of. A later Generate is a repeat, or too late."""
+        if (router_id, number) in self._seen or self.get(router_id, number):
+            return False
+        self._seen.add((router_id, number))
+        return True
+
+    def add(self, attempt: Attempt, now: float) -> None:
+        router = self._routers.setdefault(attempt.router, _Router(now))
+        router.heard_at = now
+        router.attempts[attempt.number] = self.live[attempt.sequence] = attempt
+
+    def remove(self, attempt: Attempt) -> None:
+        del self.live[attempt.sequence], self._routers[attempt.router].attempts[attempt.number]
+
+    def compare(self, roll: Roll, now: float) -> tuple[list[Attempt], list[int]]:
+        """The attempts that the router has given up, and the numbers it lists that are not here."""
+        router = self._routers.setdefault(roll.router, _Router(now))
+        router.heard_at, router.timeout_s = now, roll.timeout_s
+        listed = set(roll.attempts)
+        abandoned = [
+            attempt
+            for number, attempt in router.attempts.items()
+            if number < roll.next_attempt and number not in listed
+        ]
+        return abandoned, sorted(listed - router.attempts.keys())
+
+    def orphans(self, now: float) -> list[Attempt]:
+        """The attempts of routers that have fallen silent. Silent routers with none are forgotten."""
+        orphans: list[Attempt] = []
+        for router_id, router in list(self._routers.items()):
+            if now - router.heard_at > router.timeout_s:
+                orphans += router.attempts.values()
+                if not router.attempts:
+                    del self._routers[router_id]
+        return orphans

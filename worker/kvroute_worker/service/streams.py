@@ -1,0 +1,232 @@
+"""The life of each attempt on a worker, from its Generate to its last frame."""
+
+import asyncio
+import logging
+from collections import defaultdict
+
+from kvroute_protocols.blocks import TOKEN_BYTES, reusable_blocks, root_id, unpack_tokens
+from kvroute_protocols.bus import Bus
+from kvroute_protocols.codec import encode
+from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Pull, Roll
+from kvroute_worker.engines.base import Engine, InvalidRequestError, Sampled
+from kvroute_worker.engines.runner import Runner
+from kvroute_worker.reporting.announcer import Announcer
+from kvroute_worker.reporting.counters import Counters
+from kvroute_worker.scheduling.scheduler import Scheduler
+from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.service.attempts import Attempt, Attempts
+from kvroute_worker.transfer.messages import TransferError
+from kvroute_worker.transfer.pull import Puller
+
+_SHUTTING_DOWN = Failure("draining", "The worker is shutting down.")
+# For an engine to take a request, which may mean compiling its grammar.
+ADMIT_TIMEOUT_S = 30.0
+logger = logging.getLogger(__name__)
+
+
+class Streams:
+    def __init__(
+        self,
+        engine: Engine,
+        scheduler: Scheduler,
+        announcer: Announcer,
+        bus: Bus,
+        counters: Counters,
+        max_waiting: int,
+    ) -> None:
+        self.runner = Runner(engine, scheduler, self)
+        self.attempts = Attempts()
+        # Attempts that the engine is admitting, or whose blocks are being pulled.
+        self.preparing: dict[Attempt, asyncio.Task[None]] = {}
+        self.puller: Puller | None = None
+        self._scheduler = scheduler
+        self._announcer = announcer
+        self._bus = bus
+        self._counters = counters
+        self._max_waiting = max_waiting
+        self._outbox: defaultdict[int, list[Output]] = defaultdict(list)
+
+    def handle(self, message: Generate | Cancel | Roll) -> None:
+        match message:
+            case Generate():
+                self._on_generate(message)
+            case Roll():
+                self._on_roll(message)
+            case Cancel():
+                if attempt := self.attempts.get(message.router, message.attempt):
+                    self._end(attempt, "cancelled")
+                self.attempts.claim(message.router, message.attempt)
+        self._send_frames()
+
+    def cancel_orphans(self) -> None:
+        for attempt in self.attempts.orphans(asyncio.get_running_loop().time()):
+            self._end(attempt, "cancelled")
+
+    def cancel_all(self) -> None:
+        for attempt in list(self.attempts.live.values()):
+            self._end(attempt, "cancelled")
+
+    def hand_back_all(self) -> None:
+        for attempt in list(self.attempts.live.values()):
+            self._fail(attempt, _SHUTTING_DOWN)
+        self._send_frames()
+
+    def on_blocks_changed(self) -> None:
+        self._announcer.publish_events()
+
+    def on_tokens(self, sequences: list[Sequence], results: list[Sampled]) -> None:
+        live = self.attempts.live
+        for sequence, result in zip(sequences, results, strict=True):
+            if (attempt := live.get(sequence)) is None:
+                continue
+            if result.error is not None:
+                self._fail(attempt, Failure("engine", result.error))
+                continue
+            output = Output(attempt.number, attempt.offset, [result.token], sequence.finish)
+            if attempt.offset == attempt.first_offset:
+                output.cached_tokens, output.prompt_logprobs = sequence.cached_tokens, result.prompt_logprobs
+                self._unpin(attempt)
+            if result.logprobs is not None:
+                output.logprobs = [result.logprobs]
+            attempt.offset += 1
+            self._counters.output_tokens += 1
+            self._outbox[attempt.router].append(output)
+            if sequence.finish:
+                self._end(attempt, sequence.finish)
+        self._send_frames()
+
+    def on_engine_error(self, sequences: list[Sequence], error: Exception) -> None:
+        for attempt in filter(None, map(self.attempts.live.get, sequences)):
+            self._fail(attempt, _engine_failure(error))
+        self._send_frames()
+
+    def _on_generate(self, request: Generate) -> None:
+        if not self.attempts.claim(request.router, request.attempt):
+            return
+        offset = len(request.output) // TOKEN_BYTES
+        outcome = self._refusal(request) or self._read(request)
+        if isinstance(outcome, Failure):
+            self._counters.outcomes[outcome.kind] += 1
+            self._outbox[request.router].append(Output(request.attempt, offset, [], failure=outcome))
+            return
+        attempt = Attempt(request.router, request.attempt, outcome, offset, offset)
+        self.attempts.add(attempt, asyncio.get_running_loop().time())
+        self.preparing[attempt] = asyncio.create_task(self._prepare(attempt, request.pull))
+
+    def _on_roll(self, roll: Roll) -> None:
+        abandoned, missing = self.attempts.compare(roll, asyncio.get_running_loop().time())
+        for attempt in abandoned:
+            self._end(attempt, "cancelled")
+        for number in missing:
+            self.attempts.claim(roll.router, number)
+            failure = Failure("lost", "The worker does not have this request.")
+            self._outbox[roll.router].append(Output(number, 0, [], failure=failure))
+
+    def _refusal(self, request: Generate) -> Failure | None:
+        if request.epoch != self._announcer.epoch:
+            return Failure("lost", "The worker has restarted.")
+        if self._announcer.state != "serving":
+            return _SHUTTING_DOWN
+        # Requests that the next step will take in are not in line.
+        free_seats = max(0, self._scheduler.config.max_num_seqs - len(self._scheduler.running))
+        in_line = len(self._scheduler.waiting) + len(self.preparing)
+        if in_line >= self._max_waiting + free_seats:
+            return Failure("busy", f"The worker already has {in_line} requests waiting.")
+        return None
+
+    def _read(self, request: Generate) -> Sequence | Failure:
+        model = self._announcer.card.model
+        if len(request.prompt) % TOKEN_BYTES or len(request.output) % TOKEN_BYTES:
+            return Failure("invalid", f"Token ids take {TOKEN_BYTES} bytes each.")
+        num_prompt_tokens = len(request.prompt) // TOKEN_BYTES
+        try:
+            self._scheduler.max_total_tokens(num_prompt_tokens, request.sampling.max_tokens)
+        except InvalidRequestError as error:
+            return Failure("invalid", str(error))
+        tokens = unpack_tokens(request.prompt + request.output)
+        if model.vocab_size and max(tokens) >= model.vocab_size:
+            return Failure(
+                "invalid", f"Token id {max(tokens)} is outside the vocabulary of {model.vocab_size}."
+            )
+        root = root_id(model.name, self._announcer.card.block_size, request.salt)
+        return Sequence(tokens, num_prompt_tokens, root, request.sampling, request.priority)
+
+    async def _prepare(self, attempt: Attempt, pull: Pull | None) -> None:
+        """While this runs it alone may retire the sequence, since the engine may be working on it."""
+        sequence, failure, admitted = attempt.sequence, None, False
+        try:
+            async with asyncio.timeout(ADMIT_TIMEOUT_S):
+                await self.runner.engine.admit(sequence)
+            admitted = True
+            if pull and sequence in self.attempts.live:
+                attempt.pulling = True
+                failure = await self._pull(attempt, pull)
+        except InvalidRequestError as error:
+            failure = Failure("invalid", str(error))
+        except Exception as error:
+            logger.exception("The engine failed to take a request.")
+            failure = _engine_failure(error)
+        finally:
+            attempt.pulling = False
+            if failure and sequence in self.attempts.live:
+                self._fail(attempt, failure)
+            del self.preparing[attempt]
+            if admitted and sequence not in self.attempts.live:
+                self.runner.retire(sequence)
+        if sequence in self.attempts.live:
+            self.runner.submit(sequence)
+            if sequence.finish:
+                self._outbox[attempt.router].append(
+                    Output(attempt.number, attempt.offset, [], sequence.finish, 0)
+                )
+                self._end(attempt, sequence.finish)
+        self._send_frames()
+
+    async def _pull(self, attempt: Attempt, pull: Pull) -> Failure | None:
+        sequence, block_size = attempt.sequence, self._announcer.card.block_size
+        try:
+            if not self.puller:
+                raise TransferError("this worker takes no part in transfers")
+            attempt.pinned = sequence.name_full_blocks(block_size)[
+                : reusable_blocks(sequence.num_tokens, block_size)
+            ]
+            self._scheduler.cache.pin(attempt.pinned)
+            await self.puller.pull(pull, attempt.pinned)
+        except TransferError as error:
+            self._counters.failed_transfers += 1
+            message = f"The KV transfer from {pull.address!r} failed: {error}."
+            if self._counters.failed_transfers.bit_count() == 1:
+                logger.warning("%s (%d so far)", message, self._counters.failed_transfers)
+            if pull.required:
+                return Failure("transfer", message)
+        return None
+
+    def _fail(self, attempt: Attempt, failure: Failure) -> None:
+        self._outbox[attempt.router].append(Output(attempt.number, attempt.offset, [], failure=failure))
+        self._end(attempt, failure.kind)
+
+    def _end(self, attempt: Attempt, outcome: str) -> None:
+        """The one way out for an attempt."""
+        self._counters.outcomes[outcome] += 1
+        self.attempts.remove(attempt)
+        self._unpin(attempt)
+        if attempt not in self.preparing:
+            self.runner.retire(attempt.sequence)
+        elif attempt.pulling:
+            self.preparing[attempt].cancel()
+
+    def _unpin(self, attempt: Attempt) -> None:
+        if attempt.pinned:
+            self._scheduler.cache.unpin(attempt.pinned)
+            attempt.pinned = []
+
+    def _send_frames(self) -> None:
+        for router, outputs in self._outbox.items():
+            frame = Frame(worker=self._announcer.worker_id, seq=self._announcer.seq, outputs=outputs)
+            self._bus.publish(self._announcer.subjects.router(router), encode(frame))
+        self._outbox.clear()
+
+
+def _engine_failure(error: Exception) -> Failure:
+    # The error's own text stays in the worker's log, since this one may reach a client.
+    return Failure("engine", f"The engine failed with {type(error).__name__}; see the worker's log.")

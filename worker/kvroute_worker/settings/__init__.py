@@ -1,0 +1,1 @@
+"""A worker's settings. A field's name is its flag and its variable, so none is ever renamed."""

@@ -1,0 +1,186 @@
+"""Everything about a worker that a user can set."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from kvroute_protocols.cards import ReasoningParser, Role, ToolCallParser
+from kvroute_protocols.messages import MAX_PROCESS_ID
+from kvroute_protocols.options import option
+from kvroute_worker.settings.torch_engine import TorchSettings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# In place of a hub id, for a mock worker that needs no files and no network.
+BUILTIN_MODEL = "builtin"
+
+
+class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    model: (
+        Annotated[
+            str,
+            option(
+                f"A Hugging Face id or a folder; {DEFAULT_MODEL} if not given. The mock engine also takes "
+                f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name. For "
+                "vllm and sglang it is where the tokenizer comes from, if not where the engine says.",
+                flag="MODEL",
+                min_length=1,
+            ),
+        ]
+        | None
+    ) = None
+    engine: Annotated[
+        Literal["torch", "mock", "echo", "vllm", "sglang"],
+        option("What generates the tokens. vllm and sglang speak for servers that are already running."),
+    ] = "torch"
+    engine_url: Annotated[tuple[str, ...], option("Address of a vLLM or SGLang server. Repeatable.")] = ()
+    engine_api_key: Annotated[str, option("Key that the vLLM or SGLang servers ask for.")] | None = None
+    engine_events: Annotated[
+        tuple[str, ...],
+        option(
+            "ZeroMQ endpoint of an engine's cache events, if it does not say: one for each --engine-url, or "
+            "one like tcp://*:5557 for that port on every engine's host."
+        ),
+    ] = ()
+    engine_replay: Annotated[
+        tuple[str, ...], option("Endpoint where an engine repeats its events, given like --engine-events.")
+    ] = ()
+    chat_template: (
+        Annotated[str, option("Jinja file that the vLLM or SGLang servers were given.", min_length=1)] | None
+    ) = None
+    num_workers: Annotated[int, option("Workers in this process, each with its own pool.", ge=1, le=1024)] = 1
+    worker_id: (
+        Annotated[
+            int,
+            option(
+                "Id of the first worker; the others count up. By default random, or from the engine's URL.",
+                ge=0,
+                le=MAX_PROCESS_ID,
+            ),
+        ]
+        | None
+    ) = None
+    model_name: (
+        Annotated[
+            str,
+            option(
+                "Name that clients ask for. The model as given, by default. A vLLM or SGLang server that "
+                "does not serve it is left out.",
+                min_length=1,
+            ),
+        ]
+        | None
+    ) = None
+    context_length: (
+        Annotated[
+            int,
+            option(
+                "Most tokens in a prompt and its reply. The model's own limit by default.", ge=2, le=2**32 - 1
+            ),
+        ]
+        | None
+    ) = None
+    tool_call_parser: (
+        Annotated[ToolCallParser, option("The format in which the model writes tool calls.")] | None
+    ) = None
+    reasoning_parser: (
+        Annotated[ReasoningParser, option("The format in which the model writes its reasoning.")] | None
+    ) = None
+
+    block_size: (
+        Annotated[
+            int,
+            option(
+                "Tokens in a KV block: by default 64 for the mock engine, what vllm or sglang says, else 16.",
+                flag="--block-size --kv-cache-block-size",
+                ge=2,
+                le=65536,
+            ),
+        ]
+        | None
+    ) = None
+    num_gpu_blocks: (
+        Annotated[
+            int,
+            option(
+                "Blocks in each device pool: by default what memory allows for torch, what vllm or sglang "
+                "says, else 16384.",
+                flag="--num-gpu-blocks --num-gpu-blocks-override",
+                ge=1,
+                le=2**24,
+            ),
+        ]
+        | None
+    ) = None
+    num_host_blocks: Annotated[
+        int, option("Blocks of host memory that keep what each device pool evicts.", ge=0, le=2**24)
+    ] = 0
+    enable_prefix_caching: Annotated[bool, option("Reuse the blocks of earlier requests.")] = True
+    max_pinned_share: Annotated[
+        float, option("Share of the device pool that clients may pin.", ge=0, le=0.9)
+    ] = 0.25
+
+    max_num_seqs: Annotated[int, option("Most requests running at once.", ge=1)] = 256
+    max_num_batched_tokens: (
+        Annotated[int, option("Most tokens in one engine step: by default 512 for torch, else 8192.", ge=1)]
+        | None
+    ) = None
+    max_waiting: Annotated[
+        int, option("Requests beyond --max-num-seqs that may wait; more are refused as busy.", ge=0)
+    ] = 1024
+    watermark: Annotated[
+        float,
+        option("Share of the pool kept free at admission, for running requests to grow into.", ge=0, lt=1),
+    ] = 0.01
+    enable_chunked_prefill: Annotated[bool, option("Spread a long prompt over several steps.")] = True
+
+    disaggregation_mode: Annotated[
+        Role, option("Serve whole requests (agg), only their prefill, or their decoding.")
+    ] = "agg"
+    advertise_host: (
+        Annotated[
+            str,
+            option(
+                "Address of this machine where peers fetch KV blocks. Loopback if not given.", min_length=1
+            ),
+        ]
+        | None
+    ) = None
+    heartbeat_interval_s: Annotated[
+        float, option("Seconds between heartbeats.", flag="--heartbeat-interval", ge=0.01, le=60)
+    ] = 0.5
+    drain_timeout_s: Annotated[
+        float,
+        option(
+            "Seconds that running requests get at shutdown before they move to another worker.",
+            flag="--drain-timeout",
+            ge=0,
+            le=86400,
+        ),
+    ] = 25.0
+
+    speedup_ratio: Annotated[
+        float, option("Mock engine: divides every sleep; 0 means no sleeping.", ge=0)
+    ] = 1.0
+    startup_time: (
+        Annotated[float, option("Mock engine: seconds before it starts serving.", ge=0, le=86400)] | None
+    ) = None
+    kv_transfer_bandwidth: Annotated[
+        float, option("Mock engine: GB/s from a peer or the host tier; 0 means no delay.", ge=0)
+    ] = 64.0
+    kv_bytes_per_token: (
+        Annotated[int, option("Mock engine: KV size for that delay. From the model by default.", ge=0)] | None
+    ) = None
+    extra_engine_args: (
+        Annotated[str, option("Mock engine: a JSON file in the format of Dynamo's mocker.", min_length=1)]
+        | None
+    ) = None
+    echo_delay_ms: Annotated[
+        float,
+        option(
+            "Echo engine: milliseconds for each byte of the reply.",
+            variable="KVROUTE_TOKEN_ECHO_DELAY_MS",
+            ge=0,
+            le=60000,
+        ),
+    ] = 10.0
+    torch: TorchSettings = TorchSettings()
