@@ -39,7 +39,7 @@ def main():
                 booking = placer.book(worker, prompt_of(rng.randbytes(PROMPT_BLOCKS * ID_BYTES)), 0, 0.0)
                 placer.on_tokens(booking, 1, 0.2)
         ids, rows = rng.randbytes(PROMPT_BLOCKS * ID_BYTES), np.arange(workers)
-        placer.index.store(worker.follower.slot, Run(b"", ids[: len(ids) // 2]))
+        placer.index.store(worker.sync.slot, Run(b"", ids[: len(ids) // 2]))
         for policy in ("latency", "dynamo"):
             placer.set_policy(policy)
             cost_us = best_us(partial(placer.policy.terms, placer.survey(prompt_of(ids), rows, 1.0)))

@@ -46,7 +46,7 @@ class Heartbeat(Message, kw_only=True):
     # The pool's digest after event batch `seq`. A fresh worker is at 0 and 0.
     seq: int = 0
     digest: int = 0
-    # Routers with requests here; each answers with a Roll.
+    # Routers with requests here; each answers with a RouterHeartbeat.
     routers: list[int] = []
     # Why the events do not describe the whole cache, and what would put that right.
     approximate_reason: str = ""
@@ -137,11 +137,11 @@ class Cancel(Message, kw_only=True):
     attempt: int
 
 
-class Roll(Message, kw_only=True):
+class RouterHeartbeat(Message, tag="Roll", kw_only=True):
     """A router's heartbeat to a worker, listing its live attempts there.
 
     The worker cancels the router's other attempts below `next_attempt`, reports listed ones that it does
-    not have as "lost", and cancels them all if neither a Roll nor a Generate comes for `timeout_s`.
+    not have as "lost", and cancels them all if neither this nor a Generate comes for `timeout_s`.
     """
 
     router: ProcessId
@@ -230,4 +230,4 @@ class Files(Message, kw_only=True):
     files: TextFiles
 
 
-ToWorker = Generate | Cancel | Roll | SnapshotRequest | FilesRequest | Pin | Grant
+ToWorker = Generate | Cancel | RouterHeartbeat | SnapshotRequest | FilesRequest | Pin | Grant

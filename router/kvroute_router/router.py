@@ -184,7 +184,7 @@ class Router:
             self.indexer.on_tick(now)
         self.catalog.on_tick(now)
         self.monitor.catch_up()
-        self.placer.guesses.expire(now)
+        self.placer.unconfirmed.expire(now)
         if self.replicas is not None:
             self.replicas.on_tick(now, paused_s)
         if self.leases.num_waiting:

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from kvroute_router.core.index.sync import Follower
+from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.dispatch import Dispatch
 from tests.faults.simulation import simulate
@@ -30,15 +30,15 @@ def release_only_what_began(placer, booking, seq=0, release=Placer.release):
         release(placer, booking, seq)
 
 
-def ignore_differences(follower, resync=Follower.resync):
-    if not follower.batches_applied:
-        resync(follower)
+def ignore_differences(sync, resync=IndexSync.resync):
+    if not sync.batches_applied:
+        resync(sync)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (Follower, "resync", ignore_differences),
+        (IndexSync, "resync", ignore_differences),
         (Placer, "release", release_only_what_began),
         (Dispatch, "_fail_all", lambda dispatch, member, why: None),
     ],

@@ -91,7 +91,7 @@ def test_a_run_repeats_and_ends_with_an_exact_index_and_nothing_held(prefill_wor
     placer = runs[0].placer
     assert not placer.table.requests.any() and not placer.table.prefill_tokens.any()
     for worker in runs[0].workers:
-        assert placer.index.blocks_of(worker.record.follower.slot) == worker.scheduler.cache.contents()
+        assert placer.index.blocks_of(worker.record.sync.slot) == worker.scheduler.cache.contents()
         assert not any(worker.scheduler.cache.leaks().values())
 
 

@@ -83,7 +83,7 @@ async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(make_
         repairs = {worker.id: worker.snapshots for worker in router.workers()}
         assert 1 <= repairs[flooder.id] <= 2
         assert router.placer.index.count_held(
-            router.membership.members[flooder.id].worker.follower.slot, Run(b"", block_id)
+            router.membership.members[flooder.id].worker.sync.slot, Run(b"", block_id)
         )
 
 

@@ -91,16 +91,16 @@ class Container:
         (programs / "hostname").chmod(0o755)
         for stage, source, target in self.spec.stage.copies() if self.spec.stage else ():
             if stage:
-                self._link(self.project.venv, target)
+                self._connection(self.project.venv, target)
             else:
                 self._copy(CHECKOUT / source, target)
         for mount in self.service.get("volumes", []):
             if mount["type"] == "bind":
                 self._copy(Path(mount["source"]), mount["target"])
             else:
-                self._link(self.project.volume(mount["source"]), mount["target"])
+                self._connection(self.project.volume(mount["source"]), mount["target"])
 
-    def _link(self, source, target):
+    def _connection(self, source, target):
         path = self.root / target.lstrip("/")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(source)

@@ -111,7 +111,7 @@ class Site(Front):
             for rank in (rank for group in self.groups for rank in group.workers if rank.feed):
                 engine = next(each for each in self.engines if each.url == rank.card.engine_url)
                 assert rank.feed.next_seq == engine.publishers[rank.card.data_parallel_rank or 0].seq
-                slot = self.router.membership.members[rank.id].worker.follower.slot
+                slot = self.router.membership.members[rank.id].worker.sync.slot
                 assert self.router.placer.index.blocks_of(slot) == blocks_in(rank.mirror)
             return True
 

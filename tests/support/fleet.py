@@ -218,13 +218,13 @@ class Fleet:
             pools = {worker.id: worker.cache.contents() for worker in workers}
             for worker_id, pool in pools.items():
                 assert members[worker_id].index_state == "exact"
-                indexed = placer.index.blocks_of(members[worker_id].worker.follower.slot)
+                indexed = placer.index.blocks_of(members[worker_id].worker.sync.slot)
                 # As counts, since pytest takes seconds to show how two large sets differ.
                 missing, extra = len(pool - indexed), len(indexed - pool)
                 assert (missing, extra) == (0, 0)
             distinct_blocks = len({block for pool in pools.values() for _, block in pool})
             assert placer.index.num_blocks == distinct_blocks
-            assert placer.guesses.trie.num_entries == 0
+            assert placer.unconfirmed.trie.num_entries == 0
         return True
 
     def check_zero(self):

@@ -80,6 +80,6 @@ class SimulatedWorker:
 
     def _publish_events(self) -> None:
         if (events := self.scheduler.cache.take_events()) and self._placer.settings.follows_events:
-            follower = self.record.follower
-            follower.on_batch(follower.seq + 1, events)
+            sync = self.record.sync
+            sync.on_batch(sync.seq + 1, events)
             self._placer.advance_index(self.record, _WHOLE_BATCH_BLOCKS)

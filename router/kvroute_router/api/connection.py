@@ -7,7 +7,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
-class Link:
+class ClientConnection:
     """Whoever calls the application puts one in the scope's state."""
 
     def __init__(self, transport: asyncio.Transport | None = None) -> None:
@@ -23,19 +23,19 @@ class Link:
             self.on_lost()
 
 
-class LinkedProtocol(HttpToolsProtocol):
+class ConnectionProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._link = Link(transport)
-        self.app_state = {"link": self._link}
+        self._connection = ClientConnection(transport)
+        self.app_state = {"connection": self._connection}
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        self._link.received = self.scope  # type: ignore[assignment]
+        self._connection.received = self.scope  # type: ignore[assignment]
         # A large body pauses reading, and then nobody would see the client leave.
         if not self.pipeline:
             self.flow.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self._link.lose()
+        self._connection.lose()

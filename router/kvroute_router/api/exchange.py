@@ -9,7 +9,7 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from kvroute_router.access.keys import ApiKey
-from kvroute_router.api.connection import Link
+from kvroute_router.api.connection import ClientConnection
 from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
 from kvroute_router.api.responses import error_json, error_response
 from kvroute_router.errors import RequestError, unavailable
@@ -45,14 +45,14 @@ class Exchange:
         self.is_event_stream = False
         self._receive = receive
         self._send = send
-        self._link: Link = scope["state"]["link"]
+        self._connection: ClientConnection = scope["state"]["connection"]
         self._started = self._ended = self._client_left = False
         # The socket, once an event stream is under way on it in HTTP's chunked coding.
         self._chunked: asyncio.Transport | None = None
 
     async def read_body(self, limit_bytes: int) -> bytes | None:
         """The JSON body, within the limits on size, nesting and time; None if the client left first."""
-        if self._link.received is self.scope:
+        if self._connection.received is self.scope:
             return await self._read_body(limit_bytes)
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -91,8 +91,8 @@ class Exchange:
                 self._client_left, self.status = True, CLIENT_LEFT
                 task.cancel()
 
-        self._link.on_lost = on_lost
-        if self._link.is_lost:
+        self._connection.on_lost = on_lost
+        if self._connection.is_lost:
             on_lost()
         try:
             await work
@@ -101,9 +101,9 @@ class Exchange:
             if not self._client_left:
                 raise unavailable("The router is shutting down. Try again.", "shutting_down") from None
         finally:
-            # Once a reply is complete, the link belongs to the next request.
-            if self._link.on_lost is on_lost:
-                self._link.on_lost = None
+            # Once a reply is complete, the connection belongs to the next request.
+            if self._connection.on_lost is on_lost:
+                self._connection.on_lost = None
 
     async def start(self, status: int, headers: HeaderList) -> None:
         headers = [*headers, (b"x-request-id", self.request_id.encode())]
@@ -111,7 +111,7 @@ class Exchange:
         self.is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
         if self.is_event_stream and self.scope.get("http_version") == "1.1":
             headers.append((b"transfer-encoding", b"chunked"))
-            self._chunked = self._link.transport
+            self._chunked = self._connection.transport
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def start_events(self, headers: HeaderList = ()) -> None:

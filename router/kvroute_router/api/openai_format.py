@@ -32,7 +32,7 @@ def _on_one_line(data: bytes) -> bytes:
     return data
 
 
-class Wire(abc.ABC):
+class Formatter(abc.ABC):
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     reply_object: ClassVar[str]
@@ -87,7 +87,7 @@ class Wire(abc.ABC):
         return piece if isinstance(piece, str) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-class ChatWire(Wire):
+class ChatFormatter(Formatter):
     id_prefix, chunk_object, reply_object = "chatcmpl-", "chat.completion.chunk", "chat.completion"
 
     def _opening(self, index: int) -> bytes:
@@ -144,7 +144,7 @@ def _new_call_id() -> str:
     return "".join(random.choices(string.ascii_letters + string.digits, k=9))
 
 
-class CompletionWire(Wire):
+class CompletionFormatter(Formatter):
     id_prefix, chunk_object, reply_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, request_id: str, model: str, pieces: Pieces) -> None:

@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kvroute_protocols.errors import UserError
-from kvroute_router.api.connection import LinkedProtocol
+from kvroute_router.api.connection import ConnectionProtocol
 from kvroute_router.settings.http import HttpSettings
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class HttpServer:
         """Connections made since binding are answered from now on."""
         config = uvicorn.Config(
             app,
-            http=LinkedProtocol,
+            http=ConnectionProtocol,
             ws="none",
             lifespan="off",
             interface="asgi3",

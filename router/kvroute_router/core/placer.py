@@ -14,8 +14,8 @@ from kvroute_protocols.messages import Load
 from kvroute_router.core.index.chains import Flags, Floats, Ints, Spans, spans_at
 from kvroute_router.core.index.prompt_trie import PromptTrie
 from kvroute_router.core.index.tree import PrefixIndex
-from kvroute_router.core.index.unconfirmed import Guesses
-from kvroute_router.core.load.deadlines import Paces
+from kvroute_router.core.index.unconfirmed import UnconfirmedPrefixes
+from kvroute_router.core.load.deadlines import TokenDeadlines
 from kvroute_router.core.load.speeds import Speeds
 from kvroute_router.core.load.workers import Worker, WorkerTable
 from kvroute_router.core.policy.baselines import (
@@ -53,9 +53,11 @@ class Placer:
         self.index = PrefixIndex()
         self.table = WorkerTable(self.index)
         self.speeds = Speeds(self.table)
-        self.paces = Paces((settings.target_tpot_ms or 0.0) / 1000)
+        self.deadlines = TokenDeadlines((settings.target_tpot_ms or 0.0) / 1000)
         self.in_flight = PromptTrie()
-        self.guesses = Guesses(settings.router_max_tree_size, settings.router_prune_target_ratio)
+        self.unconfirmed = UnconfirmedPrefixes(
+            settings.router_max_tree_size, settings.router_prune_target_ratio
+        )
         # By row. Dictionaries as ordered sets, so that a seeded run repeats.
         self.bookings: dict[int, dict[Booking, None]] = {}
         self._latest_ids: deque[bytes] = deque(maxlen=LATEST_PROMPTS)
@@ -64,7 +66,7 @@ class Placer:
         self.set_policy(settings.router_mode if settings.router_mode in POLICIES else settings.policy)
 
     def set_policy(self, name: str) -> None:
-        self.policy = POLICIES[name](self.settings, self.table, self.paces, self._rng)
+        self.policy = POLICIES[name](self.settings, self.table, self.deadlines, self._rng)
         self.policy_name = name
 
     def add_worker(self, worker_id: int, card: WorkerCard) -> Worker:
@@ -72,7 +74,7 @@ class Placer:
         worker.approximate = not self.settings.follows_events
         self.bookings[worker.row] = {}
         self.speeds.add_worker(worker)
-        self.paces.add_row(worker.row)
+        self.deadlines.add_row(worker.row)
         return worker
 
     def remove_worker(self, worker: Worker) -> None:
@@ -80,14 +82,14 @@ class Placer:
         for booking in list(self.bookings[worker.row]):
             self.release(booking)
         del self.bookings[worker.row]
-        self.guesses.forget(worker.row)
+        self.unconfirmed.forget(worker.row)
         self.speeds.remove_worker(worker)
         self.table.remove(worker)
 
     def advance_index(self, worker: Worker, budget_blocks: int) -> int:
-        """Apply what the worker's follower has taken in, and return what is left of the budget."""
-        left = worker.follower.advance(budget_blocks)
-        self.guesses.on_indexed(worker.row, worker.follower.seq)
+        """Apply what the worker's IndexSync has taken in, and return what is left of the budget."""
+        left = worker.sync.advance(budget_blocks)
+        self.unconfirmed.on_indexed(worker.row, worker.sync.seq)
         return left
 
     def on_outside_load(self, worker: Worker, load: Load) -> None:
@@ -104,7 +106,7 @@ class Placer:
 
     def survey(self, prompt: Prompt, rows: Ints, now: float) -> Candidates:
         """What each of these workers has of the prompt."""
-        self.guesses.expire(now)
+        self.unconfirmed.expire(now)
         table = self.table
         held: Spans = []
         hosted: Spans = []
@@ -116,7 +118,7 @@ class Placer:
             held += in_any_tier
             hosted += host_only
             in_flight += self.in_flight.match(ids)
-            guessed += self.guesses.trie.match(ids)
+            guessed += self.unconfirmed.trie.match(ids)
         slots, block_size = table.index_slot[rows], table.block_size[rows]
         num_slots, num_rows = len(self.index.digests), len(table.by_row)
         added = prompt.num_tokens // block_size
@@ -234,7 +236,7 @@ class Placer:
         )
         self.bookings[row][booking] = None
         self._latest_ids.append(ids)
-        self.paces.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
+        self.deadlines.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
         if not table.prefill_tokens[row]:
             table.prefill_since_s[row] = now
         table.add_turnover(worker, booking.prefill_tokens)
@@ -245,7 +247,7 @@ class Placer:
         table.last_booking[row] = next(self._serial)
         worker.peak_requests = max(worker.peak_requests, len(self.bookings[row]))
         if worker.approximate or prompt.opaque:
-            self.guesses.remember(row, ids, now + self.settings.router_ttl_secs)
+            self.unconfirmed.remember(row, ids, now + self.settings.router_ttl_secs)
         return booking
 
     def waive_prefill(self, booking: Booking) -> None:
@@ -274,7 +276,7 @@ class Placer:
                 self._sample_gap(booking, count, now)
         booking.output_tokens += count
         booking.last_token_at_s = now
-        self.paces.on_tokens(booking, booking.first_token_at_s)
+        self.deadlines.on_tokens(booking, booking.first_token_at_s)
         if self.settings.router_track_output_blocks and booking.own:
             self._book_output_blocks(booking, count)
 
@@ -287,17 +289,17 @@ class Placer:
         if booking.first_token_at_s is None:
             self._end_prefill(booking)
         del self.bookings[row][booking]
-        self.paces.forget(booking)
+        self.deadlines.forget(booking)
         table.requests[row] -= 1
         table.prompt_blocks[row] -= self._counted_blocks(ids, self.in_flight.remove(row, booking.path))
         table.output_milliblocks[row] -= booking.output_milliblocks
-        if seq > worker.follower.seq and self.settings.follows_events:
-            self.guesses.await_events(row, ids, seq)
+        if seq > worker.sync.seq and self.settings.follows_events:
+            self.unconfirmed.await_events(row, ids, seq)
 
     def _on_first_token(self, booking: Booking, seen: bool, now: float) -> None:
         table, row = self.table, booking.worker.row
         if not seen:
-            self.paces.forget(booking)
+            self.deadlines.forget(booking)
         elif booking.prefill_tokens and not table.outside_waiting[row]:
             elapsed_s = now - max(booking.booked_at_s, table.prefill_since_s.item(row))
             self.speeds.on_prefill(row, booking.prefill_tokens, elapsed_s, now)

@@ -41,7 +41,7 @@ class Tokenizer:
         return self.text is None and self.error is None and not self.loading
 
 
-class Roster:
+class EligibleWorkers:
     """What placement needs to know of a model's workers. Made anew after any of them changes."""
 
     def __init__(self, name: str, members: list[Member]) -> None:
@@ -75,14 +75,14 @@ class ServedModel:
         self.tokenizer = tokenizer
         self.queue = queue
         self.members: dict[int, Member] = {}
-        self.roster = Roster(name, [])
+        self.eligible = EligibleWorkers(name, [])
 
     @property
     def card(self) -> ModelCard:
         """With the longest context that any of the workers has."""
         member = next(iter(self.members.values()), None)
         card = self.first_card if member is None else member.card.model
-        longest = self.roster.context_length
+        longest = self.eligible.context_length
         return card if longest <= card.context_length else replace(card, context_length=longest)
 
     @property
@@ -92,10 +92,10 @@ class ServedModel:
 
     @property
     def ready(self) -> bool:
-        return len(self.roster.decode_rows) > 0 and (self.outside or self.text is not None)
+        return len(self.eligible.decode_rows) > 0 and (self.outside or self.text is not None)
 
     def refresh(self) -> None:
-        self.roster = Roster(self.name, list(self.members.values()))
+        self.eligible = EligibleWorkers(self.name, list(self.members.values()))
 
 
 class Catalog:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Roll
+from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, RouterHeartbeat
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 
@@ -25,7 +25,7 @@ class Dispatch:
         self._loop = asyncio.get_running_loop()
         self._frame_at_s = 0.0
         self._due: dict[Callable[[], None], None] = {}
-        membership.on_beat.append(self._send_roll)
+        membership.on_beat.append(self._answer_heartbeat)
         membership.on_beat.append(self._check_that_it_hears_us)
         membership.on_leave.append(lambda member: self._fail_all(member, "The worker is gone."))
         membership.on_stall.append(lambda member: self._fail_all(member, "The worker has stalled."))
@@ -74,19 +74,19 @@ class Dispatch:
         for call in due:
             call()
 
-    def _send_roll(self, member: Member) -> None:
+    def _answer_heartbeat(self, member: Member) -> None:
         attempts = self._attempts.get(member.id, ())
         if attempts or self._router_id in member.heartbeat.routers:
-            roll = Roll(
+            heartbeat = RouterHeartbeat(
                 router=self._router_id,
                 attempts=list(attempts),
                 next_attempt=self._next_attempt,
                 timeout_s=self._membership.timeout_s(member),
             )
-            member.send(roll)
+            member.send(heartbeat)
 
     def _check_that_it_hears_us(self, member: Member) -> None:
-        """Over a link that works one way, heartbeats come but neither a request nor a Roll gets there."""
+        """Over a link that works one way, its heartbeats come but nothing of ours gets there."""
         attempts = self._attempts.get(member.id)
         if not attempts or self._router_id in member.heartbeat.routers:
             self._unacknowledged.pop(member.id, None)

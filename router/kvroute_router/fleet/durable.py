@@ -1,6 +1,6 @@
 """Durable events: a router that starts or reconnects catches up from JetStream, sparing the workers.
 
-Live events still come straight from the bus. Nothing here has to be complete or current: a follower skips
+Live events still come straight from the bus. Nothing here has to be complete or current: an IndexSync skips
 batches that it has, and repairs a gap or a wrong digest from its worker as it always does.
 """
 
@@ -31,7 +31,7 @@ CHECK_INTERVAL_S = 1.0
 LOAD_TIMEOUT_S = 5.0
 REPLAY_TIMEOUT_S = 10.0
 _POLL_S = 0.02
-# What a follower would ask for first. It takes no such snapshot once it has been filled.
+# What an IndexSync would ask for first. It takes no such snapshot once it has been filled.
 _FIRST_NONCE = 1
 _JETSTREAM_ERRORS = (errors.Error, OSError)
 
@@ -173,11 +173,11 @@ class DurableEvents:
         for member in list(self._members.values()):
             # A worker at a time, each at its own sequence number, so that requests get their turns.
             await self._applied()
-            follower, epoch = member.worker.follower, member.heartbeat.epoch
-            if not follower.resyncing and not member.worker.gone:
-                runs = self._index.runs_of(follower.slot)
+            sync, epoch = member.worker.sync, member.heartbeat.epoch
+            if not sync.resyncing and not member.worker.gone:
+                runs = self._index.runs_of(sync.slot)
                 saved.workers.append(
-                    Snapshot(worker=member.id, epoch=epoch, nonce=_FIRST_NONCE, seq=follower.seq, runs=runs)
+                    Snapshot(worker=member.id, epoch=epoch, nonce=_FIRST_NONCE, seq=sync.seq, runs=runs)
                 )
         return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode(saved)
 

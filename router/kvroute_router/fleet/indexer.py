@@ -1,4 +1,4 @@
-"""Feeds events and snapshots to the followers, a slice at a time, and audits the result."""
+"""Feeds events and snapshots to each worker's IndexSync, a slice at a time, and audits the result."""
 
 import asyncio
 from contextlib import suppress
@@ -36,15 +36,15 @@ class AuditReport(msgspec.Struct, kw_only=True):
 
 
 class Indexer:
-    """A worker always uses the same lane, and lanes take turns, so a flood delays only its own lane."""
+    """A worker always uses the same event queue, and they take turns, so a flood delays only its own queue."""
 
-    def __init__(self, router_id: int, membership: Membership, placer: Placer, num_lanes: int) -> None:
+    def __init__(self, router_id: int, membership: Membership, placer: Placer, num_queues: int) -> None:
         self._router_id = router_id
         self._members = membership.members
         self._placer = placer
         self._follows_events = placer.settings.follows_events
-        self._lanes: list[dict[Member, None]] = [{} for _ in range(num_lanes)]
-        self._next_lane = 0
+        self._queues: list[dict[Member, None]] = [{} for _ in range(num_queues)]
+        self._next_queue = 0
         self._pumping = False
         self._audits = asyncio.Semaphore(MAX_CONCURRENT_AUDITS)
         membership.on_leave.append(self._on_leave)
@@ -58,20 +58,20 @@ class Indexer:
 
     def on_batch(self, batch: EventBatch) -> None:
         if member := self._current(batch.worker, batch.epoch):
-            member.worker.follower.on_batch(batch.seq, batch.events)
+            member.worker.sync.on_batch(batch.seq, batch.events)
             self._schedule(member)
 
     def on_snapshot(self, snapshot: Snapshot, now: float) -> None:
         if member := self._current(snapshot.worker, snapshot.epoch):
-            member.worker.follower.on_snapshot(snapshot, now)
+            member.worker.sync.on_snapshot(snapshot, now)
             self._schedule(member)
 
     def on_tick(self, now: float) -> None:
         requests = 0
         for member in self._members.values():
-            follower = member.worker.follower
-            follower.on_tick(now)
-            if requests < MAX_SNAPSHOT_REQUESTS_PER_TICK and (nonce := follower.take_snapshot_request(now)):
+            sync = member.worker.sync
+            sync.on_tick(now)
+            if requests < MAX_SNAPSHOT_REQUESTS_PER_TICK and (nonce := sync.take_snapshot_request(now)):
                 member.send(SnapshotRequest(router=self._router_id, nonce=nonce))
                 requests += 1
 
@@ -83,19 +83,19 @@ class Indexer:
     async def _audit_worker(self, member: Member) -> WorkerAudit:
         if not self._follows_events:
             return WorkerAudit(id=member.id, note="This router does not follow block events.")
-        follower, audit = member.worker.follower, None
+        sync, audit = member.worker.sync, None
         async with self._audits:
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(AUDIT_TIMEOUT_S):
                         while not member.worker.gone and (audit is None or audit.missing is None):
-                            if audit is None and (audit := follower.begin_audit()):
+                            if audit is None and (audit := sync.begin_audit()):
                                 member.send(SnapshotRequest(router=self._router_id, nonce=audit.nonce))
                             self._schedule(member)
                             await asyncio.sleep(_AUDIT_POLL_S)
             finally:
                 if audit is not None:
-                    follower.end_audit(audit)
+                    sync.end_audit(audit)
                     self._schedule(member)
         if audit is None or audit.missing is None:
             return WorkerAudit(
@@ -112,21 +112,21 @@ class Indexer:
         return member if member is not None and member.heartbeat.epoch == epoch else None
 
     def _on_join(self, member: Member) -> None:
-        member.worker.follower.on_first_heartbeat(member.heartbeat.seq, member.heartbeat.digest)
+        member.worker.sync.on_first_heartbeat(member.heartbeat.seq, member.heartbeat.digest)
 
     def _on_beat(self, member: Member) -> None:
-        member.worker.follower.on_heartbeat(member.heartbeat.seq, member.heartbeat.digest)
+        member.worker.sync.on_heartbeat(member.heartbeat.seq, member.heartbeat.digest)
 
     def _on_leave(self, member: Member) -> None:
-        self._lane_of(member).pop(member, None)
+        self._queue_of(member).pop(member, None)
         self._start_pump()
 
-    def _lane_of(self, member: Member) -> dict[Member, None]:
-        return self._lanes[member.id % len(self._lanes)]
+    def _queue_of(self, member: Member) -> dict[Member, None]:
+        return self._queues[member.id % len(self._queues)]
 
     def _schedule(self, member: Member) -> None:
         if not member.worker.gone:
-            self._lane_of(member)[member] = None
+            self._queue_of(member)[member] = None
             self._start_pump()
 
     def _start_pump(self) -> None:
@@ -135,21 +135,21 @@ class Indexer:
             asyncio.get_running_loop().call_soon(self._pump)
 
     def _pump(self) -> None:
-        """Give lanes their turns until one has used a whole slice, then let the loop run."""
+        """Give queues their turns until one has used a whole slice, then let the loop run."""
         self._pumping = False
-        for _ in self._lanes:
-            self._next_lane = (self._next_lane + 1) % len(self._lanes)
-            if self._run_lane(self._lanes[self._next_lane]):
+        for _ in self._queues:
+            self._next_queue = (self._next_queue + 1) % len(self._queues)
+            if self._run_queue(self._queues[self._next_queue]):
                 break
-        if self._placer.index.sweep(SLICE_BLOCKS) or any(self._lanes):
+        if self._placer.index.sweep(SLICE_BLOCKS) or any(self._queues):
             self._start_pump()
 
-    def _run_lane(self, lane: dict[Member, None]) -> bool:
+    def _run_queue(self, queue: dict[Member, None]) -> bool:
         """True if it has used up its slice."""
         budget = SLICE_BLOCKS
-        while lane and budget > 0:
-            member = next(iter(lane))
+        while queue and budget > 0:
+            member = next(iter(queue))
             budget = self._placer.advance_index(member.worker, budget)
             if budget > 0:
-                del lane[member]
+                del queue[member]
         return budget <= 0

@@ -47,7 +47,7 @@ class Member:
     def index_state(self) -> str:
         if self.approximate:
             return "approximate"
-        return "resyncing" if self.worker.follower.resyncing else "exact"
+        return "resyncing" if self.worker.sync.resyncing else "exact"
 
     def send(self, message: ToWorker) -> None:
         self._bus.publish(self._inbox, encode(message))

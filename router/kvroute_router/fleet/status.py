@@ -46,7 +46,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
 
 
 def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerStatus:
-    card, load, follower = member.card, member.heartbeat.load, member.worker.follower
+    card, load, sync = member.card, member.heartbeat.load, member.worker.sync
     table, row = placer.table, member.worker.row
     reason, remedy = member.approximate or (None, None)
     return WorkerStatus(
@@ -65,7 +65,7 @@ def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerS
         block_size=card.block_size,
         num_blocks=card.num_blocks,
         num_host_blocks=card.num_host_blocks,
-        indexed_blocks=int(placer.index.block_counts[follower.slot]),
+        indexed_blocks=int(placer.index.block_counts[sync.slot]),
         active_requests=int(table.requests[row]),
         active_blocks=int(table.active_blocks(np.array([row]))[0]),
         active_prefill_tokens=int(table.prefill_tokens[row]),
@@ -75,8 +75,8 @@ def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerS
         blocks_in_use=load.active_blocks,
         preemptions=load.preemptions,
         hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
-        event_batches=follower.batches_applied,
-        gaps=follower.gaps,
-        digest_mismatches=follower.digest_mismatches,
-        snapshots=follower.snapshots,
+        event_batches=sync.batches_applied,
+        gaps=sync.gaps,
+        digest_mismatches=sync.digest_mismatches,
+        snapshots=sync.snapshots,
     )

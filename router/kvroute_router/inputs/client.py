@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from starlette.types import ASGIApp, Message
 
-from kvroute_router.api.connection import Link
+from kvroute_router.api.connection import ClientConnection
 from kvroute_router.errors import RequestError
 
 Json = dict[str, Any]
@@ -43,7 +43,7 @@ async def stream_choices(
 async def _post(
     app: ASGIApp, path: str, body: bytes, headers: Iterable[tuple[bytes, bytes]]
 ) -> AsyncGenerator[Message]:
-    link = Link()
+    link = ClientConnection()
     scope = {
         "type": "http",
         "method": "POST",
@@ -51,7 +51,7 @@ async def _post(
         "query_string": b"",
         "headers": [(b"content-type", b"application/json"), *headers],
         "client": None,
-        "state": {"link": link},
+        "state": {"connection": link},
     }
     sent: asyncio.Queue[Message] = asyncio.Queue(_MAX_UNREAD)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kvroute_router.router import Router
 
 _INDEX_STATES = ("exact", "resyncing", "approximate")
-_FOLLOWER_COUNTS = ("batches_applied", "gaps", "digest_mismatches", "snapshots")
+_SYNC_COUNTS = ("batches_applied", "gaps", "digest_mismatches", "snapshots")
 
 
 class FleetMetrics(Collector):
@@ -24,7 +24,7 @@ class FleetMetrics(Collector):
         self._prefix = router.settings.observe.metrics_prefix
         # Counters must not fall when a worker leaves.
         self._of_departed: Counter[str] = Counter()
-        router.membership.on_leave.append(lambda member: self._of_departed.update(_follower_counts(member)))
+        router.membership.on_leave.append(lambda member: self._of_departed.update(_sync_counts(member)))
 
     def collect(self) -> Iterable[Metric]:
         return [*self._models(), *self._workers(), *self._index(), *self._process()]
@@ -92,7 +92,7 @@ class FleetMetrics(Collector):
     def _index(self) -> Iterator[Metric]:
         counts = self._of_departed.copy()
         for member in self._router.membership.members.values():
-            counts.update(_follower_counts(member))
+            counts.update(_sync_counts(member))
         for name, text, count in (
             ("component_kv_cache_events_applied", "Batches of block events applied.", "batches_applied"),
             ("router_index_gaps", "Times that block events were lost.", "gaps"),
@@ -123,8 +123,8 @@ class FleetMetrics(Collector):
         yield CounterMetricFamily("kvroute_router_bus_refused", "Messages that could not be read.", refused)
 
 
-def _follower_counts(member: Member) -> dict[str, int]:
-    return {name: getattr(member.worker.follower, name) for name in _FOLLOWER_COUNTS}
+def _sync_counts(member: Member) -> dict[str, int]:
+    return {name: getattr(member.worker.sync, name) for name in _SYNC_COUNTS}
 
 
 def _gauge(name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:

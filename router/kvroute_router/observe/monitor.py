@@ -19,7 +19,7 @@ from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.history import History
 from kvroute_router.observe.metrics import RequestMetrics
 from kvroute_router.observe.past_blocks import PastBlocks
-from kvroute_router.observe.placement import Placement, Witness
+from kvroute_router.observe.placement import DecisionCapture, Placement
 from kvroute_router.observe.remote_lookup import Peers
 from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
 
@@ -44,7 +44,7 @@ class Monitor:
         self._loop = asyncio.get_running_loop()
         self._settings = settings = router.settings.observe
         self._past = PastBlocks(settings.remembered_blocks)
-        self._witness = Witness(router.placer, router.membership, router.catalog, self._past)
+        self._capture = DecisionCapture(router.placer, router.membership, router.catalog, self._past)
         self.running: dict[RequestTrace, Placement] = {}
         self._unfiled: list[tuple[RequestTrace, Placement | None]] = []
         self._ended: OrderedDict[str, tuple[Summary, Placement | None]] = OrderedDict()
@@ -71,7 +71,7 @@ class Monitor:
         """Call whenever `trace.decision` has been set. A fault in here never fails the request."""
         assert trace.decision is not None
         try:
-            self.running[trace] = self._witness.take(trace.decision, trace.request)
+            self.running[trace] = self._capture.take(trace.decision, trace.request)
         except Exception:
             logger.exception("The placement of request %r could not be recorded.", trace.request.request_id)
 
@@ -100,7 +100,7 @@ class Monitor:
     async def dry_run(self, model: ServedModel, request: TokenRequest) -> Explanation:
         decision = await self._router.dry_run(model, request)
         now = self._loop.time()
-        placement = self._witness.take(decision, request)
+        placement = self._capture.take(decision, request)
         trace = RequestTrace(request=request, model=model.name, received_at_s=now, worker_id=placement.worker)
         summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
         return explain(summary, placement, self._router.id)
@@ -117,7 +117,7 @@ class Monitor:
         return None if record is None else msgspec.json.encode(explain(*record, self._router.id))
 
     def _on_worker(self, member: Member) -> None:
-        member.worker.follower.on_removed = lambda run: self._past.add(run.ids)
+        member.worker.sync.on_removed = lambda run: self._past.add(run.ids)
         for name in (member.card.model.name, *member.card.adapters):
             self.metrics.add_model(name)
 

@@ -69,7 +69,7 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
         return sorted(shown, key=lambda each: each.cost)
 
 
-class Witness:
+class DecisionCapture:
     """Looks at the fleet when a decision has just been made."""
 
     def __init__(self, placer: Placer, membership: Membership, catalog: Catalog, past: PastBlocks) -> None:

@@ -69,7 +69,7 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
     router_replica_sync: Annotated[bool, option("Share bookings with the other routers.")] = True
     router_event_threads: Annotated[
-        int, option("Ordered lanes that take turns applying block events.", ge=1, le=1024)
+        int, option("Event queues that take turns applying block events.", ge=1, le=1024)
     ] = 4
     enable_cache_control: Annotated[bool, option("Honour nvext.cache_control, which pins prompts.")] = False
     migration_limit: Annotated[

@@ -111,9 +111,9 @@ TestIndexAgainstSets.settings = settings(max_examples=150, stateful_step_count=5
 @pytest.mark.parametrize("seed", range(10))
 def test_long_random_histories_agree_with_sets(seed, monkeypatch):
     if seed % 2:
-        # So that strands fill up, tables are renewed all the time, and strands' numbers come round again.
-        monkeypatch.setattr("kvroute_router.core.index.tree.MAX_STRAND_BYTES", 16 * ID_BYTES)
-        for name, value in {"MAX_STRAND_BYTES": 16 * ID_BYTES, "_MIN_BLOCKS": 16, "_MAX_NUMBER": 700}.items():
+        # So that extents fill up, tables are renewed all the time, and extents' numbers come round again.
+        monkeypatch.setattr("kvroute_router.core.index.tree.MAX_EXTENT_BYTES", 16 * ID_BYTES)
+        for name, value in {"MAX_EXTENT_BYTES": 16 * ID_BYTES, "_MIN_BLOCKS": 16, "_MAX_NUMBER": 700}.items():
             monkeypatch.setattr(block_lookup, name, value)
         monkeypatch.setattr(block_lookup, "_FULL_SHARE", 0.15)
         monkeypatch.setattr(block_lookup, "_FEW_BLOCKS", 2)
@@ -178,7 +178,7 @@ def test_a_large_index_under_eviction_finds_any_block_and_keeps_its_tables_small
         start = rng.randrange(len(blocks))
         assert index.count_held(slot, run_of(blocks, start)) == len(blocks) - start
         assert index.match(b"".join(blocks))[0] == [(1, len(blocks))]
-        tables.update(index._strands._tables)
+        tables.update(index._lookup._tables)
     assert index.num_blocks == sum(map(len, held))
     assert len(tables) > 10
     assert max(table._size for table in tables) < 10 * 50 * 2500
@@ -190,7 +190,7 @@ def test_a_run_that_comes_and_goes_does_not_lengthen_its_own_search():
     for _ in range(100):
         index.store(slot, run_of(blocks))
         index.remove(slot, run_of(blocks))
-    assert np.count_nonzero(index._strands._tables[0]._array) <= 20
+    assert np.count_nonzero(index._lookup._tables[0]._array) <= 20
 
 
 def test_many_holders_are_all_credited():

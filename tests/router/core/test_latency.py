@@ -41,7 +41,7 @@ class Rig:
 
     def cache(self, worker, tokens, tier=Tier.DEVICE):
         run = Run(b"", prompt_of(tokens).chains[BLOCK, ""], tier)
-        self.placer.index.store(self.workers[worker].follower.slot, run)
+        self.placer.index.store(self.workers[worker].sync.slot, run)
 
     def book(self, worker, tokens, seed=1, **options):
         return self.placer.book(self.workers[worker], prompt_of(tokens, seed), 0, self.now, **options)
@@ -176,7 +176,7 @@ def test_the_risk_to_running_requests_agrees_with_asking_each_of_them(seed):
 
     resume_at_s, step_s = np.array([[rig.now] * 3, [rig.now + 1] * 3]), np.array([[0.02] * 3, [0.03] * 3])
     expected = [misses(row, rig.now + 1, 0.03) - misses(row, rig.now, 0.02) for row in range(3)]
-    assert rig.placer.paces.added_misses(np.arange(3), resume_at_s, step_s) == pytest.approx(expected)
+    assert rig.placer.deadlines.added_misses(np.arange(3), resume_at_s, step_s) == pytest.approx(expected)
 
 
 def test_in_a_large_fleet_a_worker_whose_risk_was_not_worked_out_cannot_win():

@@ -1,4 +1,4 @@
-"""Costs, ties, thresholds, bookings and guesses, with no bus and no workers."""
+"""Costs, ties, thresholds, bookings and unconfirmed prefixes, with no bus and no workers."""
 
 import random
 from collections import Counter
@@ -39,7 +39,7 @@ class Rig:
 
     def cache(self, worker, prompt, blocks, tier=Tier.DEVICE):
         run = Run(b"", prompt.chains[BLOCK, ""][: blocks * ID_BYTES], tier)
-        self.placer.index.store(self.workers[worker].follower.slot, run)
+        self.placer.index.store(self.workers[worker].sync.slot, run)
 
     def load(self, worker, prompt, *, decoding=False, now=0.0):
         booking = self.placer.book(self.workers[worker], prompt, 0, now)
@@ -143,7 +143,7 @@ def test_without_events_a_placement_is_believed_until_its_ttl_and_renewed_by_ano
     rig.placer.release(rig.load(0, prompt))
     rig.placer.release(rig.load(0, prompt_of(81), now=5))
     assert [rig.cached(prompt, now) for now in (9.9, 10, 14.9, 15)] == [[10], [5], [5], [0]]
-    assert rig.placer.guesses.trie.num_entries == 0
+    assert rig.placer.unconfirmed.trie.num_entries == 0
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ def has(event_type):
     return lambda batch: any(isinstance(event, event_type) for event in batch.events)
 
 
-def follower_of(router, worker):
-    return router.membership.members[worker.id].worker.follower
+def sync_of(router, worker):
+    return router.membership.members[worker.id].worker.sync
 
 
 @pytest.mark.parametrize("lost", ["store", "removal", "thousands"])
@@ -43,8 +43,8 @@ async def test_a_gap_is_counted_and_repaired_by_one_snapshot(lost):
         for seed in range(1000, 1040):
             await fleet.ask(tokens(20, seed))
         await eventually(fleet.check_index)
-        follower = follower_of(fleet.router, worker)
-        assert (follower.gaps, follower.snapshots, len(requests.seen)) == (1, 1, 1)
+        sync = sync_of(fleet.router, worker)
+        assert (sync.gaps, sync.snapshots, len(requests.seen)) == (1, 1, 1)
 
 
 @pytest.mark.parametrize("last", ["removal lost", "clear lost", "clear delivered"])
@@ -62,8 +62,8 @@ async def test_the_last_event_before_idling_cannot_go_unnoticed(last):
             worker.clear_cache()
         assert any(has(Removed | Cleared)(batch) for batch in events.seen)
         await eventually(fleet.check_index, TWO_HEARTBEATS_S)
-        assert follower_of(fleet.router, worker).snapshots == ("lost" in last)
-        assert follower_of(fleet.router, other).snapshots == 0
+        assert sync_of(fleet.router, worker).snapshots == ("lost" in last)
+        assert sync_of(fleet.router, other).snapshots == 0
         assert len(other.cache.contents()) == 6
 
 
@@ -81,7 +81,7 @@ async def test_repeated_and_swapped_events_end_like_ordered_ones(seed):
             await fleet.ask(tokens(60, prompt_seed), 1)
         await asyncio.sleep(1)
         fleet.check_index()
-        assert follower_of(fleet.router, worker).snapshots == 0
+        assert sync_of(fleet.router, worker).snapshots == 0
 
 
 @on_virtual_time
@@ -90,11 +90,11 @@ async def test_a_wrong_index_is_caught_by_the_digest():
         await fleet.add_router()
         [worker] = await fleet.add_mock_workers()
         await fleet.ask(tokens(100))
-        follower = follower_of(fleet.router, worker)
-        fleet.router.placer.index.store(follower.slot, Run(b"", b"x" * 16))
+        sync = sync_of(fleet.router, worker)
+        fleet.router.placer.index.store(sync.slot, Run(b"", b"x" * 16))
         await fleet.ask(tokens(100, seed=1))
         await eventually(fleet.check_index, TWO_HEARTBEATS_S)
-        assert (follower.gaps, follower.digest_mismatches, follower.snapshots) == (0, 1, 1)
+        assert (sync.gaps, sync.digest_mismatches, sync.snapshots) == (0, 1, 1)
 
 
 @on_virtual_time
@@ -104,7 +104,7 @@ async def test_the_audit_counts_missing_and_extra_blocks_and_repairs_them():
         [worker] = await fleet.add_mock_workers()
         await fleet.ask(tokens(100))
         assert (await fleet.router.indexer.audit()).ok
-        index, slot = fleet.router.placer.index, follower_of(fleet.router, worker).slot
+        index, slot = fleet.router.placer.index, sync_of(fleet.router, worker).slot
         index.store(slot, Run(b"", b"x" * 16 + b"y" * 16))
         index.remove(slot, Run(b"", min(worker.cache.contents())[1]))
         report = await fleet.router.indexer.audit()
@@ -158,7 +158,7 @@ async def test_a_restarted_worker_starts_empty_and_its_old_messages_are_ignored(
         fleet.check_index()
         assert (await fleet.ask(tokens(100, 10))).trace.predicted_cached_tokens == 96
         assert (await fleet.ask(tokens(100))).trace.predicted_cached_tokens == 0
-        assert follower_of(fleet.router, new).snapshots == 0
+        assert sync_of(fleet.router, new).snapshots == 0
 
 
 @on_virtual_time
@@ -193,23 +193,23 @@ async def test_a_late_router_catches_up_while_events_race_its_snapshots():
         await eventually(lambda: states() == {mute.id: "resyncing"} | {w.id: "exact" for w in answering}, 2)
         assert not traffic.done()
         await traffic
-        assert [follower_of(late, worker).snapshots for worker in answering] == [1, 1]
+        assert [sync_of(late, worker).snapshots for worker in answering] == [1, 1]
         snapshots.stop()
         await eventually(fleet.check_index, 60)
 
 
 @on_virtual_time
 async def test_one_workers_flood_delays_only_its_own_lane():
-    async def flood_applied_before_neighbour(lanes):
+    async def flood_applied_before_neighbour(queues):
         async with Fleet() as fleet:
-            router = await fleet.add_router(router_event_threads=lanes)
+            router = await fleet.add_router(router_event_threads=queues)
             flooder, neighbour = await fleet.add_mock_workers(2, num_blocks=20_000, block_size=2)
             events = Tap(fleet.bus, EventBatch, drop)
             await fleet.ask(tokens(30_000), 1, worker_id=flooder.id)
             await fleet.ask(tokens(10, seed=1), 1, worker_id=neighbour.id)
             for batch in events.seen:
                 router.indexer.on_batch(batch)
-            while not follower_of(router, neighbour).seq:
+            while not sync_of(router, neighbour).seq:
                 await asyncio.sleep(0)
             return router.placer.index.num_blocks
 

@@ -346,7 +346,7 @@ async def test_nothing_piles_up_while_prompts_and_workers_come_and_go(events):
             await fleet.workers.pop(0).close()
             await asyncio.sleep(1)
             assert router.placer.index.num_nodes <= router.placer.index.num_blocks <= 3 * 32
-            assert router.placer.guesses.trie.num_entries <= 2 * burst
+            assert router.placer.unconfirmed.trie.num_entries <= 2 * burst
         assert len(router.placer.table.by_row) <= 4 and len(router.placer.index.digests) <= 6
         assert len(asyncio.all_tasks()) <= 4
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kvroute_protocols.blocks import Tier, pack_tokens
-from kvroute_protocols.messages import Cancel, FilesRequest, Pin, Roll, SnapshotRequest
+from kvroute_protocols.messages import Cancel, FilesRequest, Pin, RouterHeartbeat, SnapshotRequest
 from kvroute_worker.engines.base import InvalidRequestError
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.launch.group import WorkerGroup
@@ -176,7 +176,7 @@ async def test_a_failing_cleanup_frees_the_blocks_anyway():
 
 
 @on_virtual_time
-async def test_a_roll_repairs_a_lost_cancel_and_a_lost_request():
+async def test_a_routers_heartbeat_repairs_a_lost_cancel_and_a_lost_request():
     async with running_rig() as rig:
         worker = await rig.add_worker()
         abandoned, kept = (rig.generate(worker, [index], 50) for index in range(2))
@@ -187,7 +187,10 @@ async def test_a_roll_repairs_a_lost_cancel_and_a_lost_request():
         )
         rig.send(worker, foreign.request)
         listed = [kept.request.attempt, lost.request.attempt]
-        rig.send(worker, Roll(router=1, attempts=listed, next_attempt=newer.request.attempt, timeout_s=9))
+        rig.send(
+            worker,
+            RouterHeartbeat(router=1, attempts=listed, next_attempt=newer.request.attempt, timeout_s=9),
+        )
         rig.send(worker, lost.request)
         await kept
         assert [reply.end for reply in (abandoned, lost, newer, foreign)] == [
@@ -205,7 +208,10 @@ async def test_a_silent_routers_requests_are_cancelled():
         worker = await rig.add_worker(num_blocks=4000)
         reply = rig.generate(worker, [1], 990)
         for _ in range(3):
-            rig.send(worker, Roll(router=1, attempts=[reply.request.attempt], next_attempt=9, timeout_s=1))
+            rig.send(
+                worker,
+                RouterHeartbeat(router=1, attempts=[reply.request.attempt], next_attempt=9, timeout_s=1),
+            )
             await asyncio.sleep(0.9)
             assert rig.heartbeats[-1].routers == [1]
         await until(lambda: not worker.leaks(), 0.7)

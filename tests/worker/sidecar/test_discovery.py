@@ -179,7 +179,7 @@ async def test_a_restart_between_two_looks_wipes_remembered_placements(site):
     await site.complete(tokens(65))
     await eventually(lambda: site.router.workers()[0].hit_rate is not None)
     engine.queried = 0
-    await eventually(lambda: site.router.placer.guesses.trie.num_entries == 0 and site.router.workers())
+    await eventually(lambda: site.router.placer.unconfirmed.trie.num_entries == 0 and site.router.workers())
 
 
 @pytest.mark.parametrize(("dialect", "says_where"), [("vllm", True), ("sglang", True), ("sglang", False)])

@@ -4,11 +4,11 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from kvroute_protocols.messages import Roll
+from kvroute_protocols.messages import RouterHeartbeat
 from kvroute_worker.scheduling.sequence import Sequence
 
 MAX_REMEMBERED = 32_768
-# Until a router's first Roll states its own.
+# Until a router's first RouterHeartbeat states its own.
 DEFAULT_ROUTER_TIMEOUT_S = 10.0
 
 
@@ -76,15 +76,15 @@ class Attempts:
     def remove(self, attempt: Attempt) -> None:
         del self.live[attempt.sequence], self._routers[attempt.router].attempts[attempt.number]
 
-    def compare(self, roll: Roll, now: float) -> tuple[list[Attempt], list[int]]:
+    def compare(self, heartbeat: RouterHeartbeat, now: float) -> tuple[list[Attempt], list[int]]:
         """The attempts that the router has given up, and the numbers it lists that are not here."""
-        router = self._routers.setdefault(roll.router, _Router(now))
-        router.heard_at, router.timeout_s = now, roll.timeout_s
-        listed = set(roll.attempts)
+        router = self._routers.setdefault(heartbeat.router, _Router(now))
+        router.heard_at, router.timeout_s = now, heartbeat.timeout_s
+        listed = set(heartbeat.attempts)
         abandoned = [
             attempt
             for number, attempt in router.attempts.items()
-            if number < roll.next_attempt and number not in listed
+            if number < heartbeat.next_attempt and number not in listed
         ]
         return abandoned, sorted(listed - router.attempts.keys())
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from kvroute_protocols.blocks import TOKEN_BYTES, reusable_blocks, root_id, unpack_tokens
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.codec import encode
-from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Pull, Roll
+from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Pull, RouterHeartbeat
 from kvroute_worker.engines.base import Engine, InvalidRequestError, Sampled
 from kvroute_worker.engines.runner import Runner
 from kvroute_worker.reporting.announcer import Announcer
@@ -46,12 +46,12 @@ class Streams:
         self._max_waiting = max_waiting
         self._outbox: defaultdict[int, list[Output]] = defaultdict(list)
 
-    def handle(self, message: Generate | Cancel | Roll) -> None:
+    def handle(self, message: Generate | Cancel | RouterHeartbeat) -> None:
         match message:
             case Generate():
                 self._on_generate(message)
-            case Roll():
-                self._on_roll(message)
+            case RouterHeartbeat():
+                self._on_router_heartbeat(message)
             case Cancel():
                 if attempt := self.attempts.get(message.router, message.attempt):
                     self._end(attempt, "cancelled")
@@ -113,14 +113,14 @@ class Streams:
         self.attempts.add(attempt, asyncio.get_running_loop().time())
         self.preparing[attempt] = asyncio.create_task(self._prepare(attempt, request.pull))
 
-    def _on_roll(self, roll: Roll) -> None:
-        abandoned, missing = self.attempts.compare(roll, asyncio.get_running_loop().time())
+    def _on_router_heartbeat(self, heartbeat: RouterHeartbeat) -> None:
+        abandoned, missing = self.attempts.compare(heartbeat, asyncio.get_running_loop().time())
         for attempt in abandoned:
             self._end(attempt, "cancelled")
         for number in missing:
-            self.attempts.claim(roll.router, number)
+            self.attempts.claim(heartbeat.router, number)
             failure = Failure("lost", "The worker does not have this request.")
-            self._outbox[roll.router].append(Output(number, 0, [], failure=failure))
+            self._outbox[heartbeat.router].append(Output(number, 0, [], failure=failure))
 
     def _refusal(self, request: Generate) -> Failure | None:
         if request.epoch != self._announcer.epoch:

@@ -17,7 +17,7 @@ from kvroute_protocols.messages import (
     Heartbeat,
     Load,
     Pin,
-    Roll,
+    RouterHeartbeat,
     ToWorker,
 )
 from kvroute_worker.blocks.pins import Pins
@@ -183,7 +183,7 @@ class Worker:
         if self._announcer.state == "gone":
             return
         match message:
-            case Generate() | Cancel() | Roll():
+            case Generate() | Cancel() | RouterHeartbeat():
                 self._streams.handle(message)
             case Pin() | Grant() if len(message.ids) % ID_BYTES:
                 self._reader.refused += 1

@@ -9,7 +9,7 @@ import msgspec
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.openai_format import DONE, ChatWire, CompletionWire, Json, Wire
+from kvroute_router.api.openai_format import DONE, ChatFormatter, CompletionFormatter, Formatter, Json
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of
@@ -58,13 +58,13 @@ class Inference:
         """Create a chat completion."""
         body = self._template.fill(body) if self._template else body
         if self._answer_chat is None:
-            await self._generate(exchange, body, ChatRequest, ChatWire)
+            await self._generate(exchange, body, ChatRequest, ChatFormatter)
         else:
             await self._answer_chat(exchange, self.caller(exchange), self._model_of(exchange, body), body)
 
     async def completions(self, exchange: Exchange, body: bytes) -> None:
         """Continue one or more prompts."""
-        await self._generate(exchange, body, CompletionRequest, CompletionWire)
+        await self._generate(exchange, body, CompletionRequest, CompletionFormatter)
 
     async def outside_only(self, exchange: Exchange, body: bytes) -> None:
         """Passed on to vLLM or SGLang. kvroute's own workers do not serve it."""
@@ -153,7 +153,7 @@ class Inference:
         exchange: Exchange,
         body: bytes,
         request_type: type[ChatRequest | CompletionRequest],
-        wire_type: type[Wire],
+        formatter_type: type[Formatter],
     ) -> None:
         model = self._model_of(exchange, body)
         if model.outside:
@@ -161,19 +161,21 @@ class Inference:
             return
         request = decode_request(body, request_type)
         plan = await prepare(self._router, model, request, self.caller(exchange))
-        wire = wire_type(exchange.request_id, model.name, plan.text.pieces)
+        formatter = formatter_type(exchange.request_id, model.name, plan.text.pieces)
         if request.nvext and request.nvext.annotations:
-            await self._dry_run(exchange, request, plan, wire)
+            await self._dry_run(exchange, request, plan, formatter)
             return
         async with Reply(self._router, plan) as reply:
             if request.stream:
-                await _stream(exchange, request, reply, wire)
+                await _stream(exchange, request, reply, formatter)
                 return
             choices = await reply.read_whole()
         extra = {"usage": reply.usage(), **_nvext(request, reply.trace)}
-        await exchange.reply_json(wire.reply(choices, extra), trace_headers(reply.trace))
+        await exchange.reply_json(formatter.reply(choices, extra), trace_headers(reply.trace))
 
-    async def _dry_run(self, exchange: Exchange, request: GenerationRequest, plan: Plan, wire: Wire) -> None:
+    async def _dry_run(
+        self, exchange: Exchange, request: GenerationRequest, plan: Plan, formatter: Formatter
+    ) -> None:
         first = plan.choices[0].request
         decision = await self._router.dry_run(plan.model, first)
         worker_id = decision.worker.id
@@ -181,31 +183,31 @@ class Inference:
         headers = _placement_headers(worker_id, decision.cached_tokens)
         if request.stream:
             await exchange.start_events(headers)
-            await exchange.end(wire.closing_chunk(extra) + DONE)
+            await exchange.end(formatter.closing_chunk(extra) + DONE)
         else:
-            await exchange.reply_json(wire.reply([], extra), headers)
+            await exchange.reply_json(formatter.reply([], extra), headers)
 
 
-async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, wire: Wire) -> None:
+async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, formatter: Formatter) -> None:
     options = request.stream_options or _NO_STREAM_OPTIONS
     running_usage = options.continuous_usage_stats
 
     def pass_on(delta: Delta) -> bool:
         if is_passed := exchange.can_write_now():
-            exchange.write_now(wire.chunk(delta))
+            exchange.write_now(formatter.chunk(delta))
         return is_passed
 
     # The status waits for a token, because until then a worker may yet refuse the request.
     delta = await reply.read()
     await exchange.start_events(trace_headers(reply.trace))
     while not reply.done:
-        if data := wire.chunk(delta, {"usage": reply.usage()} if running_usage else None):
+        if data := formatter.chunk(delta, {"usage": reply.usage()} if running_usage else None):
             await exchange.write(data)
         delta = await reply.read(None if running_usage else pass_on)
     nvext, usage = _nvext(request, reply.trace), {"usage": reply.usage()}
-    data = wire.chunk(delta, {**usage, **nvext} if running_usage else nvext)
+    data = formatter.chunk(delta, {**usage, **nvext} if running_usage else nvext)
     if options.include_usage:
-        data += wire.closing_chunk({**usage, **nvext})
+        data += formatter.closing_chunk({**usage, **nvext})
     await exchange.end(data + DONE)
 
 

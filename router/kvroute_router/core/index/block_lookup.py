@@ -1,8 +1,8 @@
 """Finds the node that has a given block, with no Python object for each block.
 
-A strand is a stretch of one chain that was stored in order, as the nodes that it has since been cut into. A
-table leads from a block's id to its strand's number. It keeps no keys and is never told of a removal: what it
-says is checked against the strand. When it fills up, the strands move to a new one, a few with each store.
+An extent is a stretch of one chain that was stored in order, as the nodes that it has since been cut into. A
+table leads from a block's id to its extent's number. It keeps no keys and is never told of a removal: what it
+says is checked against the extent. When it fills up, the extents move to a new one, a few with each store.
 """
 
 import mmap
@@ -14,8 +14,8 @@ import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES
 
-# Bounds the search within a strand, and the work of moving one.
-MAX_STRAND_BYTES = 1024 * ID_BYTES
+# Bounds the search within an extent, and the work of moving one.
+MAX_EXTENT_BYTES = 1024 * ID_BYTES
 # A new table has this many places for each block, and is left once a quarter of them are taken.
 _PLACES_PER_BLOCK = 12
 _FULL_SHARE = 1 / 4
@@ -35,7 +35,7 @@ class Node(msgspec.Struct, gc=False, eq=False):
     parent: bytes
     device: int
     host: int
-    strand: int
+    extent: int
 
 
 class _Table:
@@ -66,19 +66,19 @@ class _Table:
             left = homes.compress(found).tolist()
         places, size = self._places, self._size
         for at in left:
-            # A dead strand's place is reused, or a block that comes and goes would lengthen its own search.
+            # A dead extent's place is reused, or a block that comes and goes would lengthen its own search.
             while (other := places[at]) != number and other in live:
                 at = (at + 1) % size
             places[at] = number
 
 
-class Strands:
+class BlockLookup:
     def __init__(self) -> None:
-        # In chain order. A strand ends with its last node.
+        # In chain order. An extent ends with its last node.
         self.nodes: dict[int, list[Node]] = {}
         self.num_blocks = 0
         self._last_number = 0
-        # The newest first. The other is there until the strands in `_unmoved` have left it.
+        # The newest first. The other is there until the extents in `_unmoved` have left it.
         self._tables = [_Table(0)]
         self._unmoved: list[int] = []
         self._owed_bytes = 0
@@ -94,7 +94,7 @@ class Strands:
         return None, 0
 
     def append(self, parent: bytes, ids: bytes, device: int, host: int) -> Node:
-        """A node for new blocks, at most MAX_STRAND_BYTES, in their parent's strand if that ends with it."""
+        """A node for new blocks, at most MAX_EXTENT_BYTES, in their parent's extent if that ends with it."""
         number = self._ending_with(parent, len(ids)) or self._new_number()
         node = Node(ids, parent, device, host, number)
         self.nodes.setdefault(number, []).append(node)
@@ -108,15 +108,15 @@ class Strands:
         self.num_blocks -= (len(node.ids) - start) // ID_BYTES
         node.ids = node.ids[:start]
         if not start:
-            self.nodes[node.strand].remove(node)
-            if not self.nodes[node.strand]:
-                del self.nodes[node.strand]
+            self.nodes[node.extent].remove(node)
+            if not self.nodes[node.extent]:
+                del self.nodes[node.extent]
 
     def _ending_with(self, parent: bytes, added_bytes: int) -> int | None:
         for table in self._tables:
             for number in table.numbers_for(parent) if parent else ():
                 if (nodes := self.nodes.get(number)) and nodes[-1].ids.endswith(parent):
-                    fits = sum([len(node.ids) for node in nodes]) + added_bytes <= MAX_STRAND_BYTES
+                    fits = sum([len(node.ids) for node in nodes]) + added_bytes <= MAX_EXTENT_BYTES
                     return number if fits else None
         return None
 

@@ -1,6 +1,6 @@
 """Whole prompts credited to workers, counted so that each can be taken back on its own.
 
-The index holds what workers have reported. This holds what the router itself knows or guesses.
+The index holds what workers have reported. This holds what the router itself knows or unconfirmed.
 """
 
 from kvroute_protocols.blocks import ID_BYTES

@@ -37,7 +37,7 @@ class Audit(msgspec.Struct):
     extra: int = 0
 
 
-class Follower:
+class IndexSync:
     def __init__(self, index: PrefixIndex, on_new_slot: Callable[[int], None]) -> None:
         self._index = index
         self._on_new_slot = on_new_slot

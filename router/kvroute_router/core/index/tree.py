@@ -2,13 +2,13 @@
 
 There are no child pointers: an id stands for its whole prefix, so one table of nodes by their first ids finds
 every edge. That also keeps a run whose parent is gone until the parent returns. An event may name a block in
-the middle of a node, which `Strands` finds.
+the middle of a node, which `BlockLookup` finds.
 """
 
 import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, NO_PARENT, Run, Tier, split_ids, update_digest
-from kvroute_router.core.index.block_lookup import MAX_STRAND_BYTES, Node, Strands
+from kvroute_router.core.index.block_lookup import MAX_EXTENT_BYTES, BlockLookup, Node
 from kvroute_router.core.index.chains import Ints, Spans, common_bytes
 
 
@@ -16,7 +16,7 @@ class PrefixIndex:
     def __init__(self) -> None:
         # By first id.
         self._nodes: dict[bytes, Node] = {}
-        self._strands = Strands()
+        self._lookup = BlockLookup()
         # By slot, over the distinct (tier, block) pairs that it holds.
         self.digests: list[int] = []
         self.block_counts: Ints = np.zeros(0, np.int64)
@@ -31,7 +31,7 @@ class PrefixIndex:
 
     @property
     def num_blocks(self) -> int:
-        return self._strands.num_blocks
+        return self._lookup.num_blocks
 
     def open_slot(self) -> int:
         if self._free_slots:
@@ -74,7 +74,7 @@ class PrefixIndex:
             node, start, length = self._locate(ids, position)
             if node is None:
                 parent = ids[position - ID_BYTES : position] if position else run.parent
-                length = self._insert(parent, ids[position : position + MAX_STRAND_BYTES], device, host)
+                length = self._insert(parent, ids[position : position + MAX_EXTENT_BYTES], device, host)
             elif node.device & device or node.host & host:
                 position += length
                 continue
@@ -132,7 +132,7 @@ class PrefixIndex:
     def count_orphans(self) -> int:
         """Runs that no prompt can reach until their parent is stored again."""
         parents = [node.parent for node in self._nodes.values() if node.parent != NO_PARENT]
-        return sum(self._strands.find(parent)[0] is None for parent in parents)
+        return sum(self._lookup.find(parent)[0] is None for parent in parents)
 
     def _account(self, slot: int, ids: bytes, tier: Tier, sign: int) -> None:
         self.digests[slot] = update_digest(self.digests[slot], ids, tier, sign)
@@ -143,7 +143,7 @@ class PrefixIndex:
         block = ids[position : position + ID_BYTES]
         node, start = self._nodes.get(block), 0
         if node is None:
-            node, start = self._strands.find(block)
+            node, start = self._lookup.find(block)
             if node is None:
                 return None, 0, ID_BYTES
         return node, start, common_bytes(node.ids, start, ids, position)
@@ -154,7 +154,7 @@ class PrefixIndex:
         blocks = split_ids(ids)
         if not self._nodes.keys().isdisjoint(blocks):
             ids = ids[: next(at for at, block in enumerate(blocks) if block in self._nodes) * ID_BYTES]
-        node = self._nodes[blocks[0]] = self._strands.append(parent, ids, device, host)
+        node = self._nodes[blocks[0]] = self._lookup.append(parent, ids, device, host)
         self._join_neighbours(node)
         return len(ids)
 
@@ -169,29 +169,29 @@ class PrefixIndex:
             return
         if not start:
             del self._nodes[node.ids[:ID_BYTES]]
-        self._strands.drop(node, start)
+        self._lookup.drop(node, start)
 
     def _split(self, node: Node, at: int) -> Node:
         """Cut off the blocks from this offset on, and return their node."""
-        lower = Node(node.ids[at:], node.ids[at - ID_BYTES : at], node.device, node.host, node.strand)
+        lower = Node(node.ids[at:], node.ids[at - ID_BYTES : at], node.device, node.host, node.extent)
         node.ids = node.ids[:at]
-        strand = self._strands.nodes[node.strand]
-        strand.insert(strand.index(node) + 1, lower)
+        extent = self._lookup.nodes[node.extent]
+        extent.insert(extent.index(node) + 1, lower)
         self._nodes[lower.ids[:ID_BYTES]] = lower
         if self._sweeping:
             self._unswept.append(lower)
         return lower
 
     def _join_neighbours(self, node: Node) -> None:
-        strand = self._strands.nodes[node.strand]
-        position = strand.index(node)
+        extent = self._lookup.nodes[node.extent]
+        position = extent.index(node)
         for at in (position + 1, position):
-            if 0 < at < len(strand):
-                upper, lower = strand[at - 1], strand[at]
+            if 0 < at < len(extent):
+                upper, lower = extent[at - 1], extent[at]
                 if (upper.device, upper.host) == (lower.device, lower.host) and upper.ids.endswith(
                     lower.parent
                 ):
-                    del strand[at], self._nodes[lower.ids[:ID_BYTES]]
+                    del extent[at], self._nodes[lower.ids[:ID_BYTES]]
                     upper.ids, lower.ids = upper.ids + lower.ids, b""
 
 

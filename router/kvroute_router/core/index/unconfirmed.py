@@ -12,7 +12,7 @@ MAX_SETTLING_PER_WORKER = 1024
 MAX_REMEMBERED_PROMPTS = 262_144
 
 
-class Guesses:
+class UnconfirmedPrefixes:
     def __init__(self, max_entries: int, prune_target_ratio: float) -> None:
         self.trie = PromptTrie()
         self._max_entries = max_entries

@@ -16,7 +16,7 @@ _LEAST_GAIN = 0.04
 _ONES = np.ones(WATCHED_REQUESTS)
 
 
-class Paces:
+class TokenDeadlines:
     def __init__(self, target_s: float) -> None:
         self._target_s = target_s
         # By row and place: when the request's latest token was due, at the target's pace from its first.
@@ -38,19 +38,21 @@ class Paces:
         self._watched[row] += 1
         cell = row * WATCHED_REQUESTS + self._watched[row] % WATCHED_REQUESTS
         if (oldest := self._owners.get(cell)) is not None:
-            oldest.pace_cell = None
-        self._owners[cell], booking.pace_cell = booking, cell
+            oldest.deadline_cell = None
+        self._owners[cell], booking.deadline_cell = booking, cell
         self._cells[cell] = first_token_at_s
 
     def on_tokens(self, booking: Booking, first_token_at_s: float) -> None:
-        if booking.pace_cell is not None:
-            self._cells[booking.pace_cell] = first_token_at_s + self._target_s * (booking.output_tokens - 1)
+        if booking.deadline_cell is not None:
+            self._cells[booking.deadline_cell] = first_token_at_s + self._target_s * (
+                booking.output_tokens - 1
+            )
 
     def forget(self, booking: Booking) -> None:
-        if booking.pace_cell is not None:
-            self._cells[booking.pace_cell] = np.inf
-            del self._owners[booking.pace_cell]
-            booking.pace_cell = None
+        if booking.deadline_cell is not None:
+            self._cells[booking.deadline_cell] = np.inf
+            del self._owners[booking.deadline_cell]
+            booking.deadline_cell = None
 
     def added_misses(self, rows: Ints, resume_at_s: Floats, step_s: Floats) -> Floats:
         """How many more requests on each row are expected to miss the target with a new one than without.

@@ -6,18 +6,18 @@ import numpy as np
 
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.index.chains import Floats, Ints
-from kvroute_router.core.index.sync import Follower
+from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.index.tree import PrefixIndex
 
 UNREPORTED_LIMIT = 10_000_000
 
 
 class Worker:
-    def __init__(self, worker_id: int, card: WorkerCard, row: int, follower: Follower) -> None:
+    def __init__(self, worker_id: int, card: WorkerCard, row: int, sync: IndexSync) -> None:
         self.id = worker_id
         self.card = card
         self.row = row
-        self.follower = follower
+        self.sync = sync
         # Events do not tell the whole story, so placements here are remembered.
         self.approximate = False
         self.gone = False
@@ -34,7 +34,7 @@ class WorkerTable:
     num_blocks: Ints
     token_budget: Ints
     # How many requests run at once. Others wait.
-    seats: Ints
+    max_num_seqs: Ints
     # The longest prompt plus reply that fits both the context and the pool.
     max_tokens: Ints
     caches_prefixes: Ints
@@ -81,7 +81,7 @@ class WorkerTable:
         def on_new_slot(slot: int) -> None:
             self.index_slot[row] = slot
 
-        worker = self.by_row[row] = Worker(worker_id, card, row, Follower(self._index, on_new_slot))
+        worker = self.by_row[row] = Worker(worker_id, card, row, IndexSync(self._index, on_new_slot))
         self.set_card(worker, card)
         return worker
 
@@ -91,13 +91,13 @@ class WorkerTable:
         self.block_size[row] = card.block_size
         self.num_blocks[row] = card.num_blocks
         self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_LIMIT
-        self.seats[row] = card.max_num_seqs or UNREPORTED_LIMIT
+        self.max_num_seqs[row] = card.max_num_seqs or UNREPORTED_LIMIT
         self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)
         self.caches_prefixes[row] = card.prefix_caching
 
     def remove(self, worker: Worker) -> None:
         worker.gone = True
-        worker.follower.close()
+        worker.sync.close()
         self.by_row[worker.row] = None
         self._pools.clear()
         for name in WorkerTable.__annotations__:

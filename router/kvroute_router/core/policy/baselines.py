@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from kvroute_router.core.index.chains import Floats
-from kvroute_router.core.load.deadlines import Paces
+from kvroute_router.core.load.deadlines import TokenDeadlines
 from kvroute_router.core.load.workers import WorkerTable
 from kvroute_router.core.policy.decision import Candidates
 from kvroute_router.settings.placement import PlacementSettings
@@ -17,11 +17,11 @@ class Policy:
     has_temperature = True
 
     def __init__(
-        self, settings: PlacementSettings, table: WorkerTable, paces: Paces, rng: random.Random
+        self, settings: PlacementSettings, table: WorkerTable, deadlines: TokenDeadlines, rng: random.Random
     ) -> None:
         self.settings = settings
         self.table = table
-        self.paces = paces
+        self.deadlines = deadlines
         self.rng = rng
 
     def terms(self, c: Candidates) -> dict[str, Floats]:

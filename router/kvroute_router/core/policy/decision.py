@@ -94,7 +94,7 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     timed: bool = True
     first_token_at_s: float | None = None
     last_token_at_s: float = 0.0
-    pace_cell: int | None = None
+    deadline_cell: int | None = None
     output_tokens: int = 0
     output_milliblocks: int = 0
     released: bool = False

@@ -88,20 +88,20 @@ class Latency(Policy):
             queued_s += table.outside_waiting[c.rows] * c.prompt.num_tokens * token_s
         if pool_share.item(pool_share.argmax()) > 1:
             queued_s += POOL_DRAIN_STEPS * np.maximum(pool_share - 1, 0.0) * step_s
-        ahead = c.requests - table.seats[c.rows]
+        ahead = c.requests - table.max_num_seqs[c.rows]
         if ahead.item(ahead.argmax()) >= 0:
-            # Each seat frees up once in a reply's time.
-            queued_s += np.maximum(ahead + 1, 0) / table.seats[c.rows] * _reply_tokens(c) * step_s
+            # Each running request's place frees up once in a reply's time.
+            queued_s += np.maximum(ahead + 1, 0) / table.max_num_seqs[c.rows] * _reply_tokens(c) * step_s
         return queued_s
 
     def _added_misses(
         self, c: Candidates, resume_at_s: Floats, steps_s: Floats, terms: dict[str, Floats]
     ) -> Floats:
         if len(c.rows) <= SHORTLIST:
-            return self.paces.added_misses(c.rows, resume_at_s, steps_s)
+            return self.deadlines.added_misses(c.rows, resume_at_s, steps_s)
         costs = reduce(np.add, terms.values())
         listed = costs.argpartition(SHORTLIST)[:SHORTLIST]
-        known = self.paces.added_misses(c.rows[listed], resume_at_s[:, listed], steps_s[:, listed])
+        known = self.deadlines.added_misses(c.rows[listed], resume_at_s[:, listed], steps_s[:, listed])
         misses = np.full(len(costs), known.max())
         misses[listed] = known
         return misses

@@ -79,10 +79,10 @@ class Confirmations:
         if indexed >= reusable_blocks(prompt.num_tokens, size) * size:
             return
         if looks < len(EVENT_WAITS_S):
-            placer.guesses.remember(worker.row, booking.ids, now + EVENT_WAITS_S[looks] + _OVERLAP_S)
+            placer.unconfirmed.remember(worker.row, booking.ids, now + EVENT_WAITS_S[looks] + _OVERLAP_S)
             loop.call_later(EVENT_WAITS_S[looks], self.expect, booking, looks + 1)
             return
-        placer.guesses.remember(worker.row, booking.ids, now + placer.settings.router_ttl_secs)
+        placer.unconfirmed.remember(worker.row, booking.ids, now + placer.settings.router_ttl_secs)
         self.unconfirmed += 1
         if self.unconfirmed.bit_count() == 1:
             logger.warning(

@@ -98,7 +98,7 @@ class Leases:
         tokens, sampling = request.prompt + output, request.sampling
         num_tokens, num_output = len(tokens) // TOKEN_BYTES, len(output) // TOKEN_BYTES
         # Log probabilities of the prompt need every position computed, so no cache can help.
-        keys = [] if sampling.prompt_logprobs and not output else model.roster.chain_keys
+        keys = [] if sampling.prompt_logprobs and not output else model.eligible.chain_keys
         base_name = model.first_card.name
 
         def hash_chains() -> dict[ChainKey, bytes]:
@@ -126,7 +126,7 @@ class Leases:
         is_named = request.worker_id is not None or settings.router_mode == "direct"
         if is_named or settings.router_queue_threshold is None:
             return self.take(self.decide(model, request, prompt))
-        self._require_fitting(model, model.roster.decode_rows, prompt)
+        self._require_fitting(model, model.eligible.decode_rows, prompt)
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 
@@ -138,7 +138,7 @@ class Leases:
 
         waiter = Waiter(
             prompt=prompt,
-            rows=lambda: self._fitting(model, model.roster.decode_rows, prompt),
+            rows=lambda: self._fitting(model, model.eligible.decode_rows, prompt),
             deliver=deliver,
             arrived_at_s=loop.time(),
             tenant=request.tenant,
@@ -169,7 +169,7 @@ class Leases:
         hashed_for, has_waited = None, False
         while True:
             # The worker that turns up may have another block size.
-            if hashed_for != (keys := model.roster.chain_keys):
+            if hashed_for != (keys := model.eligible.chain_keys):
                 hashed_for, prompt = keys, await self.hash_prompt(model, request, output)
             try:
                 decision = self.decide(model, request, prompt, tried=tried)
@@ -204,7 +204,7 @@ class Leases:
             message = "This router is in direct mode: name a worker in nvext.backend_instance_id."
             raise RequestError(400, message, param="nvext.backend_instance_id", code="worker_required")
         else:
-            rows = model.roster.decode_rows
+            rows = model.eligible.decode_rows
         rows, now = self._require_fitting(model, rows, prompt), asyncio.get_running_loop().time()
         if tried is not None:
             # Workers often fail together, and a move to one that is about to time out would be wasted.
@@ -220,7 +220,7 @@ class Leases:
         self, model: ServedModel, request: TokenRequest, prompt: Prompt, decode: Lease, tried: Collection[int]
     ) -> Decision | None:
         """A prefill worker whose blocks the decode worker can use, if there is one."""
-        rows, table, wanted = model.roster.prefill_rows, self.placer.table, decode.member.card
+        rows, table, wanted = model.eligible.prefill_rows, self.placer.table, decode.member.card
         if request.prefill_worker_id is not None:
             rows = self._named(model, request.prefill_worker_id, "prefill_worker_id")
         suitable = [

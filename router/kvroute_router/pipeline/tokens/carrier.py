@@ -130,7 +130,7 @@ class Generation:
             return True
         worthwhile = lease.booking.prefill_tokens >= settings.min_remote_prefill_tokens
         # After a failure the plainest way is the likeliest to work.
-        return worthwhile and not self._tried and len(self._model.roster.prefill_rows) > 0
+        return worthwhile and not self._tried and len(self._model.eligible.prefill_rows) > 0
 
     def _work(self) -> Generate:
         request = self.request

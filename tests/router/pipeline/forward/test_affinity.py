@@ -42,7 +42,7 @@ async def test_chats_stay_on_their_engines_and_every_hit_is_predicted(site, dial
         assert len(workers_of(traces)) == 1
         assert [each.predicted_cached_tokens for each in traces] == [each.cached_tokens for each in traces]
         assert 0 == traces[0].cached_tokens < traces[1].cached_tokens < traces[2].cached_tokens
-    await eventually(lambda: site.router.placer.guesses.trie.num_entries == 0)
+    await eventually(lambda: site.router.placer.unconfirmed.trie.num_entries == 0)
     assert site.router.engines.confirmations.unconfirmed == 0
 
 
@@ -95,7 +95,7 @@ async def test_remembered_placements_expire(make_site):
     site = await make_site(router_ttl_secs=0.2)
     await site.serve(events=False, state="approximate")
     await site.complete(tokens(65))
-    await eventually(lambda: site.router.placer.guesses.trie.num_entries == 0)
+    await eventually(lambda: site.router.placer.unconfirmed.trie.num_entries == 0)
     assert (await site.complete(tokens(65))).predicted == 0
 
 
