@@ -23,7 +23,7 @@ from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import EventBatch, Heartbeat, Snapshot, SnapshotRequest, Stored
 from kvroute_protocols.subjects import Subjects
-from kvroute_router.core.policy.decision import Prompt
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.router import Router
 from kvroute_router.settings.router import RouterSettings

@@ -16,7 +16,8 @@ from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Heartbeat
 from kvroute_router.observe.overview import take_overview
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.router import Router
 from kvroute_router.settings.router import RouterSettings
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, Run
 from kvroute_protocols.cards import ModelCard, WorkerCard
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Prompt
 from kvroute_router.settings.placement import PlacementSettings
 
 BLOCK_SIZE, PROMPT_BLOCKS, REQUESTS_PER_WORKER = 64, 128, 20
@@ -34,10 +34,12 @@ def main():
         rng = random.Random(0)
         placer = Placer(PlacementSettings(), rng)
         for number in range(workers):
-            worker = placer.add_worker(number, CARD)
+            worker = placer.ledger.add_worker(number, CARD)
             for _ in range(REQUESTS_PER_WORKER):
-                booking = placer.book(worker, prompt_of(rng.randbytes(PROMPT_BLOCKS * ID_BYTES)), 0, 0.0)
-                placer.on_tokens(booking, 1, 0.2)
+                booking = placer.ledger.book(
+                    worker, prompt_of(rng.randbytes(PROMPT_BLOCKS * ID_BYTES)), 0, 0.0
+                )
+                placer.ledger.on_tokens(booking, 1, 0.2)
         ids, rows = rng.randbytes(PROMPT_BLOCKS * ID_BYTES), np.arange(workers)
         placer.index.store(worker.sync.slot, Run(b"", ids[: len(ids) // 2]))
         for policy in ("latency", "dynamo"):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvroute_router.api.exchange import Exchange
     from kvroute_router.fleet.catalog import ServedModel
     from kvroute_router.fleet.member import Member
-    from kvroute_router.pipeline.tokens.prepare import Caller
+    from kvroute_router.pipeline.request.caller import Caller
     from kvroute_router.router import Router
 
 Json = dict[str, Any]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import MAX_PROCESS_ID, EventBatch, Files, Frame, Heartbeat, Snapshot
+from kvroute_protocols.peer_messages import BookingNews
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision
@@ -20,13 +21,14 @@ from kvroute_router.fleet.dispatch import Dispatch
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
-from kvroute_router.fleet.replicas import BookingNews, Replicas
+from kvroute_router.fleet.replicas import Replicas
 from kvroute_router.fleet.status import WorkerStatus, describe_worker
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.recorder import Recorder
 from kvroute_router.pipeline.forward.engines import Engines
 from kvroute_router.pipeline.lifecycle.leases import Leases
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.pipeline.tokens.carrier import Generation
 from kvroute_router.settings.router import RouterSettings
 

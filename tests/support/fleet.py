@@ -268,8 +268,8 @@ def check_router_is_idle(router):
     placer = router.placer
     for column in _BOOKED_COLUMNS:
         assert not getattr(placer.table, column).any(), column
-    assert not any(placer.bookings.values())
-    assert placer.in_flight.num_entries == 0
+    assert not any(placer.ledger.bookings.values())
+    assert placer.ledger.in_flight.num_entries == 0
     assert (router.leases.num_open, router.leases.num_waiting, router.dispatch.num_attempts) == (0, 0, 0)
     assert not any(len(model.queue) for model in router.catalog.all_groups())
     assert not [task for task in asyncio.all_tasks() if "Generation" in task.get_coro().__qualname__]

@@ -21,8 +21,9 @@ from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Sampling
 from kvroute_router.core.admission.queue import Placed, Queue, Waiter
+from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Booking, Decision, Prompt, Refusal
+from kvroute_router.core.policy.decision import Decision, Refusal
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
@@ -154,8 +155,8 @@ class Simulation:
             remote = placer.choose(prompt, self._prefill_rows, self._now)
             assert isinstance(remote, Decision)
             sequence = TraceSequence(0, booking.ids, prompt.num_tokens, Sampling(max_tokens=1))
-            remote_booking = placer.book(remote.worker, prompt, remote.cached_tokens, self._now)
-            placer.waive_prefill(booking)
+            remote_booking = placer.ledger.book(remote.worker, prompt, remote.cached_tokens, self._now)
+            placer.ledger.waive_prefill(booking)
             self._num_pending += 1
             self._start(_Leg(sequence, remote_booking, leg.result, decode=leg))
         elif decision.pull_from is not None:
@@ -188,7 +189,12 @@ class Simulation:
             self._at(self._now, partial(self._between_steps, worker))
 
     def _between_steps(self, worker: SimulatedWorker) -> None:
-        now, scheduler, legs, on_tokens = self._now, worker.scheduler, self._legs, self.placer.on_tokens
+        now, scheduler, legs, on_tokens = (
+            self._now,
+            worker.scheduler,
+            self._legs,
+            self.placer.ledger.on_tokens,
+        )
         freed = False
         for sequence in worker.end_step():
             leg = legs[sequence]
@@ -216,7 +222,7 @@ class Simulation:
 
     def _on_first_or_last_token(self, leg: _Leg, worker: SimulatedWorker) -> None:
         sequence, result = leg.sequence, leg.result
-        self.placer.on_tokens(leg.booking, 1, self._now)
+        self.placer.ledger.on_tokens(leg.booking, 1, self._now)
         if result.cached_tokens is None:
             result.cached_tokens = sequence.cached_tokens
         if leg.decode is None and result.first_token_at_s is None:
@@ -224,7 +230,7 @@ class Simulation:
         if not sequence.finish:
             return
         del self._legs[sequence]
-        self.placer.release(leg.booking)
+        self.placer.ledger.release(leg.booking)
         if leg.decode is not None:
             self._fetch(leg.decode, worker, sequence.num_prompt_tokens - 1)
         else:

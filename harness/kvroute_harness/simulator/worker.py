@@ -16,7 +16,7 @@ class SimulatedWorker:
     """Its block events reach the router's index at once."""
 
     def __init__(self, number: int, card: WorkerCard, timing: MockTiming, placer: Placer) -> None:
-        self.record = placer.add_worker(number, card)
+        self.record = placer.ledger.add_worker(number, card)
         self.scheduler = Scheduler(SchedulerConfig.from_card(card, _WATERMARK, chunked_prefill=True))
         # From the moment that it has work until it has none.
         self.awake = False

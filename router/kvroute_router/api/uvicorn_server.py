@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvroute_protocols.errors import UserError
-from kvroute_router.api.connection import ConnectionProtocol
+from kvroute_router.api.connection import ClientConnection
 from kvroute_router.settings.http import HttpSettings
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,24 @@ _BACKLOG = 4096
 _KEEP_ALIVE_S = 75
 # How long requests that are cut off get to tell their clients.
 _LAST_WORDS_S = 1.0
+
+
+class ConnectionProtocol(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._connection = ClientConnection(transport)
+        self.app_state = {"connection": self._connection}
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._connection.received = self.scope  # type: ignore[assignment]
+        # A large body pauses reading, and then nobody would see the client leave.
+        if not self.pipeline:
+            self.flow.resume_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._connection.lose()
 
 
 class _Uvicorn(uvicorn.Server):

@@ -12,8 +12,8 @@ from kvroute_protocols.cards import ModelCard, TextFiles
 from kvroute_protocols.messages import FilesRequest
 from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.index.chains import Ints
+from kvroute_router.core.load.booking import ChainKey, chain_key
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import ChainKey, chain_key
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership

@@ -36,7 +36,7 @@ class AuditReport(msgspec.Struct, kw_only=True):
 
 
 class Indexer:
-    """A worker always uses the same event queue, and they take turns, so a flood delays only its own queue."""
+    """Each worker has one of the event queues, which take turns, so a flood delays only its own."""
 
     def __init__(self, router_id: int, membership: Membership, placer: Placer, num_queues: int) -> None:
         self._router_id = router_id

@@ -66,7 +66,7 @@ class Membership:
             self._update(member, heartbeat, now)
         self._judge_cache_knowledge(member)
         if heartbeat.card.engine_url:
-            self._placer.on_outside_load(member.worker, heartbeat.load)
+            self._placer.ledger.on_outside_load(member.worker, heartbeat.load)
         _tell(self.on_beat, member)
 
     def on_tick(self, now: float, paused_s: float) -> None:
@@ -105,7 +105,7 @@ class Membership:
         return departed is not None and _age(heartbeat) <= departed[0]
 
     def _add(self, heartbeat: Heartbeat, now: float) -> Member:
-        worker = self._placer.add_worker(heartbeat.worker, heartbeat.card)
+        worker = self._placer.ledger.add_worker(heartbeat.worker, heartbeat.card)
         member = self.members[worker.id] = Member(worker, heartbeat, self._bus, now)
         logger.info("Worker %d joined with model %r.", member.id, member.card.model.name)
         _tell(self.on_join, member)
@@ -153,7 +153,7 @@ class Membership:
         )
         del self.members[member.id]
         self._remember(member.heartbeat, now)
-        self._placer.remove_worker(member.worker)
+        self._placer.ledger.remove_worker(member.worker)
         _tell(self.on_leave, member)
 
     def _remember(self, heartbeat: Heartbeat, now: float) -> None:

@@ -7,34 +7,13 @@ import msgspec
 
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.codec import encode
-from kvroute_protocols.messages import Message
+from kvroute_protocols.peer_messages import Booked, BookingNews
+from kvroute_router.core.load.booking import Booking, Prompt, chain_key
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Booking, Prompt, chain_key
 from kvroute_router.fleet.membership import Membership
 
 BEATS_PER_TIMEOUT = 4
 MAX_PEERS = 256
-
-
-class Booked(msgspec.Struct, array_like=True, gc=False):
-    number: int
-    worker: int
-    model: str
-    ids: bytes
-    prompt_tokens: int
-    cached_tokens: int
-    opaque: bool
-
-
-class BookingNews(Message, kw_only=True):
-    router: int
-    booked: list[Booked] = []
-    prefilled: list[int] = []
-    released: list[int] = []
-    # In a heartbeat, every booking that stands. It repairs a lost release.
-    live: list[int] | None = None
-    # Routers that should tell all their bookings again, because one was lost.
-    resend: list[int] = []
 
 
 class _Peer(msgspec.Struct):
@@ -97,27 +76,29 @@ class Replicas:
                 prompt = Prompt(
                     model=booked.model, num_tokens=booked.prompt_tokens, chains=chains, opaque=booked.opaque
                 )
-                booking = self._placer.book(member.worker, prompt, booked.cached_tokens, now, own=False)
+                booking = self._placer.ledger.book(
+                    member.worker, prompt, booked.cached_tokens, now, own=False
+                )
                 peer.bookings[booked.number] = booking
         if any(number not in peer.bookings and number not in peer.unbooked for number in news.live or ()):
             self._pending().resend.append(news.router)
         for number in news.prefilled:
             if number in peer.bookings:
-                self._placer.on_tokens(peer.bookings[number], 0, now)
+                self._placer.ledger.on_tokens(peer.bookings[number], 0, now)
         ended = (
             news.released if news.live is None else sorted({*peer.bookings, *peer.unbooked} - {*news.live})
         )
         for number in ended:
             peer.unbooked.pop(number, None)
             if number in peer.bookings:
-                self._placer.release(peer.bookings.pop(number))
+                self._placer.ledger.release(peer.bookings.pop(number))
 
     def on_tick(self, now: float, paused_s: float) -> None:
         for router_id, peer in list(self.peers.items()):
             peer.heard_at_s += paused_s
             if now - peer.heard_at_s > self._timeout_s:
                 for booking in self.peers.pop(router_id).bookings.values():
-                    self._placer.release(booking)
+                    self._placer.ledger.release(booking)
         if now >= self._beat_at_s:
             self._beat_at_s = now + self._timeout_s / BEATS_PER_TIMEOUT
             self._beat()

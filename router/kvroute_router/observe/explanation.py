@@ -5,7 +5,8 @@ from bisect import bisect_right
 import msgspec
 
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 
 class Misses(msgspec.Struct, kw_only=True, gc=False):

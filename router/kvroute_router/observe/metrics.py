@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from kvroute_router.observe.explanation import CAUSES, Summary
 from kvroute_router.observe.instruments import Counter, Histogram
-from kvroute_router.pipeline.request.token_request import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128

@@ -21,7 +21,8 @@ from kvroute_router.observe.metrics import RequestMetrics
 from kvroute_router.observe.past_blocks import PastBlocks
 from kvroute_router.observe.placement import DecisionCapture, Placement
 from kvroute_router.observe.remote_lookup import Peers
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 if TYPE_CHECKING:
     from kvroute_router.observe.spans import Spans

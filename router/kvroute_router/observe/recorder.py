@@ -14,7 +14,8 @@ import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, hash_blocks, root_id
 from kvroute_protocols.errors import UserError
-from kvroute_router.pipeline.request.token_request import NO_PROMPT, RequestTrace
+from kvroute_router.pipeline.request.token_request import NO_PROMPT
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 FORMAT_VERSION = 1
 # Requests that end while this much waits for the disk are counted and left out.

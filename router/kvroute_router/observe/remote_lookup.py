@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, get_args
 
-import msgspec
-
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import Message
+from kvroute_protocols.peer_messages import Answer, Cordon, Cordons, PolicySwitch, Question
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.errors import unavailable
 from kvroute_router.fleet.member import Member
@@ -26,34 +25,6 @@ MAX_CORDONS = 1024
 CORDONS_INTERVAL_S = 1.0
 
 logger = logging.getLogger(__name__)
-
-
-class Question(Message, kw_only=True):
-    router: int
-    number: int
-    request_id: str
-
-
-class Answer(Message, kw_only=True):
-    router: int
-    number: int
-    json: bytes
-
-
-class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
-    """Of two for one worker, the greater holds."""
-
-    time: float
-    cordoned: bool
-
-
-class Cordons(Message, kw_only=True):
-    workers: dict[int, Cordon]
-
-
-class PolicySwitch(Message, kw_only=True):
-    router: int
-    policy: str
 
 
 class Peers:

@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from kvroute_protocols.errors import UserError
 from kvroute_router.observe.explanation import CAUSES, Summary
-from kvroute_router.pipeline.request.token_request import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 _TRACES_PATH = "/v1/traces"
 # An absent collector delays shutdown by this long.

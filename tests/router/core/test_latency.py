@@ -9,10 +9,10 @@ import pytest
 from kvroute_protocols.blocks import ID_BYTES, Run, Tier
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.load.deadlines import MEDIAN_REMAINING_TOKENS, WATCHED_REQUESTS
 from kvroute_router.core.load.speeds import DEFAULT_IDLE_STEP_S, DEFAULT_PREFILL_TOKEN_S
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Prompt
 from kvroute_router.core.policy.latency import SHORTLIST
 from kvroute_router.settings.placement import PlacementSettings
 
@@ -36,7 +36,7 @@ class Rig:
     def __init__(self, workers=2, **settings):
         self.placer = Placer(PlacementSettings(**settings), random.Random(0))
         self.table = self.placer.table
-        self.workers = [self.placer.add_worker(number, CARD) for number in range(workers)]
+        self.workers = [self.placer.ledger.add_worker(number, CARD) for number in range(workers)]
         self.now = 0.0
 
     def cache(self, worker, tokens, tier=Tier.DEVICE):
@@ -44,7 +44,7 @@ class Rig:
         self.placer.index.store(self.workers[worker].sync.slot, run)
 
     def book(self, worker, tokens, seed=1, **options):
-        return self.placer.book(self.workers[worker], prompt_of(tokens, seed), 0, self.now, **options)
+        return self.placer.ledger.book(self.workers[worker], prompt_of(tokens, seed), 0, self.now, **options)
 
     def choose(self, tokens=12_000):
         return self.placer.choose(prompt_of(tokens), np.arange(len(self.workers)), self.now)
@@ -53,9 +53,9 @@ class Rig:
         booking = booking or self.book(worker, 20_000)
         self.now += 20_000 * token_s
         for _ in range(50):
-            self.placer.on_tokens(booking, 1, self.now)
+            self.placer.ledger.on_tokens(booking, 1, self.now)
             self.now += step_s
-        self.placer.release(booking)
+        self.placer.ledger.release(booking)
 
 
 def worked_example(**settings):
@@ -104,7 +104,7 @@ def test_a_target_can_outweigh_a_hit_and_can_be_turned_off():
 
 def test_a_prompt_that_would_overfill_a_pool_waits_for_room():
     rig = Rig()
-    rig.placer.on_tokens(rig.book(0, 900_000, own=False), 0, 0.0)
+    rig.placer.ledger.on_tokens(rig.book(0, 900_000, own=False), 0, 0.0)
     assert rounded(rig.choose(100_000).terms)["wait"] == [0, 0]
     assert rounded(rig.choose(200_000).terms)["wait"] == [4.6, 0]
 
@@ -129,7 +129,7 @@ def test_outside_load_and_replicas_bookings_count(load):
     if load is None:
         rig.book(0, 1000, own=False)
     else:
-        rig.placer.on_outside_load(rig.workers[0], load)
+        rig.placer.ledger.on_outside_load(rig.workers[0], load)
     first, second = rig.choose().costs
     assert first > second
 
@@ -139,7 +139,7 @@ def test_a_worker_whose_seats_are_taken_makes_a_request_wait_for_one():
     rig.table.set_card(rig.workers[0], msgspec.structs.replace(CARD, max_num_seqs=2))
     waits = []
     for seed in range(3):
-        rig.placer.on_tokens(rig.book(0, 1, seed), 1, 0.0)
+        rig.placer.ledger.on_tokens(rig.book(0, 1, seed), 1, 0.0)
         waits.append(rig.choose().terms["wait"].tolist())
     reply_s = 330 * DEFAULT_IDLE_STEP_S
     assert np.array(waits) == pytest.approx(np.array([[0, 0], [reply_s / 2, 0], [reply_s, 0]]), rel=0.02)
@@ -149,7 +149,7 @@ def test_new_prompts_on_an_idle_fleet_fill_the_pools_evenly():
     rig = Rig(3)
     for seed in range(30):
         worker = rig.placer.choose(prompt_of(200_000, seed), np.arange(3), 0.0).worker
-        rig.placer.release(rig.book(worker.row, 200_000, seed))
+        rig.placer.ledger.release(rig.book(worker.row, 200_000, seed))
     assert rig.table.last_booking.min() == 28
     assert rig.table.turnover.mean() == pytest.approx(1 - np.exp(-2), rel=0.05)
 
@@ -164,9 +164,9 @@ def test_the_risk_to_running_requests_agrees_with_asking_each_of_them(seed):
         live.append(rig.book(row, 500, number))
         booked[row].append(live[-1])
         for booking in (live[-1], rng.choice(live)):
-            rig.placer.on_tokens(booking, rng.randrange(1, 30), rig.now)
+            rig.placer.ledger.on_tokens(booking, rng.randrange(1, 30), rig.now)
         if rng.random() < 0.4:
-            rig.placer.release(live.pop(rng.randrange(len(live))))
+            rig.placer.ledger.release(live.pop(rng.randrange(len(live))))
 
     def misses(row, resume_at_s, step_s):
         watched = [each for each in booked[row][-WATCHED_REQUESTS:] if not each.released]
@@ -176,13 +176,15 @@ def test_the_risk_to_running_requests_agrees_with_asking_each_of_them(seed):
 
     resume_at_s, step_s = np.array([[rig.now] * 3, [rig.now + 1] * 3]), np.array([[0.02] * 3, [0.03] * 3])
     expected = [misses(row, rig.now + 1, 0.03) - misses(row, rig.now, 0.02) for row in range(3)]
-    assert rig.placer.deadlines.added_misses(np.arange(3), resume_at_s, step_s) == pytest.approx(expected)
+    assert rig.placer.ledger.deadlines.added_misses(np.arange(3), resume_at_s, step_s) == pytest.approx(
+        expected
+    )
 
 
 def test_in_a_large_fleet_a_worker_whose_risk_was_not_worked_out_cannot_win():
     rig = Rig(2 * SHORTLIST)
     for row in range(2 * SHORTLIST):
-        rig.placer.on_tokens(rig.book(row, 500 * (200 - row), row + 1), 1, 0.0)
+        rig.placer.ledger.on_tokens(rig.book(row, 500 * (200 - row), row + 1), 1, 0.0)
     decision = rig.choose()
     assert decision.worker.id == 2 * SHORTLIST - 1
     assert decision.terms["others' pace"].min() > 0
@@ -203,7 +205,7 @@ def test_a_newcomer_starts_at_its_own_models_speed_and_a_slow_worker_is_tried_ag
     for row in (0, 1) * 5:
         rig.serve(row, 1e-4 * (1 + 9 * row), 0.01)
     other = msgspec.structs.replace(CARD, model=ModelCard(name="other", context_length=1))
-    rig.placer.add_worker(2, CARD), rig.placer.add_worker(3, other)
+    rig.placer.ledger.add_worker(2, CARD), rig.placer.ledger.add_worker(3, other)
     fast, slow, newcomer, stranger = rig.table.prefill_token_s
     assert (
         newcomer in (fast, slow)
@@ -220,8 +222,8 @@ def test_a_tiny_prompt_does_not_make_a_worker_look_slow():
     for _ in range(20):
         probe = rig.book(0, 8)
         rig.now += 0.2
-        rig.placer.on_tokens(probe, 1, rig.now)
-        rig.placer.release(probe)
+        rig.placer.ledger.on_tokens(probe, 1, rig.now)
+        rig.placer.ledger.release(probe)
         rig.serve(1, 2e-5, 0.001)
     assert rig.table.prefill_token_s.tolist() == pytest.approx([2e-5] * 2, rel=0.1)
 
@@ -238,7 +240,7 @@ def test_nothing_is_learned_from_tokens_that_were_not_seen_being_made(whose):
     rig = Rig(1)
     booking = rig.book(0, 20_000, own=whose != "replica")
     if whose == "not streamed":
-        rig.placer.expect_no_tokens(booking, rig.now)
+        rig.placer.ledger.expect_no_tokens(booking, rig.now)
     rig.serve(0, 1.0, 1.0, booking)
     assert (rig.table.prefill_token_s[0], rig.table.idle_step_s[0]) == (
         DEFAULT_PREFILL_TOKEN_S,
@@ -248,11 +250,11 @@ def test_nothing_is_learned_from_tokens_that_were_not_seen_being_made(whose):
 
 def test_the_prefill_of_a_reply_that_is_not_streamed_ends_when_predicted():
     rig = Rig(1)
-    rig.placer.expect_no_tokens(booking := rig.book(0, 40_000), rig.now)
+    rig.placer.ledger.expect_no_tokens(booking := rig.book(0, 40_000), rig.now)
     for rig.now, wait_s in ((0.75, 0.25), (60.0, 0.0)):
         decision = rig.choose()
         assert (decision.terms["wait"][0], decision.candidates.requests[0]) == (pytest.approx(wait_s), 1)
-    rig.placer.release(booking)
+    rig.placer.ledger.release(booking)
     assert rig.table.prefill_tokens[0] == rig.table.prefilling_requests[0] == 0
 
 

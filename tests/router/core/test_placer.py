@@ -10,8 +10,9 @@ from kvroute_protocols.blocks import ID_BYTES, Run, Tier, hash_blocks, pack_toke
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
 from kvroute_router.core.admission.queue import Placed, Queue, Waiter
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Prompt, Refusal
+from kvroute_router.core.policy.decision import Refusal
 from kvroute_router.settings.placement import BusyThresholds, PlacementSettings
 from tests.support.fleet import tokens
 
@@ -34,7 +35,7 @@ def prompt_of(count, seed=0, **fields):
 class Rig:
     def __init__(self, workers=2, policy="dynamo", **settings):
         self.placer = Placer(PlacementSettings(policy=policy, **settings), random.Random(0))
-        self.workers = [self.placer.add_worker(number, CARD) for number in range(workers)]
+        self.workers = [self.placer.ledger.add_worker(number, CARD) for number in range(workers)]
         self.rows = np.arange(workers)
 
     def cache(self, worker, prompt, blocks, tier=Tier.DEVICE):
@@ -42,9 +43,9 @@ class Rig:
         self.placer.index.store(self.workers[worker].sync.slot, run)
 
     def load(self, worker, prompt, *, decoding=False, now=0.0):
-        booking = self.placer.book(self.workers[worker], prompt, 0, now)
+        booking = self.placer.ledger.book(self.workers[worker], prompt, 0, now)
         if decoding:
-            self.placer.on_tokens(booking, 1, now)
+            self.placer.ledger.on_tokens(booking, 1, now)
         return booking
 
     def choose(self, prompt, now=0.0, **thresholds):
@@ -121,7 +122,7 @@ def test_how_blocks_that_running_requests_share_are_counted(settings, blocks):
     assert rig.placer.table.prefill_tokens.tolist() == [320]
     assert rig.cached(prompt_of(161)) == [10]
     for booking in bookings * 2:
-        rig.placer.release(booking)
+        rig.placer.ledger.release(booking)
     assert rig.active_blocks() == rig.placer.table.prefill_tokens.tolist() == [0]
 
 
@@ -132,16 +133,16 @@ def test_output_blocks_add_load_and_fade_near_the_expected_end(tracked, expected
     rig = Rig(1, router_track_output_blocks=tracked)
     booking = rig.load(0, prompt_of(160, expected_output_tokens=expected_tokens))
     for _ in range(33):
-        rig.placer.on_tokens(booking, 1, 0.0)
+        rig.placer.ledger.on_tokens(booking, 1, 0.0)
     assert rig.active_blocks() == [blocks]
-    rig.placer.release(booking)
+    rig.placer.ledger.release(booking)
     assert rig.active_blocks() == [0]
 
 
 def test_without_events_a_placement_is_believed_until_its_ttl_and_renewed_by_another():
     rig, prompt = Rig(1, use_kv_events=False, router_ttl_secs=10), prompt_of(161)
-    rig.placer.release(rig.load(0, prompt))
-    rig.placer.release(rig.load(0, prompt_of(81), now=5))
+    rig.placer.ledger.release(rig.load(0, prompt))
+    rig.placer.ledger.release(rig.load(0, prompt_of(81), now=5))
     assert [rig.cached(prompt, now) for now in (9.9, 10, 14.9, 15)] == [[10], [5], [5], [0]]
     assert rig.placer.unconfirmed.trie.num_entries == 0
 
@@ -152,24 +153,24 @@ def test_without_events_a_placement_is_believed_until_its_ttl_and_renewed_by_ano
 def test_pruning_takes_the_earliest_expiry_and_the_deepest_block_first(limit, ratio, left):
     rig = Rig(1, use_kv_events=False, router_max_tree_size=limit, router_prune_target_ratio=ratio)
     for seed in range(3):
-        rig.placer.release(rig.load(0, prompt_of(161, seed), now=seed))
+        rig.placer.ledger.release(rig.load(0, prompt_of(161, seed), now=seed))
     assert [rig.cached(prompt_of(161, seed), 3)[0] for seed in range(3)] == left
 
 
 def test_a_workers_row_is_clean_for_its_successor():
     rig = Rig(1, use_kv_events=False)
     booking = rig.load(0, prompt_of(161))
-    rig.placer.remove_worker(rig.workers[0])
-    rig.placer.add_worker(9, CARD)
-    rig.placer.on_tokens(booking, 1, 0.0)
-    rig.placer.release(booking)
+    rig.placer.ledger.remove_worker(rig.workers[0])
+    rig.placer.ledger.add_worker(9, CARD)
+    rig.placer.ledger.on_tokens(booking, 1, 0.0)
+    rig.placer.ledger.release(booking)
     assert rig.cached(prompt_of(161)) == rig.active_blocks() == rig.placer.table.requests.tolist() == [0]
 
 
 def test_only_load_beyond_our_bookings_counts_as_outside_load():
     rig = Rig(1)
-    rig.placer.release(rig.load(0, prompt_of(16)))
-    rig.placer.on_outside_load(rig.workers[0], Load(running=4, active_blocks=40))
+    rig.placer.ledger.release(rig.load(0, prompt_of(16)))
+    rig.placer.ledger.on_outside_load(rig.workers[0], Load(running=4, active_blocks=40))
     assert (rig.placer.table.outside_requests.tolist(), rig.active_blocks()) == ([3], [30])
 
 
@@ -192,8 +193,8 @@ class QueueRig(Rig):
         return waiter
 
     def finish_all(self):
-        while bookings := [booking for row in self.placer.bookings.values() for booking in row]:
-            self.placer.release(bookings[0])
+        while bookings := [booking for row in self.placer.ledger.bookings.values() for booking in row]:
+            self.placer.ledger.release(bookings[0])
             self.queue.release_waiters(0.0)
         return [name for name, answer in self.answers.items() if isinstance(answer, Placed)]
 
@@ -222,7 +223,7 @@ def test_a_waiter_is_placed_by_the_overlap_at_its_release():
     rig.submit("a"), rig.submit("b"), rig.submit("c")
     rig.cache(1, prompt_of(201, "c"), 12)
     for name in "ab":
-        rig.placer.release(rig.answers[name].booking)
+        rig.placer.ledger.release(rig.answers[name].booking)
     rig.queue.release_waiters(0.0)
     assert (rig.answers["c"].decision.worker.id, rig.answers["c"].decision.cached_tokens) == (1, 192)
 

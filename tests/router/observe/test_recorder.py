@@ -9,7 +9,8 @@ from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.errors import UserError
 from kvroute_router.observe import recorder as recorder_module
 from kvroute_router.observe.recorder import Recorder
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 from tests.support.engine_site import open_site
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually

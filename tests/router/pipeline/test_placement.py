@@ -8,8 +8,8 @@ import pytest
 
 from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.messages import Cancel, EventBatch, Generate, Heartbeat, Sampling
+from kvroute_protocols.peer_messages import BookingNews
 from kvroute_router.errors import RequestError
-from kvroute_router.fleet.replicas import BookingNews
 from kvroute_worker.models import builtin_model
 from tests.support.fleet import MODEL, Fleet, read_all, tokens
 from tests.support.tap import Tap, drop, once

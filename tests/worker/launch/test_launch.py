@@ -147,7 +147,8 @@ async def test_a_missing_extra_names_its_remedy(monkeypatch):
 
 
 def test_a_worker_starts_without_heavy_libraries():
-    code = "import sys, kvroute_worker.launch.group; print({'torch', 'huggingface_hub', 'numpy'} & set(sys.modules))"
+    code = "import sys, kvroute_worker.launch.group\n"
+    code += "print({'torch', 'huggingface_hub', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -41,7 +41,7 @@ async def test_a_scrape_has_each_workers_own_counts_under_the_documented_names(f
     )
     assert metric("kvroute_worker_output_tokens_total", worker_id=str(idle.id)) == 0
     assert metric("kvroute_component_total_blocks") == 32
-    page = (Path(__file__).parents[2] / "docs/observability.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/observability.md").read_text()
     for name in re.findall(r"# TYPE kvroute_(?:worker|component)_(\w+)", metric.text):
         assert f"`{name}`" in page
 

@@ -12,6 +12,7 @@ from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.openai_format import DONE, ChatFormatter, CompletionFormatter, Formatter, Json
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of
 from kvroute_router.pipeline.request.openai_schema import (
     ChatRequest,
@@ -24,9 +25,9 @@ from kvroute_router.pipeline.request.openai_schema import (
     TokenizeRequest,
     decode_request,
 )
-from kvroute_router.pipeline.request.token_request import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.pipeline.tokens.choice import Delta
-from kvroute_router.pipeline.tokens.prepare import Caller, Plan, prepare
+from kvroute_router.pipeline.tokens.prepare import Plan, prepare
 from kvroute_router.pipeline.tokens.reply import Reply
 from kvroute_router.router import Router
 from kvroute_router.settings.http import HttpSettings

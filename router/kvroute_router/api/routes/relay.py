@@ -15,7 +15,7 @@ from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.forward.carrier import Forward, Headers, for_rank
 from kvroute_router.pipeline.forward.client import Call, EngineLostError
 from kvroute_router.pipeline.forward.request import RESPONSES_PATH, read_request
-from kvroute_router.pipeline.tokens.prepare import Caller
+from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.router import Router
 
 # They describe one connection, and each side's server or client writes its own.

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 import msgspec
 
 from kvroute_router.core.index.chains import Ints
+from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Booking, Decision, Prompt, Refusal
+from kvroute_router.core.policy.decision import Decision, Refusal
 from kvroute_router.settings.placement import BusyThresholds
 
 
@@ -97,7 +98,7 @@ class Queue:
     def _try_to_place(self, waiter: Waiter, now: float) -> int | None:
         """The prefill tokens booked (0 for a refusal), or None if it must wait."""
         placer, rows = self._placer, waiter.rows()
-        placer.end_unseen_prefills(now)
+        placer.ledger.end_unseen_prefills(now)
         saturated = (
             None if placer.settings.router_queue_threshold is None else placer.busy(rows, self._saturation)
         )
@@ -111,6 +112,6 @@ class Queue:
         if isinstance(decision, Refusal):
             waiter.deliver(decision)
             return 0
-        booking = placer.book(decision.worker, waiter.prompt, decision.cached_tokens, now)
+        booking = placer.ledger.book(decision.worker, waiter.prompt, decision.cached_tokens, now)
         waiter.deliver(Placed(decision, booking))
         return booking.prefill_tokens

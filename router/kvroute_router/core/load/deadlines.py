@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kvroute_router.core.index.chains import Floats, Ints
-from kvroute_router.core.policy.decision import Booking
+from kvroute_router.core.load.booking import Booking
 
 # Per worker. Older requests have had time to get ahead, and so have the least at risk.
 WATCHED_REQUESTS = 64

@@ -1,36 +1,15 @@
-"""What the core is asked to place, and what it answers."""
+"""What the core knows when it places a prompt, and what it answers."""
 
 from typing import Literal
 
 import msgspec
 
-from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.index.chains import Flags, Floats, Ints
-from kvroute_router.core.index.prompt_trie import Path
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.load.workers import Worker
 
 # Bringing a block from host memory or from a peer costs this share of computing it.
 COPY_COST = 0.25
-# Workers that agree on (block size, adapter) give a prompt the same block ids.
-ChainKey = tuple[int, str]
-
-
-def chain_key(card: WorkerCard, model: str) -> ChainKey:
-    return card.block_size, card.adapters.get(model, "")
-
-
-class Prompt(msgspec.Struct, kw_only=True):
-    model: str
-    num_tokens: int
-    chains: dict[ChainKey, bytes]
-    # The ids are not the engine's, so no event will ever match them and the placement is remembered.
-    opaque: bool = False
-    # What the client said, if anything: its limit, and its estimate.
-    max_output_tokens: int | None = None
-    expected_output_tokens: int | None = None
-
-    def ids_for(self, worker: Worker) -> bytes:
-        return self.chains.get(chain_key(worker.card, self.model), b"")
 
 
 class Candidates(msgspec.Struct, kw_only=True):
@@ -76,25 +55,3 @@ class Decision(msgspec.Struct, kw_only=True):
 
 class Refusal(msgspec.Struct, frozen=True):
     reason: Literal["no_workers", "busy", "queue_full", "queue_timeout"]
-
-
-class Booking(msgspec.Struct, kw_only=True, eq=False):
-    """A request's load on a worker, from its placement to its release."""
-
-    worker: Worker
-    prompt: Prompt
-    ids: bytes
-    path: Path
-    booked_at_s: float
-    cached_tokens: int
-    prefill_tokens: int
-    # False for a replica's request, whose timing this router does not see.
-    own: bool = True
-    # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.
-    timed: bool = True
-    first_token_at_s: float | None = None
-    last_token_at_s: float = 0.0
-    deadline_cell: int | None = None
-    output_tokens: int = 0
-    output_milliblocks: int = 0
-    released: bool = False

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvroute_router.core.index.chains import Floats
 from kvroute_router.core.load.speeds import added_step_factor, step_factor, wait_s
-from kvroute_router.core.policy.baselines import Policy
+from kvroute_router.core.policy.base import Policy
 from kvroute_router.core.policy.decision import Candidates
 
 # A reply is taken to be this long, unless the client's limit or estimate is shorter.

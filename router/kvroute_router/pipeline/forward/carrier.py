@@ -13,7 +13,7 @@ from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.forward.client import Call, EngineLostError, usage_in
 from kvroute_router.pipeline.forward.request import COMPLETIONS_PATH, ForwardedRequest
 from kvroute_router.pipeline.lifecycle.leases import Lease
-from kvroute_router.pipeline.request.token_request import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.router import Router
 
 Headers = list[tuple[str, str]]
@@ -121,7 +121,7 @@ class Forward:
         trace, member = self.trace, lease.member
         self._lease, self.call = lease, Call(self._engines.client, member.card.engine_url)
         if not self._forwarded.is_timed:
-            self._router.placer.expect_no_tokens(lease.booking, self._loop.time())
+            self._router.placer.ledger.expect_no_tokens(lease.booking, self._loop.time())
         trace.placed_at_s = trace.placed_at_s or self._loop.time()
         trace.decision, trace.predicted_cached_tokens = lease.decision, lease.decision.cached_tokens
         trace.worker_id = trace.prefill_worker_id = member.id

@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING
 
 from kvroute_protocols.codec import encode
+from kvroute_protocols.peer_messages import ResponseStored
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.forward.client import EngineClient
-from kvroute_router.pipeline.forward.stored_responses import Confirmations, ResponseStored, StoredResponses
+from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 
 if TYPE_CHECKING:
     from kvroute_router.router import Router

@@ -13,6 +13,7 @@ from kvroute_protocols.messages import Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.forward.stand_in import stand_in_tokens
+from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of
 from kvroute_router.pipeline.request.openai_schema import (
     ChatRequest,
@@ -23,7 +24,6 @@ from kvroute_router.pipeline.request.openai_schema import (
     invalid_field,
 )
 from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenRequest
-from kvroute_router.pipeline.tokens.prepare import Caller
 from kvroute_router.router import Router
 
 CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/completions", "/v1/responses"

@@ -11,13 +11,15 @@ from kvroute_protocols.blocks import TOKEN_BYTES, hash_blocks, root_id
 from kvroute_protocols.cards import can_transfer
 from kvroute_router.core.admission.queue import Placed, Waiter
 from kvroute_router.core.index.chains import Ints
+from kvroute_router.core.load.booking import ChainKey, Prompt
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import ChainKey, Decision, Prompt, Refusal
+from kvroute_router.core.policy.decision import Decision, Refusal
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 # Hashing more than this takes over a millisecond, and leaves the event loop.
 MAX_INLINE_HASH_TOKENS = 32_768
@@ -45,7 +47,7 @@ class Lease:
     def on_tokens(self, count: int, now: float) -> None:
         first = self.booking.first_token_at_s is None
         leases = self._leases
-        leases.placer.on_tokens(self.booking, count, now)
+        leases.placer.ledger.on_tokens(self.booking, count, now)
         if first and not self._released:
             if leases.replicas is not None:
                 leases.replicas.on_prefilled(self.booking)
@@ -58,7 +60,7 @@ class Lease:
         self._released = True
         leases = self._leases
         leases.num_open -= 1
-        leases.placer.release(self.booking, seq)
+        leases.placer.ledger.release(self.booking, seq)
         if leases.replicas is not None:
             leases.replicas.on_released(self.booking)
         leases.wake_queues()
@@ -134,7 +136,7 @@ class Leases:
             if not answer.cancelled():
                 answer.set_result(result if isinstance(result, Refusal) else Lease(self, result))
             elif isinstance(result, Placed):
-                self.placer.release(result.booking)
+                self.placer.ledger.release(result.booking)
 
         waiter = Waiter(
             prompt=prompt,
@@ -234,7 +236,9 @@ class Leases:
 
     def take(self, decision: Decision) -> Lease:
         now = asyncio.get_running_loop().time()
-        booking = self.placer.book(decision.worker, decision.candidates.prompt, decision.cached_tokens, now)
+        booking = self.placer.ledger.book(
+            decision.worker, decision.candidates.prompt, decision.cached_tokens, now
+        )
         return Lease(self, Placed(decision, booking))
 
     def wake_queues(self) -> None:

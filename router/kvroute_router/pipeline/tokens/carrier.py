@@ -23,7 +23,8 @@ from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.lifecycle.leases import Lease
-from kvroute_router.pipeline.request.token_request import RequestTrace, TokenRequest
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 if TYPE_CHECKING:
     from kvroute_router.router import Router
@@ -115,7 +116,7 @@ class Generation:
             trace.predicted_cached_tokens, trace.cached_tokens = decision.cached_tokens, None
             router.monitor.on_placed(trace)
         if self._prefill_lease is not None:
-            router.placer.waive_prefill(lease.booking)
+            router.placer.ledger.waive_prefill(lease.booking)
             self._send_prefill(self._prefill_lease.member)
         elif decision.pull_from is not None and (peer := self._model.members.get(decision.pull_from.id)):
             self._send(lease, self._arrange_pull(peer, lease, decision.cached_tokens, required=False))

@@ -1,15 +1,14 @@
 """An OpenAI request as work for the token side: checked, tokenized, and one TokenRequest for each choice."""
 
-from typing import Any
-
 import msgspec
 
-from kvroute_protocols.blocks import TOKEN_BYTES, derive_salt, unpack_tokens
+from kvroute_protocols.blocks import TOKEN_BYTES, unpack_tokens
 from kvroute_protocols.messages import Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.pipeline.request.caller import Caller, first_given
 from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of, too_long
-from kvroute_router.pipeline.request.openai_schema import AgentHints, ChatRequest, CompletionRequest, Nvext
+from kvroute_router.pipeline.request.openai_schema import ChatRequest, CompletionRequest, Nvext
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.tokens.choice import Choice
 from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
@@ -19,45 +18,7 @@ from kvroute_router.text.model import ChatPrompt, TextModel
 # Dividing logits by less would overflow, and the draw is as good as greedy.
 _LOWEST_TEMPERATURE = 1e-5
 _CONTEXT_BYTES = 8 * TOKEN_BYTES
-_NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
-
-
-class Caller(msgspec.Struct, frozen=True, kw_only=True):
-    """What an input knows about a request beyond its body."""
-
-    request_id: str
-    tenant: str = ""
-    shares_cache: bool = False
-    may_name_workers: bool = True
-    # From routing headers, which beat the body.
-    worker_id: int | None = None
-    prefill_worker_id: int | None = None
-    traceparent: str = ""
-    arrived_at_s: float | None = None
-
-    def salt(self, cache_salt: str | None) -> str:
-        return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
-
-    def placement(self, nvext: Nvext | None) -> dict[str, Any]:
-        """The fields of a TokenRequest that say whose it is and where it should go."""
-        nvext = nvext or _NO_NVEXT
-        hints = nvext.agent_hints or _NO_HINTS
-        worker_id = _first_given(self.worker_id, nvext.decode_worker_id, nvext.backend_instance_id)
-        prefill_worker_id = _first_given(self.prefill_worker_id, nvext.prefill_worker_id)
-        if not self.may_name_workers and (worker_id, prefill_worker_id) != (None, None):
-            raise RequestError(403, "Naming a worker needs an admin key.", param="nvext", code="admin_only")
-        return {
-            "tenant": self.tenant,
-            "traceparent": self.traceparent,
-            "arrived_at_s": self.arrived_at_s,
-            "worker_id": worker_id,
-            "prefill_worker_id": prefill_worker_id,
-            # A worker knows nothing of tenants, so only an admin may go ahead of everyone there.
-            "priority": (hints.priority or 0) if self.may_name_workers else max(0, hints.priority or 0),
-            "latency_sensitivity_s": max(0.0, hints.latency_sensitivity or 0.0),
-            "expected_output_tokens": hints.osl,
-            "pin_ttl_s": nvext.cache_control.ttl_s() if nvext.cache_control else None,
-        }
+_NO_NVEXT = Nvext()
 
 
 class PlannedChoice(msgspec.Struct):
@@ -179,14 +140,7 @@ def _sampling(
 
 
 def _limit(request: ChatRequest | CompletionRequest) -> int | None:
-    return _first_given(request.max_completion_tokens, request.max_tokens)
-
-
-def _first_given(*values: int | None) -> int | None:
-    for value in values:
-        if value is not None:
-            return value
-    return None
+    return first_given(request.max_completion_tokens, request.max_tokens)
 
 
 def _check_length(prompt_tokens: int, max_tokens: int | None, context_length: int) -> None:

@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from kvroute_protocols.blocks import unpack_tokens
-from kvroute_router.pipeline.request.token_request import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.pipeline.tokens.carrier import Generation
 from kvroute_router.pipeline.tokens.choice import Delta, ScoredToken, join_deltas
 from kvroute_router.pipeline.tokens.prepare import Plan, PlannedChoice

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from kvroute_protocols.blocks import unpack_tokens
-from kvroute_router.pipeline.forward import stored_responses
+from kvroute_router.pipeline.forward import confirmations, stored_responses
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually
 
@@ -47,7 +47,7 @@ async def test_chats_stay_on_their_engines_and_every_hit_is_predicted(site, dial
 
 
 async def test_a_follow_up_that_outruns_the_events_still_finds_its_engine(site, monkeypatch):
-    monkeypatch.setattr(stored_responses, "EVENT_WAITS_S", (60,))
+    monkeypatch.setattr(confirmations, "EVENT_WAITS_S", (60,))
     await site.serve(4)
     site.bus.faults = lambda subject, _: [] if subject.endswith("events") else [0]
     traces = await converse(site, 0)
@@ -60,7 +60,7 @@ async def test_a_follow_up_that_outruns_the_events_still_finds_its_engine(site, 
 async def test_trouble_with_the_tokenizer_costs_precision_but_no_request_and_no_affinity(
     site, tmp_path, trouble, monkeypatch
 ):
-    monkeypatch.setattr(stored_responses, "EVENT_WAITS_S", (0.01,))
+    monkeypatch.setattr(confirmations, "EVENT_WAITS_S", (0.01,))
     template = tmp_path / "other.jinja"
     template.write_text(
         "{{ raise_exception('no') }}"

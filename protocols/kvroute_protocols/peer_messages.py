@@ -1,0 +1,62 @@
+"""Messages between routers."""
+
+import msgspec
+
+from kvroute_protocols.messages import Message
+
+
+class Booked(msgspec.Struct, array_like=True, gc=False):
+    number: int
+    worker: int
+    model: str
+    ids: bytes
+    prompt_tokens: int
+    cached_tokens: int
+    opaque: bool
+
+
+class BookingNews(Message, kw_only=True):
+    router: int
+    booked: list[Booked] = []
+    prefilled: list[int] = []
+    released: list[int] = []
+    # In a heartbeat, every booking that stands. It repairs a lost release.
+    live: list[int] | None = None
+    # Routers that should tell all their bookings again, because one was lost.
+    resend: list[int] = []
+
+
+class Question(Message, kw_only=True):
+    router: int
+    number: int
+    request_id: str
+
+
+class Answer(Message, kw_only=True):
+    router: int
+    number: int
+    json: bytes
+
+
+class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
+    """Of two for one worker, the greater holds."""
+
+    time: float
+    cordoned: bool
+
+
+class Cordons(Message, kw_only=True):
+    workers: dict[int, Cordon]
+
+
+class PolicySwitch(Message, kw_only=True):
+    router: int
+    policy: str
+
+
+class ResponseStored(Message, kw_only=True):
+    """From a router to the others, any of which may get the follow-up."""
+
+    response_id: str
+    worker: int
+    tenant: str

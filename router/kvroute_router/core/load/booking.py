@@ -1,0 +1,50 @@
+"""A prompt as the core sees it, and its load on a worker."""
+
+import msgspec
+
+from kvroute_protocols.cards import WorkerCard
+from kvroute_router.core.index.prompt_trie import Path
+from kvroute_router.core.load.workers import Worker
+
+# Workers that agree on (block size, adapter) give a prompt the same block ids.
+ChainKey = tuple[int, str]
+
+
+def chain_key(card: WorkerCard, model: str) -> ChainKey:
+    return card.block_size, card.adapters.get(model, "")
+
+
+class Prompt(msgspec.Struct, kw_only=True):
+    model: str
+    num_tokens: int
+    chains: dict[ChainKey, bytes]
+    # The ids are not the engine's, so no event will ever match them and the placement is remembered.
+    opaque: bool = False
+    # What the client said, if anything: its limit, and its estimate.
+    max_output_tokens: int | None = None
+    expected_output_tokens: int | None = None
+
+    def ids_for(self, worker: Worker) -> bytes:
+        return self.chains.get(chain_key(worker.card, self.model), b"")
+
+
+class Booking(msgspec.Struct, kw_only=True, eq=False):
+    """A request's load on a worker, from its placement to its release."""
+
+    worker: Worker
+    prompt: Prompt
+    ids: bytes
+    path: Path
+    booked_at_s: float
+    cached_tokens: int
+    prefill_tokens: int
+    # False for a replica's request, whose timing this router does not see.
+    own: bool = True
+    # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.
+    timed: bool = True
+    first_token_at_s: float | None = None
+    last_token_at_s: float = 0.0
+    deadline_cell: int | None = None
+    output_tokens: int = 0
+    output_milliblocks: int = 0
+    released: bool = False

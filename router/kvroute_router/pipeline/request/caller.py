@@ -1,0 +1,56 @@
+"""Who sent a request, and what they may ask for."""
+
+from typing import Any
+
+import msgspec
+
+from kvroute_protocols.blocks import derive_salt
+from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.request.openai_schema import AgentHints, Nvext
+
+_NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
+
+
+class Caller(msgspec.Struct, frozen=True, kw_only=True):
+    """What an input knows about a request beyond its body."""
+
+    request_id: str
+    tenant: str = ""
+    shares_cache: bool = False
+    may_name_workers: bool = True
+    # From routing headers, which beat the body.
+    worker_id: int | None = None
+    prefill_worker_id: int | None = None
+    traceparent: str = ""
+    arrived_at_s: float | None = None
+
+    def salt(self, cache_salt: str | None) -> str:
+        return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
+
+    def placement(self, nvext: Nvext | None) -> dict[str, Any]:
+        """The fields of a TokenRequest that say whose it is and where it should go."""
+        nvext = nvext or _NO_NVEXT
+        hints = nvext.agent_hints or _NO_HINTS
+        worker_id = first_given(self.worker_id, nvext.decode_worker_id, nvext.backend_instance_id)
+        prefill_worker_id = first_given(self.prefill_worker_id, nvext.prefill_worker_id)
+        if not self.may_name_workers and (worker_id, prefill_worker_id) != (None, None):
+            raise RequestError(403, "Naming a worker needs an admin key.", param="nvext", code="admin_only")
+        return {
+            "tenant": self.tenant,
+            "traceparent": self.traceparent,
+            "arrived_at_s": self.arrived_at_s,
+            "worker_id": worker_id,
+            "prefill_worker_id": prefill_worker_id,
+            # A worker knows nothing of tenants, so only an admin may go ahead of everyone there.
+            "priority": (hints.priority or 0) if self.may_name_workers else max(0, hints.priority or 0),
+            "latency_sensitivity_s": max(0.0, hints.latency_sensitivity or 0.0),
+            "expected_output_tokens": hints.osl,
+            "pin_ttl_s": nvext.cache_control.ttl_s() if nvext.cache_control else None,
+        }
+
+
+def first_given(*values: int | None) -> int | None:
+    for value in values:
+        if value is not None:
+            return value
+    return None

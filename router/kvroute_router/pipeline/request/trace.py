@@ -1,0 +1,41 @@
+"""The record of what became of a request."""
+
+from typing import Literal
+
+import msgspec
+
+from kvroute_router.core.policy.decision import Decision
+from kvroute_router.pipeline.request.token_request import TokenRequest
+
+
+class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
+    """Times are the event loop's. Observers get this once, when the request has ended."""
+
+    request: TokenRequest
+    model: str
+    received_at_s: float
+    placed_at_s: float | None = None
+    first_token_at_s: float | None = None
+    ended_at_s: float | None = None
+    # Stopwatch readings for the overhead metrics, since the loop's clock is too coarse. They decide nothing.
+    hashing_s: float | None = None
+    scheduling_s: float | None = None
+    # The placement whose worker did the prefill; `predicted_cached_tokens` is its prediction.
+    decision: Decision | None = None
+    worker_id: int | None = None
+    prefill_worker_id: int | None = None
+    predicted_cached_tokens: int = 0
+    # The worker's own count; None if it gave none.
+    cached_tokens: int | None = None
+    output_tokens: int = 0
+    # (worker id, failure kind, output tokens so far) for each attempt that was given up.
+    migrations: list[tuple[int, str, int]] = []
+    # Attempts made again after a lost message, or because a worker turned the request away.
+    retries: int = 0
+    outcome: Literal["ok", "cancelled", "error"] | None = None
+    error_code: str | None = None
+
+    @property
+    def was_prefilled(self) -> bool:
+        # An outside engine's first token is not seen unless it streams.
+        return self.first_token_at_s is not None or self.outcome == "ok"
