@@ -248,6 +248,19 @@ def test_nothing_is_learned_from_tokens_that_were_not_seen_being_made(whose):
     )
 
 
+def test_both_speeds_are_learned_from_replies_that_come_all_at_once():
+    rng, rig = random.Random(0), Rig(2)
+    ledger = rig.placer.ledger
+    for number in range(600):
+        row, tokens, output = number % 2, rng.choice((2000, 20_000)), rng.choice((5, 300))
+        ledger.expect_no_tokens(booking := rig.book(row, tokens), rig.now)
+        rig.now += (1 + 2 * row) * (tokens // 2 * 2e-4 + output * 0.02)
+        ledger.on_finished(booking, tokens // 2, output, rig.now)
+        ledger.release(booking)
+    assert rig.table.prefill_token_s.tolist() == pytest.approx([2e-4, 6e-4], rel=0.15)
+    assert rig.table.idle_step_s.tolist() == pytest.approx([0.02, 0.06], rel=0.15)
+
+
 def test_the_prefill_of_a_reply_that_is_not_streamed_ends_when_predicted():
     rig = Rig(1)
     rig.placer.ledger.expect_no_tokens(booking := rig.book(0, 40_000), rig.now)

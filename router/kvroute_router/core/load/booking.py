@@ -38,6 +38,8 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     booked_at_s: float
     cached_tokens: int
     prefill_tokens: int
+    # The worker's `prefilled_tokens` when this was booked.
+    prefilled_before: int
     # False for a replica's request, whose timing this router does not see.
     own: bool = True
     # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.

@@ -65,6 +65,7 @@ class Ledger:
             booked_at_s=now,
             cached_tokens=cached_tokens,
             prefill_tokens=prompt.num_tokens - cached_tokens,
+            prefilled_before=worker.prefilled_tokens,
             own=own,
         )
         self.bookings[row][booking] = None
@@ -117,6 +118,25 @@ class Ledger:
         if self.settings.router_track_output_blocks and booking.own:
             self._book_output_blocks(booking, count)
 
+    def on_finished(
+        self, booking: Booking, cached_tokens: int | None, output_tokens: int, now: float
+    ) -> None:
+        """The engine's usage. If the reply came all at once, its total time is all there is to learn from."""
+        if booking.timed or booking.released or not output_tokens:
+            return
+        self.on_tokens(booking, 0, now)
+        worker, table = booking.worker, self.table
+        # It waited for every prefill there since it was booked, or was stalled by it.
+        tokens = worker.prefilled_tokens - booking.prefilled_before
+        tokens += 0 if cached_tokens is None else booking.cached_tokens - cached_tokens
+        if (
+            not table.outside_waiting[worker.row]
+            and table.requests[worker.row] <= table.max_num_seqs[worker.row]
+        ):
+            self.speeds.on_whole_reply(
+                worker.row, max(1, tokens), output_tokens, now - booking.booked_at_s, now
+            )
+
     def release(self, booking: Booking, seq: int = 0) -> None:
         """The prompt goes on counting as cached until the index has the worker's event batch `seq`."""
         if booking.released:
@@ -166,6 +186,7 @@ class Ledger:
             self.speeds.on_decode(worker.row, count, now - booking.last_token_at_s, now)
 
     def _end_prefill(self, booking: Booking) -> None:
+        booking.worker.prefilled_tokens += booking.prefill_tokens
         self.table.prefilling_requests[booking.worker.row] -= 1
         self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
 

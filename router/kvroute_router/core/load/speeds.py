@@ -133,6 +133,14 @@ class Speeds:
         sample, column = _Sums(elapsed_s, steps * self._step_factor(row), 1.0), self._table.idle_step_s
         self._by_row[row][1].add(row, sample, column.item(row), now, column)
 
+    def on_whole_reply(self, row: int, tokens: int, steps: int, elapsed_s: float, now: float) -> None:
+        """Splits the time as present beliefs would. Over replies of different shapes, both come right."""
+        prefill_s = tokens * self._table.prefill_token_s.item(row)
+        step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
+        scale = elapsed_s / (prefill_s + steps * step_s)
+        self.on_prefill(row, tokens, scale * prefill_s + _STEPS_TO_FIRST_TOKEN * step_s, now)
+        self.on_decode(row, steps, scale * steps * step_s, now)
+
     def predict_ttft_s(self, row: int, uncached_tokens: float, now: float) -> float:
         table = self._table
         token_s, booked = table.prefill_token_s.item(row), table.prefill_tokens.item(row)
