@@ -1,5 +1,7 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
+# How many processes run the tests. With 0 they run in pytest's own, as a debugger needs.
+JOBS ?= auto
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 export PATH := $(PATH):$(CURDIR)/$(BIN)
@@ -10,7 +12,7 @@ serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
 
 test: install nats-server
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-install: install nats-server
 	$(BIN)/pytest tests/end_to_end/installed.py $(ARGS)

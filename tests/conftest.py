@@ -1,6 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
 
+# Set before torch loads, and inherited: tests run side by side, and threads that share cores only spin.
+os.environ["OMP_NUM_THREADS"] = "1"
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.fleet import Fleet  # noqa: E402

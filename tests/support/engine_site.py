@@ -1,10 +1,12 @@
 """A router on a real socket, in front of stand-in engines, with the checks that end every use of it."""
 
+import asyncio
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import openai
+import uvicorn
 
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_router.api.app import create_app
@@ -15,6 +17,7 @@ from kvroute_worker.launch.group import start_workers
 from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.fleet import NAMESPACE, build_settings, check_router_is_idle
 from tests.support.stand_in_engine import MODEL, StandInEngine, write_byte_model
+from tests.support.tasks import check_tasks_end, passing_tasks, standing_tasks
 from tests.support.waiting import eventually
 
 
@@ -26,10 +29,12 @@ class Front:
         self.traces = []
         self.router.observers.append(self.traces.append)
         stack.push_async_callback(self.router.close)
-        await self.router.start()
+        with standing_tasks():
+            await self.router.start()
         server = HttpServer(self.router.settings.http)
         stack.push_async_callback(server.stop)
-        await server.start(create_app(self.router, self.router.settings.http))
+        with standing_tasks():
+            await server.start(create_app(self.router, self.router.settings.http))
         self.url, self.port = server.url, server.port
         connector = aiohttp.TCPConnector(limit=0)
         self.http = await stack.enter_async_context(aiohttp.ClientSession(self.url, connector=connector))
@@ -66,6 +71,7 @@ class Front:
 
     def is_idle(self):
         check_router_is_idle(self.router)
+        assert not passing_tasks(uvicorn), "leaked tasks"
         assert not self.router.engines.client.calls
         return True
 
@@ -126,6 +132,7 @@ def blocks_in(mirror):
 
 @asynccontextmanager
 async def open_site(folder, **settings):
+    earlier_tasks = asyncio.all_tasks()
     async with AsyncExitStack() as stack:
         site = Site(stack, folder)
         await site.start(stack, site.bus, **settings)
@@ -134,3 +141,4 @@ async def open_site(folder, **settings):
             await eventually(front.is_idle)
         await eventually(lambda: not any(engine.running for engine in site.engines))
     assert site.bus.subscriptions == 0
+    await check_tasks_end(earlier_tasks)

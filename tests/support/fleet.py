@@ -14,6 +14,7 @@ from collections import Counter
 
 import msgspec
 
+import kvroute_router
 from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.bus.nats import NatsBus
@@ -29,6 +30,7 @@ from kvroute_worker.launch.group import start_workers
 from kvroute_worker.models import builtin_model
 from kvroute_worker.service.worker import Worker
 from kvroute_worker.settings.worker import WorkerSettings
+from tests.support.tasks import check_tasks_end, passing_tasks, standing_tasks
 from tests.support.waiting import eventually
 
 MODEL = "m"
@@ -87,6 +89,7 @@ class Fleet:
         return self.routers[0]
 
     async def __aenter__(self):
+        self._earlier_tasks = asyncio.all_tasks()
         return self
 
     async def __aexit__(self, error_type, *_):
@@ -95,6 +98,8 @@ class Fleet:
                 await self.check()
         finally:
             await self.close()
+        if error_type is None:
+            await check_tasks_end(self._earlier_tasks)
 
     async def connect(self):
         if self.nats_url is None:
@@ -109,7 +114,8 @@ class Fleet:
         router = Router(settings, bus or await self.connect(), namespace, rng=rng)
         router.observers.append(self.traces.append)
         self.routers.append(router)
-        await router.start()
+        with standing_tasks():
+            await router.start()
         if wait:
             await self.discovered()
         return router
@@ -272,4 +278,4 @@ def check_router_is_idle(router):
     assert placer.ledger.in_flight.num_entries == 0
     assert (router.leases.num_open, router.leases.num_waiting, router.dispatch.num_attempts) == (0, 0, 0)
     assert not any(len(model.queue) for model in router.catalog.all_groups())
-    assert not [task for task in asyncio.all_tasks() if "Generation" in task.get_coro().__qualname__]
+    assert not passing_tasks(kvroute_router), "leaked tasks"

@@ -6,11 +6,13 @@ from contextlib import AsyncExitStack
 import aiohttp
 import openai
 import pytest
+import uvicorn
 
 from kvroute_protocols.messages import Generate
 from kvroute_router.api.app import create_app
 from kvroute_router.api.uvicorn_server import HttpServer
 from tests.support.tap import Tap
+from tests.support.tasks import passing_tasks, standing_tasks
 from tests.support.waiting import eventually
 
 
@@ -58,8 +60,7 @@ class Site:
         return reader, writer
 
     def is_idle(self):
-        tasks = [task.get_coro().__qualname__ for task in asyncio.all_tasks()]
-        assert not [name for name in tasks if name.endswith(("run_asgi", "_pump"))]
+        assert not passing_tasks(uvicorn), "leaked tasks"
         assert not self.app.access.open_requests
         return self.fleet.check_zero()
 
@@ -76,7 +77,8 @@ async def serve(fleet):
                 await fleet.add_workers(**{"engine": "echo", "echo_delay_ms": 0, **dict(workers)})
             server, app = HttpServer(router.settings.http), create_app(router, router.settings.http)
             stack.push_async_callback(server.stop)
-            await server.start(app)
+            with standing_tasks():
+                await server.start(app)
             http = await stack.enter_async_context(aiohttp.ClientSession(server.url))
             client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
             sites.append(Site(fleet, router, server, app, http, await stack.enter_async_context(client)))

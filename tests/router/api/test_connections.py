@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import openai
 import pytest
+import uvicorn
 
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Frame, Generate
@@ -18,6 +19,7 @@ from kvroute_router.api.openai_format import Formatter
 from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.settings.http import HttpSettings
 from tests.support.tap import Tap, drop
+from tests.support.tasks import passing_tasks
 from tests.support.waiting import eventually
 
 either_way = pytest.mark.parametrize("stream", [False, True])
@@ -112,7 +114,9 @@ async def test_a_fault_in_writing_one_stream_ends_it_with_an_error_and_spares_th
 async def test_a_client_that_leaves_halfway_through_its_body_is_no_error(site, caplog):
     _, writer = await asyncio.open_connection("127.0.0.1", site.server.port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n{")
-    await eventually(lambda: any("run_asgi" in repr(task) for task in asyncio.all_tasks()))
+    await eventually(lambda: passing_tasks(uvicorn))
+    with pytest.raises(AssertionError, match="leaked tasks"):
+        site.is_idle()
     writer.close()
     await eventually(site.is_idle, 1)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
