@@ -13,6 +13,8 @@ class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     # to their first differing id. Blocks beyond the ids are shared with no one.
     hash_ids: tuple[int, ...]
     tenant: str = ""
+    # If not, the router sees the reply only once it is whole, as from an outside engine.
+    streamed: bool = True
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):

@@ -17,6 +17,8 @@ from kvroute_harness.simulator.run import Simulation
 from kvroute_harness.simulator.worker import SimulatedWorker
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest, Workload
+from kvroute_router.core.load.ledger import Ledger
+from kvroute_router.core.placer import POLICIES
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 from tests.support.fleet import Fleet, tokens
@@ -69,10 +71,12 @@ def test_an_id_matches_only_behind_the_same_ids_and_one_worker_reaches_the_ceili
 
 
 @pytest.mark.parametrize(
-    "fleet", [TIGHT, replace(TIGHT, host_tokens=65_536), replace(TIGHT, prefill_workers=1)]
+    ("fleet", "policy"),
+    [(TIGHT, policy) for policy in POLICIES]
+    + [(replace(TIGHT, host_tokens=65_536), "latency"), (replace(TIGHT, prefill_workers=1), "latency")],
 )
-def test_skipping_uneventful_steps_changes_nothing(fleet, monkeypatch):
-    experiment = Experiment(workload=CHAT, fleet=fleet, placement=DYNAMO)
+def test_skipping_uneventful_steps_changes_nothing(fleet, policy, monkeypatch):
+    experiment = Experiment(workload=CHAT, fleet=fleet, placement=PlacementSettings(policy=policy))
     quick = experiment.run()
     monkeypatch.setattr(SimulatedWorker, "coast", lambda worker, now, until_s: (0, now))
     assert experiment.run() == quick
@@ -115,6 +119,15 @@ async def test_it_agrees_with_a_running_fleet():
     ttft_ms = 1000 * statistics.mean(t.first_token_at_s - t.received_at_s for t in traces)
     assert simulated.hit_rate == pytest.approx(hit_rate, abs=0.03)
     assert simulated.ttft_mean_ms == pytest.approx(ttft_ms, rel=0.1)
+
+
+def test_a_slow_worker_is_found_from_replies_that_are_not_streamed(monkeypatch):
+    chat = load_workload("chat:requests=400,rate=8,context=3000,turns=2,pause=1,output=60,block=128")
+    unstreamed = replace(chat, requests=[replace(request, streamed=False) for request in chat.requests])
+    fleet = FleetSpec(workers=2, worker_speeds=(1, 0.15), pool_tokens=2**18)
+    learning = summary_of(unstreamed, fleet)
+    monkeypatch.setattr(Ledger, "on_finished", lambda *usage: None)
+    assert learning.in_slo > summary_of(unstreamed, fleet).in_slo + 0.1
 
 
 def test_a_host_tier_and_fetching_from_peers_each_raise_the_hit_rate():

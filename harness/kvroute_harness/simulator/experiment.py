@@ -10,6 +10,7 @@ from kvroute_harness.measures import Run, Slo, summarize
 from kvroute_harness.simulator.fleet import MAX_WORKERS, FleetSpec
 from kvroute_harness.simulator.run import TOO_LONG, Simulation
 from kvroute_harness.workload import Workload
+from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 
@@ -22,6 +23,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
     fleet: FleetSpec = FleetSpec()
     placement: PlacementSettings = PlacementSettings()
     timing: MockTiming = MockTiming()
+    weights: Weights = FITTED
     slo: Slo = Slo()
     speedup: float = 1.0
     # The share of requests that the searches want in SLO.
@@ -84,7 +86,12 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
     def _replay(self, goal: float) -> Run | None:
         """None as soon as `goal` is out of reach."""
         simulation = Simulation(
-            self.workload, self.fleet, self.placement, speedup=self.speedup, timing=self.timing
+            self.workload,
+            self.fleet,
+            self.placement,
+            speedup=self.speedup,
+            timing=self.timing,
+            weights=self.weights,
         )
         count, misses = len(self.workload.requests), 0
         for ended, result in enumerate(simulation.run(), 1):

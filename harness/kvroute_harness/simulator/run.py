@@ -24,6 +24,7 @@ from kvroute_router.core.admission.queue import Placed, Queue, Waiter
 from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
+from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
 from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
@@ -52,11 +53,12 @@ class Simulation:
         *,
         speedup: float = 1.0,
         timing: MockTiming = DEFAULT_TIMING,
+        weights: Weights = FITTED,
     ) -> None:
         size = workload.block_size
         if fleet.pool_tokens < size:
             raise UserError(f"--pool-tokens must be at least the workload's block size, {size}.")
-        self.placer = Placer(placement, random.Random(0))
+        self.placer = Placer(placement, random.Random(0), weights)
         self.workers = [
             SimulatedWorker(
                 number, _card(fleet, size, number), _timing(fleet, timing, size, number), self.placer
@@ -120,8 +122,10 @@ class Simulation:
         def deliver(answer: Placed | Refusal) -> None:
             if isinstance(answer, Refusal):
                 self._refuse(result, answer.reason)
-            else:
-                self._launch(_Leg(sequence, answer.booking, result), answer.decision)
+                return
+            self._launch(_Leg(sequence, answer.booking, result), answer.decision)
+            if not request.streamed:
+                self.placer.ledger.expect_no_tokens(answer.booking, self._now)
 
         waiter = Waiter(
             prompt=prompt,
@@ -189,20 +193,14 @@ class Simulation:
             self._at(self._now, partial(self._between_steps, worker))
 
     def _between_steps(self, worker: SimulatedWorker) -> None:
-        now, scheduler, legs, on_tokens = (
-            self._now,
-            worker.scheduler,
-            self._legs,
-            self.placer.ledger.on_tokens,
-        )
-        freed = False
+        now, scheduler, legs, freed = self._now, worker.scheduler, self._legs, False
         for sequence in worker.end_step():
             leg = legs[sequence]
-            if leg.booking.first_token_at_s is None or sequence.finish:
+            if sequence.num_output_tokens == 1 or sequence.finish:
                 self._on_first_or_last_token(leg, worker)
                 freed = True
             else:
-                on_tokens(leg.booking, 1, now)
+                self._on_tokens(leg.booking, 1, now)
         if freed:
             self._queue.release_waiters(now)
         for leg, ids in self._fetched.pop(worker, ()):
@@ -217,12 +215,16 @@ class Simulation:
             steps, now = worker.coast(now, self._next_arrival_s)
             if steps:
                 for sequence in scheduler.running:
-                    on_tokens(legs[sequence].booking, steps, now)
+                    self._on_tokens(legs[sequence].booking, steps, now)
         self._at(now + worker.begin_step(), partial(self._between_steps, worker))
+
+    def _on_tokens(self, booking: Booking, count: int, now: float) -> None:
+        if booking.timed:
+            self.placer.ledger.on_tokens(booking, count, now)
 
     def _on_first_or_last_token(self, leg: _Leg, worker: SimulatedWorker) -> None:
         sequence, result = leg.sequence, leg.result
-        self.placer.ledger.on_tokens(leg.booking, 1, self._now)
+        self._on_tokens(leg.booking, 1, self._now)
         if result.cached_tokens is None:
             result.cached_tokens = sequence.cached_tokens
         if leg.decode is None and result.first_token_at_s is None:
@@ -230,6 +232,9 @@ class Simulation:
         if not sequence.finish:
             return
         del self._legs[sequence]
+        self.placer.ledger.on_finished(
+            leg.booking, sequence.cached_tokens, sequence.num_output_tokens, self._now
+        )
         self.placer.ledger.release(leg.booking)
         if leg.decode is not None:
             self._fetch(leg.decode, worker, sequence.num_prompt_tokens - 1)

@@ -44,11 +44,12 @@ class SimulatedWorker:
         """Skip the steps that leave the scheduler nothing to decide. Returns their number and their end.
 
         In those, every request decodes one token, and none of them ends, fills a block or needs a new one.
+        Nor is any of them a step that the router would time.
         """
         running, size = self.scheduler.running, self._block_size
         if self.scheduler.waiting:
             return 0, now
-        most, context_tokens = size, 0
+        most, context_tokens = (self.record.tokens_until_sample - 1) // len(running), 0
         for sequence in running:
             length = sequence.num_tokens
             if length - sequence.num_computed_tokens > 1 or length == sequence.num_prompt_tokens:

@@ -18,6 +18,7 @@ from kvroute_router.core.policy.baselines import Affinity, Dynamo, LeastLoaded, 
 from kvroute_router.core.policy.decision import COPY_COST, Candidates, Decision, Refusal
 from kvroute_router.core.policy.latency import Latency
 from kvroute_router.core.policy.peer_pull import offer_peer
+from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import BusyThresholds, PlacementSettings
 
 POLICIES: dict[str, type[Policy]] = {
@@ -33,9 +34,8 @@ _NO_THRESHOLDS = BusyThresholds()
 
 
 class Placer:
-    def __init__(self, settings: PlacementSettings, rng: random.Random) -> None:
-        self.settings = settings
-        self._rng = rng
+    def __init__(self, settings: PlacementSettings, rng: random.Random, weights: Weights = FITTED) -> None:
+        self.settings, self._weights, self._rng = settings, weights, rng
         self.index = PrefixIndex()
         self.table = WorkerTable(self.index)
         self.unconfirmed = UnconfirmedPrefixes(
@@ -45,7 +45,9 @@ class Placer:
         self.set_policy(settings.router_mode if settings.router_mode in POLICIES else settings.policy)
 
     def set_policy(self, name: str) -> None:
-        self.policy = POLICIES[name](self.settings, self.table, self.ledger.deadlines, self._rng)
+        self.policy = POLICIES[name](
+            self.settings, self._weights, self.table, self.ledger.deadlines, self._rng
+        )
         self.policy_name = name
 
     def advance_index(self, worker: Worker, budget_blocks: int) -> int:

@@ -16,7 +16,7 @@ from kvroute_router.core.load.workers import Worker, WorkerTable
 from kvroute_router.settings.placement import PlacementSettings
 
 LATEST_PROMPTS = 64
-_GAPS_PER_SAMPLE = 16
+_STEPS_PER_SAMPLE = 16
 
 
 class Ledger:
@@ -109,8 +109,8 @@ class Ledger:
             booking.first_token_at_s = now
             self._on_first_token(booking, seen, now)
         elif seen:
-            worker.gaps_until_sample -= 1
-            if worker.gaps_until_sample <= 0:
+            worker.tokens_until_sample -= count
+            if worker.tokens_until_sample <= 0:
                 self._sample_gap(booking, count, now)
         booking.output_tokens += count
         booking.last_token_at_s = now
@@ -178,7 +178,7 @@ class Ledger:
 
     def _sample_gap(self, booking: Booking, count: int, now: float) -> None:
         table, worker = self.table, booking.worker
-        worker.gaps_until_sample = _GAPS_PER_SAMPLE
+        worker.tokens_until_sample = _STEPS_PER_SAMPLE * table.requests.item(worker.row)
         stalled = (
             table.prefill_tokens[worker.row] or table.prefill_since_s[worker.row] > booking.last_token_at_s
         )

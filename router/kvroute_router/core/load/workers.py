@@ -23,7 +23,7 @@ class Worker:
         self.gone = False
         # The most requests booked at once since the worker last reported its load.
         self.peak_requests = 0
-        self.gaps_until_sample = self.prefilled_tokens = 0
+        self.tokens_until_sample = self.prefilled_tokens = 0
 
 
 class WorkerTable:

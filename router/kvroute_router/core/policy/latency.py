@@ -9,24 +9,6 @@ from kvroute_router.core.load.speeds import added_step_factor, step_factor, wait
 from kvroute_router.core.policy.base import Policy
 from kvroute_router.core.policy.decision import Candidates
 
-# A reply is taken to be this long, unless the client's limit or estimate is shorter.
-REPLY_TOKENS = 330
-# Its own decoding, and twice as much for the steps of others that it slows.
-DECODE_WEIGHT = 3
-# A prompt that overfills a pool waits for room. A whole pool's worth is taken to free up in this many steps.
-POOL_DRAIN_STEPS = 1000
-# New blocks evict old ones, which are the likelier to be missed the faster that worker's pool turns over.
-EVICTION_WEIGHT = 15
-# A second copy of a prefix evicts as much again, whose owners then miss, and evict in their turn.
-COPY_WEIGHT = 40
-# Moving away from even a short history costs this many idle steps, so that conversations do not wander.
-MOVE_STEPS = 400
-# A prefix that this many of the latest prompts start with is worth having on every worker.
-COMMON_PROMPTS = 10
-# Each second past the first-token target counts this many times more.
-LATE_WEIGHT = 8
-# The price of one request that misses the per-token target, as the time of this many tokens at that pace.
-MISS_TOKENS = 300
 # In a larger fleet, only this many workers that are otherwise the cheapest have their risks worked out.
 SHORTLIST = 32
 
@@ -35,12 +17,12 @@ class Latency(Policy):
     unit = "seconds"
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
-        table, settings, prompt, rows = self.table, self.settings, c.prompt, c.rows
+        table, settings, weights, prompt, rows = self.table, self.settings, self.weights, c.prompt, c.rows
         token_s, idle_step_s = table.prefill_token_s[rows], table.idle_step_s[rows]
         holder = int(c.cached_tokens.argmax())
         longest = c.cached_tokens.item(holder)
         new_tokens = prompt.num_tokens - longest
-        common = c.sharing_prompts >= COMMON_PROMPTS
+        common = c.sharing_prompts >= weights.common_prompts
         # Whoever computes a common prefix does so for later prompts too, so this one is not charged for it.
         shared_out = common and new_tokens > c.block_size.item(holder)
 
@@ -55,43 +37,45 @@ class Latency(Policy):
         terms = {
             "wait": queued_s,
             "prefill": new_tokens * token_s if shared_out else prefill_s,
-            "eviction": EVICTION_WEIGHT * new_tokens * fastest_s * table.turnover[rows],
+            "eviction": weights.eviction * new_tokens * fastest_s * table.turnover[rows],
         }
         if shared_out:
             # It takes room only once, but each request there reads it at every step.
             terms["common prefix"] = c.requests * (longest * token_s)
         elif longest and not common:
             lacking = float(longest) - c.cached_tokens
-            move_s = MOVE_STEPS * idle_step_s.item(holder) / max(1, c.sharing_prompts)
-            terms["second copy"] = COPY_WEIGHT * fastest_s * lacking + np.sign(lacking) * move_s
+            move_s = weights.move_steps * idle_step_s.item(holder) / max(1, c.sharing_prompts)
+            terms["second copy"] = weights.copy * fastest_s * lacking + np.sign(lacking) * move_s
         if settings.overlap_score_weight != 1:
             terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
 
-        terms["decode"] = DECODE_WEIGHT * _reply_tokens(c) * new_step_s
+        terms["decode"] = weights.decode * self._reply_tokens(c) * new_step_s
         if settings.target_ttft_ms is not None:
-            terms["late first token"] = LATE_WEIGHT * np.maximum(ttft_s - settings.target_ttft_ms / 1000, 0.0)
+            terms["late first token"] = weights.late * np.maximum(
+                ttft_s - settings.target_ttft_ms / 1000, 0.0
+            )
         if longest and not shared_out and settings.overlap_score_weight and not np.count_nonzero(c.requests):
             # An idle fleet has no reason to leave a history, not even for a faster worker.
             terms["idle fleet"] = (c.cached_tokens < longest) * sum(term[holder] for term in terms.values())
         elif settings.target_tpot_ms is not None:
             resume_at_s, steps_s = c.now_s + np.array([queued_s, ttft_s]), np.array([step_s, new_step_s])
             misses = self._added_misses(c, resume_at_s, steps_s, terms)
-            terms["others' pace"] = MISS_TOKENS * settings.target_tpot_ms / 1000 * misses
+            terms["others' pace"] = weights.miss_tokens * settings.target_tpot_ms / 1000 * misses
         return terms
 
     def _wait_s(self, c: Candidates, token_s: Floats, step_s: Floats, pool_share: Floats) -> Floats:
         """Until this prompt's prefill can begin."""
-        table = self.table
+        table, weights = self.table, self.weights
         queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[c.rows])
         if np.count_nonzero(table.outside_waiting):
             # Of unknown length, so taken to be like this one.
             queued_s += table.outside_waiting[c.rows] * c.prompt.num_tokens * token_s
         if pool_share.item(pool_share.argmax()) > 1:
-            queued_s += POOL_DRAIN_STEPS * np.maximum(pool_share - 1, 0.0) * step_s
+            queued_s += weights.pool_drain_steps * np.maximum(pool_share - 1, 0.0) * step_s
         ahead = c.requests - table.max_num_seqs[c.rows]
         if ahead.item(ahead.argmax()) >= 0:
             # Each running request's place frees up once in a reply's time.
-            queued_s += np.maximum(ahead + 1, 0) / table.max_num_seqs[c.rows] * _reply_tokens(c) * step_s
+            queued_s += np.maximum(ahead + 1, 0) / table.max_num_seqs[c.rows] * self._reply_tokens(c) * step_s
         return queued_s
 
     def _added_misses(
@@ -106,6 +90,6 @@ class Latency(Policy):
         misses[listed] = known
         return misses
 
-
-def _reply_tokens(c: Candidates) -> int:
-    return min(filter(None, (c.prompt.expected_output_tokens, c.prompt.max_output_tokens, REPLY_TOKENS)))
+    def _reply_tokens(self, c: Candidates) -> float:
+        limits = c.prompt.expected_output_tokens, c.prompt.max_output_tokens, self.weights.reply_tokens
+        return min(filter(None, limits))
