@@ -1,0 +1,23 @@
+"""Every name, flag, variable, default, route and metric of the release still holds. Additions are free."""
+
+from tests.compatibility import surface
+from tests.compatibility.release import RELEASED
+
+
+def check(file_name, facts):
+    promised, facts = (RELEASED / file_name).read_text().splitlines(), set(facts)
+    broken = [fact for fact in promised if fact not in facts]
+    assert promised
+    assert not broken, "Users of the release depend on these:\n" + "\n".join(broken)
+
+
+def test_exported_names_keep_their_signatures():
+    check("python.txt", surface.python_facts())
+
+
+def test_commands_keep_their_flags_variables_and_defaults():
+    check("commands.txt", surface.command_facts())
+
+
+async def test_routes_and_metrics_keep_their_names(tmp_path):
+    check("http.txt", await surface.http_facts(tmp_path))
