@@ -27,7 +27,7 @@ def passing_tasks(*packages):
     }
 
 
-async def check_tasks_end(before, timeout_s=5):
+async def check_tasks_end(before):
     """Every task that is not in the set `before` must end, whoever started it."""
 
     def have_ended():
@@ -35,4 +35,5 @@ async def check_tasks_end(before, timeout_s=5):
         assert not leaked, f"leaked tasks: {leaked}"
         return True
 
-    await eventually(have_ended, timeout_s)
+    # Not at once: after an abandoned read, a task of nats-py takes 10 s to see that its client has closed.
+    await eventually(have_ended)
