@@ -14,7 +14,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class Message(msgspec.Struct, tag=True, kw_only=True, omit_defaults=True):
-    pass
+    """A message's tag is on the wire. Each is written out, so that renaming a class cannot change it."""
 
 
 # From a worker to every router.
@@ -32,7 +32,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     preemptions: int = 0
 
 
-class Heartbeat(Message, kw_only=True):
+class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     worker: ProcessId
     # Grows with every start of the worker, and `beat` with every heartbeat, so late ones can be told.
     epoch: int
@@ -68,7 +68,7 @@ class Cleared(msgspec.Struct, tag=2, array_like=True, frozen=True, gc=False):
 BlockEvent = Stored | Removed | Cleared
 
 
-class EventBatch(Message, kw_only=True):
+class EventBatch(Message, tag="EventBatch", kw_only=True):
     """Changes to the set of distinct (tier, block) pairs, in order. `seq` counts batches from 1."""
 
     worker: ProcessId
@@ -115,7 +115,7 @@ class Pull(msgspec.Struct, frozen=True, kw_only=True):
     required: bool = False
 
 
-class Generate(Message, kw_only=True):
+class Generate(Message, tag="Generate", kw_only=True):
     router: ProcessId
     # Names this attempt in all later messages. A router counts upwards and never uses a number twice.
     attempt: int
@@ -132,7 +132,7 @@ class Generate(Message, kw_only=True):
     pull: Pull | None = None
 
 
-class Cancel(Message, kw_only=True):
+class Cancel(Message, tag="Cancel", kw_only=True):
     router: ProcessId
     attempt: int
 
@@ -150,23 +150,23 @@ class RouterHeartbeat(Message, tag="Roll", kw_only=True):
     timeout_s: float
 
 
-class SnapshotRequest(Message, kw_only=True):
+class SnapshotRequest(Message, tag="SnapshotRequest", kw_only=True):
     router: ProcessId
     nonce: int
 
 
-class FilesRequest(Message, kw_only=True):
+class FilesRequest(Message, tag="FilesRequest", kw_only=True):
     router: ProcessId
 
 
-class Pin(Message, kw_only=True):
+class Pin(Message, tag="Pin", kw_only=True):
     """Shield a prompt's cached blocks from eviction."""
 
     ids: bytes
     ttl_s: float
 
 
-class Grant(Message, kw_only=True):
+class Grant(Message, tag="Grant", kw_only=True):
     """Let the one peer that shows `ticket` fetch these leading blocks of a prompt. No ids revokes it."""
 
     ticket: bytes
@@ -208,7 +208,7 @@ class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     failure: Failure | None = None
 
 
-class Frame(Message, kw_only=True):
+class Frame(Message, tag="Frame", kw_only=True):
     """One engine step's output for one router. `seq` is the last event batch published before it."""
 
     worker: ProcessId
@@ -216,7 +216,7 @@ class Frame(Message, kw_only=True):
     outputs: list[Output]
 
 
-class Snapshot(Message, kw_only=True):
+class Snapshot(Message, tag="Snapshot", kw_only=True):
     """Everything in the pool after event batch `seq`, read from the pool itself."""
 
     worker: ProcessId
@@ -226,7 +226,7 @@ class Snapshot(Message, kw_only=True):
     runs: list[Run]
 
 
-class Files(Message, kw_only=True):
+class Files(Message, tag="Files", kw_only=True):
     files: TextFiles
 
 

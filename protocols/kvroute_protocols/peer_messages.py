@@ -15,7 +15,7 @@ class Booked(msgspec.Struct, array_like=True, gc=False):
     opaque: bool
 
 
-class BookingNews(Message, kw_only=True):
+class BookingNews(Message, tag="BookingNews", kw_only=True):
     router: int
     booked: list[Booked] = []
     prefilled: list[int] = []
@@ -26,13 +26,13 @@ class BookingNews(Message, kw_only=True):
     resend: list[int] = []
 
 
-class Question(Message, kw_only=True):
+class Question(Message, tag="Question", kw_only=True):
     router: int
     number: int
     request_id: str
 
 
-class Answer(Message, kw_only=True):
+class Answer(Message, tag="Answer", kw_only=True):
     router: int
     number: int
     json: bytes
@@ -45,16 +45,16 @@ class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
     cordoned: bool
 
 
-class Cordons(Message, kw_only=True):
+class Cordons(Message, tag="Cordons", kw_only=True):
     workers: dict[int, Cordon]
 
 
-class PolicySwitch(Message, kw_only=True):
+class PolicySwitch(Message, tag="PolicySwitch", kw_only=True):
     router: int
     policy: str
 
 
-class ResponseStored(Message, kw_only=True):
+class ResponseStored(Message, tag="ResponseStored", kw_only=True):
     """From a router to the others, any of which may get the follow-up."""
 
     response_id: str

@@ -1,5 +1,8 @@
 """Sample messages, each with its defaults and with every field set. Only the release can import this."""
 
+# The linter sorts imports by whether their modules exist today.
+# isort: skip_file
+
 from kvroute_protocols import messages as m
 from kvroute_protocols.blocks import Run, Tier
 from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import kvroute
 from kvroute import cli, flags
-from tests.support.nats_server import free_port
+from tests.support.ports import free_port
 from tests.support.processes import Deployment
 
 # Users are handed these, and never build them.

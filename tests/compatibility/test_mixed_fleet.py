@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from tests.compatibility import release
-from tests.support.nats_server import free_port
+from tests.support.ports import free_port
 from tests.support.processes import Deployment, stream_text
 from tests.support.waiting import eventually
 
