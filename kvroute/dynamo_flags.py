@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from kvroute_protocols.bus.settings import DEFAULT_NAMESPACE, BusSettings
 from kvroute_protocols.errors import UserError
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 from kvroute_worker.settings.worker import WorkerSettings
 
 SCHEME = "dyn://"
@@ -58,15 +58,9 @@ class Address(NamedTuple):
 
 class DynamoSettings(msgspec.Struct, frozen=True, kw_only=True):
     model_path: Annotated[str, option("Another way to give MODEL.", min_length=1)] | None = None
-    endpoint: (
-        Annotated[
-            str,
-            option(
-                "The workers' address, dyn://namespace.component.endpoint, which /health lists.", min_length=1
-            ),
-        ]
-        | None
-    ) = None
+    endpoint: Annotated[
+        Text | None, option("The workers' address, dyn://namespace.component.endpoint, which /health lists.")
+    ] = None
 
     def with_model(self, workers: WorkerSettings) -> WorkerSettings:
         if self.model_path is None:

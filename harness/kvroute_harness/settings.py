@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 
 WORKLOAD_HELP = (
     "A trace in Mooncake's format, or a generator: shared-prefix, chat, agents or bursts, "
@@ -19,13 +19,10 @@ TraceBlockSize = Annotated[
 
 class ReportSettings(msgspec.Struct, frozen=True, kw_only=True):
     json: Annotated[bool, option("Print one JSON object for each run instead of a table.")] = False
-    report: (
-        Annotated[str, option("Write a self-contained HTML report with plots to this file.", min_length=1)]
-        | None
-    ) = None
-    save: Annotated[str, option("Add the runs to this file, for a later --compare.", min_length=1)] | None = (
+    report: Annotated[Text | None, option("Write a self-contained HTML report with plots to this file.")] = (
         None
     )
+    save: Annotated[Text | None, option("Add the runs to this file, for a later --compare.")] = None
     compare: Annotated[
         tuple[str, ...], option("Show the runs in this file, from --save or --json, as well. Repeatable.")
     ] = ()

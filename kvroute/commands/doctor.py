@@ -1,5 +1,6 @@
 """`kvroute doctor`"""
 
+import asyncio
 import logging
 from typing import Annotated
 
@@ -28,8 +29,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
-    import asyncio
-
     # The findings say all that the warnings would.
     logging.basicConfig(level=logging.ERROR)
     return asyncio.run(report(settings))

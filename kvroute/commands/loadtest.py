@@ -13,16 +13,14 @@ from kvroute_harness.loadtest.settings import EndpointSettings, LoadSettings
 from kvroute_harness.measures import Run, Slo
 from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSize
 from kvroute_harness.workload import Workload
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     endpoint: EndpointSettings
     workload: Annotated[str, option(WORKLOAD_HELP, flag="--workload --trace")] = "chat:requests=200,pause=2"
     trace_block_size: TraceBlockSize | None = None
-    name: Annotated[str, option("What reports call this run. The URL by default.", min_length=1)] | None = (
-        None
-    )
+    name: Annotated[Text | None, option("What reports call this run. The URL by default.")] = None
     load: LoadSettings
     slo: Slo
     report: ReportSettings

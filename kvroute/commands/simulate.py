@@ -10,7 +10,7 @@ from kvroute_harness.measures import Slo
 from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSize
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_protocols.errors import UserError
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 from kvroute_router.settings.placement import PlacementSettings, PolicyName
 
 if TYPE_CHECKING:
@@ -51,9 +51,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     calibrate: Annotated[
         bool, option("TRACE is from `kvroute router --record`: take the fleet's speeds and sizes from it.")
     ] = False
-    calibrate_from: Annotated[str, option("Take them from this recording instead.", min_length=1)] | None = (
-        None
-    )
+    calibrate_from: Annotated[Text | None, option("Take them from this recording instead.")] = None
     fleet: FleetSpec
     given: _Given
     slo: Slo

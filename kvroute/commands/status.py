@@ -1,5 +1,7 @@
 """`kvroute status`"""
 
+import asyncio
+
 import msgspec
 
 from kvroute.diagnosis.settings import DEFAULT_URL, ClientSettings
@@ -10,8 +12,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
-    import asyncio
-
     return asyncio.run(show(settings.client))
 
 

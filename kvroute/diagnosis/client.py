@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from kvroute_harness.loadtest.endpoint import api_root
+from kvroute_harness.loadtest.endpoint import api_root, key_header
 from kvroute_protocols.errors import UserError
 
 T = TypeVar("T")
@@ -60,12 +60,8 @@ class RouterClient:
 
 @asynccontextmanager
 async def open_client(url: str, api_key: str | None) -> AsyncIterator[RouterClient]:
-    if api_key is not None and not (api_key.isascii() and api_key.isprintable()):
-        raise UserError("--api-key has a line break or another character that no header can carry.")
     root = api_root(url).removesuffix("/v1").removesuffix("/dashboard")
-    async with aiohttp.ClientSession(
-        headers={"authorization": f"Bearer {api_key}"} if api_key else {}
-    ) as session:
+    async with aiohttp.ClientSession(headers=key_header(api_key)) as session:
         yield RouterClient(root, session)
 
 

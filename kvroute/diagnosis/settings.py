@@ -4,17 +4,14 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class ClientSettings(msgspec.Struct, frozen=True, kw_only=True):
     url: Annotated[str, option(f"A router's address; {DEFAULT_URL} if not given.", flag="URL")] | None = None
-    api_key: (
-        Annotated[
-            str, option("An admin key, if it has keys. The variable keeps it out of `ps`.", min_length=1)
-        ]
-        | None
-    ) = None
+    api_key: Annotated[
+        Text | None, option("An admin key, if it has keys. The variable keeps it out of `ps`.")
+    ] = None
     json: Annotated[bool, option("Print JSON, one object to a line.")] = False

@@ -13,6 +13,7 @@ import msgspec
 
 from kvroute.diagnosis.client import CallError, RouterClient
 from kvroute.diagnosis.findings import Finding
+from kvroute_harness.loadtest.stream import PromptDetails, Usage
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.explanation import Explanation
 
@@ -43,17 +44,8 @@ class WorkerList(msgspec.Struct):
     workers: list[WorkerStatus]
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int
-    prompt_tokens_details: _Details | None = None
-
-
 class _Reply(msgspec.Struct):
-    usage: _Usage
+    usage: Usage
 
 
 class WorkerCheck:
@@ -146,7 +138,7 @@ class WorkerCheck:
 
     async def _check_prediction(self, body: dict[str, Any]) -> Finding:
         predicted = (await self._dry_run(body)).predicted_cached_tokens
-        cached = ((await self._send(body)).prompt_tokens_details or _Details()).cached_tokens
+        cached = ((await self._send(body)).prompt_tokens_details or PromptDetails()).cached_tokens
         if cached is None:
             message = f"{self._name} does not report cached tokens, so predictions cannot be checked."
             remedy = "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report."
@@ -164,7 +156,7 @@ class WorkerCheck:
     async def _dry_run(self, body: dict[str, Any]) -> Explanation:
         return await self._client.call("/admin/route", Explanation, body, headers=self._headers)
 
-    async def _send(self, body: dict[str, Any]) -> _Usage:
+    async def _send(self, body: dict[str, Any]) -> Usage:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         reply = await self._client.call(path, _Reply, body, headers=self._headers, timeout_s=_REPLY_TIMEOUT_S)
         return reply.usage

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from kvroute.entrypoints.config import ChatEngineFactory
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.errors import unavailable
 from kvroute_router.pipeline.request.openai_schema import decode_request
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from kvroute_router.router import Router
 
 Json = dict[str, Any]
+ChatEngineFactory = Callable[["ModelCardInstanceId", "ModelDeploymentCard"], Awaitable["PythonAsyncEngine"]]
 T = TypeVar("T")
 SET_UP_TIMEOUT_S = 300
 _CHUNKS_AHEAD = 8

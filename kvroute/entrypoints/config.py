@@ -4,22 +4,18 @@ import asyncio
 import enum
 import json
 import os
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from kvroute.entrypoints.chat_engine import ChatEngineFactory
 from kvroute.flags import options_of
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings.router import RouterSettings
 from kvroute_worker.settings.worker import WorkerSettings
 
-if TYPE_CHECKING:
-    from kvroute.entrypoints.chat_engine import ModelCardInstanceId, ModelDeploymentCard, PythonAsyncEngine
-
 PathLike = str | os.PathLike[str]
-ChatEngineFactory = Callable[["ModelCardInstanceId", "ModelDeploymentCard"], Awaitable["PythonAsyncEngine"]]
 
 _OPTIONS = {
     option.name: option

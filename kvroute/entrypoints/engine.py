@@ -11,8 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvroute.dynamo_flags import SCHEME, Address
+from kvroute.entrypoints.chat_engine import ChatEngineFactory, ChatEngines
 from kvroute.entrypoints.config import (
-    ChatEngineFactory,
     EngineType,
     EntrypointArgs,
     KvRouterConfig,
@@ -133,8 +133,6 @@ async def _run(
         async with runtime._connect() as bus, Serving(bus, address) as serving:
             make_answer_chat = None
             if config._chat_engine_factory is not None:
-                from kvroute.entrypoints.chat_engine import ChatEngines
-
                 engines = ChatEngines(*config._chat_engine_factory)
                 serving.callback(engines.close)
                 make_answer_chat = engines.follow

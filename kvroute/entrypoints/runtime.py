@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 
 from kvroute.entrypoints.config import PathLike
 from kvroute.serving import open_bus
@@ -57,10 +57,5 @@ class DistributedRuntime:
         finally:
             del self._inputs[stopping]
 
-    @asynccontextmanager
-    async def _connect(self) -> AsyncIterator[Bus]:
-        if self._settings.nats is None:
-            yield self._memory_bus
-        else:
-            async with open_bus(self._settings) as bus:
-                yield bus
+    def _connect(self) -> AbstractAsyncContextManager[Bus]:
+        return nullcontext(self._memory_bus) if self._settings.nats is None else open_bus(self._settings)

@@ -2,7 +2,7 @@
 
 from kvroute_protocols.blocks import root_id
 from kvroute_protocols.messages import Sampling
-from kvroute_worker.engines.torch_engine import load_engines
+from kvroute_worker.engines.torch_engine.loading import load_engines
 from kvroute_worker.models.model import load_model
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence

@@ -168,20 +168,22 @@ class Endpoint:
 @asynccontextmanager
 async def open_endpoint(settings: EndpointSettings) -> AsyncIterator[Endpoint]:
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
-    if (key := settings.api_key) is not None:
-        if not (key.isascii() and key.isprintable()):
-            raise UserError("--api-key has a line break or another character that no header can carry.")
-        headers["authorization"] = f"Bearer {key}"
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
-        headers=headers,
+        headers=headers | key_header(settings.api_key),
         # A balancer's cookie would tie every request to one worker.
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
         endpoint = Endpoint(settings, session)
         await endpoint.negotiate()
         yield endpoint
+
+
+def key_header(key: str | None) -> dict[str, str]:
+    if key and not (key.isascii() and key.isprintable()):
+        raise UserError("--api-key has a line break or another character that no header can carry.")
+    return {"authorization": f"Bearer {key}"} if key else {}
 
 
 def api_root(url: str) -> str:

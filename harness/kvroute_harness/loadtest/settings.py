@@ -4,20 +4,17 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 
 PromptForm = Literal["ids", "text", "chat"]
 
 
 class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
     url: Annotated[str, option("An OpenAI-compatible server, such as http://127.0.0.1:8000.", flag="URL")]
-    model: Annotated[str, option("The model to ask for, if the server has several.", min_length=1)] | None = (
+    model: Annotated[Text | None, option("The model to ask for, if the server has several.")] = None
+    api_key: Annotated[Text | None, option("Sent as a bearer token. Its variable keeps it out of `ps`.")] = (
         None
     )
-    api_key: (
-        Annotated[str, option("Sent as a bearer token. Its variable keeps it out of `ps`.", min_length=1)]
-        | None
-    ) = None
     prompts: Annotated[
         Literal["auto", "ids", "text", "chat"],
         option(

@@ -48,19 +48,19 @@ class _Choice(msgspec.Struct, gc=False):
     finish_reason: str | None = None
 
 
-class _PromptDetails(msgspec.Struct, gc=False):
+class PromptDetails(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct, gc=False):
+class Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+    prompt_tokens_details: PromptDetails | None = None
 
 
 class _Event(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: Usage | None = None
     error: Any = None
     object: Any = None
 
@@ -74,7 +74,7 @@ class ReplyReader:
     def __init__(self, result: RequestResult) -> None:
         self._result = result
         self._unfinished_line = b""
-        self._usage: _Usage | None = None
+        self._usage: Usage | None = None
         self._finished = False
 
     def feed(self, data: bytes, now_s: float) -> None:

@@ -2,10 +2,10 @@
 
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.placer import Placer
-from kvroute_worker.engines.base import Sampled
 from kvroute_worker.engines.mock import MockTiming
 from kvroute_worker.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Sampled
 
 _TOKEN = Sampled(0)
 _WATERMARK = 0.01

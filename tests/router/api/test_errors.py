@@ -8,8 +8,8 @@ import pytest
 from kvroute_router.api.json_limits import MAX_DEPTH, JsonLimits
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request.openai_schema import ChatRequest, CompletionRequest
-from kvroute_worker.engines.base import InvalidRequestError
 from kvroute_worker.engines.mock import MockEngine
+from kvroute_worker.scheduling.step import InvalidRequestError
 from tests.support.waiting import eventually
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

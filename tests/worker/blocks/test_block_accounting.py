@@ -11,9 +11,9 @@ from kvroute_protocols.blocks import NO_PARENT, Run, Tier, hash_blocks, pack_tok
 from kvroute_protocols.messages import Removed, Sampling, Stored
 from kvroute_worker.blocks.allocator import OutOfBlocksError
 from kvroute_worker.blocks.block_cache import BlockCache
-from kvroute_worker.engines.base import InvalidRequestError, Sampled
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import InvalidRequestError, Sampled
 from tests.worker.rig import pairs, replay
 
 SIZE = 2

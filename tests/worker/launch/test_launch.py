@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.errors import UserError
-from kvroute_worker.launch import group as launch
+from kvroute_worker.launch import loading
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.models.builtin_model import END, FILES
 from kvroute_worker.models.model import kv_bytes_per_token, load_model
@@ -110,7 +110,7 @@ async def test_settings_reach_the_cards_and_the_workers():
 async def test_a_mock_needs_no_weights_and_takes_its_delays_from_the_settings(folder, monkeypatch):
     delays = []
     monkeypatch.setattr(
-        launch, "MockTiming", lambda make=launch.MockTiming, **kw: delays.append(kw) or make(**kw)
+        loading, "MockTiming", lambda make=loading.MockTiming, **kw: delays.append(kw) or make(**kw)
     )
     async with running_rig() as rig:
         started = asyncio.get_running_loop().time()
@@ -141,7 +141,7 @@ async def test_a_wrong_setting_is_one_line_that_names_it(settings, words):
 
 
 async def test_a_missing_extra_names_its_remedy(monkeypatch):
-    monkeypatch.setattr(launch, "find_spec", lambda name: None)
+    monkeypatch.setattr(loading, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install '\.\[torch\]'"):
         await start_workers(WorkerSettings(), None, "test")
 

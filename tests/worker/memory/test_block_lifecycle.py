@@ -18,13 +18,13 @@ from hypothesis.stateful import (
 from kvroute_protocols.blocks import Tier, root_id
 from kvroute_protocols.messages import Sampling
 from kvroute_worker.blocks.allocator import OutOfBlocksError
-from kvroute_worker.engines.base import Sampled
 from kvroute_worker.memory.block_manager import BlockManager
 from kvroute_worker.memory.pool import BlockLayout, Mover, Pool, device_or_cpu
 from kvroute_worker.memory.state_config import DSStateManagerConfig, KVCacheConfig, MemoryConfig
 from kvroute_worker.memory.state_manager import StateManager
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Sampled
 
 BLOCKS, HOST_BLOCKS, TABLE = 8, 4, 5
 

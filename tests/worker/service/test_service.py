@@ -4,10 +4,10 @@ import pytest
 
 from kvroute_protocols.blocks import Tier, pack_tokens
 from kvroute_protocols.messages import Cancel, FilesRequest, Pin, RouterHeartbeat, SnapshotRequest
-from kvroute_worker.engines.base import InvalidRequestError
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.launch.group import WorkerGroup
 from kvroute_worker.models.builtin_model import FILES
+from kvroute_worker.scheduling.step import InvalidRequestError
 from tests.support.virtual_time import on_virtual_time
 from tests.worker.rig import (
     BLOCK,

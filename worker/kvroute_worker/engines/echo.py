@@ -1,15 +1,16 @@
 """Streams back the last user message, or the prompt, in the tokens of the built-in model."""
 
 import asyncio
-from collections.abc import Sequence
 
 from kvroute_protocols.blocks import Tier
-from kvroute_worker.engines.base import Sampled, SequenceView, Step
+from kvroute_worker.engines.base import Engine
 from kvroute_worker.engines.mock import certain
 from kvroute_worker.models.builtin_model import END, USER
+from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Sampled, Step
 
 
-class EchoEngine:
+class EchoEngine(Engine):
     """One byte per step, then the end token. Past an end that it may not stop at, it starts again."""
 
     kv_layout = "echo"
@@ -19,9 +20,9 @@ class EchoEngine:
         self.num_blocks = num_blocks
         self.num_host_blocks = num_host_blocks
         self._delay_s = delay_s
-        self._replies: dict[SequenceView, list[int]] = {}
+        self._replies: dict[Sequence, list[int]] = {}
 
-    async def admit(self, sequence: SequenceView) -> None:
+    async def admit(self, sequence: Sequence) -> None:
         reply = list(sequence.tokens[: sequence.num_prompt_tokens])
         if USER in reply:
             reply = reply[len(reply) - reply[::-1].index(USER) :]
@@ -29,7 +30,7 @@ class EchoEngine:
             reply = reply[: reply.index(END)]
         self._replies[sequence] = [*reply, END]
 
-    def forget(self, sequence: SequenceView) -> None:
+    def forget(self, sequence: Sequence) -> None:
         del self._replies[sequence]
 
     async def run(self, step: Step) -> list[Sampled]:
@@ -39,18 +40,12 @@ class EchoEngine:
         await asyncio.sleep(self._delay_s if results else 0)
         return results
 
-    def _next(self, sequence: SequenceView) -> Sampled:
+    def _next(self, sequence: Sequence) -> Sampled:
         reply, sampling = self._replies[sequence], sequence.sampling
         position = sequence.num_tokens - sequence.num_prompt_tokens
         token = reply[position % len(reply)]
         may_stop = not sampling.ignore_eos and position >= sampling.min_tokens
         return certain(sequence, token, stop=may_stop and token == END)
 
-    async def export_blocks(self, tier: Tier, blocks: Sequence[int]) -> bytes:
+    async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
         return b""
-
-    async def import_blocks(self, blocks: Sequence[int], data: bytes) -> None:
-        """Blocks hold nothing."""
-
-    def close(self) -> None:
-        """There is nothing to release."""

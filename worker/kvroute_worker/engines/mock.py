@@ -1,14 +1,15 @@
 """Sleeps in place of a model, and tokens that depend only on the tokens before them."""
 
 import asyncio
-from collections.abc import Sequence
 from zlib import crc32
 
 import msgspec
 
 from kvroute_protocols.blocks import TOKEN_BYTES, Tier, pack_tokens, unpack_tokens
 from kvroute_protocols.messages import TokenLogprobs
-from kvroute_worker.engines.base import Sampled, SequenceView, Step
+from kvroute_worker.engines.base import Engine
+from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Sampled, Step
 
 # Timers are about this coarse, so up to this much of an overslept step is taken off the next.
 _MAX_CARRY_S = 0.002
@@ -57,7 +58,7 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
         return time_s / self.speedup_ratio if self.speedup_ratio else 0.0
 
 
-def certain(sequence: SequenceView, token: int, *, stop: bool = False) -> Sampled:
+def certain(sequence: Sequence, token: int, *, stop: bool = False) -> Sampled:
     """The result of an engine that has no distribution to draw from: every log probability is 0."""
     result = Sampled(token, stop)
     sampling = sequence.sampling
@@ -68,7 +69,7 @@ def certain(sequence: SequenceView, token: int, *, stop: bool = False) -> Sample
     return result
 
 
-class MockEngine:
+class MockEngine(Engine):
     """A block's "KV" is the checksum of the sequence up to the last token written to it.
 
     The next token comes from that checksum, so a block that was swapped or transferred wrongly changes the
@@ -97,12 +98,6 @@ class MockEngine:
         choices = (range(1000, 2000), range(ord("a"), ord("z") + 1), range(vocab_size))
         self._output_ids = next(ids for ids in choices if not vocab_size or ids.stop <= vocab_size)
 
-    async def admit(self, sequence: SequenceView) -> None:
-        """Nothing is kept for a request."""
-
-    def forget(self, sequence: SequenceView) -> None:
-        """Nothing is kept for a request."""
-
     async def run(self, step: Step) -> list[Sampled]:
         loop = asyncio.get_running_loop()
         due = loop.time() + self._timing.step_s(step, self.num_blocks * self._block_size) - self._carry_s
@@ -130,12 +125,9 @@ class MockEngine:
                 results.append(certain(sequence, self._output_ids[checksum % len(self._output_ids)]))
         return results
 
-    async def export_blocks(self, tier: Tier, blocks: Sequence[int]) -> bytes:
+    async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
         return pack_tokens(self._checksums[tier][block] for block in blocks)
 
-    async def import_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+    async def import_blocks(self, blocks: list[int], data: bytes) -> None:
         for block, checksum in zip(blocks, unpack_tokens(data), strict=True):
             self._checksums[Tier.DEVICE][block] = checksum
-
-    def close(self) -> None:
-        """There is nothing to release."""

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable
 from itertools import groupby
 from typing import Any, Protocol, TypeVar
 
-from kvroute_worker.engines.base import Engine, Sampled, Step
+from kvroute_worker.engines.base import Engine
 from kvroute_worker.scheduling.scheduler import ScheduledStep, Scheduler
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Sampled, Step
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -123,13 +123,9 @@ async def serve_metrics(settings: MetricsSettings, bus: Bus) -> AsyncIterator[Wo
         yield metrics
         return
     app = web.Application()
-    app.add_routes(
-        [
-            web.get("/metrics", metrics.scrape),
-            web.get("/health", metrics.health),
-            web.get("/live", metrics.live),
-        ]
-    )
+    app.router.add_get("/metrics", metrics.scrape)
+    app.router.add_get("/health", metrics.health)
+    app.router.add_get("/live", metrics.live)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
     await runner.setup()
     try:

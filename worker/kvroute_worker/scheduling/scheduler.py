@@ -14,8 +14,8 @@ import msgspec
 from kvroute_protocols.blocks import reusable_blocks
 from kvroute_protocols.cards import WorkerCard
 from kvroute_worker.blocks.block_cache import BlockCache
-from kvroute_worker.engines.base import Chunk, InvalidRequestError, Sampled, Step
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, Step
 
 _rank = attrgetter("rank")
 

@@ -5,7 +5,10 @@ from kvroute_protocols.messages import FinishReason, Sampling
 
 
 class Sequence:
-    """`tokens` is the prompt followed by what earlier attempts generated; `root` is its `root_id`."""
+    """`tokens` is the prompt followed by what earlier attempts generated; `root` is its `root_id`.
+
+    An engine only reads it, and it does not change while a step runs.
+    """
 
     __slots__ = (
         "block_ids",
@@ -36,6 +39,7 @@ class Sequence:
         self.rank = (priority, 0)
         self.max_total_tokens = 0
         self.num_computed_tokens = 0
+        # Device blocks: position p lives in `block_table[p // block_size]`.
         self.block_table: list[int] = []
         self.block_ids: list[bytes] = []
         # The prompt tokens found in the cache at the first admission.

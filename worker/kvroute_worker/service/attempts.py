@@ -1,30 +1,13 @@
 """Which attempts each router has on a worker, and which must never run again. It is told the time."""
 
-from collections import OrderedDict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from kvroute_protocols.messages import RouterHeartbeat
+from kvroute_worker.recent_keys import RecentKeys
 from kvroute_worker.scheduling.sequence import Sequence
 
-MAX_REMEMBERED = 32_768
 # Until a router's first RouterHeartbeat states its own.
 DEFAULT_ROUTER_TIMEOUT_S = 10.0
-
-
-class RecentKeys:
-    """A set that forgets all but its newest MAX_REMEMBERED members."""
-
-    def __init__(self) -> None:
-        self._keys: OrderedDict[Hashable, None] = OrderedDict()
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._keys
-
-    def add(self, key: Hashable) -> None:
-        self._keys[key] = None
-        if len(self._keys) > MAX_REMEMBERED:
-            self._keys.popitem(last=False)
 
 
 @dataclass(slots=True, eq=False)

@@ -8,12 +8,13 @@ from kvroute_protocols.blocks import TOKEN_BYTES, reusable_blocks, root_id, unpa
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Pull, RouterHeartbeat
-from kvroute_worker.engines.base import Engine, InvalidRequestError, Sampled
+from kvroute_worker.engines.base import Engine
 from kvroute_worker.engines.runner import Runner
 from kvroute_worker.reporting.announcer import Announcer
 from kvroute_worker.reporting.counters import Counters
 from kvroute_worker.scheduling.scheduler import Scheduler
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import InvalidRequestError, Sampled
 from kvroute_worker.service.attempts import Attempt, Attempts
 from kvroute_worker.transfer.messages import TransferError
 from kvroute_worker.transfer.pull import Puller

@@ -4,17 +4,13 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Port, option
 
 
 class MetricsSettings(msgspec.Struct, frozen=True, kw_only=True):
-    worker_metrics_port: (
-        Annotated[
-            int,
-            option("Port for the workers' /metrics, /health and /live; 0 takes a free one.", ge=0, le=65535),
-        ]
-        | None
-    ) = None
+    worker_metrics_port: Annotated[
+        Port | None, option("Port for the workers' /metrics, /health and /live; 0 takes a free one.")
+    ] = None
     worker_metrics_host: Annotated[str, option("Address of that port.", min_length=1)] = "127.0.0.1"
 
     def __post_init__(self) -> None:

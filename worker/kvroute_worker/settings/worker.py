@@ -5,29 +5,29 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvroute_protocols.cards import ReasoningParser, Role, ToolCallParser
-from kvroute_protocols.messages import MAX_PROCESS_ID
-from kvroute_protocols.options import option
+from kvroute_protocols.messages import ProcessId
+from kvroute_protocols.options import Count, Text, option
 from kvroute_worker.settings.torch_engine import TorchSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In place of a hub id, for a mock worker that needs no files and no network.
 BUILTIN_MODEL = "builtin"
 
+_BlockSize = Annotated[int, msgspec.Meta(ge=2, le=65536)]
+_PoolSize = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+_ContextLength = Annotated[int, msgspec.Meta(ge=2, le=2**32 - 1)]
+
 
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
-    model: (
-        Annotated[
-            str,
-            option(
-                f"A Hugging Face id or a folder; {DEFAULT_MODEL} if not given. The mock engine also takes "
-                f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name. For "
-                "vllm and sglang it is where the tokenizer comes from, if not where the engine says.",
-                flag="MODEL",
-                min_length=1,
-            ),
-        ]
-        | None
-    ) = None
+    model: Annotated[
+        Text | None,
+        option(
+            f"A Hugging Face id or a folder; {DEFAULT_MODEL} if not given. The mock engine also takes "
+            f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name. For "
+            "vllm and sglang it is where the tokenizer comes from, if not where the engine says.",
+            flag="MODEL",
+        ),
+    ] = None
     engine: Annotated[
         Literal["torch", "mock", "echo", "vllm", "sglang"],
         option("What generates the tokens. vllm and sglang speak for servers that are already running."),
@@ -44,73 +44,47 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     engine_replay: Annotated[
         tuple[str, ...], option("Endpoint where an engine repeats its events, given like --engine-events.")
     ] = ()
-    chat_template: (
-        Annotated[str, option("Jinja file that the vLLM or SGLang servers were given.", min_length=1)] | None
-    ) = None
+    chat_template: Annotated[
+        Text | None, option("Jinja file that the vLLM or SGLang servers were given.")
+    ] = None
     num_workers: Annotated[int, option("Workers in this process, each with its own pool.", ge=1, le=1024)] = 1
-    worker_id: (
-        Annotated[
-            int,
-            option(
-                "Id of the first worker; the others count up. By default random, or from the engine's URL.",
-                ge=0,
-                le=MAX_PROCESS_ID,
-            ),
-        ]
-        | None
-    ) = None
-    model_name: (
-        Annotated[
-            str,
-            option(
-                "Name that clients ask for. The model as given, by default. A vLLM or SGLang server that "
-                "does not serve it is left out.",
-                min_length=1,
-            ),
-        ]
-        | None
-    ) = None
-    context_length: (
-        Annotated[
-            int,
-            option(
-                "Most tokens in a prompt and its reply. The model's own limit by default.", ge=2, le=2**32 - 1
-            ),
-        ]
-        | None
-    ) = None
-    tool_call_parser: (
-        Annotated[ToolCallParser, option("The format in which the model writes tool calls.")] | None
-    ) = None
-    reasoning_parser: (
-        Annotated[ReasoningParser, option("The format in which the model writes its reasoning.")] | None
-    ) = None
+    worker_id: Annotated[
+        ProcessId | None,
+        option("Id of the first worker; the others count up. By default random, or from the engine's URL."),
+    ] = None
+    model_name: Annotated[
+        Text | None,
+        option(
+            "Name that clients ask for. The model as given, by default. A vLLM or SGLang server that "
+            "does not serve it is left out."
+        ),
+    ] = None
+    context_length: Annotated[
+        _ContextLength | None,
+        option("Most tokens in a prompt and its reply. The model's own limit by default."),
+    ] = None
+    tool_call_parser: Annotated[
+        ToolCallParser | None, option("The format in which the model writes tool calls.")
+    ] = None
+    reasoning_parser: Annotated[
+        ReasoningParser | None, option("The format in which the model writes its reasoning.")
+    ] = None
 
-    block_size: (
-        Annotated[
-            int,
-            option(
-                "Tokens in a KV block: by default 64 for the mock engine, what vllm or sglang says, else 16.",
-                flag="--block-size --kv-cache-block-size",
-                ge=2,
-                le=65536,
-            ),
-        ]
-        | None
-    ) = None
-    num_gpu_blocks: (
-        Annotated[
-            int,
-            option(
-                "Blocks in each device pool: by default what memory allows for torch, what vllm or sglang "
-                "says, else 16384.",
-                flag="--num-gpu-blocks --num-gpu-blocks-override",
-                ge=1,
-                le=2**24,
-            ),
-        ]
-        | None
-    ) = None
+    block_size: Annotated[
+        _BlockSize | None,
+        option(
+            "Tokens in a KV block: by default 64 for the mock engine, what vllm or sglang says, else 16.",
+            flag="--block-size --kv-cache-block-size",
+        ),
+    ] = None
+    num_gpu_blocks: Annotated[
+        _PoolSize | None,
+        option(
+            "Blocks in each device pool: by default what memory allows for torch, what vllm or sglang "
+            "says, else 16384.",
+            flag="--num-gpu-blocks --num-gpu-blocks-override",
+        ),
+    ] = None
     num_host_blocks: Annotated[
         int, option("Blocks of host memory that keep what each device pool evicts.", ge=0, le=2**24)
     ] = 0
@@ -120,10 +94,9 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 0.25
 
     max_num_seqs: Annotated[int, option("Most requests running at once.", ge=1)] = 256
-    max_num_batched_tokens: (
-        Annotated[int, option("Most tokens in one engine step: by default 512 for torch, else 8192.", ge=1)]
-        | None
-    ) = None
+    max_num_batched_tokens: Annotated[
+        Count | None, option("Most tokens in one engine step: by default 512 for torch, else 8192.")
+    ] = None
     max_waiting: Annotated[
         int, option("Requests beyond --max-num-seqs that may wait; more are refused as busy.", ge=0)
     ] = 1024
@@ -136,15 +109,9 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     disaggregation_mode: Annotated[
         Role, option("Serve whole requests (agg), only their prefill, or their decoding.")
     ] = "agg"
-    advertise_host: (
-        Annotated[
-            str,
-            option(
-                "Address of this machine where peers fetch KV blocks. Loopback if not given.", min_length=1
-            ),
-        ]
-        | None
-    ) = None
+    advertise_host: Annotated[
+        Text | None, option("Address of this machine where peers fetch KV blocks. Loopback if not given.")
+    ] = None
     heartbeat_interval_s: Annotated[
         float, option("Seconds between heartbeats.", flag="--heartbeat-interval", ge=0.01, le=60)
     ] = 0.5
@@ -170,10 +137,9 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     kv_bytes_per_token: (
         Annotated[int, option("Mock engine: KV size for that delay. From the model by default.", ge=0)] | None
     ) = None
-    extra_engine_args: (
-        Annotated[str, option("Mock engine: a JSON file in the format of Dynamo's mocker.", min_length=1)]
-        | None
-    ) = None
+    extra_engine_args: Annotated[
+        Text | None, option("Mock engine: a JSON file in the format of Dynamo's mocker.")
+    ] = None
     echo_delay_ms: Annotated[
         float,
         option(

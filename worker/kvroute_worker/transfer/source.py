@@ -7,8 +7,8 @@ from zlib import crc32
 from kvroute_protocols.blocks import split_ids
 from kvroute_protocols.messages import Grant
 from kvroute_worker.engines.runner import Runner
+from kvroute_worker.recent_keys import RecentKeys
 from kvroute_worker.reporting.counters import Counters
-from kvroute_worker.service.attempts import RecentKeys
 from kvroute_worker.transfer import messages
 from kvroute_worker.transfer.messages import Fetch, Piece, TransferError
 from kvroute_worker.transfer.network import Writer

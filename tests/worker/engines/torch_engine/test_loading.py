@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers.models.qwen3 import modeling_qwen3
 
 from kvroute_protocols.errors import UserError
-from kvroute_worker.engines.torch_engine import load_engines, loading
+from kvroute_worker.engines.torch_engine import loading
+from kvroute_worker.engines.torch_engine.loading import load_engines
 from kvroute_worker.models.model import load_model
 from kvroute_worker.settings.torch_engine import TorchSettings
 from tests.support.tiny_models import make_tiny_model, reference_tokens

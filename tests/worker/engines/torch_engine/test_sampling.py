@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvroute_protocols.messages import Sampling
-from kvroute_worker.engines.base import InvalidRequestError
 from kvroute_worker.engines.torch_engine.sampler import Request, sample
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import InvalidRequestError
 from tests.support.tiny_models import END_TOKEN, VOCAB_SIZE, reference_tokens
 from tests.support.torch_driver import Driver, greedy
 

@@ -1,19 +1,21 @@
 """Carries out the scheduler's steps on a thread of its own."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from kvroute_protocols.blocks import Tier
-from kvroute_worker.engines.base import Chunk, InvalidRequestError, Sampled, SequenceView, Step
+from kvroute_worker.engines.base import Engine
 from kvroute_worker.engines.torch_engine.attention import Span, upload
 from kvroute_worker.engines.torch_engine.decoder import Decoder
 from kvroute_worker.engines.torch_engine.grammar import GrammarCompiler
 from kvroute_worker.engines.torch_engine.sampler import Request, check_sampling, logprobs, sample
 from kvroute_worker.memory.pool import Mover, Pool
+from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, Step
 
 T = TypeVar("T")
 
@@ -25,11 +27,11 @@ class PassLimits(NamedTuple):
     logit_rows: int
 
 
-def _scores_prompt(sequence: SequenceView) -> bool:
+def _scores_prompt(sequence: Sequence) -> bool:
     return sequence.sampling.prompt_logprobs and len(sequence.tokens) == sequence.num_prompt_tokens
 
 
-def _passes(chunks: Sequence[Chunk], limits: PassLimits) -> Iterator[list[Chunk]]:
+def _passes(chunks: list[Chunk], limits: PassLimits) -> Iterator[list[Chunk]]:
     """The same work in the same order, cut to fit the limits."""
     batch: list[Chunk] = []
     tokens, rows = limits
@@ -46,7 +48,7 @@ def _passes(chunks: Sequence[Chunk], limits: PassLimits) -> Iterator[list[Chunk]
         yield batch
 
 
-class TorchEngine:
+class TorchEngine(Engine):
     def __init__(
         self,
         decoder: Decoder,
@@ -69,12 +71,12 @@ class TorchEngine:
         self._end_tokens = end_tokens
         self._grammars = grammars
         self._limits = limits
-        self._requests: dict[SequenceView, Request] = {}
+        self._requests: dict[Sequence, Request] = {}
         self._stepper = ThreadPoolExecutor(1, "kvroute-step", self._start_thread, (num_threads,))
         # Its own thread, so that slow grammars hold up neither the steps nor the loop's default executor.
         self._compiler = ThreadPoolExecutor(1, "kvroute-grammar")
 
-    async def admit(self, sequence: SequenceView) -> None:
+    async def admit(self, sequence: Sequence) -> None:
         sampling, vocab_size = sequence.sampling, min(self._decoder.vocab_size, self._decoder.num_embeddings)
         check_sampling(sampling, vocab_size)
         if (largest := max(sequence.tokens, default=0)) >= vocab_size:
@@ -86,20 +88,20 @@ class TorchEngine:
                 self._compiler, lambda: Request(sequence, self._grammars.compile(sampling))
             )
 
-    def forget(self, sequence: SequenceView) -> None:
+    def forget(self, sequence: Sequence) -> None:
         self._requests.pop(sequence, None)
 
     async def run(self, step: Step) -> list[Sampled]:
         return await self._off_loop(lambda: self._run(step))
 
-    async def export_blocks(self, tier: Tier, blocks: Sequence[int]) -> bytes:
+    async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
         def read() -> bytes:
             self._mover.synchronize()
             return self._pools[tier].read(blocks)
 
         return await self._off_loop(read)
 
-    async def import_blocks(self, blocks: Sequence[int], data: bytes) -> None:
+    async def import_blocks(self, blocks: list[int], data: bytes) -> None:
         await self._off_loop(lambda: self._pools[Tier.DEVICE].write(blocks, data))
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import numpy.typing as npt
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvroute_protocols.messages import Sampling
-from kvroute_worker.engines.base import InvalidRequestError
+from kvroute_worker.scheduling.step import InvalidRequestError
 
 # Verbose errors quote the output, which must stay out of logs.
 _LIMITS = LLParserLimits(verbose_errors=False)

@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from hashlib import blake2b
 
 import numpy as np
 import torch
 
 from kvroute_protocols.messages import Sampling, TokenLogprobs
-from kvroute_worker.engines.base import InvalidRequestError, Sampled, SequenceView
 from kvroute_worker.engines.torch_engine.attention import upload
 from kvroute_worker.engines.torch_engine.grammar import Grammar
+from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.step import InvalidRequestError, Sampled
 
 MAX_TOP_LOGPROBS = 100
 # What OpenAI reports for an impossible token, since JSON has no infinity.
@@ -51,7 +52,7 @@ def _bounded(value: float, lowest: float = -_HUGE) -> float:
 class Request:
     """A sequence's sampling state. All of it follows from the tokens, so any worker can rebuild it."""
 
-    def __init__(self, sequence: SequenceView, grammar: Grammar | None) -> None:
+    def __init__(self, sequence: Sequence, grammar: Grammar | None) -> None:
         self.sequence = sequence
         self.sampling = sampling = sequence.sampling
         self.grammar = grammar
@@ -81,7 +82,7 @@ class Request:
             self.grammar.advance(new)
 
 
-def sample(logits: torch.Tensor, requests: Sequence[Request], end_tokens: Collection[int]) -> list[Sampled]:
+def sample(logits: torch.Tensor, requests: list[Request], end_tokens: Collection[int]) -> list[Sampled]:
     """One result for each row. Whatever is wrong with a row stays in that row."""
     for request in requests:
         request.catch_up()
@@ -105,7 +106,7 @@ def sample(logits: torch.Tensor, requests: Sequence[Request], end_tokens: Collec
     return results
 
 
-def logprobs(logits: torch.Tensor, tokens: torch.Tensor, counts: Sequence[int]) -> list[TokenLogprobs]:
+def logprobs(logits: torch.Tensor, tokens: torch.Tensor, counts: list[int]) -> list[TokenLogprobs]:
     """The model's own, before penalties, masks and temperature, with `counts` alternatives for each row."""
     values = logits.log_softmax(1).nan_to_num_(_LOWEST_LOGPROB).clamp_min_(_LOWEST_LOGPROB)
     top = values.topk(min(max(counts), values.shape[1]))
@@ -128,7 +129,7 @@ def _result(token: int, request: Request, end_tokens: Collection[int]) -> Sample
     )
 
 
-def _adjust(scores: torch.Tensor, requests: Sequence[Request], end_tokens: Collection[int]) -> torch.Tensor:
+def _adjust(scores: torch.Tensor, requests: list[Request], end_tokens: Collection[int]) -> torch.Tensor:
     """Apply penalties, biases and masks in place, each to the whole batch at once."""
     device, width, flat = scores.device, scores.shape[1], scores.view(-1)
     places, factors, penalties = [], [], []
@@ -156,7 +157,7 @@ def _adjust(scores: torch.Tensor, requests: Sequence[Request], end_tokens: Colle
     return scores
 
 
-def _draw(scores: torch.Tensor, requests: Sequence[Request]) -> torch.Tensor:
+def _draw(scores: torch.Tensor, requests: list[Request]) -> torch.Tensor:
     """Each row of `scores` has its maximum at 0."""
     device, width = scores.device, scores.shape[1]
     settings = [request.sampling for request in requests]
@@ -184,7 +185,7 @@ def _lowest_kept(scores: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor)
     return falling.gather(1, torch.where(top_p < 1, torch.minimum(last, top_k - 1), top_k - 1))
 
 
-def _gumbel_noise(requests: Sequence[Request], width: int, device: torch.device) -> torch.Tensor:
+def _gumbel_noise(requests: list[Request], width: int, device: torch.device) -> torch.Tensor:
     """A hash of seed, position and token in place of a generator, so that every device draws alike."""
     names = (b"%d:%d" % (request.sampling.seed, len(request.sequence.tokens)) for request in requests)
     keys = [[int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True)] for name in names]

@@ -1,0 +1,91 @@
+"""Makes the engines that the settings ask for. It blocks while a model downloads and loads."""
+
+from importlib.util import find_spec
+
+import msgspec
+
+from kvroute_protocols.cards import ModelCard, TextFiles
+from kvroute_protocols.errors import UserError
+from kvroute_worker.engines.base import Engine
+from kvroute_worker.engines.echo import EchoEngine
+from kvroute_worker.engines.mock import MockEngine, MockTiming
+from kvroute_worker.models import builtin_model
+from kvroute_worker.models.model import LocalModel, kv_bytes_per_token, load_model
+from kvroute_worker.settings.worker import BUILTIN_MODEL, DEFAULT_MODEL, WorkerSettings
+
+_DEFAULT_NUM_BLOCKS = 16384
+
+
+class Loaded(msgspec.Struct, frozen=True):
+    engines: list[Engine]
+    model: ModelCard
+    files: TextFiles
+    transfer_block_delay_s: float = 0.0
+
+
+def load(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
+    if settings.engine == "torch":
+        return _load_torch(settings, block_size, step_tokens)
+    name = settings.model_name or settings.model or "echo"
+    card, files = builtin_model.builtin_card(name, settings.context_length), builtin_model.FILES
+    num_blocks, num_host_blocks = settings.num_gpu_blocks or _DEFAULT_NUM_BLOCKS, settings.num_host_blocks
+    engines: list[Engine]
+    if settings.engine == "echo":
+        delay_s = settings.echo_delay_ms / 1000
+        engines = [
+            EchoEngine(num_blocks=num_blocks, num_host_blocks=num_host_blocks, delay_s=delay_s)
+            for _ in range(settings.num_workers)
+        ]
+        return Loaded(engines, card, files)
+
+    token_bytes = 0
+    if settings.model != BUILTIN_MODEL:
+        model = _load_model(settings, weights=False)
+        card, files, token_bytes = model.card, model.files, kv_bytes_per_token(model)
+    if settings.kv_bytes_per_token is not None:
+        token_bytes = settings.kv_bytes_per_token
+    bytes_per_s = settings.kv_transfer_bandwidth * 1e9
+    copy_s = block_size * token_bytes / bytes_per_s if bytes_per_s else 0.0
+    timing = MockTiming(speedup_ratio=settings.speedup_ratio, block_copy_s=copy_s)
+    engines = [
+        MockEngine(
+            block_size=block_size,
+            num_blocks=num_blocks,
+            num_host_blocks=num_host_blocks,
+            vocab_size=card.vocab_size,
+            timing=timing,
+        )
+        for _ in range(settings.num_workers)
+    ]
+    return Loaded(engines, card, files, timing.sped_up(copy_s))
+
+
+def _load_torch(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
+    for package in ("torch", "transformers"):
+        if find_spec(package) is None:
+            raise UserError(
+                f"The torch engine needs {package}, which is not installed. "
+                "Run pip install '.[torch]' in a clone of kvroute, or use --engine mock."
+            )
+    # Before the slow import, so that a wrong name is reported at once.
+    model = _load_model(settings, weights=True)
+    from kvroute_worker.engines.torch_engine.loading import load_engines
+
+    engines = load_engines(
+        model,
+        settings.torch,
+        num_workers=settings.num_workers,
+        block_size=block_size,
+        num_blocks=settings.num_gpu_blocks,
+        num_host_blocks=settings.num_host_blocks,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=step_tokens,
+    )
+    return Loaded(engines, model.card, model.files)
+
+
+def _load_model(settings: WorkerSettings, *, weights: bool) -> LocalModel:
+    model = settings.model or DEFAULT_MODEL
+    return load_model(
+        model, weights=weights, name=settings.model_name, context_length=settings.context_length
+    )
