@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from kvroute_protocols.blocks import ID_BYTES, Run
+from kvroute_protocols.blocks import ID_BYTES, Run, Tier
 from kvroute_protocols.messages import BlockEvent, Removed, Snapshot, Stored
 from kvroute_router.core.index.tree import PrefixIndex
 
@@ -244,6 +244,8 @@ def _cost(run: Run) -> int:
 
 
 def _slices(run: Run) -> Iterator[Run]:
+    if run.tier not in (Tier.DEVICE, Tier.HOST):
+        return
     yield run if len(run.ids) <= _SLICE_BYTES else Run(run.parent, run.ids[:_SLICE_BYTES], run.tier)
     for start in range(_SLICE_BYTES, len(run.ids), _SLICE_BYTES):
         yield Run(run.ids[start - ID_BYTES : start], run.ids[start : start + _SLICE_BYTES], run.tier)

@@ -126,7 +126,7 @@ class PrefixIndex:
         runs = [Run(node.parent, node.ids) for node in nodes if node.device & bit]
         return runs + [Run(node.parent, node.ids, Tier.HOST) for node in nodes if node.host & bit]
 
-    def blocks_of(self, slot: int) -> set[tuple[Tier, bytes]]:
+    def blocks_of(self, slot: int) -> set[tuple[int, bytes]]:
         return {(run.tier, block) for run in self.runs_of(slot) for block in split_ids(run.ids)}
 
     def count_orphans(self) -> int:
@@ -134,7 +134,7 @@ class PrefixIndex:
         parents = [node.parent for node in self._nodes.values() if node.parent != NO_PARENT]
         return sum(self._lookup.find(parent)[0] is None for parent in parents)
 
-    def _account(self, slot: int, ids: bytes, tier: Tier, sign: int) -> None:
+    def _account(self, slot: int, ids: bytes, tier: int, sign: int) -> None:
         self.digests[slot] = update_digest(self.digests[slot], ids, tier, sign)
         self.block_counts[slot] += sign * (len(ids) // ID_BYTES)
 
@@ -195,5 +195,5 @@ class PrefixIndex:
                     upper.ids, lower.ids = upper.ids + lower.ids, b""
 
 
-def _masks(slot: int, tier: Tier) -> tuple[int, int]:
+def _masks(slot: int, tier: int) -> tuple[int, int]:
     return (1 << slot, 0) if tier == Tier.DEVICE else (0, 1 << slot)
