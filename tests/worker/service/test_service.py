@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from kvroute_protocols.blocks import Tier, pack_tokens
-from kvroute_protocols.messages import Cancel, FilesRequest, Pin, RouterHeartbeat, SnapshotRequest
+from kvroute_protocols.messages import Cancel, Failure, FilesRequest, Pin, RouterHeartbeat, SnapshotRequest
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.launch.group import WorkerGroup
 from kvroute_worker.models.builtin_model import FILES
@@ -51,7 +51,7 @@ class FaultyEngine(MockEngine):
         self.in_step = set()
         for sequence, result in zip(step.sampling, results, strict=True):
             if sequence.tokens[0] == self.BREAKS_ITSELF:
-                result.error = "no token is allowed"
+                result.failure = Failure("engine", "no token is allowed")
         return results
 
 

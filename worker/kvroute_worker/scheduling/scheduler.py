@@ -147,13 +147,13 @@ class Scheduler:
         return ScheduledStep(swap_out, swap_in, chunks, sampling)
 
     def complete(self, step: ScheduledStep, results: list[Sampled]) -> list[Sequence]:
-        """Record the step's tokens. Returns the sequences that ended, with no `finish` if by an error."""
+        """Record the step's tokens. Returns the sequences that ended, with no `finish` if by a failure."""
         self.cache.commit()
         if self._duplicates:
             self._share_duplicates()
         ended = []
         for sequence, result in zip(step.sampling, results, strict=True):
-            if result.error is None:
+            if result.failure is None:
                 sequence.tokens.append(result.token)
                 sequence.num_tokens += 1
                 if result.stop:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvroute_protocols.messages import TokenLogprobs
+from kvroute_protocols.messages import Failure, TokenLogprobs
 from kvroute_worker.scheduling.sequence import Sequence
 
 
@@ -33,7 +33,7 @@ class Sampled(msgspec.Struct, gc=False):
     # With a sequence's first token, if asked for: one entry for every prompt token but the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
     # This request cannot go on, and `token` means nothing. The rest of the step is sound.
-    error: str | None = None
+    failure: Failure | None = None
 
 
 class InvalidRequestError(Exception):

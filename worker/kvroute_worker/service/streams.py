@@ -80,8 +80,8 @@ class Streams:
         for sequence, result in zip(sequences, results, strict=True):
             if (attempt := live.get(sequence)) is None:
                 continue
-            if result.error is not None:
-                self._fail(attempt, Failure("engine", result.error))
+            if result.failure is not None:
+                self._fail(attempt, result.failure)
                 continue
             output = Output(attempt.number, attempt.offset, [result.token], sequence.finish)
             if attempt.offset == attempt.first_offset:

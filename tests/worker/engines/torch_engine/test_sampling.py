@@ -94,8 +94,8 @@ def test_penalties_and_biases_agree_with_their_definitions(device):
 def test_a_row_of_nan_fails_alone_and_log_probabilities_stay_finite(device):
     logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf, 5, -torch.inf]], device=device)
     *broken, sound = sample(logits, [request(Sampling(logprobs=5, top_p=0.5)) for _ in logits], ())
-    assert all("finite" in result.error for result in broken)
-    assert (sound.token, sound.error) == (1, None)
+    assert all(result.failure.kind == "engine" and "finite" in result.failure.message for result in broken)
+    assert (sound.token, sound.failure) == (1, None)
     assert [value for _, value in sound.logprobs.top] == [0, -9999, -9999]
 
 
@@ -164,7 +164,7 @@ async def test_a_reply_resumes_from_any_token(tiny_engine, options):
 async def test_output_that_breaks_its_grammar_fails_alone(tiny_engine, tiny_reference):
     driver = Driver(tiny_engine)
     outputs = await driver.generate([PROMPT] * 2, [greedy(5, json_schema=SCHEMA), greedy(5)], [[70], []])
-    assert "grammar" in driver.results[0][0].error
+    assert "grammar" in driver.results[0][0].failure.message
     assert outputs[1] == reference_tokens(tiny_reference, PROMPT, 5)
 
 

@@ -8,7 +8,7 @@ from hashlib import blake2b
 import numpy as np
 import torch
 
-from kvroute_protocols.messages import Sampling, TokenLogprobs
+from kvroute_protocols.messages import Failure, Sampling, TokenLogprobs
 from kvroute_worker.engines.torch_engine.attention import upload
 from kvroute_worker.engines.torch_engine.grammar import Grammar
 from kvroute_worker.scheduling.sequence import Sequence
@@ -22,6 +22,7 @@ _GREEDY_BELOW = 1e-5
 _HUGE = 1e12
 # Below any score, yet above a grammar's -inf: a grammar that must end does so despite `min_tokens`.
 _LAST_RESORT = -1e30
+_NOT_FINITE = Failure("engine", "The model gave no token a finite score. Try another --dtype.")
 # SplitMix64's constants, as int64.
 _STRIDE, _FIRST_MIX, _SECOND_MIX = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
@@ -121,9 +122,11 @@ def logprobs(logits: torch.Tensor, tokens: torch.Tensor, counts: list[int]) -> l
 
 def _result(token: int, request: Request, end_tokens: Collection[int]) -> Sampled:
     if request.grammar and request.grammar.error:
-        return Sampled(0, error=f"The grammar cannot be followed further: {request.grammar.error}")
+        # It would fail in the same way on any worker, so none is to blame.
+        message = f"The grammar cannot be followed further: {request.grammar.error}"
+        return Sampled(0, failure=Failure("invalid", message))
     if token < 0:
-        return Sampled(0, error="The model gave no token a finite score. Try another --dtype.")
+        return Sampled(0, failure=_NOT_FINITE)
     return Sampled(
         token, stop=token in end_tokens and bool(request.grammar or not request.sampling.ignore_eos)
     )
