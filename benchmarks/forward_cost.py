@@ -2,21 +2,20 @@
 
     python -m venv GATEWAY && GATEWAY/bin/pip install smg
     python -m benchmarks.forward_cost DIR GATEWAY/bin/smg
+    python -m benchmarks.forward_cost --baseline COMMIT    # against an earlier commit of kvroute
 
 DIR is the folder given to dynamo-peer.sh, for its tokenizer. The engines are stand-ins that stream a token
 every 7 ms and publish no events. kvroute's figure includes its sidecars, which run in the same process.
 """
 
-import argparse
 import asyncio
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
-from benchmarks.front_cost import MODEL, compare
+from benchmarks.front_cost import MODEL, beside, compare, make_parser
 from benchmarks.front_load import WORKLOADS
 from tests.support.nats_server import free_port
 from tests.support.processes import KVROUTE, Deployment
@@ -102,17 +101,20 @@ def gateway(program, deployment, urls):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("peer", type=Path)
-    parser.add_argument("gateway")
-    parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure")
-    parser.add_argument("--runs", type=int, default=3)
+    parser = make_parser(__doc__)
+    parser.add_argument("gateway", nargs="?")
+    parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure against the gateway")
     args = parser.parse_args()
-    starts = {"kvroute": partial(kvroute, args.program), "gateway": partial(gateway, args.gateway)}
-    sides = {name: partial(fronted_by, start, args.peer / "model") for name, start in starts.items()}
-    asyncio.run(compare(sides, list(WORKLOADS), args.runs))
+    with ExitStack() as stack:
+        if args.baseline:
+            args.peer, programs = stack.enter_context(beside(args.baseline))
+            starts = {name: partial(kvroute, program) for name, program in programs.items()}
+        elif args.gateway:
+            starts = {"kvroute": partial(kvroute, args.program), "gateway": partial(gateway, args.gateway)}
+        else:
+            parser.error("name the gateway's program after the folder")
+        sides = {name: partial(fronted_by, start, args.peer / "model") for name, start in starts.items()}
+        asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs))
 
 
 if __name__ == "__main__":

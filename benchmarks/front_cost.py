@@ -4,6 +4,10 @@
     unshare -rn sh -c 'ip link set lo up && python -m benchmarks.front_cost DIR'
 
 Dynamo's event sockets listen on every interface, hence the network namespace.
+
+With --baseline the peer is an earlier commit of kvroute, and the figures are the routers' alone:
+
+    python -m benchmarks.front_cost --baseline COMMIT
 """
 
 import argparse
@@ -12,12 +16,15 @@ import json
 import os
 import socket
 import statistics
+import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 from benchmarks.front_load import WORKLOADS, Workload, measure
+from benchmarks.long_tokenizer import download
 from tests.support.nats_server import NatsServer, free_port
 from tests.support.processes import KVROUTE, Deployment
 from tests.support.waiting import eventually
@@ -28,15 +35,15 @@ WARM_UP = Workload(4, 4, 1, 0, 40, 0, 4)
 
 
 @asynccontextmanager
-async def kvroute(folder, peer, program=KVROUTE):
+async def kvroute(folder, peer, program=KVROUTE, counts_nats=True):
     with ExitStack() as stack:
         nats = NatsServer(folder).start()
         stack.callback(nats.kill)
         deployment = stack.enter_context(Deployment(folder, nats.url))
         router = deployment.router(program=program)
-        deployment.worker(peer / "model", "--engine", "mock", *FLEET)
+        deployment.worker(peer / "model", "--engine", "mock", *FLEET, program=program)
         await deployment.ready(router, 4)
-        yield router.url, [router.popen.pid, nats.process.pid]
+        yield router.url, [router.popen.pid, *[nats.process.pid] * counts_nats]
 
 
 @asynccontextmanager
@@ -65,6 +72,33 @@ async def dynamo(folder, peer):
         yield router.url, [router.popen.pid]
 
 
+@contextmanager
+def beside(commit):
+    """A folder with the tokenizer, and programs for this checkout and that commit, on the same libraries."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, root = Path(name), Path(__file__).parents[1]
+        archive = subprocess.run(["git", "-C", root, "archive", commit], stdout=subprocess.PIPE, check=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        paths = ":".join(str(folder / each) for each in (".", "protocols", "router", "worker", "harness"))
+        program = folder / "run"
+        program.write_text(f'#!/bin/sh\nPYTHONPATH="{paths}" exec "{KVROUTE}" "$@"\n')
+        program.chmod(0o700)
+        download(folder / "model")
+        yield folder, {"kvroute": KVROUTE, commit: program}
+
+
+def make_parser(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    peers = parser.add_mutually_exclusive_group(required=True)
+    peers.add_argument("peer", nargs="?", type=Path, help="the folder given to dynamo-peer.sh")
+    peers.add_argument("--baseline", metavar="COMMIT", help="compare with this commit of kvroute")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    return parser
+
+
 async def compare(sides, workloads, runs, first_seed=0):
     """`sides` maps a name to a context that starts it in a folder. The first is compared with the last."""
     results = {}
@@ -86,16 +120,17 @@ async def compare(sides, workloads, runs, first_seed=0):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("peer", type=Path, help="the folder given to dynamo-peer.sh")
+    parser = make_parser(__doc__)
     parser.add_argument(
         "--also", metavar="PROGRAM", help="another installation's kvroute, to measure as well"
     )
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--workload", action="append", choices=WORKLOADS)
     args = parser.parse_args()
+    if args.baseline:
+        with beside(args.baseline) as (peer, programs):
+            start = partial(kvroute, peer=peer, counts_nats=False)
+            sides = {name: partial(start, program=program) for name, program in programs.items()}
+            asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs))
+        return
     if any(name.startswith(("eth", "en", "wl")) for _, name in socket.if_nameindex()):
         parser.error("run this in a network namespace of its own, as --help shows")
     sides = {"kvroute": lambda folder: kvroute(folder, args.peer)}
