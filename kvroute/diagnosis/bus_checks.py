@@ -21,23 +21,24 @@ _LISTEN_S = 1.2
 
 
 async def check_nats(bus: NatsBus, namespace: str, *, needs_jetstream: bool) -> AsyncIterator[Finding]:
-    if (connection := bus.connection) is None:
+    if not (client := bus.client).is_connected:
         remedy = "Start nats-server there, or correct --nats and its credentials."
         yield Finding("failure", "nats", f"Cannot connect to NATS: {bus.problem}.", remedy)
         return
-    limit = f"{connection.max_payload // 1024:,} KiB"
+    limit = f"{client.max_payload // 1024:,} KiB"
     if not await _carries_a_large_message(bus, namespace):
         message = f"NATS did not deliver a message of 2 MiB, sent in parts of {limit}."
+        message = f"NATS reports a {bus.refusal}." if bus.refusal else message
         yield Finding("failure", "nats", message, "Let this user publish and subscribe to kvroute.>")
-    elif connection.max_payload < _SMALL_PAYLOAD_BYTES:
+    elif client.max_payload < _SMALL_PAYLOAD_BYTES:
         message = f"NATS's payload limit is only {limit}, so long prompts travel in many parts."
         yield Finding("warning", "nats", message, "Raise max_payload to its default of 1MB.")
     else:
         yield Finding("ok", "nats", f"NATS delivers messages, and its payload limit is {limit}.")
     if needs_jetstream:
         try:
-            async with jetstream_client(bus) as client:
-                await client.jetstream(timeout=_TIMEOUT_S).account_info()
+            async with jetstream_client(bus) as own:
+                await own.jetstream(timeout=_TIMEOUT_S).account_info()
             yield Finding("ok", "jetstream", "JetStream is available.")
         except (errors.Error, OSError):
             remedy = "Start nats-server with -js, or leave out --router-durable-kv-events."

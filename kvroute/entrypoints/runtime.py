@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from typing import Any
 
 from kvroute.entrypoints.config import PathLike
 from kvroute.serving import open_bus
@@ -32,7 +33,7 @@ class DistributedRuntime:
             "nats_tls_cert": tls_cert,
             "nats_tls_key": tls_key,
         }
-        given = {name: os.fspath(path) for name, path in files.items() if path is not None}
+        given: dict[str, Any] = {name: os.fspath(path) for name, path in files.items() if path is not None}
         if nats is None and given:
             raise ValueError("Credentials and TLS files are for NATS. Give its URL too.")
         self._settings = BusSettings(nats=nats, **given)

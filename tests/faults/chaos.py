@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections import Counter
 
-from tests.support.nats_server import NatsServer, free_port
+from tests.support.nats_server import NatsServer, cluster_configs
 from tests.support.processes import Deployment
 from tests.support.traffic import Traffic
 
@@ -20,10 +20,7 @@ DOWNTIME_S = (0.5, 3.0)
 
 
 def make_cluster(folder):
-    ports = [free_port() for _ in range(NUM_NATS_NODES)]
-    routes = ", ".join(f"nats-route://127.0.0.1:{port}" for port in ports)
-    configs = (f"cluster {{ name: chaos, listen: 127.0.0.1:{port}, routes: [{routes}] }}" for port in ports)
-    return [NatsServer(folder, config) for config in configs]
+    return [NatsServer(folder, config) for config in cluster_configs(NUM_NATS_NODES)]
 
 
 async def run(folder, cluster, requests, limit_s, rng):

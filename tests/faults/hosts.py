@@ -35,6 +35,7 @@ class Host:
     """It is also the bus that its process sees."""
 
     dropped = 0
+    refusal = None
 
     def __init__(self, bus):
         self.frozen = False

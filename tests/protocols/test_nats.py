@@ -2,27 +2,32 @@
 
 import asyncio
 import base64
-import io
 import json
 import os
 import random
 import signal
+import ssl
 import subprocess
+import time
+from contextlib import closing, suppress
 from unittest.mock import Mock
 
 import nkeys
 import pytest
 import uvloop
 
+from kvroute.serving import open_bus
 from kvroute_protocols.blocks import Run
 from kvroute_protocols.bus import nats as nats_bus
+from kvroute_protocols.bus import nats_client
 from kvroute_protocols.bus.event_log import jetstream_client
 from kvroute_protocols.bus.nats import NatsBus
-from kvroute_protocols.bus.nats_connection import Connection
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.errors import UserError
 from kvroute_router.errors import RequestError
 from tests.support.fleet import Fleet, read_all, tokens
+from tests.support.nats_server import cluster_configs, free_port
+from tests.support.processes import Deployment
 from tests.support.waiting import eventually
 
 LIMIT = 8192
@@ -62,7 +67,7 @@ async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(make_
         flooder, steady = await fleet.add_mock_workers(2, block_size=2, num_blocks=30_000)
         stream = await fleet.start(tokens(10), 5000, worker_id=steady.id)
         await stream.wait(0)
-        (transport := bus.connection._transport).pause_reading()
+        (transport := bus.client._transport._io_writer.transport).pause_reading()
         # More than the sockets will hold for it.
         other.publish("ballast", bytes(16 * 2**20))
         await eventually(lambda: "Slow Consumer" in server.config.with_suffix(".log").read_text())
@@ -73,7 +78,8 @@ async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(make_
             flooder.cache.commit()
             flooder.cache.release([block])
             flooder._announcer.publish_events()
-        await flooder._announcer._bus.connection.flush()
+        await eventually(lambda: not flooder._announcer._bus.client.pending_data_size)
+        await flooder._announcer._bus.client.flush()
         transport.resume_reading()
         await eventually(lambda: bus.dropped)
         await stream.wait(len(stream.tokens) + 10)
@@ -89,7 +95,7 @@ async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(make_
 
 @pytest.mark.parametrize("outage", ["brief", "twice", "beyond sixty tries", "frozen"])
 async def test_everything_recovers_from_an_outage_with_no_restart(nats, outage, monkeypatch):
-    monkeypatch.setattr(nats_bus, "RECONNECT_WAIT_S", 0.01)
+    monkeypatch.setattr(nats_bus, "MAX_RECONNECT_WAIT_S", 0.01)
     async with Fleet(nats.url) as fleet:
         router = await fleet.add_router()
         await fleet.add_mock_workers(2)
@@ -202,8 +208,7 @@ async def test_a_users_own_payload_limit_is_kept_and_spoilt_credentials_are_an_o
     await bus.start()
     await bus.subscribe("a", heard.append)
     bus.publish("a", bytes(3 * LIMIT))
-    await bus.connection.flush()
-    assert heard == [bytes(3 * LIMIT)]
+    await eventually(lambda: heard == [bytes(3 * LIMIT)])
     path.write_text("")
     with pytest.raises(OSError, match="does not hold"):
         async with jetstream_client(bus):
@@ -225,31 +230,137 @@ async def test_a_credentials_file_works_with_its_own_seed_only(make_nats, tmp_pa
             NatsBus(BusSettings(nats=server.url, nats_creds=str(name)))
 
 
-async def test_a_refused_subject_is_logged_once_and_the_rest_goes_on(make_nats, caplog):
-    server = make_nats('authorization { users: [{user: a, password: b, permissions: {publish: "yes"}}] }')
-    bus, heard = NatsBus(BusSettings(nats=f"nats://a:b@127.0.0.1:{server.start().port}")), []
-    await bus.start()
-    await bus.subscribe("*", heard.append)
-    for subject in ("no", "no", "yes"):
-        bus.publish(subject, subject.encode())
-    await bus.close()
-    assert (heard, caplog.text.count("Permissions Violation"), bus.dropped) == ([b"yes"], 1, 0)
+async def test_an_nkey_seed_alone_logs_in(make_nats, tmp_path):
+    user, stranger = map(new_key, [nkeys.PREFIX_BYTE_USER] * 2)
+    server = make_nats(f"authorization {{ users: [{{nkey: {user.public_key.decode()}}}] }}").start()
+    for key in (user, stranger):
+        (path := tmp_path / "user.nk").write_text(key.seed.decode() + "\r\n", encoding="utf-8-sig")
+        assert await connects(nats=server.url, nats_creds=str(path)) == (key is user)
 
 
-@pytest.mark.parametrize("seed", range(5))
-async def test_messages_are_whole_wherever_the_socket_cuts_them(seed):
-    rng, connection, heard = random.Random(seed), Connection(), []
-    connection.connection_made(Mock())
-    sid = connection.subscribe("a", heard.append)
-    sent = [b"".join(rng.choices([b"\r\n", b"MSG a 1 2", b"x"], k=rng.randrange(9))) for _ in range(200)]
-    wire = io.BytesIO()
-    for payload in sent:
-        wire.write(rng.choice([b"", b"PING\r\n", b"+OK\r\n", b"MSG b 9 1\r\nx\r\n"]))
-        wire.write(b"MSG a %b %b%d\r\n%b\r\n" % (sid, rng.choice([b"", b"inbox "]), len(payload), payload))
-    wire.seek(0)
-    while piece := wire.read(rng.choice([1, 2, 7, 100])):
-        connection.data_received(piece)
-    assert heard == sent
+@pytest.mark.parametrize(("right", "word"), [("publish", "publish"), ("subscribe", "subscription")])
+async def test_a_refused_subject_is_named_and_fails_health_until_it_is_granted(
+    make_nats, caplog, monkeypatch, right, word
+):
+    monkeypatch.setattr(nats_bus, "REFUSAL_S", 0.3)
+    monkeypatch.setattr(nats_client, "PING_INTERVAL_S", 0.1)
+    server = make_nats(
+        f'authorization {{ users: [{{user: a, password: b, permissions: {{{right}: "yes"}}}}] }}'
+    ).start()
+    async with open_bus(BusSettings(nats=f"nats://a:b@127.0.0.1:{server.port}")) as bus:
+        heard = []
+        for subject in ("no", "yes"):
+            await bus.subscribe(subject, heard.append)
+
+        def hears(subject, times):
+            bus.publish("no", b"no")
+            bus.publish("yes", b"yes")
+            return heard.count(subject) >= times
+
+        # For longer than one refusal counts.
+        await eventually(lambda: hears(b"yes", 50))
+        assert (bus.connected, bus.refusal) == (False, f'permissions violation for {word} to "no"')
+        assert (b"no" in heard, caplog.text.count(bus.refusal), bus.dropped) == (False, 1, 0)
+        server.config.write_text(server.config.read_text().replace('"yes"', '">"'))
+        server.process.send_signal(signal.SIGHUP)
+        await eventually(lambda: hears(b"no", 1) and bus.connected)
+
+
+async def test_subjects_keep_their_order_among_each_other_and_a_failing_handler_stops_nothing(nats):
+    async with open_bus(BusSettings(nats=nats.url)) as bus:
+        heard, sent = [], [(random.Random(n).choice("abc"), b"%d" % n) for n in range(300)]
+        await bus.subscribe("bad", Mock(side_effect=RuntimeError))
+        for subject in "abc":
+            await bus.subscribe(subject, lambda payload, subject=subject: heard.append((subject, payload)))
+        for subject, payload in [("bad", b""), *sent]:
+            bus.publish(subject, payload)
+        await eventually(lambda: len(heard) == len(sent))
+        assert heard == sent
+
+
+async def test_closing_sends_what_is_waiting(nats):
+    async with open_bus(BusSettings(nats=nats.url)) as listener:
+        await listener.subscribe("a", (heard := []).append)
+        listener.publish("a", b"ready")
+        await eventually(lambda: heard)
+        async with open_bus(BusSettings(nats=nats.url)) as bus:
+            bus.publish("a", bytes(20 * 2**20))
+        await eventually(lambda: len(heard) == 2)
+
+
+async def test_what_waits_for_a_frozen_server_is_bounded_and_never_sent(nats, monkeypatch):
+    monkeypatch.setattr(nats_bus, "MAX_UNSENT_BYTES", 40 * 2**20)
+    monkeypatch.setattr(nats_client, "PING_INTERVAL_S", 0.1)
+    async with open_bus(BusSettings(nats=nats.url)) as bus:
+        await bus.subscribe("a", (heard := []).append)
+        socket = bus.client._transport._io_writer.get_extra_info("socket")
+        nats.process.send_signal(signal.SIGSTOP)
+        for _ in range(3):
+            bus.publish("a", bytes(16 * 2**20))
+        assert bus.dropped == 1
+        await eventually(lambda: socket.fileno() < 0 and not bus.connected)
+        nats.process.send_signal(signal.SIGCONT)
+        await eventually(lambda: bus.connected)
+        bus.publish("a", b"new")
+        await eventually(lambda: heard == [b"new"])
+
+
+async def test_a_process_that_is_far_behind_keeps_its_connection(nats, monkeypatch):
+    monkeypatch.setattr(nats_client, "PING_INTERVAL_S", 0.05)
+    async with open_bus(BusSettings(nats=nats.url)) as bus:
+        heard = []
+        await bus.subscribe("a", lambda payload: heard.append(time.sleep(0.002)))
+        for _ in range(400):
+            bus.publish("a", bytes(20_000))
+        await eventually(lambda: len(heard) == 400)
+        assert bus.dropped == 0
+
+
+async def test_the_pause_between_tries_grows_to_a_limit_and_is_random(make_nats, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        pauses.extend([seconds] * (seconds > 0.01))
+        await sleep(0)
+
+    monkeypatch.setattr(nats_bus, "asyncio", Mock(wraps=asyncio, sleep=note))
+    async with open_bus(BusSettings(nats=make_nats().url)):
+        await eventually(lambda: len(pauses) > 20)
+    assert pauses[0] <= 0.05 and pauses[:6] == sorted(pauses[:6])
+    assert all(1 <= pause <= 2 for pause in pauses[6:]) and len(set(pauses)) == len(pauses)
+
+
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGUSR2], ids=["killed", "lame duck"])
+async def test_the_bus_moves_to_a_server_that_the_cluster_named(make_nats, tmp_path, end):
+    cert, key = make_certificate(tmp_path, "DNS:localhost")
+    config = f'authorization {{ token: t0ken }}\ntls {{ cert_file: "{cert}", key_file: "{key}" }}\n'
+    first, second = (make_nats(config + node) for node in cluster_configs(2))
+    first.start()
+    async with open_bus(BusSettings(nats=f"tls://t0ken@localhost:{first.port}", nats_tls_ca=cert)) as bus:
+        await bus.subscribe("a", (heard := []).append)
+        second.start()
+        await eventually(lambda: second.port in [each.port for each in bus.client.servers])
+        first.process.send_signal(end)
+
+        def has_moved():
+            if end == signal.SIGUSR2 and not bus.connected:
+                raise ConnectionError("There was a gap.")
+            return bus.connected and bus.url == f"tls://127.0.0.1:{second.port}"
+
+        # A lame duck closes its first connection after 10 s.
+        await eventually(has_moved, 8)
+        bus.publish("a", b"moved")
+        await eventually(lambda: heard == [b"moved"])
+
+
+async def test_a_lame_duck_is_used_while_there_is_no_other_server(nats, caplog):
+    async with open_bus(BusSettings(nats=nats.url)) as bus:
+        await bus.subscribe("a", (heard := []).append)
+        nats.process.send_signal(signal.SIGUSR2)
+        await eventually(lambda: bus.problem)
+        bus.publish("a", b"still here")
+        await eventually(lambda: heard and bus.connected)
+    assert "it is shutting down" in caplog.text
 
 
 @pytest.mark.parametrize("greeting", [b"HTTP/1.1 400 Bad Request\r\n", b"INFO {\r\n", b"MSG a 1 -5\r\n"])
@@ -260,15 +371,39 @@ async def test_another_kind_of_server_is_named_as_such(greeting, caplog):
     ) as at:
         assert not await connects(nats=f"nats://127.0.0.1:{at.sockets[0].getsockname()[1]}")
         writers[0].close()
-    assert "does not speak NATS" in caplog.text
+    assert "info message" in caplog.text.lower()
+
+
+def make_certificate(folder, name="IP:127.0.0.1"):
+    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
+    make = f"openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=kv -addext subjectAltName={name}"
+    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    return cert, key
+
+
+async def test_tls_first_passes_a_proxy_that_ends_tls(nats, tmp_path, monkeypatch):
+    cert, key = make_certificate(tmp_path)
+    (context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)).load_cert_chain(cert, key)
+
+    async def copy(reader, writer):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def relay(reader, writer):
+        from_nats, to_nats = await asyncio.open_connection("127.0.0.1", nats.port)
+        await asyncio.gather(copy(reader, to_nats), copy(from_nats, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", ssl=context) as proxy:
+        url = f"tls://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        assert await connects(nats=url, nats_tls_ca=cert, nats_tls_first=True)
+        assert not await connects(nats=url, nats_tls_first=True)
+        monkeypatch.setattr(nats_client, "CONNECT_TIMEOUT_S", 0.2)
+        assert not await connects(nats=url, nats_tls_ca=cert)
 
 
 async def test_tls_checks_both_sides(make_nats, tmp_path):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    make = (
-        "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=kv -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    cert, key = make_certificate(tmp_path)
     config = f'tls {{ cert_file: "{cert}", key_file: "{key}", ca_file: "{cert}", verify: true }}'
     url = f"tls://127.0.0.1:{make_nats(config).start().port}"
     assert await connects(nats=url, nats_tls_ca=cert, nats_tls_cert=cert, nats_tls_key=key)
@@ -285,7 +420,7 @@ async def test_tls_checks_both_sides(make_nats, tmp_path):
 
 @pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
 def test_a_server_that_hangs_up_before_the_tls_handshake_is_tried_again(new_loop, monkeypatch, caplog):
-    monkeypatch.setattr(nats_bus, "RECONNECT_WAIT_S", 0.01)
+    monkeypatch.setattr(nats_bus, "MAX_RECONNECT_WAIT_S", 0.01)
     tries = []
 
     def hang_up(_, writer):
@@ -309,10 +444,10 @@ def test_a_server_that_hangs_up_before_the_tls_handshake_is_tried_again(new_loop
 
 
 async def test_no_fault_in_connecting_ends_the_tries(nats, monkeypatch):
-    monkeypatch.setattr(nats_bus, "RECONNECT_WAIT_S", 0.01)
+    monkeypatch.setattr(nats_bus, "MAX_RECONNECT_WAIT_S", 0.01)
     bus = NatsBus(BusSettings(nats=nats.url))
     with monkeypatch.context() as patch:
-        patch.setattr(bus.access, "login", Mock(side_effect=RuntimeError))
+        patch.setattr(bus.access, "options", Mock(side_effect=RuntimeError))
         await asyncio.wait_for(bus.start(), 5)
     await eventually(lambda: bus.connected)
     await bus.close()
@@ -331,3 +466,21 @@ def test_a_bad_address_is_refused_at_once(url):
     with pytest.raises(UserError, match="not a NATS address") as caught:
         NatsBus(BusSettings(nats=url))
     assert "hidden" not in str(caught.value)
+
+
+async def test_health_names_the_subject_that_a_process_is_denied(make_nats, tmp_path):
+    rights = '{publish: {deny: "kvroute.*.heartbeats"}, subscribe: {deny: "kvroute.*.events"}}'
+    server = make_nats(
+        f"authorization {{ users: [{{user: a, password: b, permissions: {rights}}}] }}"
+    ).start()
+    with Deployment(tmp_path, f"nats://a:b@127.0.0.1:{server.port}") as deployment:
+        router, port = deployment.router(), free_port()
+        worker = deployment.worker("builtin", "--engine", "mock", "--worker-metrics-port", port)
+        worker.url = f"http://127.0.0.1:{port}"
+
+        async def names(process, subject):
+            status, health = await deployment.call(process, "/health")
+            return status == 503 and health.get("nats", "").endswith(f'"kvroute.default.{subject}"')
+
+        await eventually(lambda: names(router, "events"), 60)
+        await eventually(lambda: names(worker, "heartbeats"), 60)

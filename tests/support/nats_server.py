@@ -12,6 +12,12 @@ import pytest
 from tests.support.ports import free_port
 
 
+def cluster_configs(num_nodes):
+    ports = [free_port() for _ in range(num_nodes)]
+    routes = ", ".join(f"nats-route://127.0.0.1:{port}" for port in ports)
+    return [f"cluster {{ name: test, listen: 127.0.0.1:{port}, routes: [{routes}] }}" for port in ports]
+
+
 class NatsServer:
     def __init__(self, folder, config=""):
         self.port = free_port()

@@ -14,7 +14,12 @@ class Bus(Protocol):
     dropped: int
 
     @property
-    def connected(self) -> bool: ...
+    def connected(self) -> bool:
+        """False too while there is a `refusal`."""
+
+    @property
+    def refusal(self) -> str | None:
+        """The server's words, which name the subject, while it denies this process one that it uses."""
 
     def publish(self, subject: str, payload: bytes) -> None:
         """Send without waiting. A subject's messages keep their order; while disconnected they are lost."""

@@ -3,25 +3,29 @@
 The stream records the subject that workers publish on anyway, so they need to know nothing of it.
 """
 
-import asyncio
 import io
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from hashlib import blake2b
 
 from nats.aio.client import Client
 from nats.js import api
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 from nats.js.object_store import ObjectStore
 
-from kvroute_protocols.bus.nats import CONNECT_TIMEOUT_S, NatsBus
-from kvroute_protocols.bus.nats_access import Access, public
+from kvroute_protocols.bus.nats import NatsBus
+from kvroute_protocols.bus.nats_client import NatsClient
 from kvroute_protocols.bus.parts import Joiner
 from kvroute_protocols.subjects import Subjects
 
 # Bounds the disk when no router is left to purge, and clears away the parts of an interrupted snapshot.
 MAX_AGE_S = 3600
+# For each of the stream and the store, where the account demands a limit.
+MAX_BYTES = 512 * 2**20
+_MAX_BYTES_REQUIRED = 10113
+_CHUNK_BYTES = 128 * 2**10
 _TIMEOUT_S = 2.0
 _FETCH_MESSAGES = 128
 _OBJECT = "index"
@@ -29,45 +33,13 @@ _OBJECT = "index"
 
 @asynccontextmanager
 async def jetstream_client(bus: NatsBus) -> AsyncIterator[Client]:
-    """A connection of its own to the bus's server, since the bus speaks only the core protocol."""
-    client = Client()
+    """A connection of its own, so that a denied or abandoned JetStream call leaves the bus as it was."""
+    client = NatsClient()
     try:
-        await _connect(client, bus.url, bus.access)
+        await client.open(bus.access.options(bus.url))
         yield client
     finally:
-        # Closing can hang on a frozen server, and fails if connecting did.
-        with suppress(Exception):
-            await asyncio.wait_for(client.close(), _TIMEOUT_S)
-
-
-async def _connect(client: Client, url: str, access: Access) -> None:
-    """Logs in as the bus does: nats-py itself reads neither an escaped password nor a file with CRLF."""
-
-    async def on_error(error: Exception) -> None:
-        """Callers see the failure too, and the default prints a traceback."""
-
-    def sign(nonce: str) -> bytes:
-        return access.login(url, nonce)["sig"].encode()
-
-    login = access.login(url, "")
-    try:
-        await client.connect(
-            public(url),
-            error_cb=on_error,
-            allow_reconnect=False,
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-            connect_timeout=CONNECT_TIMEOUT_S,
-            user=login.get("user"),
-            password=login.get("pass"),
-            token=login.get("auth_token"),
-            user_jwt_cb=login["jwt"].encode if "jwt" in login else None,
-            signature_cb=sign if "jwt" in login else None,
-            tls=access.tls_context() if access.insists_on_tls(url) else None,
-        )
-    except Exception as error:
-        # A hang-up in the TLS handshake comes in kinds that no caller expects.
-        raise ConnectionError(str(error) or repr(error)) from error
+        await client.close()
 
 
 class EventLog:
@@ -86,11 +58,28 @@ class EventLog:
         try:
             await self.state()
         except NotFoundError:
-            await self._jetstream.add_stream(name=self.name, subjects=[self._subject], max_age=MAX_AGE_S)
+            await self._create(
+                partial(
+                    self._jetstream.add_stream, name=self.name, subjects=[self._subject], max_age=MAX_AGE_S
+                )
+            )
         try:
             self._objects: ObjectStore = await self._jetstream.object_store(self.name)
         except NotFoundError:
-            self._objects = await self._jetstream.create_object_store(self.name, ttl=MAX_AGE_S)
+            await self._create(partial(self._jetstream.create_object_store, self.name, ttl=MAX_AGE_S))
+            self._objects = await self._jetstream.object_store(self.name)
+
+    async def _create(self, create: Callable[..., Awaitable[object]]) -> None:
+        """A size limit reserves that much disk, which a small server would refuse, so it is set on demand."""
+        try:
+            await create()
+        except APIError as error:
+            if error.err_code != _MAX_BYTES_REQUIRED:
+                raise
+            account = await self._jetstream.account_info()
+            limits = (account.tiers or {}).get("R1", account).limits
+            sizes = MAX_BYTES, limits.max_storage // 4, limits.storage_max_stream_bytes
+            await create(max_bytes=min(size for size in sizes if size > 0))
 
     async def state(self) -> api.StreamState:
         return (await self._jetstream.stream_info(self.name)).state
@@ -125,7 +114,8 @@ class EventLog:
 
     async def store_snapshot(self, data: bytes) -> None:
         """The old one stays until the server has confirmed all of the new."""
-        await self._objects.put(_OBJECT, data)
+        options = api.ObjectMetaOptions(max_chunk_size=min(_CHUNK_BYTES, self.client.max_payload // 2))
+        await self._objects.put(_OBJECT, data, api.ObjectMeta(options=options))
 
     async def purge_through(self, position: int) -> None:
         await self._jetstream.purge_stream(self.name, seq=position + 1)

@@ -12,6 +12,7 @@ Faults = Callable[[str, bytes], Iterable[float]]
 
 class MemoryBus:
     connected = True
+    refusal = None
     dropped = 0
 
     def __init__(self) -> None:

@@ -1,17 +1,19 @@
 """Where NATS is, and how to be let in."""
 
-import base64
+import random
 import re
 import ssl
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from typing import Any
+from urllib.parse import ParseResult, unquote, urlsplit
 
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.errors import UserError
 
-# Each follows its line of dashes in a credentials file.
-_CREDENTIALS = re.compile(r"BEGIN NATS USER JWT-+\s+(\S+).*BEGIN USER NKEY SEED-+\s+(S\w+)", re.DOTALL)
+_JWT = re.compile(r"BEGIN NATS USER JWT-+\s+(\S+)")
+_SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
+_IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
 
 
 class Access:
@@ -19,35 +21,47 @@ class Access:
 
     def __init__(self, settings: BusSettings) -> None:
         self.urls = [_check_url(url.strip()) for url in (settings.nats or "").split(",")]
-        self._credentials_path = settings.nats_creds
-        self._own_tls = _load_tls(settings)
+        self._settings = settings
+        self._tls = _load_tls(settings)
+        # The servers that the cluster last named, and the one of `urls` that led to them.
+        self._discovered: list[str] = []
+        self._origin = self.urls[0]
         try:
-            self.login(self.urls[0], "")
+            self._credentials()
         except OSError as error:
             raise UserError(f"Cannot use --nats-creds: {error}.") from None
 
-    def insists_on_tls(self, url: str) -> bool:
-        return self._own_tls is not None or url.startswith("tls:")
+    def learn(self, url: str, servers: list[ParseResult]) -> None:
+        self._origin = url if url in self.urls else self._origin
+        known = {urlsplit(public(each)).netloc for each in self.urls}
+        self._discovered = [server.geturl() for server in servers if server.netloc not in known]
 
-    def tls_context(self) -> ssl.SSLContext:
-        return self._own_tls or ssl.create_default_context()
+    def shuffled(self, last: str | None) -> list[str]:
+        return sorted(self.urls + self._discovered, key=lambda url: (url == last, random.random()))
 
-    def login(self, url: str, nonce: str) -> dict[str, str]:
-        """The fields of CONNECT that say who this is. The file is read each time, as it may be renewed."""
-        address, fields = urlsplit(url), {}
-        if address.password is not None:
-            fields = {"user": unquote(address.username or ""), "pass": unquote(address.password)}
-        elif address.username:
-            fields = {"auth_token": unquote(address.username)}
-        if self._credentials_path is None:
-            return fields
-        import nkeys  # type: ignore[import-untyped]
+    def options(self, url: str) -> dict[str, Any]:
+        """For nats-py, which itself reads neither an escaped password nor a credentials file with CRLF."""
+        origin = urlsplit(url if url in self.urls else self._origin)
+        options = {"servers": public(url), "tls": self._tls, **self._credentials()}
+        options["tls_handshake_first"] = self._settings.nats_tls_first
+        if _IP_ADDRESS.fullmatch(urlsplit(url).hostname or ""):
+            # A cluster names its servers by address, and their certificates seldom do.
+            options["tls_hostname"] = origin.hostname
+        if origin.password is not None:
+            options |= {"user": unquote(origin.username or ""), "password": unquote(origin.password)}
+        elif origin.username:
+            options["token"] = unquote(origin.username)
+        return options
 
-        if found := _CREDENTIALS.search(Path(self._credentials_path).read_text(errors="replace")):
-            with suppress(nkeys.NkeysError, ValueError):
-                signature = nkeys.from_seed(bytearray(found[2].encode())).sign(nonce.encode())
-                return {**fields, "jwt": found[1], "sig": base64.b64encode(signature).decode()}
-        raise OSError(f"{self._credentials_path!r} does not hold a user's JWT and seed")
+    def _credentials(self) -> dict[str, Any]:
+        """The file is read each time, as it may be renewed."""
+        if (path := self._settings.nats_creds) is None:
+            return {}
+        text = Path(path).read_text(errors="replace")
+        if not (seed := _SEED.search(text)):
+            raise OSError(f"{path!r} does not hold a user's nkey seed")
+        jwt = _JWT.search(text)
+        return {"nkeys_seed_str": seed[0], "user_jwt_cb": jwt and jwt[1].encode}
 
 
 def public(url: str) -> str:

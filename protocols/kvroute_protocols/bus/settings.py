@@ -25,7 +25,9 @@ class BusSettings(msgspec.Struct, frozen=True, kw_only=True):
     namespace: Annotated[
         str, option("Routers see the workers of their own namespace only.", min_length=1, max_length=128)
     ] = DEFAULT_NAMESPACE
-    nats_creds: Annotated[str, option("NATS credentials file (a JWT and its key).")] | None = None
+    nats_creds: (
+        Annotated[str, option("NATS credentials file: a JWT and its seed, or an nkey seed alone.")] | None
+    ) = None
     nats_tls_ca: (
         Annotated[str, option("PEM file of the authority that signed NATS's certificate.")] | None
     ) = None
@@ -33,6 +35,10 @@ class BusSettings(msgspec.Struct, frozen=True, kw_only=True):
     nats_tls_key: Annotated[str, option("PEM key of that certificate, if in a file of its own.")] | None = (
         None
     )
+    nats_tls_first: Annotated[
+        bool,
+        option("Start TLS before NATS's greeting: for `handshake_first`, or a TLS proxy in front of NATS."),
+    ] = False
 
     def require_nats(self) -> None:
         if self.nats is None:

@@ -16,7 +16,7 @@ from nats.js.errors import ServiceUnavailableError
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.bus.event_log import EventLog, jetstream_client
 from kvroute_protocols.bus.nats import NatsBus
-from kvroute_protocols.bus.nats_connection import Connection
+from kvroute_protocols.bus.nats_client import NatsClient
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import EventBatch, Snapshot
@@ -33,6 +33,8 @@ REPLAY_TIMEOUT_S = 10.0
 _POLL_S = 0.02
 # What an IndexSync would ask for first. It takes no such snapshot once it has been filled.
 _FIRST_NONCE = 1
+# Nothing answers, or it is off for the account, or off for the server.
+_NO_JETSTREAM = (None, 10039, 10076)
 _JETSTREAM_ERRORS = (errors.Error, OSError)
 
 logger = logging.getLogger(__name__)
@@ -76,12 +78,12 @@ class DurableEvents:
         try:
             async with self._open():
                 pass
-        except ServiceUnavailableError:
-            raise UserError(
-                "Durable events need JetStream, which this NATS server lacks. Start it with -js."
-            ) from None
-        except _JETSTREAM_ERRORS:
-            pass  # The task tries again, and says why if it fails too.
+        except _JETSTREAM_ERRORS as error:
+            # After any other failure, such as a cluster with no leader yet, the task tries again.
+            if isinstance(error, ServiceUnavailableError) and error.err_code in _NO_JETSTREAM:
+                raise UserError(
+                    "Durable events need JetStream, which this NATS server lacks. Start it with -js."
+                ) from None
         self._task = asyncio.create_task(self._run())
 
     async def close(self) -> None:
@@ -90,9 +92,9 @@ class DurableEvents:
             await asyncio.wait([self._task], timeout=_POLL_S)
 
     @asynccontextmanager
-    async def _open(self) -> AsyncIterator[tuple[EventLog, Connection]]:
+    async def _open(self) -> AsyncIterator[tuple[EventLog, NatsClient]]:
         """The log, and the connection that live events come by."""
-        if (connection := self._bus.connection) is None:
+        if not (connection := self._bus.client).is_connected or connection.ending.is_set():
             raise errors.ConnectionClosedError
         async with jetstream_client(self._bus) as client:
             log = EventLog(client, self._namespace)
@@ -114,9 +116,10 @@ class DurableEvents:
                     await self._compact_while_connected(log, connection)
             except _JETSTREAM_ERRORS as error:
                 self.catching_up = False
-                if self._bus.connected and not failing:
+                if self._bus.connected and not self._bus.client.ending.is_set() and not failing:
                     failing = True
-                    logger.warning("JetStream failed (%r). Routing goes on without it; retrying.", error)
+                    cause = str(error) or repr(error)
+                    logger.warning("JetStream failed (%s). Routing goes on without it; retrying.", cause)
             await asyncio.sleep(CHECK_INTERVAL_S if failing else _POLL_S)
 
     async def _catch_up(self, log: EventLog) -> None:
@@ -156,9 +159,9 @@ class DurableEvents:
             self._indexer.on_snapshot(empty, asyncio.get_running_loop().time())
         self._indexer.on_batch(batch)
 
-    async def _compact_while_connected(self, log: EventLog, connection: Connection) -> None:
+    async def _compact_while_connected(self, log: EventLog, connection: NatsClient) -> None:
         threshold = self._settings.durability.router_snapshot_threshold
-        while not connection.ended.done():
+        while connection.is_connected and not connection.ending.is_set():
             state = await log.state()
             # Whatever the stream had by then has now come over the bus too.
             await connection.flush()
@@ -166,7 +169,8 @@ class DurableEvents:
             if threshold is not None and state.messages > threshold:
                 await log.store_snapshot(await self._save())
                 await log.purge_through(state.last_seq)
-            await asyncio.wait([connection.ended], timeout=CHECK_INTERVAL_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(connection.ending.wait(), CHECK_INTERVAL_S)
 
     async def _save(self) -> bytes:
         saved = SavedIndex(self._position, [])

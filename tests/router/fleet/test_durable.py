@@ -2,8 +2,10 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from unittest.mock import Mock
 
 import pytest
+from nats import errors
 from nats.js.client import JetStreamContext
 
 from kvroute_protocols.bus.event_log import EventLog, jetstream_client
@@ -11,14 +13,15 @@ from kvroute_protocols.errors import UserError
 from kvroute_router.fleet import durable
 from kvroute_worker.reporting.announcer import Announcer
 from tests.support.fleet import NAMESPACE, Fleet, tokens
+from tests.support.nats_server import cluster_configs
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
 def jetstream(make_nats, tmp_path, monkeypatch):
     monkeypatch.setattr(durable, "CHECK_INTERVAL_S", 0.05)
-    # The smallest payload that holds a chunk of the object store; long prompts' events need several.
-    return make_nats(f'max_payload: 140000\njetstream {{ store_dir: "{tmp_path}/store" }}').start()
+    # Less than the object store's usual chunk; long prompts' events need several messages.
+    return make_nats(f'max_payload: 64000\njetstream {{ store_dir: "{tmp_path}/store" }}').start()
 
 
 @pytest.fixture
@@ -109,13 +112,15 @@ async def test_events_and_snapshots_larger_than_a_message_are_restored(jetstream
         assert not dumps
 
 
-async def test_events_missed_while_disconnected_come_from_the_stream(jetstream, dumps):
+async def test_events_missed_while_disconnected_come_from_the_stream(jetstream, dumps, monkeypatch):
     async with warm_fleet(jetstream) as (fleet, _):
         away = await add_router(fleet, liveness_timeout=3.0)
         dumps.clear()
-        away.bus.connection.close()
-        await fleet.ask(tokens(200, seed=99))
-        assert not away.bus.connected
+        with monkeypatch.context() as patch:
+            patch.setattr(away.bus.access, "options", Mock(side_effect=OSError))
+            await away.bus.client.close()
+            await fleet.ask(tokens(200, seed=99))
+            assert not away.bus.connected
         await eventually(fleet.check_index)
         assert not dumps
 
@@ -197,8 +202,8 @@ async def test_the_index_and_the_snapshots_outlive_a_restart_of_nats(jetstream, 
         await eventually(fleet.check_index)
         await traffic(fleet, range(20, 30))
         async with open_log(fleet) as log:
-            await eventually(log.load_snapshot)
             await until_shorter(log, 5)
+            assert await log.load_snapshot()
         await add_router(fleet)
 
 
@@ -207,3 +212,38 @@ async def test_a_bus_that_cannot_keep_events_is_refused_at_start(nats):
         async with Fleet(url) as fleet:
             with pytest.raises(UserError, match=remedy):
                 await add_router(fleet)
+
+
+async def test_a_cluster_with_no_leader_at_start_is_waited_for(make_nats, tmp_path, caplog):
+    first, second = (
+        make_nats(f'server_name: n{number}\njetstream {{ store_dir: "{tmp_path}/{number}" }}\n{cluster}')
+        for number, cluster in enumerate(cluster_configs(2))
+    )
+    async with Fleet(first.start().url) as fleet, jetstream_client(await fleet.connect()) as client:
+
+        async def answers(*, num_streams=None, err_code=0):
+            try:
+                return len(await client.jetstream(timeout=0.3).streams_info()) == num_streams
+            except errors.Error as error:
+                return getattr(error, "err_code", None) == err_code
+
+        # For its first 10 s such a server says nothing at all.
+        await eventually(lambda: answers(err_code=10008), 30)
+        await add_router(fleet)
+        assert "err_code=10008" in caplog.text
+        second.start()
+        await eventually(lambda: answers(num_streams=2), 60)
+
+
+@pytest.mark.parametrize(
+    ("limit", "max_bytes"), [("max_file: 8MB", 2**21), ("disk_max_stream_bytes: 1MB", 2**20)]
+)
+async def test_an_account_that_demands_a_size_limit_gets_one_that_fits(make_nats, tmp_path, limit, max_bytes):
+    account = f"{{ jetstream {{ max_bytes_required: true, {limit} }}, users: [{{user: a, password: b}}] }}"
+    server = make_nats(f'jetstream {{ store_dir: "{tmp_path}" }}\naccounts {{ kv: {account} }}').start()
+    async with Fleet(f"nats://a:b@127.0.0.1:{server.port}") as fleet, open_log(fleet) as log:
+        await log.store_snapshot(b"index")
+        assert await log.load_snapshot() == b"index"
+        assert [each.config.max_bytes for each in await log.client.jetstream().streams_info()] == [
+            max_bytes
+        ] * 2

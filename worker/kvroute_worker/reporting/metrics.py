@@ -106,7 +106,8 @@ class WorkerMetrics(Collector):
             status = "no_nats"
         else:
             status = "healthy" if self._workers() else "no_engine"
-        return web.json_response({"status": status}, status=200 if status == "healthy" else 503)
+        body = {"status": status} | ({"nats": self._bus.refusal} if self._bus.refusal else {})
+        return web.json_response(body, status=200 if status == "healthy" else 503)
 
     async def live(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "live"})

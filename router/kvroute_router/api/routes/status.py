@@ -47,6 +47,8 @@ def status_routes(router: Router) -> APIRouter:
         endpoints = sorted({f"dyn://{c.namespace}.{c.component}.{c.endpoint}" for c in cards.values()})
         status = "healthy" if router.ready else "shutting_down" if router.draining else "not_ready"
         body = {"status": status, "endpoints": endpoints, "instances": instances}
+        if router.bus.refusal:
+            body["nats"] = router.bus.refusal
         return json_response(body, 200 if status == "healthy" else 503)
 
     return routes
