@@ -16,7 +16,6 @@ import json
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -25,6 +24,7 @@ from pathlib import Path
 
 from benchmarks.front_load import WORKLOADS, Workload, measure
 from benchmarks.long_tokenizer import download
+from tests.compatibility import release
 from tests.support.nats_server import NatsServer, free_port
 from tests.support.processes import KVROUTE, Deployment
 from tests.support.waiting import eventually
@@ -76,10 +76,8 @@ async def dynamo(folder, peer):
 def beside(commit):
     """A folder with the tokenizer, and programs for this checkout and that commit, on the same libraries."""
     with tempfile.TemporaryDirectory() as name:
-        folder, root = Path(name), Path(__file__).parents[1]
-        archive = subprocess.run(["git", "-C", root, "archive", commit], stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        paths = ":".join(str(folder / each) for each in (".", "protocols", "router", "worker", "harness"))
+        folder = release.unpack(name, commit)
+        paths = release.environment(folder)["PYTHONPATH"]
         program = folder / "run"
         program.write_text(f'#!/bin/sh\nPYTHONPATH="{paths}" exec "{KVROUTE}" "$@"\n')
         program.chmod(0o700)

@@ -25,8 +25,8 @@ def is_in_history():
         return False
 
 
-def unpack(folder):
-    command = ["git", "archive", COMMIT, "kvroute", *_FOLDERS]
+def unpack(folder, commit=COMMIT):
+    command = ["git", "archive", commit, "kvroute", *_FOLDERS]
     archive = subprocess.run(command, cwd=REPOSITORY, stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return Path(folder)
