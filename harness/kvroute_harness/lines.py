@@ -1,17 +1,17 @@
 """Reading a file of JSON lines, however it was saved."""
 
-import codecs
 import gzip
 import io
 import json
 import re
 import zlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.user_files import open_text
 
 T = TypeVar("T")
 
@@ -28,9 +28,9 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers. Only an unfinished last one lacks a line break."""
     try:
         with open(path, "rb") as file:
-            stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if _starts(file, _GZIP_MAGIC) else file
-            wide = _starts(stream, codecs.BOM_UTF16_LE) or _starts(stream, codecs.BOM_UTF16_BE)
-            with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8", errors="replace") as text:
+            is_packed = file.peek(2).startswith(_GZIP_MAGIC)
+            stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_packed else file
+            with open_text(stream, "replace") as text:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
                     if len(line) == MAX_LINE_CHARS:
                         raise bad_line(path, number, f"it is over {MAX_LINE_CHARS} characters long.")
@@ -59,7 +59,3 @@ def decode_line(decoder: "msgspec.json.Decoder[T]", path: str, number: int, line
     except (ValueError, RecursionError):
         problem = "it has too long a number, or is nested too deeply"
     raise bad_line(path, number, f"{problem}. Correct or remove the line.")
-
-
-def _starts(stream: "io.BufferedReader[Any]", prefix: bytes) -> bool:
-    return stream.peek(len(prefix)).startswith(prefix)

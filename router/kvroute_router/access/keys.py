@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.user_files import open_text
 
 logger = logging.getLogger(__name__)
 
@@ -69,9 +70,8 @@ class KeyFile:
     def _read(self) -> dict[bytes, ApiKey]:
         problem = f"Cannot use the API keys in {self._path}"
         try:
-            data = self._path.read_bytes()
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            tables = msgspec.convert(tomllib.loads(text), _KeyTables)
+            with open_text(self._path.open("rb")) as file:
+                tables = msgspec.convert(tomllib.loads(file.read()), _KeyTables)
         except OSError as error:
             raise UserError(f"{problem}: {error.strerror}. Check the path given to --api-keys.") from None
         except UnicodeDecodeError:

@@ -1,7 +1,6 @@
 """A file of prompts in, and beside it a file with one record for each."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.user_files import open_text
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.inputs.chat import ChatInput
@@ -57,6 +57,8 @@ class BatchInput(ChatInput):
             self._num_lines = sum(1 for _ in self._read_lines())
         except OSError as error:
             raise UserError(f"Cannot read the batch file {path!r}: {error.strerror}.") from None
+        except UnicodeError as error:
+            raise UserError(f"Cannot read the batch file {path!r}: {error}. Save it as UTF-8.") from None
         if not self._num_lines:
             raise UserError(f'The batch file {path!r} is empty. It needs one {{"text": "..."}} on each line.')
         self._failed_lines: list[int] = []
@@ -147,10 +149,7 @@ class BatchInput(ChatInput):
 
     def _read_lines(self) -> Iterator[tuple[int, str]]:
         """Those that are not blank, with their numbers. One that is too long is cut just past the limit."""
-        with self._path.open("rb") as start:
-            encoding = json.detect_encoding(start.read(4))
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-        with self._path.open(encoding=encoding, errors=errors) as file:
+        with open_text(self._path.open("rb"), "surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(self.limit_bytes + 1), ""), 1):
                 rest = line
                 while rest and not rest.endswith("\n"):

@@ -2,13 +2,14 @@
 
 import asyncio
 import codecs
-import json
+import io
 import os
 import select
 import sys
 from collections.abc import AsyncIterator
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.user_files import open_text
 from kvroute_router.errors import RequestError
 from kvroute_router.inputs.chat import ChatInput
 from kvroute_router.inputs.client import Json
@@ -43,10 +44,10 @@ class StdinInput(ChatInput):
             data += piece
             _check_size(len(data), self.limit_bytes)
         try:
-            text = data.decode(json.detect_encoding(data))
+            text = open_text(io.BufferedReader(io.BytesIO(data))).read()
         except UnicodeError:
             raise UserError("Standard input is not UTF-8 or UTF-16. Convert it, as with iconv.") from None
-        if not (message := text.replace("\r\n", "\n").removesuffix("\n")).strip():
+        if not (message := text.removesuffix("\n")).strip():
             raise UserError("Standard input is empty. Pipe the message in, or use --input text.")
         try:
             await self.chat(await self.wait_for_model(), [{"role": "user", "content": message}], _show)
