@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 
-.PHONY: serve test test-install chaos test-gpu lint format install nats-server
+.PHONY: serve test test-install chaos test-gpu test-vllm test-sglang test-llama lint format install nats-server
 
 serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
@@ -22,6 +22,11 @@ chaos: install nats-server
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# Real engines on the CPU. They are installed outside the repository, in TEST_ENGINES_DIR if that is set.
+test-vllm test-sglang test-llama: test-%: install nats-server
+	PYTHON=$(BIN)/python sh scripts/ensure-engine.sh $*
+	$(BIN)/pytest tests/engines -m $* $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 python -m benchmarks.torch_throughput [--prompt-tokens 128 128] [--skip-serial]
 
-With TEST_VLLM_PYTHON set to the interpreter of a vLLM for the CPU, that is measured too.
+Once `sh scripts/ensure-engine.sh vllm` has installed a vLLM for the CPU, that is measured too.
 """
 
 import argparse
@@ -22,10 +22,10 @@ import openai
 import torch
 from transformers import AutoTokenizer
 
-from tests.support.nats_server import free_port
+from tests.support.random_model import ENGINES_DIR, default_model_folder
+from tests.support.real_engines import VllmServer
 from tests.support.tiny_models import SMOLLM2, load_reference
 from tests.support.torch_driver import Driver, greedy, load_engine
-from tests.support.vllm_server import VllmServer
 
 BLOCK_SIZE = 16
 
@@ -41,8 +41,10 @@ def make_prompts(count: int, shortest: int, longest: int) -> list[list[int]]:
 
 def start_vllm(requests: int, length: int):
     """With as many threads as the others have. It is stopped between its turns, since it polls when idle."""
-    options = {"max_seqs": requests, "num_blocks": 512, "threads": torch.get_num_threads()}
-    server = VllmServer(free_port(), events=False, log=subprocess.DEVNULL, **options).start()
+    options = {"max_seqs": requests, "pool_tokens": 16384, "threads": torch.get_num_threads()}
+    flags = ("--max-model-len", "2048", "--distributed-executor-backend", "mp")
+    root = default_model_folder(weights=True)
+    server = VllmServer(None, *flags, root=root, events=False, log=subprocess.DEVNULL, **options).start()
     atexit.register(server.kill)
     server.wait_ready()
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
@@ -94,7 +96,7 @@ def main() -> None:
     contenders = {"kvroute": ours, "generate, one padded batch": padded}
     if not options.skip_serial:
         contenders["generate, one at a time"] = serial
-    if "TEST_VLLM_PYTHON" in os.environ:
+    if (ENGINES_DIR / "vllm").exists():
         contenders["vLLM"] = start_vllm(len(prompts), length)
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     replies = {}

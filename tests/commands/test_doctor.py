@@ -14,7 +14,7 @@ from kvroute_worker.models import builtin_model
 from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.fleet import NAMESPACE, Fleet, tokens
 from tests.support.nats_server import free_port
-from tests.support.stand_in_engine import StandInEngine, write_byte_model
+from tests.support.stand_in_engine import StandInEngine, byte_model, write_byte_model
 from tests.support.tap import Tap, drop
 from tests.support.waiting import eventually
 
@@ -166,7 +166,7 @@ async def test_what_is_wrong_with_an_engine_is_named(
     (root / "tokenizer.json").write_text(json.dumps(tokenizer))
     (root / "chat_template.jinja").write_text(template)
     url = await broken_fleet.listen()
-    async with StandInEngine(root=str(root), **engine) as server:
+    async with StandInEngine(root=str(root), tokenizer=byte_model(), **engine) as server:
         settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
         sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
         index = "exact" if engine.get("events", True) else "approximate"

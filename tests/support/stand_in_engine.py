@@ -3,13 +3,19 @@
 async with StandInEngine("vllm", root=write_byte_model(tmp_path)) as engine:
     ... engine.url ...
 
-Its tokens are those of the built-in byte tokenizer, and it answers " ok" a few times.
+transformers makes its tokens, with the model in the folder `root`, or else the built-in byte model. It
+answers " ok" a few times.
 """
 
 import asyncio
+import atexit
+import functools
 import json
 import secrets
+import shutil
+import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import zmq
@@ -17,9 +23,10 @@ from aiohttp import web
 
 from kvroute_worker.models import builtin_model
 from tests.support.stand_in_events import PagedCache, Publisher
+from tests.support.stand_in_prompts import PromptError, Prompts
 
 MODEL = "m"
-_ROLES = {"user": 257, "assistant": 258, "tool": 260}
+_COUNTING = ("/tokenize", "/v1/messages/count_tokens")
 
 
 def write_byte_model(folder):
@@ -30,20 +37,18 @@ def write_byte_model(folder):
     return str(folder)
 
 
-def _tokens_of(body):
-    if isinstance(prompt := body.get("prompt"), list):
-        return prompt
-    messages = body.get("messages") or body.get("input") or prompt or ""
-    if not (isinstance(messages, list) and isinstance(messages[0], dict)):
-        return list(str(messages).encode())
-    tokens = []
-    for message in messages:
-        tokens += [_ROLES.get(message["role"], 259), *str(message["content"]).encode(), builtin_model.END]
-    return [*tokens, _ROLES["assistant"]]
+@functools.cache
+def byte_model():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return write_byte_model(Path(folder))
 
 
 class StandInEngine:
-    """`publishing` are a Publisher's options. Set `script` to an async handler to answer some other way."""
+    """`publishing` are a Publisher's options. Set `script` to an async handler to answer some other way.
+
+    `renders` is vLLM's --enable-scale-out. `tokenizer` is a folder to use in place of the one that it names.
+    """
 
     def __init__(
         self,
@@ -58,17 +63,24 @@ class StandInEngine:
         says_where=True,
         reports_cached=True,
         key=None,
+        renders=False,
+        tokenizer=None,
         **publishing,
     ):
         self.model, self.root, self.key = model, root, key
+        has_files = root and Path(root, "tokenizer.json").is_file()
+        self._tokenizer = tokenizer or (root if has_files else byte_model())
         self.aliases, self.adapters = [], {}
         self.publishers = [Publisher(**publishing) for _ in range(ranks if events else 0)]
         emits = [each.publish for each in self.publishers] or [lambda _: None] * ranks
         self.caches = [PagedCache(dialect, page_size, num_pages, emit) for emit in emits]
         self.kind, self.port = self.caches[0].kind, 0
-        self.script = None
+        self.page_size, self.pool_tokens = page_size, page_size * num_pages
+        self.script, self.renders = None, renders
         # Each inference request, as it came; and those still open.
         self.requests, self.running = [], 0
+        # The path and body of each request that only asked for tokens.
+        self.tokenizations = []
         self.healthy = True
         # Paths that answer with this status instead.
         self.failing = {}
@@ -91,7 +103,10 @@ class StandInEngine:
 
     async def start(self):
         """Cold, and on the same ports as before."""
+        # Importing transformers takes seconds, which would stall whatever shares this loop.
+        self.prompts = await asyncio.to_thread(Prompts, self.kind, self._tokenizer)
         self.queried = self.hits = 0
+        self._histories = {}
         self.stored, self._started_at = {}, time.time()
         for cache in self.caches:
             cache.pages.clear()
@@ -100,6 +115,8 @@ class StandInEngine:
         app.router.add_get("/v1/responses/{id}", self._get_response)
         app.router.add_post("/v1/responses/{id}/cancel", self._get_response)
         app.router.add_get("/{path:.*}", self._describe)
+        for path in (*_COUNTING, "/v1/{route:.*}/render"):
+            app.router.add_post(path, self._tokenize)
         app.router.add_post("/{path:.*}", self._infer)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
@@ -141,7 +158,10 @@ class StandInEngine:
             return web.Response(status=self.failing[request.path])
         is_open = not self.key or not request.path.startswith("/v1")
         if is_open or request.headers.get("authorization") == f"Bearer {self.key}":
-            return await handler(request)
+            try:
+                return await handler(request)
+            except PromptError as error:
+                return web.json_response({"error": {"message": str(error), "code": 400}}, status=400)
         return web.json_response({"error": "Unauthorized"}, status=401)
 
     async def _describe(self, request):
@@ -221,6 +241,23 @@ class StandInEngine:
             return web.json_response({"error": {"message": "not stored here"}}, status=404)
         return web.json_response(response)
 
+    async def _tokenize(self, request):
+        if self.script:
+            return await self._infer(request)
+        path, body = request.path, await request.json()
+        self.tokenizations.append(SimpleNamespace(path=path, body=body, headers=request.headers))
+        if path.endswith("/render") and not (self.kind == "vllm" and self.renders):
+            raise web.HTTPNotFound
+        if body.get("previous_response_id"):
+            raise PromptError("previous_response_id cannot be rendered.")
+        tokens = self.prompts.tokens_of(path, body)
+        if path == "/tokenize":
+            return web.json_response({"tokens": tokens, "count": len(tokens), "max_model_len": 65536})
+        if path in _COUNTING:
+            return web.json_response({"input_tokens": len(tokens)})
+        rendered = {"token_ids": tokens, "sampling_params": {}, "model": body.get("model")}
+        return web.json_response([rendered] if path == "/v1/completions/render" else rendered)
+
     async def _infer(self, request):
         raw = await request.read()
         self.requests.append(
@@ -235,13 +272,17 @@ class StandInEngine:
     async def _generate(self, request, body):
         if (previous := body.get("previous_response_id")) and previous not in self.stored:
             return web.json_response({"error": {"message": "not stored here"}}, status=404)
-        tokens, adapter = _tokens_of(body), body.get("model") if body.get("model") in self.adapters else ""
+        earlier = self._histories.get(previous, ())
+        tokens = self.prompts.tokens_of(request.path, body, earlier)
+        adapter = body.get("model") if body.get("model") in self.adapters else ""
         cache = self.caches[int(request.headers.get("x-data-parallel-rank", 0))]
         cached = cache.serve(tokens, body.get("cache_salt") or "", adapter, self.adapters.get(adapter, ""))
         self.queried, self.hits = self.queried + len(tokens), self.hits + cached
         whole, events = _reply(request.path, len(tokens), cached if self._reports_cached else None)
         if request.path == "/v1/responses":
             self.stored[whole["id"]] = whole
+            history = self.prompts.chat_of_response(body, earlier)["messages"]
+            self._histories[whole["id"]] = [*history, {"role": "assistant", "content": " ok" * 3}]
         if not body.get("stream"):
             await self.generating.wait()
             return web.json_response(whole)
@@ -260,7 +301,11 @@ def _reply(path, prompt_tokens, cached):
     """The whole reply, and its events."""
     details = None if cached is None else {"cached_tokens": cached}
     if path == "/v1/messages":
-        usage = {"input_tokens": prompt_tokens, "output_tokens": 3, "cache_read_input_tokens": cached}
+        usage = {
+            "input_tokens": prompt_tokens - (cached or 0),
+            "output_tokens": 3,
+            "cache_read_input_tokens": cached,
+        }
         whole = {"id": "msg", "type": "message", "role": "assistant", "usage": usage, "content": []}
         text = {"type": "text", "text": ""}
         delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": " ok"}}

@@ -9,6 +9,7 @@ import pytest
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.pipeline.forward import confirmations, stored_responses
 from tests.support.fleet import tokens
+from tests.support.stand_in_engine import byte_model
 from tests.support.waiting import eventually
 
 
@@ -70,7 +71,10 @@ async def test_trouble_with_the_tokenizer_costs_precision_but_no_request_and_no_
     if trouble == "broken tokenizer":
         (tmp_path / "tokenizer.json").write_text("{}")
     root = "/not/on/this/machine" if trouble == "no tokenizer" else site.root
-    await site.attach(*[await site.add_engine(root=root) for _ in range(3)], chat_template=str(template))
+    await site.attach(
+        *[await site.add_engine(root=root, tokenizer=byte_model()) for _ in range(3)],
+        chat_template=str(template),
+    )
     await site.sees(*["approximate" if trouble == "no tokenizer" else "exact"] * 3)
     for seed in range(3):
         await converse(site, seed, turns=1)

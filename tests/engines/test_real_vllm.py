@@ -1,10 +1,6 @@
-"""`kvroute serve` in front of two real vLLM servers, one with events and one without. Takes four minutes.
-
-TEST_VLLM_PYTHON=/path/to/its/bin/python pytest -m vllm -s
-"""
+"""`kvroute serve` in front of two real vLLM servers, one with events and one without."""
 
 import asyncio
-import os
 import random
 
 import aiohttp
@@ -13,11 +9,13 @@ import openai
 import pytest
 
 from tests.support.processes import Deployment
-from tests.support.vllm_server import BLOCK_SIZE, MODEL, NUM_BLOCKS, VllmServer
+from tests.support.random_model import MODEL
+from tests.support.real_engines import POOL_TOKENS, VllmServer
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
+BLOCK_SIZE = VllmServer.page_size
 WORDS = ["river", "stone", "window", "garden", "letter", "music", "winter", "bread"]
 
 
@@ -47,11 +45,9 @@ class Rig(Deployment):
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
-    if not os.environ.get("TEST_VLLM_PYTHON"):
-        pytest.fail("Set TEST_VLLM_PYTHON to a Python that has vLLM.")
     folder = tmp_path_factory.mktemp("vllm")
     with Rig(folder) as rig, (folder / "vllm.log").open("wb") as log:
-        rig.exact, rig.silent = VllmServer(18101, log=log), VllmServer(18102, events=False, log=log)
+        rig.exact, rig.silent = VllmServer(log=log), VllmServer(events=False, log=log)
         try:
             # Before the engines are up, so that they must join by themselves.
             rig.front = rig.serve("--engine", "vllm", "--engine-url", f"{rig.exact.url},{rig.silent.url}")
@@ -86,7 +82,7 @@ def check_conversations(name, conversations):
 
 async def test_both_are_discovered_and_honest_about_their_caches(rig):
     await rig.wait_for(
-        rig.exact, index="exact", block_size=BLOCK_SIZE, num_blocks=NUM_BLOCKS - 1, model=MODEL
+        rig.exact, index="exact", block_size=BLOCK_SIZE, num_blocks=POOL_TOKENS // BLOCK_SIZE, model=MODEL
     )
     await rig.wait_for(rig.silent, index="approximate")
     assert "--kv-events-config" in (await rig.status_of(rig.silent))["index_remedy"]

@@ -1,0 +1,213 @@
+"""Real vLLM, SGLang and llama-server on the CPU, as scripts/ensure-engine.sh installs them.
+
+To keep one up until Ctrl-C, with any further flags for the engine itself:
+
+    python -m tests.support.real_engines vllm|vllm-render|sglang|llama PORT [FLAG...]
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+from tests.support.nats_server import free_port
+from tests.support.random_model import ENGINES_DIR, MODEL, random_model_folder
+
+POOL_TOKENS = 2048
+_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class RealEngine:
+    """`flags` go last, so they override ours. `root` is a model's folder, by default the random model's.
+
+    `events` is False for none, or a map of changes to --kv-events-config.
+    """
+
+    # As in --engine, the folder that it is installed in, and the tokens in one of its cache's pages.
+    kind = home = ""
+    page_size = 1
+    environment = {}
+    ready_path = "/health"
+
+    def __init__(
+        self,
+        port=None,
+        *flags,
+        root=None,
+        events=True,
+        pool_tokens=POOL_TOKENS,
+        max_seqs=8,
+        threads=1,
+        log=None,
+    ):
+        self.port = port or free_port()
+        self.url, self.model, self.root = (
+            f"http://127.0.0.1:{self.port}",
+            MODEL,
+            root or random_model_folder(),
+        )
+        self.pool_tokens, self.max_seqs = pool_tokens, max_seqs
+        self._flags, self._threads, self._log = flags, threads, log
+        self._events = events and {
+            "publisher": "zmq",
+            "endpoint": f"tcp://*:{free_port()}",
+            "replay_endpoint": f"tcp://127.0.0.1:{free_port()}",
+            **({} if events is True else events),
+        }
+        self._process = None
+
+    @classmethod
+    def at(cls, url):
+        """One that is already running with this module's defaults, and that its owner stops."""
+        engine = cls(int(url.rpartition(":")[2]))
+        engine.url = url
+        return engine
+
+    @property
+    def is_ours(self):
+        return self._process is not None
+
+    def start(self):
+        programs = ENGINES_DIR / self.home / "bin"
+        if not programs.exists():
+            raise RuntimeError(
+                f"{self.home} is not installed. Run `sh scripts/ensure-engine.sh {self.home}`."
+            )
+        program, *arguments = self._command()
+        variables = {"OMP_NUM_THREADS": str(self._threads), "PATH": f"{programs}:{os.environ['PATH']}"}
+        self._process = subprocess.Popen(
+            [programs / program, *arguments, "--host", "127.0.0.1", "--port", str(self.port), *self._flags],
+            env=os.environ | _ENVIRONMENT | self.environment | variables | {"PYTHONPATH": ""},
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,
+        )
+        return self
+
+    def wait_ready(self, timeout_s=900):
+        deadline = time.monotonic() + timeout_s
+        while (self._process is None or self._process.poll() is None) and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), urllib.request.urlopen(self.url + self.ready_path, timeout=5):
+                return self
+            time.sleep(0.5)
+        raise RuntimeError(f"{self.home} did not come up at {self.url}; see its log.")
+
+    def send_signal(self, number):
+        """To the engine's own child processes too."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def kill(self):
+        if self._process is not None:
+            self.send_signal(signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+
+    def _command(self):
+        raise NotImplementedError
+
+
+class VllmServer(RealEngine):
+    kind = home = "vllm"
+    page_size = 32
+    environment = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+        # With the executor below, the model runs in the scheduler's process, which saves starting a third.
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        # For /reset_prefix_cache.
+        "VLLM_SERVER_DEV_MODE": "1",
+    }
+
+    def _command(self):
+        events = self._events and json.dumps({"enable_kv_cache_events": True, **self._events})
+        return [
+            # `vllm serve` looks for a distribution named vllm, and this build has another name.
+            *("python", "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", self.root),
+            *f"--served-model-name {self.model} --dtype float32 --enforce-eager".split(),
+            *f"--distributed-executor-backend uni --max-num-seqs {self.max_seqs}".split(),
+            *f"--block-size {self.page_size} --max-model-len {self.pool_tokens}".split(),
+            # vLLM keeps one block back.
+            *("--num-gpu-blocks-override", str(self.pool_tokens // self.page_size + 1)),
+            *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+            *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+            *(("--kv-events-config", events) if events else ()),
+        ]
+
+
+class VllmRenderServer(VllmServer):
+    """Has /tokenize and the render routes, and loads no weights."""
+
+    def _command(self):
+        return [
+            *("python", "-m", "vllm.entrypoints.launchers.render.entry", "--model", self.root),
+            *("--served-model-name", self.model, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+        ]
+
+
+class SglangServer(RealEngine):
+    kind = home = "sglang"
+    ready_path = "/ready"
+    environment = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+
+    def _command(self):
+        events = self._events and json.dumps(self._events)
+        return [
+            *("python", "-m", "sglang.launch_server", "--model-path", self.root),
+            *f"--served-model-name {self.model} --device cpu --dtype float32".split(),
+            *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
+            # Without the last, an idle server spins.
+            *("--grammar-backend", "llguidance", "--disable-overlap-schedule", "--sleep-on-idle"),
+            *f"--max-total-tokens {self.pool_tokens} --context-length {self.pool_tokens}".split(),
+            *f"--max-running-requests {self.max_seqs} --page-size {self.page_size}".split(),
+            *("--enable-cache-report", "--enable-metrics", "--tool-call-parser", "qwen"),
+            *(("--kv-events-config", events) if events else ()),
+        ]
+
+
+class LlamaServer(RealEngine):
+    """It has no events, and each of its `max_seqs` slots holds one prompt of up to `pool_tokens`."""
+
+    kind, home = "openai", "llama"
+
+    def _command(self):
+        weights = ENGINES_DIR / self.home / f"{Path(self.root).name}.gguf"
+        if not weights.exists():
+            converter = Path(__file__).with_name("engine_recipes") / "llama.py"
+            subprocess.run(
+                [ENGINES_DIR / self.home / "gguf/bin/python", "-I", converter, self.root, weights], check=True
+            )
+        return [
+            *("llama-server", "--model", weights, "--alias", self.model, "--jinja"),
+            *f"--parallel {self.max_seqs} --ctx-size {self.max_seqs * self.pool_tokens}".split(),
+            *f"--threads {self._threads} --poll 0".split(),
+        ]
+
+
+SERVERS = {"vllm": VllmServer, "vllm-render": VllmRenderServer, "sglang": SglangServer, "llama": LlamaServer}
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    server = SERVERS[sys.argv[1]](int(sys.argv[2]), *sys.argv[3:]).start()
+    try:
+        print(f"{sys.argv[1]} is up at {server.wait_ready().url}", flush=True)
+        signal.pause()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        server.kill()
