@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,8 @@ from hypothesis import settings
 
 # Set before torch loads, and inherited: tests run side by side, and threads that share cores only spin.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Rarer collections: with torch imported, a full one is slow enough for heartbeats to be missed.
+gc.set_threshold(50_000)
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.fleet import Fleet  # noqa: E402
@@ -13,6 +16,11 @@ from tests.support.nats_server import NatsServer  # noqa: E402
 # Seeded, and with no deadline that a busy machine could miss.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests also wait. Beyond six, the longest file sets the time."""
+    return min(os.cpu_count() + 1, 6)
 
 
 @pytest.fixture

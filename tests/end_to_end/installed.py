@@ -25,10 +25,14 @@ def run(*command, **options):
     return result.stdout
 
 
+def pip(bin_folder, *arguments):
+    return run(sys.executable, "-m", "pip", "--python", bin_folder / "python", *arguments)
+
+
 def install(environment, *requirements):
     if not environment.exists():
-        run(sys.executable, "-m", "venv", environment)
-    run(environment / "bin/pip", "install", "--no-compile", *requirements)
+        run(sys.executable, "-m", "venv", "--without-pip", environment)
+    pip(environment / "bin", "install", "--no-compile", *requirements)
     return environment / "bin"
 
 
@@ -50,7 +54,7 @@ async def test_without_extras_a_router_and_mock_workers_run_on_the_newest_tokeni
     bin_folder = install(
         tmp_path / "plain", wheel, "tokenizers>=1", "pytest", "pytest-asyncio", "pytest-timeout"
     )
-    assert "torch" not in run(bin_folder / "pip", "freeze")
+    assert "torch" not in pip(bin_folder, "freeze")
     with Deployment(tmp_path, nats.url) as deployment:
         outside = {"program": bin_folder / "kvroute", "cwd": tmp_path}
         deployment.worker("--engine", "mock", **outside)
@@ -77,4 +81,4 @@ async def test_with_the_torch_extra_serve_answers_from_a_wheel_and_from_git(whee
         )
         with Deployment(tmp_path) as deployment:
             await ask_twice(deployment, deployment.serve(program=bin_folder / "kvroute", cwd=tmp_path))
-        run(bin_folder / "pip", "uninstall", "--yes", "kvroute")
+        pip(bin_folder, "uninstall", "--yes", "kvroute")

@@ -5,7 +5,6 @@ import json
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
-import openai
 import uvicorn
 
 from kvroute_protocols.bus.memory import MemoryBus
@@ -15,6 +14,7 @@ from kvroute_router.router import Router
 from kvroute_router.settings.router import RouterSettings
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.settings.worker import WorkerSettings
+from tests.support.clients import openai_client
 from tests.support.fleet import NAMESPACE, build_settings, check_router_is_idle
 from tests.support.stand_in_engine import MODEL, StandInEngine, write_byte_model
 from tests.support.tasks import check_tasks_end, passing_tasks, standing_tasks
@@ -38,7 +38,7 @@ class Front:
         self.url, self.port = server.url, server.port
         connector = aiohttp.TCPConnector(limit=0)
         self.http = await stack.enter_async_context(aiohttp.ClientSession(self.url, connector=connector))
-        client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        client = openai_client(self.url)
         self.client = await stack.enter_async_context(client)
         return self
 

@@ -4,9 +4,9 @@ import asyncio
 import subprocess
 
 import aiohttp
-import openai
 
 from kvroute import DistributedRuntime, EngineType, EntrypointArgs, make_engine, run_input
+from tests.support.clients import openai_client
 from tests.support.nats_server import free_port
 from tests.support.waiting import eventually
 
@@ -77,4 +77,4 @@ class Site:
         )
 
     def client(self):
-        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        return openai_client(self.url)

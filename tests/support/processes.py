@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import aiohttp
-import openai
 
+from tests.support.clients import openai_client
 from tests.support.nats_server import free_port
 from tests.support.waiting import eventually
 
@@ -105,10 +105,11 @@ class Deployment:
             assert model is None or model in listed
             return [each["id"] for each in found]
 
-        return await eventually(ids, START_TIMEOUT_S)
+        # Asking more often would take the CPU from the processes that are starting.
+        return await eventually(ids, START_TIMEOUT_S, interval_s=0.1)
 
     def client(self, router):
-        return openai.AsyncOpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0, timeout=200)
+        return openai_client(router.url, timeout=200)
 
     async def ask(self, router, **body):
         """A chat's reply, and the id of the worker that made it."""

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 
 
-async def eventually(check, timeout_s=15.0):
+async def eventually(check, timeout_s=15.0, interval_s=0.01):
     """The first truthy result of `check`, which may be async. Until the deadline its assertions may fail."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout_s
@@ -18,4 +18,4 @@ async def eventually(check, timeout_s=15.0):
         except AssertionError:
             if late:
                 raise
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(interval_s)

@@ -4,13 +4,13 @@ import json
 from contextlib import AsyncExitStack
 
 import aiohttp
-import openai
 import pytest
 import uvicorn
 
 from kvroute_protocols.messages import Generate
 from kvroute_router.api.app import create_app
 from kvroute_router.api.uvicorn_server import HttpServer
+from tests.support.clients import openai_client
 from tests.support.tap import Tap
 from tests.support.tasks import passing_tasks, standing_tasks
 from tests.support.waiting import eventually
@@ -80,7 +80,7 @@ async def serve(fleet):
             with standing_tasks():
                 await server.start(app)
             http = await stack.enter_async_context(aiohttp.ClientSession(server.url))
-            client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+            client = openai_client(server.url)
             sites.append(Site(fleet, router, server, app, http, await stack.enter_async_context(client)))
             return sites[-1]
 
