@@ -5,14 +5,17 @@ JOBS ?= auto
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 export PATH := $(PATH):$(CURDIR)/$(BIN)
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-install chaos test-gpu test-vllm test-sglang test-llama lint format install nats-server
 
 serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
 
+# A file stays in one process, with its fixtures. Files start in order of name, which puts the longest early.
 test: install nats-server
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-install: install nats-server
 	$(BIN)/pytest tests/end_to_end/installed.py $(ARGS)
