@@ -66,6 +66,11 @@ async def test_bad_lines_are_named_and_recorded_and_the_good_ones_run(batch, tmp
         assert cause in record["error"] and record["response"] is None
 
 
+async def test_a_utf_16_file_that_was_cut_short_is_refused_by_name(batch):
+    with pytest.raises(UserError, match=r"Cannot read the batch file.*truncated"):
+        await batch(CLEAN.encode("utf-16")[:-1])
+
+
 async def test_only_so_many_lines_run_at_once(batch, fleet, tmp_path):
     await (await batch(CLEAN.encode() * 10, workers={"echo_delay_ms": 1}, batch_concurrency=3)).run()
     running = [sum(t.placed_at_s <= s.placed_at_s < t.ended_at_s for t in fleet.traces) for s in fleet.traces]

@@ -10,10 +10,11 @@ import grpc  # type: ignore[import-untyped]
 from kvroute_router.api.app import App
 from kvroute_router.errors import RequestError
 from kvroute_router.inputs.client import Json, stream_choices
-from kvroute_router.inputs.grpc.kserve_messages import CONFIG_TYPES, MESSAGES, SERVICE
+from kvroute_router.inputs.grpc import kserve_pb2 as messages
 from kvroute_router.pipeline.request.openai_schema import RequestTemplate
 from kvroute_router.router import Router
 
+_SERVICE = "inference.GRPCInferenceService"
 _VERSION = "1"
 _INPUTS = {"text_input": "BYTES", "streaming": "BOOL"}
 _OUTPUTS = ("text_output", "finish_reason")
@@ -41,41 +42,41 @@ class KServe:
     def handler(self) -> Any:
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         calls = {
-            "ServerLive": (unary, self._live, "Empty"),
-            "ServerReady": (unary, self._ready, "Empty"),
-            "ServerMetadata": (unary, self._server_metadata, "Empty"),
-            "ModelReady": (unary, self._model_ready, "ModelName"),
-            "ModelMetadata": (unary, self._model_metadata, "ModelName"),
-            "ModelConfig": (unary, self._model_config, "ModelName"),
-            "ModelInfer": (unary, self._infer, "InferRequest"),
-            "ModelStreamInfer": (stream, self._stream_infer, "InferRequest"),
+            "ServerLive": (unary, self._live, messages.Empty),
+            "ServerReady": (unary, self._ready, messages.Empty),
+            "ServerMetadata": (unary, self._server_metadata, messages.Empty),
+            "ModelReady": (unary, self._model_ready, messages.ModelName),
+            "ModelMetadata": (unary, self._model_metadata, messages.ModelName),
+            "ModelConfig": (unary, self._model_config, messages.ModelName),
+            "ModelInfer": (unary, self._infer, messages.InferRequest),
+            "ModelStreamInfer": (stream, self._stream_infer, messages.InferRequest),
         }
         handlers = {
-            name: kind(method, MESSAGES[request].FromString, lambda reply: reply.SerializeToString())
+            name: kind(method, request.FromString, lambda reply: reply.SerializeToString())
             for name, (kind, method, request) in calls.items()
         }
-        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+        return grpc.method_handlers_generic_handler(_SERVICE, handlers)
 
     async def _live(self, request: Any, context: Any) -> Any:
-        return MESSAGES["Answer"](yes=True)
+        return messages.Answer(yes=True)
 
     async def _ready(self, request: Any, context: Any) -> Any:
-        return MESSAGES["Answer"](yes=self._router.ready)
+        return messages.Answer(yes=self._router.ready)
 
     async def _server_metadata(self, request: Any, context: Any) -> Any:
         extensions = ["model_configuration", "parameters"]
-        return MESSAGES["ServerMetadata"](name="kvroute", version=version("kvroute"), extensions=extensions)
+        return messages.ServerMetadata(name="kvroute", version=version("kvroute"), extensions=extensions)
 
     async def _model_ready(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
             model = self._router.catalog.find(request.name)
             ready = model is not None and model.ready and request.version in ("", _VERSION)
-            return MESSAGES["Answer"](yes=ready and self._router.ready)
+            return messages.Answer(yes=ready and self._router.ready)
 
     async def _model_metadata(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
             self._check_model(request.name, request.version)
-            return MESSAGES["ModelMetadata"](
+            return messages.ModelMetadata(
                 name=request.name,
                 versions=[_VERSION],
                 platform="kvroute",
@@ -87,12 +88,12 @@ class KServe:
         async with self._guard(context):
             self._check_model(request.name, request.version)
             inputs = [
-                {"name": name, "data_type": CONFIG_TYPES[kind], "dims": [1], "optional": kind == "BOOL"}
+                {"name": name, "data_type": kind, "dims": [1], "optional": kind == "BOOL"}
                 for name, kind in _INPUTS.items()
             ]
-            outputs = [{"name": name, "data_type": CONFIG_TYPES["BYTES"], "dims": [-1]} for name in _OUTPUTS]
+            outputs = [{"name": name, "data_type": "BYTES", "dims": [-1]} for name in _OUTPUTS]
             config = {"name": request.name, "platform": "kvroute", "input": inputs, "output": outputs}
-            return MESSAGES["ModelConfig"](config=config)
+            return messages.ModelConfig(config=config)
 
     async def _infer(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
@@ -107,7 +108,7 @@ class KServe:
             async for request in requests:
                 async with aclosing(self._complete(request, context)) as responses:
                     async for response in responses:
-                        await context.write(MESSAGES["StreamResponse"](infer_response=response))
+                        await context.write(messages.StreamResponse(infer_response=response))
 
     async def _complete(self, request: Any, context: Any) -> AsyncGenerator[Any]:
         prompt, streams = _read_inputs(request)
@@ -187,17 +188,17 @@ def _read_inputs(request: Any) -> tuple[str, bool]:
 def _read_parameters(request: Any) -> Json:
     """A request's parameters are the fields of the completion, such as max_tokens."""
     fields = {}
-    for parameter in request.parameters:
-        if parameter.key in _FIXED_FIELDS:
-            raise RequestError(400, f"`{parameter.key}` cannot be a parameter. Leave it out.")
-        if not parameter.key.startswith("triton_") and (choice := parameter.value.WhichOneof("choice")):
-            fields[parameter.key] = getattr(parameter.value, choice)
+    for name, value in request.parameters.items():
+        if name in _FIXED_FIELDS:
+            raise RequestError(400, f"`{name}` cannot be a parameter. Leave it out.")
+        if not name.startswith("triton_") and (choice := value.WhichOneof("choice")):
+            fields[name] = getattr(value, choice)
     return fields
 
 
 def _response(request: Any, text: str, finish_reason: str | None) -> Any:
-    response = MESSAGES["InferResponse"](model_name=request.model_name, model_version=_VERSION, id=request.id)
-    response.parameters.add(key="triton_final_response", value={"bool_param": finish_reason is not None})
+    response = messages.InferResponse(model_name=request.model_name, model_version=_VERSION, id=request.id)
+    response.parameters["triton_final_response"].bool_param = finish_reason is not None
     wanted = [output.name for output in request.outputs] or _OUTPUTS
     for name, value in zip(_OUTPUTS, (text, finish_reason), strict=True):
         if name in wanted and value is not None:
