@@ -4,8 +4,8 @@ PYTHON ?= python3
 JOBS ?= auto
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
-PROTO := kvroute_router/inputs/grpc/kserve
-PROTOC := $(BIN)/python -m grpc_tools.protoc -I router $(PROTO).proto
+PROTO := router/kvroute_router/inputs/grpc/kserve
+PROTOC := $(BIN)/python -m grpc_tools.protoc -I router $(PROTO).proto --descriptor_set_out
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,13 +39,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/write-configuration.py --check
-	$(PROTOC) --python_out=.venv && diff .venv/$(PROTO)_pb2.py router/$(PROTO)_pb2.py
+	$(PROTOC)=.venv/kserve.binpb && cmp .venv/kserve.binpb $(PROTO).binpb
 
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/python scripts/write-configuration.py
-	$(PROTOC) --python_out=router
+	$(PROTOC)=$(PROTO).binpb
 
 install: .venv/.install
 

@@ -10,7 +10,7 @@ import grpc  # type: ignore[import-untyped]
 from kvroute_router.api.app import App
 from kvroute_router.errors import RequestError
 from kvroute_router.inputs.client import Json, stream_choices
-from kvroute_router.inputs.grpc import kserve_pb2 as messages
+from kvroute_router.inputs.grpc.kserve_messages import messages
 from kvroute_router.pipeline.request.openai_schema import RequestTemplate
 from kvroute_router.router import Router
 
