@@ -22,6 +22,8 @@ class _Anything(type):
 
 
 class _Stub(ModuleType):
+    __version__ = "0.28.0"
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
