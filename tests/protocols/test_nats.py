@@ -15,6 +15,7 @@ from unittest.mock import Mock
 import nkeys
 import pytest
 import uvloop
+from nats.errors import ConnectionClosedError
 
 from kvroute.serving import open_bus
 from kvroute_protocols.blocks import Run
@@ -284,8 +285,11 @@ async def test_closing_sends_what_is_waiting(nats):
         listener.publish("a", b"ready")
         await eventually(lambda: heard)
         async with open_bus(BusSettings(nats=nats.url)) as bus:
-            bus.publish("a", bytes(20 * 2**20))
-        await eventually(lambda: len(heard) == 2)
+            # The second waits in the client until the socket has taken the first.
+            for _ in range(2):
+                bus.publish("a", bytes(16 * 2**20))
+                await asyncio.sleep(0)
+        await eventually(lambda: len(heard) == 3, 5)
 
 
 async def test_what_waits_for_a_frozen_server_is_bounded_and_never_sent(nats, monkeypatch):
@@ -303,6 +307,14 @@ async def test_what_waits_for_a_frozen_server_is_bounded_and_never_sent(nats, mo
         await eventually(lambda: bus.connected)
         bus.publish("a", b"new")
         await eventually(lambda: heard == [b"new"])
+
+
+async def test_a_flush_ends_with_its_connection(nats):
+    async with open_bus(BusSettings(nats=nats.url)) as bus:
+        nats.process.send_signal(signal.SIGSTOP)
+        asyncio.get_running_loop().call_soon(nats.kill)
+        with pytest.raises(ConnectionClosedError):
+            await bus.client.flush()
 
 
 async def test_a_process_that_is_far_behind_keeps_its_connection(nats, monkeypatch):
