@@ -91,7 +91,7 @@ async def test_a_nats_user_confined_as_the_manual_says_runs_its_own_fleet_and_no
     with Deployment(tmp_path, nats.url.replace("//", "//blue:secret@")) as deployment:
         router = deployment.router("--namespace", "blue")
         deployment.worker("--engine", "echo", "--namespace", "blue")
-        await deployment.worker("--engine", "echo", "--namespace", "green").says("Permissions Violation", 60)
+        await deployment.worker("--engine", "echo", "--namespace", "green").says("permissions violation", 60)
         await deployment.ready(router, 1)
         await deployment.ask(router, model="echo", messages=[{"role": "user", "content": "Hello!"}])
         await deployment.check(router)
