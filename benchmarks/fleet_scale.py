@@ -141,7 +141,7 @@ async def measure(num_workers):
         * await scene.longest_turn_s(SUBJECTS.heartbeats, scene.heartbeat(1, state="gone")),
     }
     assert scene.router.placer.index.num_blocks == blocks - CHAT_BLOCKS * CHATS_PER_WORKER
-    assert {worker.index for worker in scene.router.workers()} == {"exact"}
+    assert {worker.index for worker in scene.router.status.workers()} == {"exact"}
     return figures
 
 

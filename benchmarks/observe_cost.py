@@ -42,7 +42,7 @@ async def serve(router: Router, request_id: str, prompt: bytes) -> tuple[float, 
     placed_s = perf_counter()
     trace.decision, trace.cached_tokens, trace.output_tokens, trace.outcome = lease.decision, 0, 100, "ok"
     router.monitor.on_placed(trace)
-    router.report(trace)
+    router.monitor.on_ended(trace)
     router.monitor.metrics.count_request("m", "completions", True, 200)
     observed_s = perf_counter()
     lease.release()
@@ -56,7 +56,7 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
         heartbeat = Heartbeat(worker=worker, epoch=1, beat=1, interval_s=1, card=CARD)
         router.membership.on_heartbeat(heartbeat, asyncio.get_running_loop().time())
     for worker in range(num_cordoned):
-        router.monitor.peers.cordon(worker, True)
+        router.controls.cordon(worker, True)
     times = [await serve(router, f"{n:032}", rng.randbytes(4 * prompt_tokens)) for n in range(num_requests)]
     placing_us, observing_us = (1e6 * statistics.mean(each) for each in zip(*times, strict=True))
 

@@ -101,7 +101,7 @@ async def _once_ready(serving: Serving, action: Alongside) -> None:
         print(f"Listening on {url}", flush=True)
     if serving.input.http_url not in (None, url):
         print(f"Metrics are at {serving.input.http_url}/metrics", flush=True)
-    while not serving.router.ready:
+    while not serving.router.status.ready:
         await asyncio.sleep(_READY_POLL_S)
     await action(serving.router, url)
 

@@ -16,7 +16,6 @@ from kvroute_worker.settings.metrics import MetricsSettings
 from kvroute_worker.settings.worker import WorkerSettings
 
 if TYPE_CHECKING:
-    from kvroute_router.api.routes.inference import Forwarder
     from kvroute_router.inputs.base import Input
     from kvroute_router.router import Router
     from kvroute_worker.launch.group import WorkerGroup
@@ -51,20 +50,19 @@ class Serving(AsyncExitStack):
         self.workers: WorkerGroup | None = None
 
     async def start_router(
-        self, settings: RouterSettings, make_answer_chat: "Callable[[Router], Forwarder] | None" = None
+        self, settings: RouterSettings, prepare: "Callable[[Router], None] | None" = None
     ) -> None:
-        from kvroute_router.api.app import create_app
-        from kvroute_router.inputs.choose import open_input
+        """`prepare` sees the router before any worker or request does."""
         from kvroute_router.router import Router
 
         self.router = router = Router(settings, self._bus, self._address.namespace)
         self.push_async_callback(router.close)
-        self.input = open_input(router)
+        self.input = router.open_input()
         self.push_async_callback(self.input.stop)
-        answer_chat = None if make_answer_chat is None else make_answer_chat(router)
-        app = create_app(router, settings.http, answer_chat=answer_chat)
+        if prepare is not None:
+            prepare(router)
         await router.start()
-        await self.input.start(app)
+        await self.input.start()
 
     async def start_workers(
         self,
@@ -121,7 +119,7 @@ class Serving(AsyncExitStack):
     async def _drain(self) -> None:
         logger.info("Draining.")
         if self.router is not None and self.input is not None:
-            self.router.draining = True
+            self.router.status.draining = True
             await asyncio.sleep(self.router.settings.drain_delay)
             await self.input.stop(self.router.settings.drain_timeout)
         if self.workers is not None:

@@ -2,18 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.errors import unavailable
+from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, json_headers
 from kvroute_router.pipeline.request.openai_schema import decode_request
 
 if TYPE_CHECKING:
-    from kvroute_router.api.exchange import Exchange
     from kvroute_router.fleet.catalog import ServedModel
     from kvroute_router.fleet.member import Member
     from kvroute_router.pipeline.request.caller import Caller
@@ -103,6 +103,29 @@ class PythonAsyncEngine:
             task.cancel()
 
 
+class _ChatRelay:
+    """A chat engine's chunks as events; or, given the fields that it starts from, as one reply."""
+
+    def __init__(self, chunks: AsyncIterator[Json], head: Json | None) -> None:
+        self._chunks, self._head = chunks, head
+        self.status, self.ended = 200, False
+        self.headers = list(EVENT_STREAM_HEADERS)
+
+    async def read(self) -> bytes:
+        if self._head is None:
+            chunk = await anext(self._chunks, None)
+            self.ended = chunk is None
+            return b"data: %b\n\n" % (b"[DONE]" if chunk is None else msgspec.json.encode(chunk))
+        whole: Json = {}
+        async for chunk in self._chunks:
+            _merge(whole, chunk)
+        for choice in whole.setdefault("choices", []):
+            choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
+        body = msgspec.json.encode(self._head | whole | {"object": "chat.completion"})
+        self.headers, self.ended = json_headers(body), True
+        return body
+
+
 class ChatEngines:
     """Runs the factory once for each model that appears, and answers chats with what it returned."""
 
@@ -114,42 +137,23 @@ class ChatEngines:
         # Those of models that have left too.
         self._set_ups: set[asyncio.Task[Any]] = set()
 
-    def follow(self, router: "Router") -> "ChatEngines":
-        self._catalog = router.catalog
+    def follow(self, router: "Router") -> None:
+        self._catalog, router.pipeline.chat_engine = router.catalog, self._open
         for listeners in ("on_join", "on_change", "on_leave"):
             getattr(router.membership, listeners).append(self._on_member)
-        return self
 
     def close(self) -> None:
         for set_up in self._set_ups:
             set_up.cancel()
 
-    async def __call__(
-        self, exchange: "Exchange", caller: "Caller", model: "ServedModel", body: bytes
-    ) -> None:
+    @asynccontextmanager
+    async def _open(self, model: "ServedModel", body: bytes, caller: "Caller") -> AsyncIterator["_ChatRelay"]:
         if (engine := await asyncio.shield(self._engines[model.name])) is None:
             raise unavailable(f"The chat engine of {model.name!r} could not be set up.", "no_chat_engine")
         request = decode_request(body, Json)
-        streams = request.get("stream")
-        whole: Json = {}
+        head = None if request.get("stream") else {"id": caller.request_id, "model": model.name}
         async with aclosing(engine._chunks(request)) as chunks:
-            chunk = await anext(chunks, None)
-            if streams:
-                await exchange.start_events()
-            while chunk is not None:
-                if streams:
-                    await exchange.write(b"data: %b\n\n" % msgspec.json.encode(chunk))
-                else:
-                    _merge(whole, chunk)
-                chunk = await anext(chunks, None)
-        if streams:
-            await exchange.end(b"data: [DONE]\n\n")
-            return
-        for choice in whole.setdefault("choices", []):
-            choice["message"] = {"role": "assistant", "content": None} | choice.pop("delta", {})
-        await exchange.reply_json(
-            {"id": caller.request_id, "model": model.name} | whole | {"object": "chat.completion"}
-        )
+            yield _ChatRelay(chunks, head)
 
     def _on_member(self, member: "Member") -> None:
         served = {model.name for model in self._catalog.served()}

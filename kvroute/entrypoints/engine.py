@@ -131,13 +131,13 @@ async def _run(
 ) -> None:
     with runtime._watch() as stopping:
         async with runtime._connect() as bus, Serving(bus, address) as serving:
-            make_answer_chat = None
+            prepare_router = None
             if config._chat_engine_factory is not None:
                 engines = ChatEngines(*config._chat_engine_factory)
                 serving.callback(engines.close)
-                make_answer_chat = engines.follow
+                prepare_router = engines.follow
             if router is not None:
-                await serving.start_router(router, make_answer_chat)
+                await serving.start_router(router, prepare_router)
             if config._workers is not None:
                 await serving.start_workers(config._workers, runtime_data=config._runtime_data)
             if serving.input is not None and serving.input.url is not None:

@@ -12,6 +12,7 @@ class Subjects:
         self.heartbeats = f"{self._base}.heartbeats"
         self.events = f"{self._base}.events"
         self.routers = f"{self._base}.routers"
+        self.responses = f"{self.routers}.responses"
         # Between routers too: record look-ups, cordons and policy switches.
         self.operations = f"{self._base}.operations"
 

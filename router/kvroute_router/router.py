@@ -1,35 +1,52 @@
-"""A router: the parts joined to each other, to the bus and to the clock. Every input goes through this."""
+"""A router: builds the parts, and joins them to the bus and the clock. No request passes through here."""
 
 import asyncio
 import logging
 import random
 from collections.abc import Callable
 from concurrent.futures import Executor
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from kvroute_protocols.bus import Bus, Unsubscribe
-from kvroute_protocols.codec import Reader
-from kvroute_protocols.messages import MAX_PROCESS_ID, EventBatch, Files, Frame, Heartbeat, Snapshot
-from kvroute_protocols.peer_messages import BookingNews
+from kvroute_protocols.codec import Reader, encode
+from kvroute_protocols.messages import MAX_PROCESS_ID, EventBatch, Files, Frame, Heartbeat, Message, Snapshot
+from kvroute_protocols.peer_messages import (
+    Answer,
+    BookingNews,
+    Cordons,
+    PolicySwitch,
+    Question,
+    ResponseStored,
+)
 from kvroute_protocols.subjects import Subjects
+from kvroute_router.access.gate import Access
+from kvroute_router.api.app import App
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Decision
-from kvroute_router.fleet.catalog import Catalog, ServedModel
+from kvroute_router.core.retry import RetryLimits
+from kvroute_router.fleet.catalog import Catalog
+from kvroute_router.fleet.controls import Controls
 from kvroute_router.fleet.dispatch import Dispatch
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
-from kvroute_router.fleet.status import WorkerStatus, describe_worker
+from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.fleet.tokenizers import Tokenizers
+from kvroute_router.inputs.base import Input
+from kvroute_router.inputs.choose import open_input
+from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.observe.recorder import Recorder
-from kvroute_router.pipeline.forward.engines import Engines
+from kvroute_router.pipeline.entry import Pipeline
+from kvroute_router.pipeline.forward.client import EngineClient
+from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
+from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.leases import Leases
-from kvroute_router.pipeline.request.token_request import TokenRequest
-from kvroute_router.pipeline.request.trace import RequestTrace
-from kvroute_router.pipeline.tokens.carrier import Generation
+from kvroute_router.pipeline.lifecycle.lifecycle import Lifecycle
+from kvroute_router.pipeline.tokens.own_workers import OwnWorkers
 from kvroute_router.settings.router import RouterSettings
 
 if TYPE_CHECKING:
@@ -50,70 +67,81 @@ class Router:
         rng: random.Random | None = None,
         executor: Executor | None = None,
     ) -> None:
+        """Reads the keys and the request template, so it may raise UserError."""
         self.settings = settings
         self.bus = bus
         self.namespace = namespace
+        self._executor = executor
         # Transfer tickets come from this, so it must not be guessable unless a test says so.
-        self.rng = rng or random.SystemRandom()
-        self.executor = executor
-        self.id = self.rng.randint(1, MAX_PROCESS_ID)
-        # Set first when shutting down, so that load balancers look elsewhere while streams finish.
-        self.draining = False
-        self.observers: list[Callable[[RequestTrace], None]] = []
+        rng = rng or random.SystemRandom()
+        self.id = rng.randint(1, MAX_PROCESS_ID)
         prefix = settings.namespace_prefix
         self.subjects = Subjects(namespace if prefix is None else None)
-        self.peers_subject = Subjects(prefix or namespace).routers
+        self.peer_subjects = peers = Subjects(prefix or namespace)
+        self._readers: list[Reader[Any]] = []
+        self._subscriptions: list[Unsubscribe] = []
+        self._timer: asyncio.TimerHandle | None = None
 
-        self.placer = Placer(settings.placement, random.Random(self.rng.getrandbits(64)))
-        self.membership = Membership(settings, bus, self.placer)
-        self.catalog = Catalog(self.id, self.membership, self.placer, executor)
-        self.indexer = Indexer(self.id, self.membership, self.placer, settings.router_event_threads)
-        self.dispatch = Dispatch(self.id, self.membership)
+        self.placer = placer = Placer(settings.placement, random.Random(rng.getrandbits(64)))
+        self.membership = membership = Membership(settings, bus, placer)
+        self.tokenizers = Tokenizers(self.id, membership.members, executor)
+        self.catalog = catalog = Catalog(membership, placer, self.tokenizers)
+        self.indexer = Indexer(self.id, membership, placer, settings.router_event_threads)
+        self.dispatch = Dispatch(self.id, membership, bus)
+        self.controls = Controls(self.id, partial(self._publish, peers.operations), membership, placer)
+        self.status = FleetStatus(self.id, namespace, bus, placer, membership, catalog)
         self.replicas: Replicas | None = None
         if settings.router_replica_sync:
             self.replicas = Replicas(
-                self.id, bus, self.peers_subject, self.membership, self.placer, settings.liveness_timeout
+                self.id, bus, peers.routers, membership, placer, settings.liveness_timeout
             )
-        self.leases = Leases(
-            self.placer, self.membership, self.catalog, self.replicas, executor, settings.failover_timeout
-        )
-        self.engines = Engines(self)
         self.durable: DurableEvents | None = None
         if settings.durability.router_durable_kv_events:
             from kvroute_router.fleet import durable
 
             self.durable = durable.DurableEvents(
-                settings, bus, namespace, self.membership, self.indexer, self.placer.index
+                settings, bus, namespace, membership, self.indexer, placer.index
             )
-        self.recorder: Recorder | None = None
-        self.membership.on_join.append(self._check_block_size)
-        self.readers: list[Reader[Any]] = []
-        self._subscriptions: list[Unsubscribe] = []
-        self._timer: asyncio.TimerHandle | None = None
-        self.monitor = Monitor(self)
 
-    @property
-    def ready(self) -> bool:
-        """Whether some request could be served now."""
-        reachable = (model for model in self.catalog.served() if model.outside or self.bus.connected)
-        return not self.draining and any(model.ready for model in reachable)
+        confirmations, client = Confirmations(placer), EngineClient(settings, membership)
+        fleet_metrics = FleetMetrics(settings, self.status, confirmations, self._readers)
+        self.monitor = Monitor(settings, self.status, fleet_metrics, partial(self._publish, peers.operations))
+        self.access = Access(settings.http)
+        self.leases = Leases(settings, placer, membership, catalog, self.replicas, executor)
+        limits = RetryLimits(moves=settings.migration_limit)
+        lifecycle = partial(
+            Lifecycle, leases=self.leases, membership=membership, limits=limits, observer=self.monitor
+        )
+        responses = StoredResponses(membership.members, partial(self._publish, peers.responses))
+        own = OwnWorkers(settings, lifecycle, self.dispatch, rng, executor)
+        outside = OutsideEngines(lifecycle, client, responses, confirmations, executor)
+        self.pipeline = Pipeline(settings, catalog, self.leases, own, outside)
+        membership.on_join.append(self._check_block_size)
+
+    @cached_property
+    def app(self) -> App:
+        return App(
+            self.settings, self.pipeline, self.access, self.monitor, self.status, self.controls, self.indexer
+        )
+
+    def open_input(self) -> Input:
+        return open_input(
+            self.settings, self.app, self.pipeline, self.access, self.monitor, self.status, self._executor
+        )
 
     async def start(self) -> None:
         now = asyncio.get_running_loop().time
-        if (path := self.settings.record) is not None:
-            size, max_bytes = self.settings.record_block_size, int(self.settings.record_max_mb * 2**20)
-            self.recorder = Recorder(path, block_size=size, max_bytes=max_bytes, now_s=now())
-            self.observers.append(self.recorder)
-        subjects, replicas = self.subjects, self.replicas
-        await self.listen(subjects.router(self.id), Frame, self.dispatch.on_frame)
-        await self.listen(subjects.router_bulk(self.id), Snapshot | Files, self._on_bulk)
+        subjects, peers, replicas = self.subjects, self.peer_subjects, self.replicas
+        self.monitor.start()
+        await self._listen(subjects.router(self.id), Frame, self.dispatch.on_frame)
+        await self._listen(subjects.router_bulk(self.id), Snapshot | Files, self._on_bulk)
         if self.settings.placement.follows_events:
-            await self.listen(subjects.events, EventBatch, self.indexer.on_batch)
+            await self._listen(subjects.events, EventBatch, self.indexer.on_batch)
         if replicas is not None:
-            await self.listen(self.peers_subject, BookingNews, lambda news: replicas.on_news(news, now()))
-        await self.monitor.start()
-        await self.engines.start()
-        await self.listen(subjects.heartbeats, Heartbeat, self._on_heartbeat)
+            await self._listen(peers.routers, BookingNews, lambda news: replicas.on_news(news, now()))
+        await self._listen(peers.operations, Question | Answer | Cordons | PolicySwitch, self._on_operation)
+        await self._listen(peers.responses, ResponseStored, self.pipeline.outside.responses.on_news)
+        await self._listen(subjects.heartbeats, Heartbeat, self._on_heartbeat)
         if self.durable is not None:
             await self.durable.start()
         self._tick(now())
@@ -123,40 +151,18 @@ class Router:
             self._timer.cancel()
         while self._subscriptions:
             await self._subscriptions.pop()()
-        await self.monitor.close()
-        await self.engines.close()
+        self.controls.close()
+        await self.pipeline.outside.client.close()
         if self.durable is not None:
             await self.durable.close()
-        if self.recorder is not None:
-            await asyncio.to_thread(self.recorder.close)
+        await self.monitor.close()
 
-    async def listen(self, subject: str, message_type: Any, handle: Callable[[Any], None]) -> None:
-        """Subscribe until the router closes."""
-        self.readers.append(Reader(message_type, handle))
-        self._subscriptions.append(await self.bus.subscribe(subject, self.readers[-1]))
+    async def _listen(self, subject: str, message_type: Any, handle: Callable[[Any], None]) -> None:
+        self._readers.append(Reader(message_type, handle))
+        self._subscriptions.append(await self.bus.subscribe(subject, self._readers[-1]))
 
-    async def generate(self, model: ServedModel, request: TokenRequest) -> Generation:
-        """Place the request on one of our own workers and send it. Cancelling this leaves nothing behind."""
-        generation = Generation(self, model, request)
-        await generation.start()
-        return generation
-
-    async def dry_run(self, model: ServedModel, request: TokenRequest) -> Decision:
-        return self.leases.decide(model, request, await self.leases.hash_prompt(model, request))
-
-    def workers(self) -> list[WorkerStatus]:
-        return [
-            describe_worker(member, self.placer, self.catalog) for member in self.membership.members.values()
-        ]
-
-    def report(self, trace: RequestTrace) -> None:
-        """Called once for each request, when it has ended."""
-        trace.ended_at_s = asyncio.get_running_loop().time()
-        for observer in self.observers:
-            try:
-                observer(trace)
-            except Exception:
-                logger.exception("An observer failed on request %r.", trace.request.request_id)
+    def _publish(self, subject: str, message: Message) -> None:
+        self.bus.publish(subject, encode(message))
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         card, limit = heartbeat.card, self.settings.context_length
@@ -172,9 +178,15 @@ class Router:
 
     def _on_bulk(self, message: Snapshot | Files) -> None:
         if isinstance(message, Files):
-            self.catalog.on_files(message.files)
+            self.tokenizers.on_files(message.files)
         else:
             self.indexer.on_snapshot(message, asyncio.get_running_loop().time())
+
+    def _on_operation(self, message: Question | Answer | Cordons | PolicySwitch) -> None:
+        if isinstance(message, Question | Answer):
+            self.monitor.remote.on_message(message)
+        else:
+            self.controls.on_message(message)
 
     def _tick(self, due_s: float) -> None:
         loop = asyncio.get_running_loop()
@@ -184,11 +196,9 @@ class Router:
         self.membership.on_tick(now, paused_s)
         if self.durable is None or not self.durable.catching_up:
             self.indexer.on_tick(now)
-        self.catalog.on_tick(now)
+        self.tokenizers.on_tick(now)
         self.monitor.catch_up()
         self.placer.unconfirmed.expire(now)
         if self.replicas is not None:
             self.replicas.on_tick(now, paused_s)
-        if self.leases.num_waiting:
-            for model in self.catalog.all_groups():
-                model.queue.on_tick(now)
+        self.leases.on_tick(now)

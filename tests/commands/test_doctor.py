@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from kvroute.cli import main
 from kvroute_protocols.messages import EventBatch, Heartbeat
-from kvroute_router.api.app import create_app
 from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.models import builtin_model
@@ -58,7 +57,7 @@ async def broken_fleet():
     async def listen(**settings):
         router = await fleet.add_router(http_port=0, **settings)
         servers.append(HttpServer(router.settings.http))
-        await servers[-1].start(create_app(router, router.settings.http))
+        await servers[-1].start(router.app)
         return servers[-1].url
 
     fleet.listen = listen
@@ -170,7 +169,7 @@ async def test_what_is_wrong_with_an_engine_is_named(
         settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
         sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
         index = "exact" if engine.get("events", True) else "approximate"
-        await eventually(lambda: [each.index for each in broken_fleet.router.workers()] == [index])
+        await eventually(lambda: [each.index for each in broken_fleet.router.status.workers()] == [index])
         await eventually(lambda: broken_fleet.router.catalog.served()[0].text)
         findings = await doctor(url, wait=1 if expected else 10)
         await sidecar.close()

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from kvroute_router.core.index.sync import IndexSync
-from kvroute_router.core.placer import Placer
+from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.fleet.dispatch import Dispatch
 from tests.faults.simulation import simulate
 
@@ -25,7 +25,7 @@ def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(8)] == [simulate(seed) for seed in range(8)]
 
 
-def release_only_what_began(placer, booking, seq=0, release=Placer.release):
+def release_only_what_began(placer, booking, seq=0, release=Ledger.release):
     if booking.first_token_at_s is not None:
         release(placer, booking, seq)
 
@@ -39,7 +39,7 @@ def ignore_differences(sync, resync=IndexSync.resync):
     ("owner", "name", "broken"),
     [
         (IndexSync, "resync", ignore_differences),
-        (Placer, "release", release_only_what_began),
+        (Ledger, "release", release_only_what_began),
         (Dispatch, "_fail_all", lambda dispatch, member, why: None),
     ],
 )

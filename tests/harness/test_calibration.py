@@ -40,7 +40,7 @@ def record(path, timing, rate, step_tokens=8192):
                 max_num_batched_tokens=step_tokens,
             )
             recorder = Recorder(str(path), block_size=64, max_bytes=2**24, now_s=0.0)
-            router.observers.append(recorder)
+            router.monitor.listeners.append(recorder)
 
             async def send(number, request):
                 await asyncio.sleep(request.timestamp_ms / 1000)

@@ -22,7 +22,6 @@ from kvroute_harness.measures import RequestResult, Slo
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest
 from kvroute_protocols.errors import UserError
-from kvroute_router.api.app import create_app
 from kvroute_router.api.uvicorn_server import HttpServer
 from tests.support.nats_server import free_port
 from tests.support.processes import Deployment
@@ -82,7 +81,7 @@ async def test_kvroute_reaches_the_ceiling_when_nothing_is_evicted(fleet, form):
     router = await fleet.add_router(http_port=0)
     (worker,) = await fleet.add_mock_workers(1, speedup=0)
     http = HttpServer(router.settings.http)
-    await http.start(create_app(router, router.settings.http))
+    await http.start(router.app)
     try:
         runs = [await drive(http.url, load=LoadSettings(concurrency=1), prompts=form) for _ in range(2)]
     finally:

@@ -52,7 +52,7 @@ async def test_prompts_events_and_snapshots_above_the_payload_limit_are_served(m
         await fleet.add_mock_workers(block_size=2, num_blocks=20_000, speedup=10)
         neighbour = await fleet.start(tokens(10, seed=1), 200)
         await fleet.ask(tokens(10_001))
-        assert fleet.router.workers()[0].snapshots == 0
+        assert fleet.router.status.workers()[0].snapshots == 0
         late = await fleet.add_router()
         assert late.workers()[0].snapshots == 1
         assert (await fleet.ask(tokens(10_001), router=late)).trace.predicted_cached_tokens == 10_000
@@ -87,7 +87,7 @@ async def test_a_slow_subscriber_counts_its_losses_and_resynchronises_once(make_
         stream.close()
         await eventually(fleet.check_index)
         assert stream.trace.migrations == []
-        repairs = {worker.id: worker.snapshots for worker in router.workers()}
+        repairs = {worker.id: worker.snapshots for worker in router.status.workers()}
         assert 1 <= repairs[flooder.id] <= 2
         assert router.placer.index.count_held(
             router.membership.members[flooder.id].worker.sync.slot, Run(b"", block_id)
@@ -107,10 +107,10 @@ async def test_everything_recovers_from_an_outage_with_no_restart(nats, outage, 
         monkeypatch.setattr(router.bus, "_connect", lambda *args: tries.append(1) or connect(*args))
         for _ in range(2 if outage == "twice" else 1):
             nats.process.send_signal(signal.SIGSTOP) if outage == "frozen" else nats.kill()
-            await eventually(lambda: not router.ready)
+            await eventually(lambda: not router.status.ready)
             await eventually(lambda: outage != "beyond sixty tries" or len(tries) > 60)
             nats.process.send_signal(signal.SIGCONT) if outage == "frozen" else nats.start()
-            await eventually(lambda: router.ready)
+            await eventually(lambda: router.status.ready)
         assert (await asyncio.wait_for(read_all(stream), 30)).tokens == expected
         await eventually(fleet.check_index)
         assert (await fleet.ask(tokens(50))).trace.predicted_cached_tokens == 48
@@ -133,7 +133,7 @@ async def test_router_and_workers_may_start_before_nats(make_nats, caplog):
     async with Fleet(server.url) as fleet:
         router = await fleet.add_router()
         await fleet.add_mock_workers(wait=False)
-        assert not router.ready
+        assert not router.status.ready
         assert f"Cannot reach NATS at {server.url}" in caplog.text
         server.start()
         await fleet.discovered()

@@ -8,7 +8,6 @@ import aiohttp
 import uvicorn
 
 from kvroute_protocols.bus.memory import MemoryBus
-from kvroute_router.api.app import create_app
 from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.router import Router
 from kvroute_router.settings.router import RouterSettings
@@ -27,14 +26,14 @@ class Front:
     async def start(self, stack, bus, **settings):
         self.router = Router(build_settings(RouterSettings, http_port=0, **settings), bus, NAMESPACE)
         self.traces = []
-        self.router.observers.append(self.traces.append)
+        self.router.monitor.listeners.append(self.traces.append)
         stack.push_async_callback(self.router.close)
         with standing_tasks():
             await self.router.start()
         server = HttpServer(self.router.settings.http)
         stack.push_async_callback(server.stop)
         with standing_tasks():
-            await server.start(create_app(self.router, self.router.settings.http))
+            await server.start(self.router.app)
         self.url, self.port = server.url, server.port
         connector = aiohttp.TCPConnector(limit=0)
         self.http = await stack.enter_async_context(aiohttp.ClientSession(self.url, connector=connector))
@@ -59,11 +58,13 @@ class Front:
         return reply
 
     def states(self):
-        return sorted(worker.index for worker in self.router.workers())
+        return sorted(worker.index for worker in self.router.status.workers())
 
     async def sees(self, *states):
         def check():
-            assert self.states() == sorted(states), [each.index_reason for each in self.router.workers()]
+            assert self.states() == sorted(states), [
+                each.index_reason for each in self.router.status.workers()
+            ]
             tokenizers = [model.tokenizer for model in self.router.catalog.served() if model.tokenizer]
             return all(each.text or each.error for each in tokenizers)
 
@@ -72,7 +73,7 @@ class Front:
     def is_idle(self):
         check_router_is_idle(self.router)
         assert not passing_tasks(uvicorn), "leaked tasks"
-        assert not self.router.engines.client.calls
+        assert not self.router.pipeline.outside.client.calls
         return True
 
 
@@ -108,7 +109,7 @@ class Site(Front):
         return self.fronts[-1]
 
     def id_of(self, engine):
-        return next(each.id for each in self.router.workers() if each.engine_url == engine.url)
+        return next(each.id for each in self.router.status.workers() if each.engine_url == engine.url)
 
     async def settled(self):
         """Until the index has all that the engines have published."""

@@ -112,7 +112,7 @@ class Fleet:
         settings = settings or build_settings(RouterSettings, **values)
         rng = random.Random(self._rng.getrandbits(64))
         router = Router(settings, bus or await self.connect(), namespace, rng=rng)
-        router.observers.append(self.traces.append)
+        router.monitor.listeners.append(self.traces.append)
         self.routers.append(router)
         with standing_tasks():
             await router.start()
@@ -198,7 +198,7 @@ class Fleet:
             sampling=sampling or Sampling(temperature=0, max_tokens=max_tokens),
             **fields,
         )
-        return await router.generate(router.catalog.get(model), request)
+        return await router.pipeline.own.generate(router.catalog.get(model), request)
 
     async def ask(self, *args, **kwargs):
         return await read_all(await self.start(*args, **kwargs))

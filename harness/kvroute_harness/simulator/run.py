@@ -24,6 +24,7 @@ from kvroute_router.core.admission.queue import Placed, Queue, Waiter
 from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
+from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.mock import MockTiming
@@ -154,9 +155,9 @@ class Simulation:
     def _launch(self, leg: _Leg, decision: Decision) -> None:
         booking, placer = leg.booking, self.placer
         leg.result.worker = str(decision.worker.id)
-        if len(self._prefill_rows) and booking.prefill_tokens >= self._fleet.min_remote_prefill_tokens:
-            prompt = msgspec.structs.replace(booking.prompt, max_output_tokens=1, expected_output_tokens=1)
-            remote = placer.choose(prompt, self._prefill_rows, self._now)
+        rows = prefill_rows(booking, self._prefill_rows, placer.table, self._fleet.min_remote_prefill_tokens)
+        if len(rows):
+            remote = placer.choose(prompt := prefill_prompt(booking), rows, self._now)
             assert isinstance(remote, Decision)
             sequence = TraceSequence(0, booking.ids, prompt.num_tokens, Sampling(max_tokens=1))
             remote_booking = placer.ledger.book(remote.worker, prompt, remote.cached_tokens, self._now)

@@ -1,18 +1,24 @@
 """Who may call what. A path that is not listed here is an admin route."""
 
+import asyncio
 import ipaddress
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
+from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_router.access.keys import ApiKey, KeyFile
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.forward.request import OUTSIDE_ONLY_PATHS
+from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.caller import Caller, HeaderList
+from kvroute_router.settings.http import HttpSettings
 
 # The dashboard's page holds no data: it asks for the admin key.
 PUBLIC_PATHS = frozenset({"/live", "/health", "/openapi.json", "/docs", "/dashboard"})
-_INFERENCE_PATHS = frozenset({"/tokenize", "/detokenize", *OUTSIDE_ONLY_PATHS})
+_INFERENCE_PATHS = frozenset({paths.TOKENIZE, paths.DETOKENIZE, *paths.OUTSIDE_ONLY})
 # Scrapers run on other hosts, so without keys this is open beyond loopback.
 _METRICS_PATH = "/metrics"
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
@@ -21,8 +27,9 @@ Headers = dict[bytes, bytes]
 
 
 class Access:
-    def __init__(self, keys_path: str | None) -> None:
-        self._keys = None if keys_path is None else KeyFile(keys_path)
+    def __init__(self, settings: HttpSettings) -> None:
+        self._keys = None if settings.api_keys is None else KeyFile(settings.api_keys)
+        self._shares_cache = settings.share_cache_between_tenants
         # By the key's text, so that the counts survive a reload.
         self.open_requests: Counter[str] = Counter()
 
@@ -56,7 +63,28 @@ class Access:
             )
         return key
 
-    def enter(self, key: ApiKey) -> None:
+    def caller(self, key: ApiKey | None, request_id: str, headers: HeaderList, query: bytes = b"") -> Caller:
+        named = dict(headers)
+        return Caller(
+            request_id=request_id,
+            tenant=key.tenant if key else "",
+            shares_cache=self._shares_cache,
+            may_name_workers=key is None or key.admin,
+            worker_id=_worker_id(named.get(b"x-worker-instance-id")),
+            prefill_worker_id=_worker_id(named.get(b"x-prefill-instance-id")),
+            traceparent=named.get(b"traceparent", b"")[:128].decode("latin-1"),
+            arrived_at_s=asyncio.get_running_loop().time(),
+            headers=headers,
+            query=query,
+            has_key=key is not None,
+        )
+
+    def open_request(self, key: ApiKey | None) -> AbstractContextManager[None]:
+        """Counts against the key's `max_concurrent` while it is open."""
+        return nullcontext() if key is None else self._open_request(key)
+
+    @contextmanager
+    def _open_request(self, key: ApiKey) -> Iterator[None]:
         if key.max_concurrent is not None and self.open_requests[key.key] >= key.max_concurrent:
             raise RequestError(
                 429,
@@ -65,11 +93,19 @@ class Access:
                 retry_after_s=1,
             )
         self.open_requests[key.key] += 1
+        try:
+            yield
+        finally:
+            self.open_requests[key.key] -= 1
+            if not self.open_requests[key.key]:
+                del self.open_requests[key.key]
 
-    def leave(self, key: ApiKey) -> None:
-        self.open_requests[key.key] -= 1
-        if not self.open_requests[key.key]:
-            del self.open_requests[key.key]
+
+def _worker_id(header: bytes | None) -> int | None:
+    """As in Dynamo, a value that cannot be read is ignored."""
+    if header and header.isdigit() and len(header) <= 20 and int(header) <= MAX_PROCESS_ID:
+        return int(header)
+    return None
 
 
 def _admin_only(message: str) -> RequestError:

@@ -7,62 +7,53 @@ from importlib.metadata import version
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from kvroute_router.access.gate import Access
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.responses import ErrorReply, as_request_error, error_response
-from kvroute_router.api.routes.admin import ThresholdChange, admin_routes, set_busy_threshold
-from kvroute_router.api.routes.inference import Forwarder, Inference
-from kvroute_router.api.routes.observe import add_observe_routes
-from kvroute_router.api.routes.relay import forward, stored_response_routes
+from kvroute_router.api.responses import ErrorReply, error_response
+from kvroute_router.api.routes.admin import (
+    PolicyChange,
+    ThresholdChange,
+    admin_routes,
+    set_busy_threshold,
+    switch_policy,
+)
+from kvroute_router.api.routes.inference import INFERENCE_ROUTES, infer
+from kvroute_router.api.routes.observe import explain_route, observe_routes
+from kvroute_router.api.routes.relay import stored_response_routes
 from kvroute_router.api.routes.status import status_routes
-from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.forward.request import OUTSIDE_ONLY_PATHS
+from kvroute_router.errors import RequestError, as_request_error
+from kvroute_router.fleet.controls import Controls
+from kvroute_router.fleet.indexer import Indexer
+from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.monitor import Monitor
+from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request.openai_schema import (
     ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
 )
-from kvroute_router.router import Router
-from kvroute_router.settings.http import HttpSettings
+from kvroute_router.settings.router import RouterSettings
 
 # Gets the body within its limits, may raise RequestError, and is cancelled if the client leaves.
 Handler = Callable[[Exchange, bytes], Awaitable[None]]
 
-# A new route is an admin route unless access.py says otherwise.
-ROUTE_GROUPS: list[Callable[[Router], APIRouter]] = [status_routes, admin_routes, stored_response_routes]
-
 logger = logging.getLogger(__name__)
 
 
-def create_app(router: Router, settings: HttpSettings, *, answer_chat: Forwarder | None = None) -> "App":
-    """Reads the keys and the request template, so it may raise UserError."""
-    app = App(settings)
-    if settings.api_keys is not None and router.settings.placement.router_queue_threshold is None:
-        logger.info(
-            "Tenants take turns only in the queue, which is off. --router-queue-threshold turns it on."
-        )
-    inference = Inference(router, settings, partial(forward, router), answer_chat)
-    app.add_json_post("/v1/chat/completions", inference.chat, ChatRequest)
-    app.add_json_post("/v1/completions", inference.completions, CompletionRequest)
-    app.add_json_post("/tokenize", inference.tokenize, TokenizeRequest)
-    app.add_json_post("/detokenize", inference.detokenize, DetokenizeRequest)
-    for path in OUTSIDE_ONLY_PATHS:
-        app.add_json_post(path, inference.outside_only, dict[str, Any])
-    app.add_json_post("/busy_threshold", partial(set_busy_threshold, router), ThresholdChange)
-    for group in ROUTE_GROUPS:
-        app.include_router(group(router))
-    add_observe_routes(app, router, inference)
-    return app
-
-
 class App(FastAPI):
-    def __init__(self, settings: HttpSettings) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        pipeline: Pipeline,
+        access: Access,
+        monitor: Monitor,
+        fleet: FleetStatus,
+        controls: Controls,
+        indexer: Indexer,
+    ) -> None:
         super().__init__(
             title="kvroute",
             version=version("kvroute"),
@@ -74,19 +65,36 @@ class App(FastAPI):
                 (RequestError, HTTPException, RequestValidationError, 500), _on_error
             ),
         )
-        self.access = Access(settings.api_keys)
-        # Called once for each POST to a route of `add_json_post`, however it ended.
-        self.on_answered: Callable[[Exchange], None] | None = None
-        self._body_limit_bytes = settings.http_body_limit_mb << 20
+        self._access = access
+        self._metrics = monitor.metrics
+        self._body_limit_bytes = settings.http.http_body_limit_mb << 20
         self._handlers: dict[str, Handler] = {}
         self._body_types: dict[str, Any] = {}
+        if settings.http.api_keys is not None and settings.placement.router_queue_threshold is None:
+            logger.info(
+                "Tenants take turns only in the queue, which is off. --router-queue-threshold turns it on."
+            )
 
-    def add_json_post(self, path: str, handler: Handler, body_type: Any) -> None:
+        # A new route is an admin route unless access/gate.py says otherwise.
+        for path, described in INFERENCE_ROUTES.items():
+            self._add_json_post(path, partial(infer, pipeline), *described)
+        for path, handler, body_type in (
+            ("/busy_threshold", partial(set_busy_threshold, fleet), ThresholdChange),
+            ("/admin/route", partial(explain_route, pipeline, monitor), ChatRequest),
+            ("/admin/policy", partial(switch_policy, fleet, controls), PolicyChange),
+        ):
+            self._add_json_post(path, handler, handler.func.__name__, handler.func.__doc__, body_type)
+        self.include_router(status_routes(fleet))
+        self.include_router(admin_routes(fleet, controls, indexer))
+        self.include_router(stored_response_routes(pipeline.outside))
+        self.include_router(observe_routes(settings.observe, fleet, monitor))
+
+    def _add_json_post(
+        self, path: str, handler: Handler, name: str, description: str | None, body_type: Any
+    ) -> None:
         """FastAPI lists and documents the route, but a POST to it never gets that far."""
-        self._handlers[path] = handler
-        self._body_types[path] = body_type
-        function = getattr(handler, "func", handler)
-        self.post(path, name=function.__name__, description=function.__doc__)(lambda: None)
+        self._handlers[path], self._body_types[path] = handler, body_type
+        self.post(path, name=name, description=description)(lambda: None)
 
     def openapi(self) -> dict[str, Any]:
         page = super().openapi()
@@ -109,31 +117,25 @@ class App(FastAPI):
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
             return
-        exchange = Exchange(scope, receive, send)
-        handler = self._handlers.get(scope["path"]) if scope["method"] == "POST" else None
+        exchange, path, caller = Exchange(scope, receive, send), scope["path"], None
+        handler = self._handlers.get(path) if scope["method"] == "POST" else None
         try:
-            exchange.key = self.access.check(scope, exchange.headers)
+            key = self._access.check(scope, exchange.headers)
+            caller = self._access.caller(key, exchange.request_id, scope["headers"], scope["query_string"])
+            exchange.caller = caller
             if handler:
-                await self._run(handler, exchange)
+                with self._access.open_request(key):
+                    if (body := await exchange.read_body(self._body_limit_bytes)) is not None:
+                        await exchange.while_connected(handler(exchange, body))
                 return
         except Exception as error:
             await exchange.fail(as_request_error(error, exchange.request_id))
             return
         finally:
-            if handler and self.on_answered:
-                self.on_answered(exchange)
+            if handler and path in INFERENCE_ROUTES:
+                model = caller.model if caller else ""
+                self._metrics.count_request(model, path, exchange.is_event_stream, exchange.status)
         await super().__call__({**scope, "kvroute.exchange": exchange}, receive, send)
-
-    async def _run(self, handler: Handler, exchange: Exchange) -> None:
-        if key := exchange.key:
-            self.access.enter(key)
-        try:
-            body = await exchange.read_body(self._body_limit_bytes)
-            if body is not None:
-                await exchange.while_connected(handler(exchange, body))
-        finally:
-            if key:
-                self.access.leave(key)
 
 
 async def _on_error(request: Request, error: Any) -> Response:

@@ -7,9 +7,9 @@ from starlette.types import Scope
 
 
 class ClientConnection:
-    """Whoever calls the application puts one in the scope's state."""
+    """The server puts one in the scope's state."""
 
-    def __init__(self, transport: asyncio.Transport | None = None) -> None:
+    def __init__(self, transport: asyncio.Transport) -> None:
         self.transport = transport
         self.is_lost = False
         self.on_lost: Callable[[], None] | None = None

@@ -1,46 +1,33 @@
 """One request and its reply on raw ASGI, which costs a fraction of the framework's objects."""
 
 import asyncio
-import os
-import re
 from collections.abc import Awaitable, Iterable
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from kvroute_router.access.keys import ApiKey
 from kvroute_router.api.connection import ClientConnection
 from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
 from kvroute_router.api.responses import error_json, error_response
-from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.errors import CLIENT_LEFT, RequestError, unavailable
+from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, json_headers
+from kvroute_router.pipeline.request.caller import Caller, request_id_in
 
 HeaderList = Iterable[tuple[bytes, bytes]]
 
-# The status that nginx logs for a client that went away. It is never sent.
-CLIENT_LEFT = 499
 # For the whole body, so that a client cannot hold a connection, and its key's place, by trickling.
 BODY_TIMEOUT_S = 120.0
 
-_SAFE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
-_JSON = (b"content-type", b"application/json")
-_EVENT_STREAM = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    # Or nginx collects the stream before passing it on.
-    (b"x-accel-buffering", b"no"),
-)
-
 
 class Exchange:
+    # Set once the gate has let the request in.
+    caller: Caller
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-dynamo-request-id") or self.headers.get(b"x-request-id", b"")
-        self.request_id = given.decode() if _SAFE_ID.fullmatch(given) else os.urandom(16).hex()
-        # None when the router runs without keys.
-        self.key: ApiKey | None = None
-        # For metrics: a served model's name, never an unknown one, and how the reply ended.
-        self.model = ""
+        self.request_id = request_id_in(self.headers)
+        # For metrics: how the reply ended.
         self.status = CLIENT_LEFT
         self.is_event_stream = False
         self._receive = receive
@@ -115,7 +102,7 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def start_events(self, headers: HeaderList = ()) -> None:
-        await self.start(200, [*_EVENT_STREAM, *headers])
+        await self.start(200, [*EVENT_STREAM_HEADERS, *headers])
 
     def can_write_now(self) -> bool:
         """Whether this is an event stream whose client has taken all that it was sent."""
@@ -137,7 +124,7 @@ class Exchange:
 
     async def reply_json(self, value: object, headers: HeaderList = (), status: int = 200) -> None:
         body = msgspec.json.encode(value)
-        await self.start(status, [_JSON, (b"content-length", b"%d" % len(body)), *headers])
+        await self.start(status, [*json_headers(body), *headers])
         await self.end(body)
 
     async def fail(self, error: RequestError) -> None:

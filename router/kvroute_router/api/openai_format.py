@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from kvroute_router.pipeline.tokens.choice import Delta, ScoredToken
+from kvroute_router.pipeline.request.delta import Delta, ScoredToken
 from kvroute_router.text.detokenizer import Pieces
 
 Json = dict[str, Any]

@@ -1,13 +1,9 @@
 """JSON replies, and errors in OpenAI's shape."""
 
-import logging
-
 import msgspec
 from starlette.responses import Response
 
 from kvroute_router.errors import RequestError
-
-logger = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -35,14 +31,6 @@ def error_response(error: RequestError, request_id: str) -> Response:
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return Response(error_json(error), error.status, headers, media_type="application/json")
-
-
-def as_request_error(error: Exception, request_id: str) -> RequestError:
-    """Our own mistakes go to the log, and the client gets the id to look for."""
-    if isinstance(error, RequestError):
-        return error
-    logger.error("Request %s failed unexpectedly.", request_id, exc_info=error)
-    return RequestError(500, f"The router failed. Its log has request {request_id}.", code="internal_error")
 
 
 def json_response(value: object, status: int = 200) -> Response:

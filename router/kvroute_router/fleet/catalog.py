@@ -1,15 +1,12 @@
-"""The models that the workers serve, and their tokenizers."""
+"""The models that the workers serve."""
 
-import asyncio
 import logging
-from concurrent.futures import Executor
 from functools import cached_property
 
 import numpy as np
 from msgspec.structs import replace
 
-from kvroute_protocols.cards import ModelCard, TextFiles
-from kvroute_protocols.messages import FilesRequest
+from kvroute_protocols.cards import ModelCard
 from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.index.chains import Ints
 from kvroute_router.core.load.booking import ChainKey, chain_key
@@ -17,28 +14,13 @@ from kvroute_router.core.placer import Placer
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
+from kvroute_router.fleet.tokenizers import Tokenizer, Tokenizers
 from kvroute_router.text.model import TextModel
 
-FILES_RETRY_S = 2.0
 # Models whose workers have all gone are kept this many, so that they answer 503 and not 404.
 MAX_IDLE_MODELS = 32
 
 logger = logging.getLogger(__name__)
-
-
-class Tokenizer:
-    """The tokenizer and templates with one digest, from the request for them until they are loaded."""
-
-    def __init__(self) -> None:
-        self.text: TextModel | None = None
-        self.error: str | None = None
-        self.loading = False
-        self.ask_at_s = float("-inf")
-        self.times_asked = 0
-
-    @property
-    def wanted(self) -> bool:
-        return self.text is None and self.error is None and not self.loading
 
 
 class EligibleWorkers:
@@ -101,15 +83,11 @@ class ServedModel:
 class Catalog:
     """Of the groups that share a name but not a tokenizer, the oldest one that is ready serves it."""
 
-    def __init__(
-        self, router_id: int, membership: Membership, placer: Placer, executor: Executor | None
-    ) -> None:
-        self._router_id = router_id
+    def __init__(self, membership: Membership, placer: Placer, tokenizers: Tokenizers) -> None:
         self._placer = placer
-        self._executor = executor
+        self._tokenizers = tokenizers
         self._groups: dict[str, dict[str, ServedModel]] = {}
         self._models_of: dict[Member, list[ServedModel]] = {}
-        self._tokenizers: dict[str, Tokenizer] = {}
         membership.on_join.append(self._on_change)
         membership.on_change.append(self._on_change)
         membership.on_leave.append(self._on_change)
@@ -147,36 +125,6 @@ class Catalog:
         model = self.find(member.card.model.name)
         return model is not None and member.id not in model.members
 
-    def on_tick(self, now: float) -> None:
-        for digest, tokenizer in self._tokenizers.items():
-            if tokenizer.wanted and now >= tokenizer.ask_at_s:
-                self._ask_for_files(digest, tokenizer, now)
-
-    def on_files(self, files: TextFiles) -> None:
-        tokenizer = self._tokenizers.get(files.digest())
-        if tokenizer is None or not tokenizer.wanted:
-            return
-
-        def finish(loaded: asyncio.Future[TextModel]) -> None:
-            tokenizer.loading = False
-            if loaded.cancelled():
-                return
-            if error := loaded.exception():
-                tokenizer.error = repr(error)
-                logger.warning("A worker's tokenizer cannot be loaded: %s", tokenizer.error)
-            else:
-                tokenizer.text = loaded.result()
-
-        tokenizer.loading = True
-        asyncio.get_running_loop().run_in_executor(self._executor, TextModel, files).add_done_callback(finish)
-
-    def _ask_for_files(self, digest: str, tokenizer: Tokenizer, now: float) -> None:
-        holders = [member for member in self._models_of if member.card.model.files_digest == digest]
-        if holders:
-            holders[tokenizer.times_asked % len(holders)].send(FilesRequest(router=self._router_id))
-            tokenizer.times_asked += 1
-        tokenizer.ask_at_s = now + FILES_RETRY_S
-
     def _on_change(self, member: Member) -> None:
         before = self._models_of.pop(member, [])
         for model in before:
@@ -201,7 +149,7 @@ class Catalog:
 
     def _group_for(self, name: str, member: Member) -> ServedModel:
         digest = member.card.model.files_digest
-        tokenizer = self._tokenizers.setdefault(digest, Tokenizer()) if digest else None
+        tokenizer = self._tokenizers.get(digest) if digest else None
         # An outside engine tokenizes for itself, so a difference there costs only precision.
         key = "outside" if member.card.engine_url else digest
         groups = self._groups.setdefault(name, {})
@@ -223,8 +171,7 @@ class Catalog:
             del self._groups[name][key]
             if not self._groups[name]:
                 del self._groups[name]
-        in_use = {model.tokenizer for model in self.all_groups()}
-        self._tokenizers = {digest: each for digest, each in self._tokenizers.items() if each in in_use}
+        self._tokenizers.keep_only({model.tokenizer for model in self.all_groups() if model.tokenizer})
 
 
 def _usable_rows(members: list[Member]) -> Ints:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from kvroute_protocols.bus import Bus
 from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, RouterHeartbeat
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
@@ -15,7 +16,8 @@ _BACK_TO_BACK_S = 0.0005
 
 
 class Dispatch:
-    def __init__(self, router_id: int, membership: Membership) -> None:
+    def __init__(self, router_id: int, membership: Membership, bus: Bus) -> None:
+        self._bus = bus
         self._router_id = router_id
         self._membership = membership
         self._next_attempt = 1
@@ -96,9 +98,10 @@ class Dispatch:
         if attempt != oldest:
             self._unacknowledged[member.id] = oldest, now
         elif now - since_s > self._membership.timeout_s(member):
-            self._membership.blame(member, now)
             self._fail_all(member, "The worker does not hear this router.")
 
     def _fail_all(self, member: Member, why: str) -> None:
+        # While the bus is down, silence says nothing of the worker.
+        failure = Failure("gone" if self._bus.connected else "lost", why)
         for attempt, listener in list(self._attempts.get(member.id, {}).items()):
-            listener(Output(attempt, 0, [], failure=Failure("gone", why)), 0)
+            listener(Output(attempt, 0, [], failure=failure), 0)

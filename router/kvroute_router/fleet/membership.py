@@ -90,7 +90,7 @@ class Membership:
         """Count a failure that was the worker's own."""
         before = member.state
         member.on_failure(now)
-        if member.state != before:
+        if member.state != before and not member.worker.gone:
             logger.warning("Worker %d keeps failing and is sidelined for a while.", member.id)
             _tell(self.on_change, member)
 

@@ -1,11 +1,13 @@
-"""A worker as operators see it."""
+"""The fleet as operators and load balancers see it."""
 
 import msgspec
 import numpy as np
 
+from kvroute_protocols.bus import Bus
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.membership import Membership
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True):
@@ -45,38 +47,62 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     snapshots: int
 
 
-def describe_worker(member: Member, placer: Placer, catalog: Catalog) -> WorkerStatus:
-    card, load, sync = member.card, member.heartbeat.load, member.worker.sync
-    table, row = placer.table, member.worker.row
-    reason, remedy = member.approximate or (None, None)
-    return WorkerStatus(
-        id=member.id,
-        model=card.model.name,
-        adapters=list(card.adapters),
-        engine=card.engine,
-        engine_url=card.engine_url or None,
-        role=card.role,
-        namespace=card.namespace,
-        state="kept_apart" if catalog.is_kept_apart(member) else member.state,
-        index=member.index_state,
-        index_reason=reason,
-        index_remedy=remedy,
-        tokenizer_digest=card.model.files_digest,
-        block_size=card.block_size,
-        num_blocks=card.num_blocks,
-        num_host_blocks=card.num_host_blocks,
-        indexed_blocks=int(placer.index.block_counts[sync.slot]),
-        active_requests=int(table.requests[row]),
-        active_blocks=int(table.active_blocks(np.array([row]))[0]),
-        active_prefill_tokens=int(table.prefill_tokens[row]),
-        outside_requests=int(table.outside_requests[row]),
-        running_requests=load.running,
-        waiting_requests=load.waiting,
-        blocks_in_use=load.active_blocks,
-        preemptions=load.preemptions,
-        hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
-        event_batches=sync.batches_applied,
-        gaps=sync.gaps,
-        digest_mismatches=sync.digest_mismatches,
-        snapshots=sync.snapshots,
-    )
+class FleetStatus(msgspec.Struct):
+    """For those who only read."""
+
+    router_id: int
+    namespace: str
+    bus: Bus
+    placer: Placer
+    membership: Membership
+    catalog: Catalog
+    # Set first when shutting down, so that load balancers look elsewhere while streams finish.
+    draining: bool = False
+
+    @property
+    def ready(self) -> bool:
+        """Whether some request could be served now."""
+        reachable = (model for model in self.catalog.served() if model.outside or self.bus.connected)
+        return not self.draining and any(model.ready for model in reachable)
+
+    def state_of(self, member: Member) -> str:
+        return "kept_apart" if self.catalog.is_kept_apart(member) else member.state
+
+    def workers(self) -> list[WorkerStatus]:
+        return list(map(self.describe, self.membership.members.values()))
+
+    def describe(self, member: Member) -> WorkerStatus:
+        card, load, sync = member.card, member.heartbeat.load, member.worker.sync
+        table, row = self.placer.table, member.worker.row
+        reason, remedy = member.approximate or (None, None)
+        return WorkerStatus(
+            id=member.id,
+            model=card.model.name,
+            adapters=list(card.adapters),
+            engine=card.engine,
+            engine_url=card.engine_url or None,
+            role=card.role,
+            namespace=card.namespace,
+            state=self.state_of(member),
+            index=member.index_state,
+            index_reason=reason,
+            index_remedy=remedy,
+            tokenizer_digest=card.model.files_digest,
+            block_size=card.block_size,
+            num_blocks=card.num_blocks,
+            num_host_blocks=card.num_host_blocks,
+            indexed_blocks=int(self.placer.index.block_counts[sync.slot]),
+            active_requests=int(table.requests[row]),
+            active_blocks=int(table.active_blocks(np.array([row]))[0]),
+            active_prefill_tokens=int(table.prefill_tokens[row]),
+            outside_requests=int(table.outside_requests[row]),
+            running_requests=load.running,
+            waiting_requests=load.waiting,
+            blocks_in_use=load.active_blocks,
+            preemptions=load.preemptions,
+            hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
+            event_batches=sync.batches_applied,
+            gaps=sync.gaps,
+            digest_mismatches=sync.digest_mismatches,
+            snapshots=sync.snapshots,
+        )

@@ -1,1 +1,1 @@
-"""The ways in which requests arrive. Each calls the HTTP application, so all behave alike."""
+"""The ways in which requests arrive. Each ends in the Pipeline, so all behave alike."""

@@ -14,8 +14,8 @@ class Input:
     url: str | None = None
     http_url: str | None = None
 
-    async def start(self, app: App) -> None:
-        raise NotImplementedError
+    async def start(self) -> None:
+        """Requests are taken from now on."""
 
     async def run(self) -> None:
         """Returns when there are no more requests, which for a server is never."""
@@ -26,12 +26,13 @@ class Input:
 
 
 class HttpInput(Input):
-    def __init__(self, settings: HttpSettings) -> None:
+    def __init__(self, settings: HttpSettings, app: App) -> None:
+        self._app = app
         self._server = HttpServer(settings)
         self.url = self.http_url = self._server.url
 
-    async def start(self, app: App) -> None:
-        await self._server.start(app)
+    async def start(self) -> None:
+        await self._server.start(self._app)
 
     async def stop(self, grace_s: float = 0.0) -> None:
         await self._server.stop(grace_s)

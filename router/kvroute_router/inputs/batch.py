@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import TextIO
 
@@ -14,9 +15,11 @@ from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.user_files import open_text
 from kvroute_router.errors import RequestError
-from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.inputs.chat import ChatInput
-from kvroute_router.router import Router
+from kvroute_router.pipeline.entry import Pipeline
+from kvroute_router.settings.inputs import BATCH_PREFIX
+from kvroute_router.settings.router import RouterSettings
 
 OUTPUT_NAME = "output.jsonl"
 # A busy fleet is no reason to fail a line, since nobody is waiting on it.
@@ -45,8 +48,12 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 class BatchInput(ChatInput):
-    def __init__(self, router: Router, path: str) -> None:
-        super().__init__(router)
+    def __init__(
+        self, settings: RouterSettings, pipeline: Pipeline, catalog: Catalog, executor: Executor | None
+    ) -> None:
+        super().__init__(settings, pipeline, catalog)
+        self._executor = executor
+        path = settings.inputs.input.removeprefix(BATCH_PREFIX)
         self._path = Path(path).expanduser()
         self._output = self._path.parent / OUTPUT_NAME
         if not self._path.is_file():
@@ -107,7 +114,7 @@ class BatchInput(ChatInput):
 
         with progress:
             async with asyncio.TaskGroup() as tasks:
-                for _ in range(min(self.router.settings.inputs.batch_concurrency, self._num_lines)):
+                for _ in range(min(self.settings.inputs.batch_concurrency, self._num_lines)):
                     tasks.create_task(take_turns())
 
     async def _run_line(self, model: ServedModel, number: int, line: str) -> Record:
@@ -144,7 +151,7 @@ class BatchInput(ChatInput):
     async def _count_tokens(self, model: ServedModel, text: str) -> int:
         if model.text is None:
             return 0
-        ids = await model.text.encode_text(text, self.router.executor, add_special_tokens=False)
+        ids = await model.text.encode_text(text, self._executor, add_special_tokens=False)
         return len(ids) // TOKEN_BYTES
 
     def _read_lines(self) -> Iterator[tuple[int, str]]:

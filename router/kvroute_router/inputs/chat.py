@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing
 
-from kvroute_router.api.app import App
 from kvroute_router.errors import RequestError
-from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.inputs.base import Input
-from kvroute_router.inputs.client import Json, stream_choices
-from kvroute_router.pipeline.request.openai_schema import RequestTemplate
-from kvroute_router.router import Router
+from kvroute_router.pipeline.entry import Json, Pipeline
+from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.caller import Caller, request_id_in
+from kvroute_router.settings.router import RouterSettings
 
 DEFAULT_TEMPERATURE = 0.7
 DEFAULT_MAX_TOKENS = 8192
@@ -22,25 +22,23 @@ logger = logging.getLogger(__name__)
 
 
 class ChatInput(Input):
-    def __init__(self, router: Router) -> None:
-        self.router = router
-        path = router.settings.http.template_file
-        self._template = RequestTemplate.read(path) if path else None
-        self.limit_bytes = router.settings.http.http_body_limit_mb << 20
-
-    async def start(self, app: App) -> None:
-        self._app = app
+    def __init__(self, settings: RouterSettings, pipeline: Pipeline, catalog: Catalog) -> None:
+        self.settings = settings
+        self._pipeline = pipeline
+        self._catalog = catalog
+        self._template = pipeline.template
+        self.limit_bytes = settings.http.http_body_limit_mb << 20
 
     async def wait_for_model(self) -> ServedModel:
         """The one that the settings or the template name, or else the first to be ready."""
-        name = self.router.settings.model_name or (self._template.model if self._template else None)
+        name = self.settings.model_name or (self._template.model if self._template else None)
         wanted = "a model" if name is None else repr(name)
         notice = asyncio.get_running_loop().call_later(
             _QUIET_WAIT_S, logger.warning, "Waiting for a worker that serves %s.", wanted
         )
         try:
             while True:
-                for model in self.router.catalog.served():
+                for model in self._catalog.served():
                     if model.ready and name in (None, model.name):
                         return model
                 await asyncio.sleep(_POLL_S)
@@ -65,11 +63,12 @@ class ChatInput(Input):
 
     async def _ask(self, body: Json, on_text: Callable[[str], None] | None) -> tuple[str, str | None]:
         pieces, finish_reason = [], None
-        async with aclosing(stream_choices(self._app, "/v1/chat/completions", body)) as choices:
-            async for choice in choices:
-                finish_reason = choice.get("finish_reason") or finish_reason
-                if text := (choice.get("delta") or {}).get("content"):
-                    pieces.append(text)
-                    if on_text is not None:
-                        on_text(text)
+        async with aclosing(
+            self._pipeline.deltas(paths.CHAT, body, Caller(request_id=request_id_in({})))
+        ) as deltas:
+            async for delta in deltas:
+                finish_reason = delta.finish or finish_reason
+                pieces.append(delta.text)
+                if delta.text and on_text is not None:
+                    on_text(delta.text)
         return "".join(pieces), finish_reason

@@ -1,27 +1,42 @@
 """From settings to an input. Those with libraries of their own are imported only if chosen."""
 
+from concurrent.futures import Executor
+
 from kvroute_protocols.errors import UserError
+from kvroute_router.access.gate import Access
+from kvroute_router.api.app import App
+from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.inputs.base import HttpInput, Input
 from kvroute_router.inputs.terminal import StdinInput, TextInput
-from kvroute_router.router import Router
-from kvroute_router.settings.inputs import BATCH_PREFIX
+from kvroute_router.observe.monitor import Monitor
+from kvroute_router.pipeline.entry import Pipeline
+from kvroute_router.settings.router import RouterSettings
 
 
-def open_input(router: Router) -> Input:
-    settings = router.settings.inputs
-    if settings.kind == "http":
-        return HttpInput(router.settings.http)
-    if settings.kind == "batch":
+def open_input(
+    settings: RouterSettings,
+    app: App,
+    pipeline: Pipeline,
+    access: Access,
+    monitor: Monitor,
+    fleet: FleetStatus,
+    executor: Executor | None,
+) -> Input:
+    kind = settings.inputs.kind
+    if kind == "http":
+        return HttpInput(settings.http, app)
+    if kind == "batch":
         from kvroute_router.inputs.batch import BatchInput
 
-        return BatchInput(router, settings.input.removeprefix(BATCH_PREFIX))
-    if settings.kind == "grpc":
+        return BatchInput(settings, pipeline, fleet.catalog, executor)
+    if kind == "grpc":
         try:
+            from kvroute_router.inputs.grpc.kserve import KServe
             from kvroute_router.inputs.grpc.server import GrpcInput
         except ModuleNotFoundError as error:
             raise UserError(
                 f"The grpc input needs {error.name}, which is not installed. "
                 "Run pip install '.[grpc]' in a clone of kvroute."
             ) from None
-        return GrpcInput(router)
-    return TextInput(router) if settings.kind == "text" else StdinInput(router)
+        return GrpcInput(settings, app, KServe(pipeline, access, monitor.metrics, fleet))
+    return (TextInput if kind == "text" else StdinInput)(settings, pipeline, fleet.catalog)

@@ -2,41 +2,51 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
 
+from kvroute_protocols.codec import Reader
 from kvroute_router.fleet.member import Member
-
-if TYPE_CHECKING:
-    from kvroute_router.router import Router
+from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.settings.router import RouterSettings
 
 _INDEX_STATES = ("exact", "resyncing", "approximate")
 _SYNC_COUNTS = ("batches_applied", "gaps", "digest_mismatches", "snapshots")
 
 
-class FleetMetrics(Collector):
-    def __init__(self, router: "Router") -> None:
-        self._router = router
-        self._prefix = router.settings.observe.metrics_prefix
+class FleetMetrics:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        fleet: FleetStatus,
+        confirmations: Confirmations,
+        readers: list[Reader[Any]],
+    ) -> None:
+        self._fleet = fleet
+        self._confirmations = confirmations
+        self._readers = readers
+        self._migration_limit = settings.migration_limit
+        self._prefix = settings.observe.metrics_prefix
         # Counters must not fall when a worker leaves.
         self._of_departed: Counter[str] = Counter()
-        router.membership.on_leave.append(lambda member: self._of_departed.update(_sync_counts(member)))
+        fleet.membership.on_leave.append(lambda member: self._of_departed.update(_sync_counts(member)))
 
-    def collect(self) -> Iterable[Metric]:
-        return [*self._models(), *self._workers(), *self._index(), *self._process()]
+    def collect(self, running: Iterable[RequestTrace]) -> Iterable[Metric]:
+        return [*self._models(running), *self._workers(), *self._index(), *self._process()]
 
-    def _models(self) -> Iterator[Metric]:
-        router = self._router
-        models = {model.name: model for model in router.catalog.served()}
+    def _models(self, running: Iterable[RequestTrace]) -> Iterator[Metric]:
+        fleet = self._fleet
+        models = {model.name: model for model in fleet.catalog.served()}
         queued = Counter(dict.fromkeys(models, 0))
-        for group in router.catalog.all_groups():
+        for group in fleet.catalog.all_groups():
             queued[group.name] += len(group.queue)
         inflight, waiting = queued.copy(), queued.copy()
-        for trace in router.monitor.running:
+        for trace in running:
             inflight[trace.model] += 1
             waiting[trace.model] += trace.first_token_at_s is None
 
@@ -59,18 +69,18 @@ class FleetMetrics(Collector):
             yield by_model(f"{self._prefix}_model_{name}", f"{text}; the largest, if they differ.", largest)
         contexts = {name: model.card.context_length for name, model in models.items()}
         yield by_model(f"{self._prefix}_model_context_length", "Longest prompt plus reply.", contexts)
-        limits = dict.fromkeys(models, router.settings.migration_limit)
+        limits = dict.fromkeys(models, self._migration_limit)
         yield by_model(f"{self._prefix}_model_migration_limit", "Moves allowed to a request.", limits)
 
     def _workers(self) -> Iterator[Metric]:
-        router, table = self._router, self._router.placer.table
-        members = list(router.membership.members.values())
+        fleet, table = self._fleet, self._fleet.placer.table
+        members = list(fleet.membership.members.values())
         rows = np.array([member.worker.row for member in members], np.int64)
         # Each data-parallel rank is a worker of its own here.
         keys = [
             (str(each.id), "0", "prefill" if each.card.role == "prefill" else "decode") for each in members
         ]
-        indexed = router.placer.index.block_counts[table.index_slot[rows]]
+        indexed = fleet.placer.index.block_counts[table.index_slot[rows]]
         for name, text, column in (
             (f"{self._prefix}_worker_active_decode_blocks", "Blocks booked.", table.active_blocks(rows)),
             (f"{self._prefix}_worker_active_prefill_tokens", "Prefill booked.", table.prefill_tokens[rows]),
@@ -80,18 +90,18 @@ class FleetMetrics(Collector):
             values = dict(zip(keys, column.tolist(), strict=True))
             yield _gauge(name, text, ["worker_id", "dp_rank", "worker_type"], values)
 
-        states = Counter({(model.name, "serving"): 0 for model in router.catalog.all_groups()})
+        states = Counter({(model.name, "serving"): 0 for model in fleet.catalog.all_groups()})
         indexes = Counter({(model, index): 0 for model, _ in states for index in _INDEX_STATES})
         for member in members:
             model = member.card.model.name
-            states[model, "kept_apart" if router.catalog.is_kept_apart(member) else member.state] += 1
+            states[model, fleet.state_of(member)] += 1
             indexes[model, member.index_state] += 1
         yield _gauge("kvroute_router_workers", "Workers by state.", ["model", "state"], states)
         yield _gauge("kvroute_router_indexes", "Workers by their index's state.", ["model", "state"], indexes)
 
     def _index(self) -> Iterator[Metric]:
         counts = self._of_departed.copy()
-        for member in self._router.membership.members.values():
+        for member in self._fleet.membership.members.values():
             counts.update(_sync_counts(member))
         for name, text, count in (
             ("component_kv_cache_events_applied", "Batches of block events applied.", "batches_applied"),
@@ -107,19 +117,17 @@ class FleetMetrics(Collector):
         yield CounterMetricFamily(
             "kvroute_router_unconfirmed_prompts",
             "Prompts that an outside engine served, but whose blocks its events never showed.",
-            self._router.engines.confirmations.unconfirmed,
+            self._confirmations.unconfirmed,
         )
-        blocks = self._router.placer.index.num_blocks
+        blocks = self._fleet.placer.index.num_blocks
         yield GaugeMetricFamily("kvroute_router_index_blocks", "Distinct blocks in the index.", blocks)
 
     def _process(self) -> Iterator[Metric]:
-        router = self._router
-        left = router.monitor.metrics.disconnected_clients
-        refused = sum(reader.refused for reader in router.readers)
-        yield GaugeMetricFamily(f"{self._prefix}_disconnected_clients", "Clients that have left early.", left)
-        yield GaugeMetricFamily("kvroute_router_ready", "1 if a request could be served.", router.ready)
-        yield GaugeMetricFamily("kvroute_router_bus_connected", "1 while connected.", router.bus.connected)
-        yield CounterMetricFamily("kvroute_router_bus_dropped", "Messages lost.", router.bus.dropped)
+        fleet = self._fleet
+        refused = sum(reader.refused for reader in self._readers)
+        yield GaugeMetricFamily("kvroute_router_ready", "1 if a request could be served.", fleet.ready)
+        yield GaugeMetricFamily("kvroute_router_bus_connected", "1 while connected.", fleet.bus.connected)
+        yield CounterMetricFamily("kvroute_router_bus_dropped", "Messages lost.", fleet.bus.dropped)
         yield CounterMetricFamily("kvroute_router_bus_refused", "Messages that could not be read.", refused)
 
 

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import astuple
 from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvroute_router.errors import CLIENT_LEFT
 from kvroute_router.observe.explanation import CAUSES, Summary
 from kvroute_router.observe.instruments import Counter, Histogram
 from kvroute_router.pipeline.request.trace import RequestTrace
@@ -14,7 +16,6 @@ from kvroute_router.pipeline.request.trace import RequestTrace
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128
 _OTHER_MODELS = "other"
-_CLIENT_LEFT_STATUS = 499
 _MIGRATION_TYPES = ("new_request", "ongoing_request")
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -33,12 +34,13 @@ class _Collected(Collector):
 
 
 class RequestMetrics:
-    def __init__(self, prefix: str, fleet: Collector) -> None:
-        self._collectors = fleet, ProcessCollector(registry=None)
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._process = ProcessCollector(registry=None)
         self._models: set[str] = set()
         self._counters: list[Counter] = []
         self._histograms: list[Histogram] = []
-        self.disconnected_clients = 0
+        self._disconnected_clients = 0
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             self._counters.append(Counter(name, text, ("model", *labels)))
@@ -81,11 +83,12 @@ class RequestMetrics:
             self._misses.values.update({(model, cause): 0 for cause in CAUSES})
             self._migrations.values.update({(model, kind): 0 for kind in _MIGRATION_TYPES})
 
-    def count_request(self, model: str, endpoint: str, streamed: bool, status: int) -> None:
-        """`model` is a served name, or empty if the call did not get that far."""
-        if status == _CLIENT_LEFT_STATUS:
+    def count_request(self, model: str, path: str, streamed: bool, status: int) -> None:
+        """`model` is a served name, or empty if the call did not get that far. `path` is a route's."""
+        endpoint = path.removeprefix("/v1").strip("/").replace("/", "_")
+        if status == CLIENT_LEFT:
             outcome = "cancelled"
-            self.disconnected_clients += 1
+            self._disconnected_clients += 1
         else:
             outcome = "success" if status < 400 else "rejected" if status < 500 else "error"
         model = model if model in self._models or not model else _OTHER_MODELS
@@ -127,8 +130,9 @@ class RequestMetrics:
         for cause, tokens in zip(CAUSES, missed, strict=True):
             self._misses.values[model, cause] += tokens
 
-    async def render(self) -> bytes:
+    async def render(self, others: Iterable[Metric]) -> bytes:
         """The numbers are read on the loop, which owns them, and written out off it."""
-        families = [family for collector in self._collectors for family in collector.collect()]
+        left = f"{self._prefix}_disconnected_clients", "Clients that have left early."
+        families = [*others, GaugeMetricFamily(*left, self._disconnected_clients), *self._process.collect()]
         families += [*map(Counter.family, self._counters), *map(Histogram.family, self._histograms)]
         return await asyncio.to_thread(generate_latest, _Collected(families))

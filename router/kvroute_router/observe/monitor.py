@@ -6,27 +6,31 @@ import logging
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.errors import UserError
-from kvroute_router.fleet.catalog import ServedModel
+from kvroute_protocols.messages import Message
+from kvroute_router.core.policy.decision import Decision
 from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.explanation import Explanation, Summary, explain, summarize
 from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.history import History
 from kvroute_router.observe.metrics import RequestMetrics
 from kvroute_router.observe.past_blocks import PastBlocks
 from kvroute_router.observe.placement import DecisionCapture, Placement
-from kvroute_router.observe.remote_lookup import Peers
+from kvroute_router.observe.recorder import Recorder
+from kvroute_router.observe.remote_lookup import RemoteLookup
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.settings.router import RouterSettings
 
 if TYPE_CHECKING:
     from kvroute_router.observe.spans import Spans
-    from kvroute_router.router import Router
 
 # Version, trace id, parent id and flags. Later versions may add fields; ids of zeros are invalid.
 _TRACEPARENT = re.compile(
@@ -40,41 +44,64 @@ logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, router: "Router") -> None:
-        self._router = router
+    """The lifecycle's Observer."""
+
+    def __init__(
+        self,
+        settings: RouterSettings,
+        fleet: FleetStatus,
+        fleet_metrics: FleetMetrics,
+        publish: Callable[[Message], None],
+    ) -> None:
+        self._settings = settings
+        self._router_id = fleet.router_id
+        self._fleet_metrics = fleet_metrics
         self._loop = asyncio.get_running_loop()
-        self._settings = settings = router.settings.observe
-        self._past = PastBlocks(settings.remembered_blocks)
-        self._capture = DecisionCapture(router.placer, router.membership, router.catalog, self._past)
+        self._past = PastBlocks(settings.observe.remembered_blocks)
+        self._capture = DecisionCapture(fleet.placer, fleet.membership, fleet.catalog, self._past)
         self.running: dict[RequestTrace, Placement] = {}
         self._unfiled: list[tuple[RequestTrace, Placement | None]] = []
         self._ended: OrderedDict[str, tuple[Summary, Placement | None]] = OrderedDict()
-        self.metrics = RequestMetrics(settings.metrics_prefix, FleetMetrics(router))
-        self.peers = Peers(router, self._find_here)
+        self.metrics = RequestMetrics(settings.observe.metrics_prefix)
+        self.remote = RemoteLookup(fleet.router_id, publish, self._find_here)
         self.history = History(0.0)
-        self._spans = None if settings.otlp_endpoint is None else _load_spans(settings.otlp_endpoint)
-        router.observers.append(self._on_ended)
-        router.membership.on_join.append(self._on_worker)
-        router.membership.on_change.append(self._on_worker)
+        # Each is called once for each request, when it has ended.
+        self.listeners: list[Callable[[RequestTrace], None]] = [self._keep]
+        self._recorder: Recorder | None = None
+        endpoint = settings.observe.otlp_endpoint
+        self._spans = None if endpoint is None else _load_spans(endpoint)
+        fleet.membership.on_join.append(self._on_worker)
+        fleet.membership.on_change.append(self._on_worker)
 
-    async def start(self) -> None:
-        self.history = History(self._loop.time())
-        await self.peers.start()
+    def start(self) -> None:
+        settings, now = self._settings, self._loop.time()
+        self.history = History(now)
+        if settings.record is not None:
+            size, max_bytes = settings.record_block_size, int(settings.record_max_mb * 2**20)
+            self._recorder = Recorder(settings.record, block_size=size, max_bytes=max_bytes, now_s=now)
+            self.listeners.append(self._recorder)
 
     async def close(self) -> None:
-        self.peers.close()
         self.catch_up()
         spans, self._spans = self._spans, None
         if spans is not None:
             await spans.close()
+        if self._recorder is not None:
+            await asyncio.to_thread(self._recorder.close)
 
     def on_placed(self, trace: RequestTrace) -> None:
-        """Call whenever `trace.decision` has been set. A fault in here never fails the request."""
         assert trace.decision is not None
         try:
             self.running[trace] = self._capture.take(trace.decision, trace.request)
         except Exception:
             logger.exception("The placement of request %r could not be recorded.", trace.request.request_id)
+
+    def on_ended(self, trace: RequestTrace) -> None:
+        for listener in self.listeners:
+            try:
+                listener(trace)
+            except Exception:
+                logger.exception("An observer failed on request %r.", trace.request.request_id)
 
     def catch_up(self) -> None:
         """Call before reading `history`, and at each tick, which lets go of ended requests' prompts."""
@@ -87,24 +114,23 @@ class Monitor:
 
     async def render_metrics(self) -> bytes:
         self.catch_up()
-        return await self.metrics.render()
+        return await self.metrics.render(self._fleet_metrics.collect(self.running))
 
     async def find(self, request_id: str) -> bytes | None:
         """The explanation as JSON, from whichever router has it."""
-        return self._find_here(request_id) or await self.peers.ask(request_id)
+        return self._find_here(request_id) or await self.remote.ask(request_id)
 
     def recent(self, count: int) -> list[Summary]:
         """Newest first."""
         self.catch_up()
         return [summary for summary, _ in itertools.islice(reversed(self._ended.values()), count)]
 
-    async def dry_run(self, model: ServedModel, request: TokenRequest) -> Explanation:
-        decision = await self._router.dry_run(model, request)
-        now = self._loop.time()
+    def explain_dry_run(self, request: TokenRequest, decision: Decision) -> Explanation:
+        now, model = self._loop.time(), decision.candidates.prompt.model
         placement = self._capture.take(decision, request)
-        trace = RequestTrace(request=request, model=model.name, received_at_s=now, worker_id=placement.worker)
+        trace = RequestTrace(request=request, model=model, received_at_s=now, worker_id=placement.worker)
         summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
-        return explain(summary, placement, self._router.id)
+        return explain(summary, placement, self._router_id)
 
     def _find_here(self, request_id: str) -> bytes | None:
         self.catch_up()
@@ -113,16 +139,16 @@ class Monitor:
             if trace.request.request_id == request_id:
                 epoch_s = time.time() - self._loop.time()
                 summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
-                return msgspec.json.encode(explain(summary, placement, self._router.id))
+                return msgspec.json.encode(explain(summary, placement, self._router_id))
         record = self._ended.get(request_id)
-        return None if record is None else msgspec.json.encode(explain(*record, self._router.id))
+        return None if record is None else msgspec.json.encode(explain(*record, self._router_id))
 
     def _on_worker(self, member: Member) -> None:
         member.worker.sync.on_removed = lambda run: self._past.add(run.ids)
         for name in (member.card.model.name, *member.card.adapters):
             self.metrics.add_model(name)
 
-    def _on_ended(self, trace: RequestTrace) -> None:
+    def _keep(self, trace: RequestTrace) -> None:
         if (decision := trace.decision) is not None and trace.was_prefilled:
             # No event reports the blocks of a worker that dies, is cleared or sends no events.
             hit_blocks = decision.cached_tokens // decision.worker.card.block_size
@@ -136,7 +162,7 @@ class Monitor:
         summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
         self._ended.pop(summary.id, None)
         self._ended[summary.id] = summary, placement
-        if len(self._ended) > self._settings.explained_requests:
+        if len(self._ended) > self._settings.observe.explained_requests:
             self._ended.popitem(last=False)
         self.metrics.observe(trace, summary)
         self.history.add(summary, trace.ended_at_s or 0.0)
@@ -144,7 +170,7 @@ class Monitor:
             summary.trace_id = self._spans.emit(trace, summary, epoch_s) or summary.trace_id
         # Refusals are left to the metrics: they come in floods.
         troubled = bool(trace.migrations) or (trace.outcome == "error" and placement is not None)
-        if troubled or self._settings.log_requests:
+        if troubled or self._settings.observe.log_requests:
             _log(summary, logging.WARNING if troubled else logging.INFO)
 
 

@@ -7,12 +7,12 @@ from typing import get_args
 
 import msgspec
 
-from kvroute_router.fleet.catalog import Tokenizer
 from kvroute_router.fleet.member import Member
-from kvroute_router.fleet.status import WorkerStatus, describe_worker
+from kvroute_router.fleet.status import FleetStatus, WorkerStatus
+from kvroute_router.fleet.tokenizers import Tokenizer
 from kvroute_router.observe.explanation import Summary
 from kvroute_router.observe.history import Traffic
-from kvroute_router.router import Router
+from kvroute_router.observe.monitor import Monitor
 from kvroute_router.settings.placement import PolicyName
 
 MAX_WORKERS_SHOWN = 64
@@ -41,25 +41,22 @@ class Overview(msgspec.Struct, kw_only=True):
     requests: list[Summary]
 
 
-def take_overview(router: Router) -> Overview:
-    now, monitor, catalog = asyncio.get_running_loop().time(), router.monitor, router.catalog
+def take_overview(fleet: FleetStatus, monitor: Monitor) -> Overview:
+    now, catalog = asyncio.get_running_loop().time(), fleet.catalog
     monitor.catch_up()
-    states = {
-        member: "kept_apart" if catalog.is_kept_apart(member) else member.state
-        for member in router.membership.members.values()
-    }
+    states = {member: fleet.state_of(member) for member in fleet.membership.members.values()}
 
     def rank(member: Member) -> tuple[bool, bool, int]:
         return states[member] == "serving", member.index_state == "exact", member.id
 
     shown = heapq.nsmallest(MAX_WORKERS_SHOWN, states, key=rank)
     return Overview(
-        router=router.id,
-        namespace=router.namespace,
-        ready=router.ready,
-        bus_connected=router.bus.connected,
+        router=fleet.router_id,
+        namespace=fleet.namespace,
+        ready=fleet.ready,
+        bus_connected=fleet.bus.connected,
         loading_models=sum(_is_loading(model.tokenizer) for model in catalog.served()),
-        policy=None if router.settings.placement.router_mode == "direct" else router.placer.policy_name,
+        policy=None if fleet.placer.settings.router_mode == "direct" else fleet.placer.policy_name,
         policies=get_args(PolicyName),
         running_requests=len(monitor.running),
         queued_requests=sum(len(model.queue) for model in catalog.all_groups()),
@@ -68,7 +65,7 @@ def take_overview(router: Router) -> Overview:
         num_workers=len(states),
         worker_states=Counter(states.values()),
         index_states=Counter(member.index_state for member in states),
-        workers=[describe_worker(member, router.placer, catalog) for member in shown],
+        workers=list(map(fleet.describe, shown)),
         requests=monitor.recent(MAX_REQUESTS_SHOWN),
     )
 

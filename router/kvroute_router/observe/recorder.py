@@ -37,7 +37,7 @@ class _Pending(msgspec.Struct, gc=False):
 
 
 class Recorder:
-    """One of `Router.observers`. A thread hashes and writes, a whole line at a time.
+    """One of `Monitor.listeners`. A thread hashes and writes, a whole line at a time.
 
     The hashes' key is never stored, so nobody can test a guessed prompt against a recording.
     """

@@ -8,7 +8,6 @@ import pytest
 import uvicorn
 
 from kvroute_protocols.messages import Generate
-from kvroute_router.api.app import create_app
 from kvroute_router.api.uvicorn_server import HttpServer
 from tests.support.clients import openai_client
 from tests.support.tap import Tap
@@ -61,7 +60,7 @@ class Site:
 
     def is_idle(self):
         assert not passing_tasks(uvicorn), "leaked tasks"
-        assert not self.app.access.open_requests
+        assert not self.router.access.open_requests
         return self.fleet.check_zero()
 
 
@@ -75,7 +74,7 @@ async def serve(fleet):
             router = await fleet.add_router(http_port=0, **settings)
             if workers is not None:
                 await fleet.add_workers(**{"engine": "echo", "echo_delay_ms": 0, **dict(workers)})
-            server, app = HttpServer(router.settings.http), create_app(router, router.settings.http)
+            server, app = HttpServer(router.settings.http), router.app
             stack.push_async_callback(server.stop)
             with standing_tasks():
                 await server.start(app)

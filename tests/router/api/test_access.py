@@ -156,7 +156,9 @@ async def test_without_keys_admin_routes_refuse_browsers_on_other_sites_and_prox
 
 def test_without_keys_other_machines_get_inference_only():
     def check(path):
-        return Access(None).check({"path": path, "client": ("192.0.2.1", 1)}, {b"host": b"localhost"})
+        return Access(HttpSettings()).check(
+            {"path": path, "client": ("192.0.2.1", 1)}, {b"host": b"localhost"}
+        )
 
     assert check("/v1/chat/completions") is None
     for path in ("/admin/workers", "/busy_threshold", "/a/route/added/later"):

@@ -67,7 +67,7 @@ async def test_a_client_that_leaves_while_queued_frees_its_place(serve, stream):
 
 @either_way
 async def test_a_client_that_leaves_while_tokenizing_costs_no_worker_anything(site, gated_executor, stream):
-    site.router.executor = gated_executor
+    site.router.pipeline.own._executor = gated_executor
     _, writer = await site.open_socket(site.body("x" * 10_000, stream=stream))
     await eventually(lambda: gated_executor._work_queue.qsize())
     writer.close()
@@ -76,7 +76,7 @@ async def test_a_client_that_leaves_while_tokenizing_costs_no_worker_anything(si
 
 
 async def test_a_client_is_seen_to_leave_after_a_body_so_large_that_reading_was_paused(site, gated_executor):
-    site.router.executor = gated_executor
+    site.router.pipeline.own._executor = gated_executor
     _, writer = await site.open_socket(site.body("x" * 100_000))
     await eventually(lambda: gated_executor._work_queue.qsize())
     writer.close()
@@ -123,7 +123,7 @@ async def test_a_client_that_leaves_halfway_through_its_body_is_no_error(site, c
 
 
 async def test_streams_and_health_carry_on_while_a_huge_prompt_waits_for_its_tokenizer(site, gated_executor):
-    site.router.executor = gated_executor
+    site.router.pipeline.own._executor = gated_executor
     huge = asyncio.create_task(site.post(site.body("word " * 400_000)))
     await eventually(lambda: gated_executor._work_queue.qsize())
     replies = await asyncio.gather(*(site.text_both_ways(str(number)) for number in range(10)))
@@ -137,7 +137,7 @@ async def test_stopping_lets_a_short_stream_finish_and_tells_a_long_one_why_it_e
     site = await serve({"echo_delay_ms": 2})
     endless = await site.chat(stream=True, extra_body={"ignore_eos": True})
     short = await site.chat("x" * 60, stream=True)
-    site.router.draining = True
+    site.router.status.draining = True
     assert (await (await site.http.get("/health")).json())["status"] == "shutting_down"
     await site.server.stop(grace_s=1)
     assert "".join([chunk.choices[0].delta.content or "" async for chunk in short]) == "x" * 60

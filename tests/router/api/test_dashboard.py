@@ -69,7 +69,11 @@ async def test_an_operator_logs_in_watches_asks_why_and_steers(serve, tmp_path):
 
         await page.click("#workers button")
         await page.shows("#workers", "cordoned")
-        assert sorted(each.state for each in site.router.workers()) == ["cordoned", "serving", "serving"]
+        assert sorted(each.state for each in site.router.status.workers()) == [
+            "cordoned",
+            "serving",
+            "serving",
+        ]
         await page.click("#workers button")
         await page.shows("#tiles", "3 of 3")
         await page.evaluate("policy.value = 'random'; policy.dispatchEvent(new Event('change'))")

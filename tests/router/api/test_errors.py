@@ -79,7 +79,7 @@ async def test_without_workers_health_fails_and_a_known_model_is_unavailable(sit
     assert [model.id async for model in site.client.models.list()] == ["echo"]
     assert (await site.client.models.retrieve("echo")).id == "echo"
     await site.fleet.workers.pop().close()
-    await eventually(lambda: not site.router.ready)
+    await eventually(lambda: not site.router.status.ready)
     with pytest.raises(openai.InternalServerError) as caught:
         await site.chat(stream=True)
     assert (caught.value.status_code, caught.value.response.headers["retry-after"]) == (503, "1")

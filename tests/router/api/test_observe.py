@@ -155,7 +155,7 @@ async def test_metrics_and_the_overview_count_what_clients_saw(serve):
 
     applied = metric("kvroute_component_kv_cache_events_applied_total")
     await site.fleet.workers.pop().close()
-    await eventually(lambda: not site.router.ready)
+    await eventually(lambda: not site.router.status.ready)
     metric = await scrape(site)
     assert metric("kvroute_component_kv_cache_events_applied_total") >= applied > 0
     assert metric("kvroute_router_workers", state="serving") == 0 and "worker_id" not in metric.text
@@ -250,12 +250,12 @@ async def test_an_outside_engines_replies_are_explained_and_it_gets_the_trace_co
     async with StandInEngine(root=write_byte_model(tmp_path), reports_cached=reports_cached) as engine:
         settings = WorkerSettings(engine="vllm", engine_url=(engine.url,))
         group = await start_workers(settings, site.fleet.bus, site.router.namespace)
-        await eventually(lambda: [each.index for each in site.router.workers()] == ["exact"])
+        await eventually(lambda: [each.index for each in site.router.status.workers()] == ["exact"])
         await eventually(lambda: site.router.catalog.get("m").text)
         for request_id in ("first", "second"):
             headers = {"x-request-id": request_id, "traceparent": TRACEPARENT}
             assert (await site.post(site.body("x" * 97, model="m"), headers=headers))[0] == 200
-            await eventually(lambda: site.router.workers()[0].indexed_blocks)
+            await eventually(lambda: site.router.status.workers()[0].indexed_blocks)
         async with serve_metrics(MetricsSettings(worker_metrics_port=0), site.fleet.bus) as metrics:
             metrics.group = group
             async with aiohttp.request("GET", f"http://127.0.0.1:{metrics.port}/metrics") as response:

@@ -104,7 +104,7 @@ async def test_siblings_stay_together_before_any_event_arrives_and_their_groups_
         Tap(fleet.bus, Generate, drop)
         for cancelled in [await fleet.start(tokens(2048, 99) + tokens(20, n)) for n in range(8)]:
             cancelled.close()
-        assert (await router.dry_run(router.catalog.get(MODEL), cancelled.request)).cached_tokens == 0
+        assert (await router.leases.preview(router.catalog.get(MODEL), cancelled.request)).cached_tokens == 0
 
 
 @on_virtual_time

@@ -3,8 +3,6 @@ from contextlib import AsyncExitStack
 import pytest
 
 from kvroute_protocols.messages import Generate
-from kvroute_router.api.app import create_app
-from kvroute_router.inputs.choose import open_input
 from tests.support.tap import Tap
 
 
@@ -20,9 +18,9 @@ async def start_input(fleet):
 
         async def start(input, workers=(), **settings):
             router = await fleet.add_router(input=input, **settings)
-            opened = open_input(router)
+            opened = router.open_input()
             stack.push_async_callback(opened.stop)
-            await opened.start(create_app(router, router.settings.http))
+            await opened.start()
             await fleet.add_workers(**{"engine": "echo", "echo_delay_ms": 0, **dict(workers)})
             return opened
 

@@ -73,7 +73,7 @@ async def test_health_metadata_and_configuration(connect, fleet):
         "data_type": "TYPE_STRING",
         "dims": ["-1"],
     }
-    fleet.router.draining = True
+    fleet.router.status.draining = True
     assert await client.is_server_live() and not await client.is_server_ready()
 
 

@@ -110,7 +110,7 @@ async def test_a_prefix_on_a_worker_that_was_passed_over_is_elsewhere_with_the_r
     (other,) = await fleet.add_mock_workers(1)
     await fleet.ask(tokens(100), worker_id=holder.id)
     load = await fleet.start(tokens(200, seed=1), 50, worker_id=holder.id) if reason == "busy" else None
-    router.monitor.peers.cordon(holder.id, reason == "cordoned")
+    router.controls.cordon(holder.id, reason == "cordoned")
     named = other.id if reason == "not_named" else None
     record = await explained(fleet, tokens(100), 500 if reason == "too_small" else 4, worker_id=named)
     assert (record["worker"], causes(record)) == (other.id, {"elsewhere": 96, "tail": 4})
@@ -124,11 +124,11 @@ async def test_a_prefix_on_a_worker_that_was_passed_over_is_elsewhere_with_the_r
 async def test_causes_are_those_of_the_moment_of_placement(fleet):
     router = await fleet.add_router()
     first, second, third = await fleet.add_mock_workers(3, num_blocks=32)
-    router.monitor.peers.cordon(third.id, True)
+    router.controls.cordon(third.id, True)
     slow = await fleet.start(tokens(100), 300, worker_id=first.id)
     running = await record_of(router, slow)
     assert (running["outcome"], running["misses"], running["chosen"]) == ("running", None, first.id)
-    router.monitor.peers.cordon(third.id, False)
+    router.controls.cordon(third.id, False)
     await fleet.ask(tokens(100), worker_id=second.id)
     await fleet.ask(tokens(490, seed=1), worker_id=second.id)
     assert slow.finish is None
@@ -172,7 +172,7 @@ async def test_a_large_fleet_shows_its_eight_cheapest_with_the_winner_and_the_lo
     assert (len(shown), record["num_candidates"]) == (8, len(workers))
     assert shown[holder]["cached_tokens"] == 96 and record["worker"] in shown
 
-    router.monitor.peers.switch_policy("dynamo")
+    router.controls.switch_policy("dynamo")
     record = await explained(fleet, tokens(100))
     costs = [each["cost"] for each in record["candidates"]]
     assert costs == sorted(costs) == sorted(fleet.traces[-1].decision.costs)[:8]
@@ -257,7 +257,7 @@ async def test_a_cordon_holds_on_every_router_and_across_restarts_until_it_is_re
     def is_everywhere(state):
         return {router.membership.members[cordoned.id].state for router in fleet.routers} == {state}
 
-    first.monitor.peers.cordon(cordoned.id, True)
+    first.controls.cordon(cordoned.id, True)
     await eventually(lambda: is_everywhere("cordoned"))
     assert (await fleet.ask(tokens(100), router=second)).trace.worker_id == other.id
     await fleet.remove_router(first)
@@ -266,7 +266,7 @@ async def test_a_cordon_holds_on_every_router_and_across_restarts_until_it_is_re
     await fleet.kill(cordoned)
     await fleet.add_mock_workers(1, worker_id=cordoned.id)
     assert is_everywhere("cordoned")
-    late.monitor.peers.cordon(cordoned.id, False)
+    late.controls.cordon(cordoned.id, False)
     await asyncio.sleep(5)
     assert is_everywhere("serving")
 
@@ -274,7 +274,7 @@ async def test_a_cordon_holds_on_every_router_and_across_restarts_until_it_is_re
 async def test_records_keep_no_prompt_alive(fleet):
     router = await fleet.add_router()
     await fleet.add_mock_workers(12, speedup=0, block_size=512, num_blocks=256)
-    router.observers.remove(fleet.traces.append)
+    router.monitor.listeners.remove(fleet.traces.append)
     prompt = pack_tokens(tokens(100_000))
 
     async def ask(count):
@@ -283,7 +283,7 @@ async def test_records_keep_no_prompt_alive(fleet):
             request = TokenRequest(
                 request_id=f"{count}-{number}", prompt=copy, sampling=Sampling(max_tokens=1)
             )
-            await read_all(await router.generate(router.catalog.get(MODEL), request))
+            await read_all(await router.pipeline.own.generate(router.catalog.get(MODEL), request))
         await fleet.check()
         await eventually(lambda: not router.monitor._unfiled)
         gc.collect()

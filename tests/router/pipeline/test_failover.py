@@ -6,8 +6,8 @@ import random
 import pytest
 
 from kvroute_protocols.messages import Frame, Generate, Grant, Heartbeat
+from kvroute_router.core.retry import RetryLimits
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.tokens.carrier import MAX_RETRIES
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import Fleet, read_all, tokens
@@ -65,7 +65,11 @@ async def test_many_damaged_frames_give_the_reference_or_an_error(seed):
         try:
             assert (await read_all(stream)).tokens == expected
         except RequestError as error:
-            assert (error.status, stream.trace.retries, stream.finish) == (503, MAX_RETRIES + 1, None)
+            assert (error.status, stream.trace.retries, stream.finish) == (
+                503,
+                RetryLimits(moves=0).retries,
+                None,
+            )
             assert stream.tokens == expected[: len(stream.tokens)]
 
 
@@ -155,9 +159,9 @@ async def test_a_failing_worker_is_sidelined_unseen_and_returns_once_repaired():
         for seed in range(20):
             assert (await fleet.ask(tokens(50, seed))).trace.worker_id == good.id
         assert bad.counters.outcomes["engine"] == 3
-        assert [worker.state for worker in fleet.router.workers()] == ["sidelined", "serving"]
+        assert [worker.state for worker in fleet.router.status.workers()] == ["sidelined", "serving"]
         bad._engine.broken = False
-        await eventually(lambda: fleet.router.workers()[0].state == "serving")
+        await eventually(lambda: fleet.router.status.workers()[0].state == "serving")
         assert (await fleet.ask(tokens(50, 99))).trace.worker_id == bad.id
 
 
@@ -185,7 +189,7 @@ async def test_clients_mistakes_and_busy_replies_sideline_nobody():
                 await eventually(fleet.check_zero)
             with pytest.raises(RequestError) as caught:
                 await fleet.ask(prompt)
-            assert (caught.value.status, fleet.router.workers()[0].state) == (status, "serving")
+            assert (caught.value.status, fleet.router.status.workers()[0].state) == (status, "serving")
 
 
 @pytest.mark.parametrize("after_tokens", [0, 5])
@@ -204,7 +208,7 @@ async def test_requests_leave_a_wedged_engine_which_rejoins_when_it_thaws(after_
         others = await asyncio.gather(*(fleet.ask(tokens(50, seed)) for seed in range(1, 5)))
         assert wedged.id not in {reply.trace.worker_id for reply in others}
         wedged._engine.thaw.set()
-        await eventually(lambda: {worker.state for worker in fleet.router.workers()} == {"serving"})
+        await eventually(lambda: {worker.state for worker in fleet.router.status.workers()} == {"serving"})
 
 
 @on_virtual_time
@@ -388,7 +392,7 @@ async def test_a_frozen_process_loses_its_stream_in_time_and_frees_it_on_thawing
         await eventually(lambda: stream.trace.worker_id != frozen.id)
         assert now() - frozen_at < 3
         silence.stop()
-        await eventually(lambda: len(fleet.router.workers()) == 2 and not frozen.leaks(), 2)
+        await eventually(lambda: len(fleet.router.status.workers()) == 2 and not frozen.leaks(), 2)
         stream.close()
 
 

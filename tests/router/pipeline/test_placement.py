@@ -25,7 +25,7 @@ def spread(generations):
 
 
 def active_requests(router):
-    return sum(worker.active_requests for worker in router.workers())
+    return sum(worker.active_requests for worker in router.status.workers())
 
 
 async def refusal(awaitable):
@@ -95,7 +95,7 @@ async def test_a_worker_with_another_template_is_kept_apart_until_the_others_are
         [second] = await fleet.add_mock_workers(model=card, files=files)
         replies = await asyncio.gather(*(fleet.ask(tokens(50, seed)) for seed in range(6)))
         assert {reply.trace.worker_id for reply in replies} == {first.id}
-        assert [worker.state for worker in fleet.router.workers()] == ["serving", "kept_apart"]
+        assert [worker.state for worker in fleet.router.status.workers()] == ["serving", "kept_apart"]
         await fleet.kill(first)
         await eventually(fleet.check_index)
         assert (await fleet.ask(tokens(50))).trace.worker_id == second.id
@@ -109,7 +109,7 @@ async def test_namespaces_match_exactly_unless_a_prefix_is_given(prefix, seen):
         for namespace in ("test", "test.v2", "*", "other >"):
             await fleet.add_mock_workers(namespace=namespace)
         replies = await asyncio.gather(*(fleet.ask(tokens(50, seed)) for seed in range(8)))
-        assert len(fleet.router.workers()) == len(spread(replies)) == seen
+        assert len(fleet.router.status.workers()) == len(spread(replies)) == seen
 
 
 @on_virtual_time
@@ -164,7 +164,7 @@ async def test_a_prompt_counts_as_cached_where_it_was_sent_before_any_event_arri
         for generation in [await fleet.start(tokens(4000, 99) + tokens(20, n)) for n in range(8)]:
             generation.close()
         model = fleet.router.catalog.get(MODEL)
-        assert (await fleet.router.dry_run(model, generation.request)).cached_tokens == 0
+        assert (await fleet.router.leases.preview(model, generation.request)).cached_tokens == 0
 
 
 @on_virtual_time

@@ -41,7 +41,7 @@ async def test_engines_of_both_kinds_with_several_models_and_block_sizes_are_mix
 )
 async def test_without_events_placements_are_remembered_and_the_remedy_names_the_flags(site, dialect, flag):
     await site.serve(3, dialect, events=False, state="approximate")
-    worker = site.router.workers()[0]
+    worker = site.router.status.workers()[0]
     assert "no cache events" in worker.index_reason
     assert flag in worker.index_remedy
     for seed in range(4):
@@ -96,7 +96,9 @@ async def test_two_engines_that_name_one_event_port_are_not_believed(site):
     first, second = await site.add_engine(), await site.add_engine()
     second.publishers[0].port = first.publishers[0].port
     await site.attach(first, second)
-    await eventually(lambda: str([each.index_reason for each in site.router.workers()]).count("also") == 2)
+    await eventually(
+        lambda: str([each.index_reason for each in site.router.status.workers()]).count("also") == 2
+    )
     await second.stop()
     await site.sees("exact")
 
@@ -112,7 +114,9 @@ async def test_a_wrong_block_size_is_reported_with_the_right_one(site):
     engine = await site.add_engine(page_size=32)
     await site.attach(engine, block_size=16)
     engine.caches[0].serve(tokens(65))
-    await eventually(lambda: "--block-size 32" in str([each.index_remedy for each in site.router.workers()]))
+    await eventually(
+        lambda: "--block-size 32" in str([each.index_remedy for each in site.router.status.workers()])
+    )
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
@@ -177,9 +181,11 @@ async def test_a_short_outage_does_not_cost_what_is_known_of_the_cache(site, out
 async def test_a_restart_between_two_looks_wipes_remembered_placements(site):
     (engine,) = await site.serve(events=False, state="approximate")
     await site.complete(tokens(65))
-    await eventually(lambda: site.router.workers()[0].hit_rate is not None)
+    await eventually(lambda: site.router.status.workers()[0].hit_rate is not None)
     engine.queried = 0
-    await eventually(lambda: site.router.placer.unconfirmed.trie.num_entries == 0 and site.router.workers())
+    await eventually(
+        lambda: site.router.placer.unconfirmed.trie.num_entries == 0 and site.router.status.workers()
+    )
 
 
 @pytest.mark.parametrize(("dialect", "says_where"), [("vllm", True), ("sglang", True), ("sglang", False)])
@@ -189,19 +195,23 @@ async def test_load_that_goes_around_the_router_counts(site, dialect, says_where
         engine.generating.clear()
     body = {"prompt": tokens(40), "stream": True}
     around = [await site.http.post(f"{crowded.url}/v1/completions", json=body) for _ in range(45)]
-    await eventually(lambda: sorted(each.outside_requests for each in site.router.workers()) == [0, 45])
+    await eventually(
+        lambda: sorted(each.outside_requests for each in site.router.status.workers()) == [0, 45]
+    )
     if says_where:
         ours = [
             await site.http.post("/v1/completions", json={**body, "prompt": tokens(40, n)})
             for n in range(1, 6)
         ]
         assert (len(crowded.requests), len(free.requests)) == (45, 5)
-        await eventually(lambda: sorted(each.running_requests for each in site.router.workers()) == [5, 45])
-        assert sorted(each.outside_requests for each in site.router.workers()) == [0, 45]
+        await eventually(
+            lambda: sorted(each.running_requests for each in site.router.status.workers()) == [5, 45]
+        )
+        assert sorted(each.outside_requests for each in site.router.status.workers()) == [0, 45]
         around += ours
     for reply in around:
         reply.close()
-    await eventually(lambda: not any(each.outside_requests for each in site.router.workers()))
+    await eventually(lambda: not any(each.outside_requests for each in site.router.status.workers()))
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
@@ -213,7 +223,7 @@ async def test_prompts_that_went_around_the_router_are_found_and_the_metrics_giv
         await site.settled()
         reply = await site.complete(tokens(80, seed))
         assert (reply.worker, reply.predicted, reply.cached) == (site.id_of(engines[seed]), 64, None)
-    await eventually(lambda: [each.hit_rate for each in site.router.workers()] == [9 * 64 / 800] * 3)
+    await eventually(lambda: [each.hit_rate for each in site.router.status.workers()] == [9 * 64 / 800] * 3)
 
 
 async def test_a_missing_key_is_explained_and_a_given_one_is_shown_nowhere(site, caplog):

@@ -24,12 +24,12 @@ def captured(name):
 async def predicted(site, prompt):
     """Without sending it."""
     request = TokenRequest(request_id="dry", prompt=pack_tokens(prompt))
-    decision = await site.router.dry_run(site.router.catalog.get("m"), request)
+    decision = await site.router.leases.preview(site.router.catalog.get("m"), request)
     return int(decision.candidates.indexed_tokens.max())
 
 
 def only_worker(site):
-    (worker,) = site.router.workers()
+    (worker,) = site.router.status.workers()
     return worker
 
 
@@ -44,7 +44,7 @@ async def test_a_recording_of_real_vllm_is_predicted_request_by_request(site):
                 request_id="r", prompt=pack_tokens(body["prompt"]), salt=body.get("cache_salt", "")
             )
             predictions.append(
-                (await site.router.dry_run(site.router.catalog.get("m"), request)).cached_tokens
+                (await site.router.leases.preview(site.router.catalog.get("m"), request)).cached_tokens
             )
             recorded.append(step["usage"]["prompt_tokens_details"]["cached_tokens"])
         for seq in step["seqs"] if "path" in step else ():
@@ -115,7 +115,9 @@ async def test_an_engine_attached_while_warm_is_approximate_until_it_restarts(si
     for seed in range(2):
         engine.caches[0].serve(tokens(65, seed))
     await site.attach(engine)
-    await eventually(lambda: "already serving" in str([each.index_reason for each in site.router.workers()]))
+    await eventually(
+        lambda: "already serving" in str([each.index_reason for each in site.router.status.workers()])
+    )
     (audit,) = (await site.router.indexer.audit()).workers
     assert "cannot be read" in audit.note
     assert "already serving" in audit.note
@@ -206,7 +208,7 @@ async def test_an_event_port_out_of_reach_is_named(site):
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
 async def test_each_data_parallel_rank_is_a_worker_with_its_own_cache(site, dialect):
     (engine,) = await site.serve(1, dialect, ranks=2)
-    assert [worker.num_blocks for worker in site.router.workers()] == [1024, 1024]
+    assert [worker.num_blocks for worker in site.router.status.workers()] == [1024, 1024]
     for rank in (0, 1):
         engine.caches[rank].serve(tokens(65, rank))
     await site.settled()

@@ -1,4 +1,4 @@
-"""Routes for operators. Who may call them is decided in access.py."""
+"""Routes for steering a fleet. Who may call them is decided in access/gate.py."""
 
 import msgspec
 from fastapi import APIRouter, Response
@@ -6,37 +6,72 @@ from fastapi import APIRouter, Response
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.openai_format import Json
 from kvroute_router.api.responses import json_response
-from kvroute_router.router import Router
-from kvroute_router.settings.placement import BusyThresholds
+from kvroute_router.errors import RequestError
+from kvroute_router.fleet.controls import Controls
+from kvroute_router.fleet.indexer import Indexer
+from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.pipeline.request.openai_schema import decode_request
+from kvroute_router.settings.placement import BusyThresholds, PolicyName
 
 
 class ThresholdChange(BusyThresholds, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str
 
 
-def admin_routes(router: Router) -> APIRouter:
+class PolicyChange(msgspec.Struct, forbid_unknown_fields=True):
+    policy: PolicyName
+
+
+def admin_routes(fleet: FleetStatus, controls: Controls, indexer: Indexer) -> APIRouter:
     routes = APIRouter(tags=["admin"])
 
     @routes.get("/admin/workers")
     async def list_workers() -> Response:
-        return json_response({"workers": router.workers()})
+        return json_response({"workers": fleet.workers()})
 
     @routes.post("/admin/audit")
     async def audit_index() -> Response:
         """Compare the index with every worker's pool, block by block."""
-        return json_response(await router.indexer.audit())
+        return json_response(await indexer.audit())
 
     @routes.get("/busy_threshold")
     async def list_busy_thresholds() -> Response:
-        limited = [model for model in router.catalog.served() if model.queue.thresholds != BusyThresholds()]
+        limited = [model for model in fleet.catalog.served() if model.queue.thresholds != BusyThresholds()]
         return json_response(
             {"thresholds": [_describe(model.name, model.queue.thresholds) for model in limited]}
         )
 
+    def set_cordon(worker_id: int, cordoned: bool) -> Response:
+        if (member := fleet.membership.members.get(worker_id)) is None:
+            message = "No worker has that id. /admin/workers lists them."
+            raise RequestError(404, message, code="worker_not_found")
+        controls.cordon(worker_id, cordoned)
+        return json_response(fleet.describe(member))
+
+    @routes.post("/admin/workers/{worker_id}/cordon")
+    async def cordon_worker(worker_id: int) -> Response:
+        """Every router stops choosing this worker. Its running requests finish, and its cache stays."""
+        return set_cordon(worker_id, True)
+
+    @routes.post("/admin/workers/{worker_id}/release")
+    async def release_worker(worker_id: int) -> Response:
+        """Undo a cordon."""
+        return set_cordon(worker_id, False)
+
     return routes
 
 
-async def set_busy_threshold(router: Router, exchange: Exchange, body: bytes) -> None:
+async def switch_policy(fleet: FleetStatus, controls: Controls, exchange: Exchange, body: bytes) -> None:
+    """Switch the policy of every running router. One that starts later uses its own --policy."""
+    change = decode_request(body, PolicyChange)
+    if fleet.placer.settings.router_mode == "direct":
+        message = "This router is in direct mode, where no policy applies. Restart it with --router-mode kv."
+        raise RequestError(400, message, param="policy")
+    controls.switch_policy(change.policy)
+    await exchange.reply_json(change)
+
+
+async def set_busy_threshold(fleet: FleetStatus, exchange: Exchange, body: bytes) -> None:
     """Change a model's busy thresholds on this router. Those left out or null stay as they are."""
     # Errors here have Dynamo's shape and statuses, since the route is Dynamo's.
     try:
@@ -47,7 +82,7 @@ async def set_busy_threshold(router: Router, exchange: Exchange, body: bytes) ->
         return
     given = {name: getattr(change, name) for name in BusyThresholds.__struct_fields__}
     given = {name: value for name, value in given.items() if value is not None}
-    groups = [model for model in router.catalog.all_groups() if model.name == change.model]
+    groups = [model for model in fleet.catalog.all_groups() if model.name == change.model]
     if given and not groups:
         await exchange.reply_json({"error": f"The model {change.model[:200]!r} does not exist."}, status=404)
         return

@@ -1,210 +1,105 @@
-"""The routes that reach a worker or a tokenizer."""
+"""The routes that reach a model: the Pipeline's answer, written out as HTTP."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-
-import msgspec
+from typing import Any
 
 from kvroute_protocols.blocks import unpack_tokens
-from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.openai_format import DONE, ChatFormatter, CompletionFormatter, Formatter, Json
-from kvroute_router.errors import RequestError
-from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.pipeline.request.caller import Caller
-from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of
+from kvroute_router.api.routes.relay import pass_on
+from kvroute_router.pipeline.entry import DryRun, Pipeline
+from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.delta import Delta
 from kvroute_router.pipeline.request.openai_schema import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     GenerationRequest,
-    Name,
-    RequestTemplate,
     StreamOptions,
     TokenizeRequest,
-    decode_request,
 )
-from kvroute_router.pipeline.request.trace import RequestTrace
-from kvroute_router.pipeline.tokens.choice import Delta
-from kvroute_router.pipeline.tokens.prepare import Plan, prepare
+from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
+from kvroute_router.pipeline.tokens.prepare import Plan
 from kvroute_router.pipeline.tokens.reply import Reply
-from kvroute_router.router import Router
-from kvroute_router.settings.http import HttpSettings
 
-# Answers for a model of outside engines. It gets the body unchecked, and is cancelled if the client leaves.
-Forwarder = Callable[[Exchange, Caller, ServedModel, bytes], Awaitable[None]]
-
-# /tokenize is how a client learns that a text is too long, so it reads past the context.
-_TOKENIZE_LIMIT = 2**20
 _NO_STREAM_OPTIONS = StreamOptions()
 
+# By path: the name and the description in /docs, and the body's type.
+INFERENCE_ROUTES: dict[str, tuple[str, str, Any]] = {
+    paths.CHAT: ("chat", "Create a chat completion.", ChatRequest),
+    paths.COMPLETIONS: ("completions", "Continue one or more prompts.", CompletionRequest),
+    paths.TOKENIZE: ("tokenize", "The token ids of a prompt or a chat.", TokenizeRequest),
+    paths.DETOKENIZE: ("detokenize", "The text of token ids.", DetokenizeRequest),
+    **dict.fromkeys(
+        paths.OUTSIDE_ONLY,
+        (
+            "outside_only",
+            "Passed on to vLLM or SGLang. kvroute's own workers do not serve it.",
+            dict[str, Any],
+        ),
+    ),
+}
 
-class _ModelField(msgspec.Struct):
-    model: Name | None = None
 
-
-class Inference:
-    def __init__(
-        self, router: Router, settings: HttpSettings, forward: Forwarder, answer_chat: Forwarder | None
-    ) -> None:
-        """`answer_chat` replaces our own handling of chats, for every model."""
-        self._router = router
-        self._answer_chat = answer_chat
-        self._shares_cache = settings.share_cache_between_tenants
-        self._template = RequestTemplate.read(settings.template_file) if settings.template_file else None
-        self._to_engine = forward
-
-    async def chat(self, exchange: Exchange, body: bytes) -> None:
-        """Create a chat completion."""
-        body = self._template.fill(body) if self._template else body
-        if self._answer_chat is None:
-            await self._generate(exchange, body, ChatRequest, ChatFormatter)
+async def infer(pipeline: Pipeline, exchange: Exchange, body: bytes) -> None:
+    async with await pipeline.open(exchange.scope["path"], body, exchange.caller) as answer:
+        if isinstance(answer, Reply):
+            await _reply(exchange, answer)
+        elif isinstance(answer, DryRun):
+            await _dry_run(exchange, answer)
+        elif isinstance(answer, dict):
+            await exchange.reply_json(answer)
         else:
-            await self._answer_chat(exchange, self.caller(exchange), self._model_of(exchange, body), body)
+            await pass_on(exchange, answer)
 
-    async def completions(self, exchange: Exchange, body: bytes) -> None:
-        """Continue one or more prompts."""
-        await self._generate(exchange, body, CompletionRequest, CompletionFormatter)
 
-    async def outside_only(self, exchange: Exchange, body: bytes) -> None:
-        """Passed on to vLLM or SGLang. kvroute's own workers do not serve it."""
-        await self._forward(exchange, self._model_of(exchange, body), body)
+def _formatter_for(plan: Plan, request_id: str) -> Formatter:
+    kind = ChatFormatter if isinstance(plan.request, ChatRequest) else CompletionFormatter
+    return kind(request_id, plan.model.name, plan.text.pieces)
 
-    async def tokenize(self, exchange: Exchange, body: bytes) -> None:
-        """The token ids of a prompt or a chat."""
-        model = self._model_of(exchange, body)
-        if model.outside:
-            await self._forward(exchange, model, body)
-            return
-        request = decode_request(body, TokenizeRequest)
-        encoder = PromptEncoder(model, self._router.executor, _TOKENIZE_LIMIT)
-        if (request.prompt is None) == (request.messages is None):
-            raise RequestError(400, "Give either `prompt` or `messages`.", param="prompt")
-        if request.prompt is not None:
-            ids = await encoder.plain(
-                request.prompt, add_special_tokens=request.add_special_tokens is not False
-            )
-        elif request.add_special_tokens:
-            raise RequestError(
-                400, "A chat's special tokens come from its template.", param="add_special_tokens"
-            )
-        else:
-            ids = (await encoder.chat(chat_of(request), self.caller(exchange).salt(None))).tokens
-        tokens = unpack_tokens(ids)
-        await exchange.reply_json(
-            {"count": len(tokens), "max_model_len": encoder.card.context_length, "tokens": tokens}
-        )
 
-    async def detokenize(self, exchange: Exchange, body: bytes) -> None:
-        """The text of token ids."""
-        model = self._model_of(exchange, body)
-        if model.outside:
-            await self._forward(exchange, model, body)
-            return
-        request = decode_request(body, DetokenizeRequest)
-        encoder = PromptEncoder(model, self._router.executor)
-        encoder.ids(request.tokens, "tokens")
-        await exchange.reply_json({"prompt": encoder.text.tokenizer.decode(request.tokens)})
+async def _reply(exchange: Exchange, reply: Reply) -> None:
+    request, formatter = reply.plan.request, _formatter_for(reply.plan, exchange.request_id)
+    if request.stream:
+        await _stream(exchange, request, reply, formatter)
+        return
+    choices = await reply.read_whole()
+    extra = {"usage": reply.usage(), **_nvext(request, reply.trace)}
+    await exchange.reply_json(formatter.reply(choices, extra), _trace_headers(reply.trace))
 
-    def caller(self, exchange: Exchange) -> Caller:
-        key, headers = exchange.key, exchange.headers
-        return Caller(
-            request_id=exchange.request_id,
-            tenant=key.tenant if key else "",
-            shares_cache=self._shares_cache,
-            may_name_workers=key is None or key.admin,
-            worker_id=_worker_id(headers.get(b"x-worker-instance-id")),
-            prefill_worker_id=_worker_id(headers.get(b"x-prefill-instance-id")),
-            traceparent=headers.get(b"traceparent", b"")[:128].decode("latin-1"),
-            arrived_at_s=asyncio.get_running_loop().time(),
-        )
 
-    def model_named_in(self, body: bytes) -> ServedModel:
-        return self._router.catalog.get(self._name_in(body))
-
-    def _model_of(self, exchange: Exchange, body: bytes) -> ServedModel:
-        name = self._name_in(body)
-        # Before `get`, so that a known model's 503s are counted under its name.
-        if self._router.catalog.find(name):
-            exchange.model = name
-        return self._router.catalog.get(name)
-
-    def _name_in(self, body: bytes) -> str:
-        name = decode_request(body, _ModelField).model or self._router.settings.model_name
-        if name is None:
-            # As on a single engine, there is no need to name the only model.
-            served = self._router.catalog.served()
-            if len(served) != 1:
-                raise RequestError(
-                    400, "`model` is required.", param="model", code="missing_required_parameter"
-                )
-            name = served[0].name
-        return name
-
-    async def _forward(self, exchange: Exchange, model: ServedModel, body: bytes) -> None:
-        if not model.outside:
-            path = exchange.scope["path"]
-            message = f"{path} is not supported for {model.name!r}. It needs a model on vLLM or SGLang."
-            raise RequestError(400, message, code="unsupported_route")
-        await self._to_engine(exchange, self.caller(exchange), model, body)
-
-    async def _generate(
-        self,
-        exchange: Exchange,
-        body: bytes,
-        request_type: type[ChatRequest | CompletionRequest],
-        formatter_type: type[Formatter],
-    ) -> None:
-        model = self._model_of(exchange, body)
-        if model.outside:
-            await self._forward(exchange, model, body)
-            return
-        request = decode_request(body, request_type)
-        plan = await prepare(self._router, model, request, self.caller(exchange))
-        formatter = formatter_type(exchange.request_id, model.name, plan.text.pieces)
-        if request.nvext and request.nvext.annotations:
-            await self._dry_run(exchange, request, plan, formatter)
-            return
-        async with Reply(self._router, plan) as reply:
-            if request.stream:
-                await _stream(exchange, request, reply, formatter)
-                return
-            choices = await reply.read_whole()
-        extra = {"usage": reply.usage(), **_nvext(request, reply.trace)}
-        await exchange.reply_json(formatter.reply(choices, extra), trace_headers(reply.trace))
-
-    async def _dry_run(
-        self, exchange: Exchange, request: GenerationRequest, plan: Plan, formatter: Formatter
-    ) -> None:
-        first = plan.choices[0].request
-        decision = await self._router.dry_run(plan.model, first)
-        worker_id = decision.worker.id
-        extra = {"nvext": {"worker_id": _ids(worker_id, worker_id), "token_ids": unpack_tokens(first.prompt)}}
-        headers = _placement_headers(worker_id, decision.cached_tokens)
-        if request.stream:
-            await exchange.start_events(headers)
-            await exchange.end(formatter.closing_chunk(extra) + DONE)
-        else:
-            await exchange.reply_json(formatter.reply([], extra), headers)
+async def _dry_run(exchange: Exchange, dry_run: DryRun) -> None:
+    plan, worker_id = dry_run.plan, dry_run.decision.worker.id
+    formatter, token_ids = (
+        _formatter_for(plan, exchange.request_id),
+        unpack_tokens(plan.choices[0].request.prompt),
+    )
+    extra = {"nvext": {"worker_id": _ids(worker_id, worker_id), "token_ids": token_ids}}
+    headers = placement_headers(worker_id, dry_run.decision.cached_tokens)
+    if plan.request.stream:
+        await exchange.start_events(headers)
+        await exchange.end(formatter.closing_chunk(extra) + DONE)
+    else:
+        await exchange.reply_json(formatter.reply([], extra), headers)
 
 
 async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, formatter: Formatter) -> None:
     options = request.stream_options or _NO_STREAM_OPTIONS
     running_usage = options.continuous_usage_stats
 
-    def pass_on(delta: Delta) -> bool:
+    def write_now(delta: Delta) -> bool:
         if is_passed := exchange.can_write_now():
             exchange.write_now(formatter.chunk(delta))
         return is_passed
 
     # The status waits for a token, because until then a worker may yet refuse the request.
     delta = await reply.read()
-    await exchange.start_events(trace_headers(reply.trace))
+    await exchange.start_events(_trace_headers(reply.trace))
     while not reply.done:
         if data := formatter.chunk(delta, {"usage": reply.usage()} if running_usage else None):
             await exchange.write(data)
-        delta = await reply.read(None if running_usage else pass_on)
+        delta = await reply.read(None if running_usage else write_now)
     nvext, usage = _nvext(request, reply.trace), {"usage": reply.usage()}
     data = formatter.chunk(delta, {**usage, **nvext} if running_usage else nvext)
     if options.include_usage:
@@ -212,22 +107,8 @@ async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, 
     await exchange.end(data + DONE)
 
 
-def trace_headers(trace: RequestTrace) -> list[tuple[bytes, bytes]]:
-    return _placement_headers(trace.worker_id or 0, trace.predicted_cached_tokens)
-
-
-def _placement_headers(worker_id: int, cached_tokens: int) -> list[tuple[bytes, bytes]]:
-    return [
-        (b"x-kvroute-worker", b"%d" % worker_id),
-        (b"x-kvroute-predicted-cached-tokens", b"%d" % cached_tokens),
-    ]
-
-
-def _worker_id(header: bytes | None) -> int | None:
-    """As in Dynamo, a value that cannot be read is ignored."""
-    if header and header.isdigit() and len(header) <= 20 and int(header) <= MAX_PROCESS_ID:
-        return int(header)
-    return None
+def _trace_headers(trace: RequestTrace) -> list[tuple[bytes, bytes]]:
+    return placement_headers(trace.worker_id or 0, trace.predicted_cached_tokens)
 
 
 def _ids(prefill_worker_id: int | None, decode_worker_id: int | None) -> Json:

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Response
 from kvroute_router.api.openai_format import Json
 from kvroute_router.api.responses import json_response
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.router import Router
+from kvroute_router.fleet.status import FleetStatus
 
 
-def status_routes(router: Router) -> APIRouter:
+def status_routes(fleet: FleetStatus) -> APIRouter:
     routes = APIRouter()
     started_at = int(time.time())
 
@@ -25,11 +25,11 @@ def status_routes(router: Router) -> APIRouter:
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(describe, router.catalog.served()))})
+        return json_response({"object": "list", "data": list(map(describe, fleet.catalog.served()))})
 
     @routes.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:
-        return json_response(describe(router.catalog.find(model) or router.catalog.get(model)))
+        return json_response(describe(fleet.catalog.find(model) or fleet.catalog.get(model)))
 
     @routes.get("/live")
     async def live() -> Response:
@@ -39,16 +39,16 @@ def status_routes(router: Router) -> APIRouter:
     @routes.get("/health")
     async def health() -> Response:
         """200 only when a request could be served."""
-        cards = {member.id: member.card for member in router.membership.members.values()}
+        cards = {member.id: member.card for member in fleet.membership.members.values()}
         instances = [
             {"instance_id": id_, "namespace": c.namespace, "component": c.component, "endpoint": c.endpoint}
             for id_, c in cards.items()
         ]
         endpoints = sorted({f"dyn://{c.namespace}.{c.component}.{c.endpoint}" for c in cards.values()})
-        status = "healthy" if router.ready else "shutting_down" if router.draining else "not_ready"
+        status = "healthy" if fleet.ready else "shutting_down" if fleet.draining else "not_ready"
         body = {"status": status, "endpoints": endpoints, "instances": instances}
-        if router.bus.refusal:
-            body["nats"] = router.bus.refusal
+        if fleet.bus.refusal:
+            body["nats"] = fleet.bus.refusal
         return json_response(body, 200 if status == "healthy" else 503)
 
     return routes

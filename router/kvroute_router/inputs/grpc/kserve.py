@@ -7,12 +7,15 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
-from kvroute_router.api.app import App
-from kvroute_router.errors import RequestError
-from kvroute_router.inputs.client import Json, stream_choices
+from kvroute_router.access.gate import Access
+from kvroute_router.errors import CLIENT_LEFT, RequestError
+from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.inputs.grpc.kserve_messages import messages
-from kvroute_router.pipeline.request.openai_schema import RequestTemplate
-from kvroute_router.router import Router
+from kvroute_router.observe.metrics import RequestMetrics
+from kvroute_router.pipeline.entry import Json, Pipeline
+from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.caller import request_id_in
+from kvroute_router.pipeline.request.delta import Delta
 
 _SERVICE = "inference.GRPCInferenceService"
 _VERSION = "1"
@@ -33,11 +36,13 @@ _STATUS_CODES = {
 
 
 class KServe:
-    def __init__(self, router: Router, app: App) -> None:
-        self._router = router
-        self._app = app
-        path = router.settings.http.template_file
-        self._template = RequestTemplate.read(path) if path else None
+    def __init__(
+        self, pipeline: Pipeline, access: Access, metrics: RequestMetrics, fleet: FleetStatus
+    ) -> None:
+        self._pipeline = pipeline
+        self._access = access
+        self._metrics = metrics
+        self._fleet = fleet
 
     def handler(self) -> Any:
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
@@ -61,7 +66,7 @@ class KServe:
         return messages.Answer(yes=True)
 
     async def _ready(self, request: Any, context: Any) -> Any:
-        return messages.Answer(yes=self._router.ready)
+        return messages.Answer(yes=self._fleet.ready)
 
     async def _server_metadata(self, request: Any, context: Any) -> Any:
         extensions = ["model_configuration", "parameters"]
@@ -69,9 +74,9 @@ class KServe:
 
     async def _model_ready(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
-            model = self._router.catalog.find(request.name)
+            model = self._fleet.catalog.find(request.name)
             ready = model is not None and model.ready and request.version in ("", _VERSION)
-            return messages.Answer(yes=ready and self._router.ready)
+            return messages.Answer(yes=ready and self._fleet.ready)
 
     async def _model_metadata(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
@@ -113,7 +118,7 @@ class KServe:
     async def _complete(self, request: Any, context: Any) -> AsyncGenerator[Any]:
         prompt, streams = _read_inputs(request)
         body = _read_parameters(request) | {"prompt": prompt, "model": request.model_name or None}
-        if template := self._template:
+        if template := self._pipeline.template:
             body["model"] = body["model"] or template.model
             body.setdefault("temperature", template.temperature)
             body.setdefault("max_tokens", body.get("max_completion_tokens", template.max_completion_tokens))
@@ -121,17 +126,33 @@ class KServe:
             self._check_model(request.model_name, request.model_version)
         headers = _headers(context) | ({b"x-request-id": request.id.encode()} if request.id else {})
         pieces, finish_reason = [], None
-        async with aclosing(stream_choices(self._app, "/v1/completions", body, headers.items())) as choices:
-            async for choice in choices:
-                pieces.append(choice.get("text") or "")
-                finish_reason = choice.get("finish_reason") or finish_reason
-                if streams and finish_reason is None:
+        async with aclosing(self._deltas(body, headers)) as deltas:
+            async for delta in deltas:
+                pieces.append(delta.text)
+                finish_reason = delta.finish or finish_reason
+                if streams and delta.text and finish_reason is None:
                     yield _response(request, pieces.pop(), None)
         yield _response(request, "".join(pieces), finish_reason or "stop")
 
+    async def _deltas(self, body: Json, headers: dict[bytes, bytes]) -> AsyncGenerator[Delta]:
+        """Limited and counted as a streamed completion over HTTP is."""
+        key, status = self._access.authenticate(headers), CLIENT_LEFT
+        caller = self._access.caller(key, request_id_in(headers), list(headers.items()))
+        try:
+            with self._access.open_request(key):
+                async with aclosing(self._pipeline.deltas(paths.COMPLETIONS, body, caller)) as deltas:
+                    async for delta in deltas:
+                        yield delta
+            status = 200
+        except RequestError as error:
+            status = error.status
+            raise
+        finally:
+            self._metrics.count_request(caller.model, paths.COMPLETIONS, True, status)
+
     def _check_model(self, name: str, model_version: str) -> None:
-        if self._router.catalog.find(name) is None:
-            self._router.catalog.get(name)
+        if self._fleet.catalog.find(name) is None:
+            self._fleet.catalog.get(name)
         if model_version not in ("", _VERSION):
             raise RequestError(404, f"A model's only version is {_VERSION}.")
 
@@ -139,7 +160,7 @@ class KServe:
     async def _guard(self, context: Any) -> AsyncIterator[None]:
         """Checks the caller's key, and turns a RequestError into the call's status."""
         try:
-            self._app.access.authenticate(_headers(context))
+            self._access.authenticate(_headers(context))
             yield
         except RequestError as error:
             await context.abort(

@@ -13,15 +13,16 @@ from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.errors import RequestError
 from kvroute_router.inputs.base import Input
 from kvroute_router.inputs.grpc.kserve import KServe
-from kvroute_router.router import Router
+from kvroute_router.settings.http import HttpSettings
+from kvroute_router.settings.router import RouterSettings
 
 MAX_OPEN_CALLS = 16384
 
 
 class GrpcInput(Input):
-    def __init__(self, router: Router) -> None:
-        self._router = router
-        http, metrics_port = router.settings.http, router.settings.inputs.grpc_metrics_port
+    def __init__(self, settings: RouterSettings, app: App, kserve: KServe) -> None:
+        self._app, self._kserve = app, kserve
+        http, metrics_port = settings.http, settings.inputs.grpc_metrics_port
         self._server = grpc.aio.server(
             maximum_concurrent_rpcs=MAX_OPEN_CALLS,
             options=[
@@ -31,7 +32,7 @@ class GrpcInput(Input):
             ],
         )
         self._metrics: HttpServer | None = None
-        self._address = self._bind()
+        self._address = self._bind(http)
         self.url = f"grpc{'s' if http.tls_cert_path else ''}://{self._address}"
         if metrics_port is not None:
             try:
@@ -40,15 +41,15 @@ class GrpcInput(Input):
                 raise UserError(str(error).replace("--http-port", "--grpc-metrics-port")) from None
             self.http_url = self._metrics.url
 
-    async def start(self, app: App) -> None:
+    async def start(self) -> None:
         async def without_inference(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["method"] == "POST" and not scope["path"].startswith(("/admin/", "/busy_threshold")):
                 error = RequestError(404, f"This router takes inference over gRPC, at {self._address}.")
                 await Exchange(scope, receive, send).fail(error)
             else:
-                await app(scope, receive, send)
+                await self._app(scope, receive, send)
 
-        self._server.add_generic_rpc_handlers([KServe(self._router, app).handler()])
+        self._server.add_generic_rpc_handlers([self._kserve.handler()])
         await self._server.start()
         if self._metrics is not None:
             await self._metrics.start(without_inference)
@@ -58,8 +59,7 @@ class GrpcInput(Input):
         if self._metrics is not None:
             await self._metrics.stop()
 
-    def _bind(self) -> str:
-        http = self._router.settings.http
+    def _bind(self, http: HttpSettings) -> str:
         host = f"[{http.http_host}]" if ":" in http.http_host else http.http_host
         address = f"{host}:{http.http_port}"
         try:

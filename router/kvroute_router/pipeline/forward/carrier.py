@@ -1,26 +1,28 @@
-"""One request on an outside engine, from placement to release. Until its first byte it may move."""
+"""Carries the client's own body to an outside engine, and the engine's reply back."""
 
 import asyncio
 import logging
 import re
-from typing import Literal
 
-from msgspec.structs import replace
-
-from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.core.retry import AttemptFailure, FailureKind
+from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.fleet.member import Member
-from kvroute_router.pipeline.forward.client import Call, EngineLostError, usage_in
-from kvroute_router.pipeline.forward.request import COMPLETIONS_PATH, ForwardedRequest
-from kvroute_router.pipeline.lifecycle.leases import Lease
-from kvroute_router.pipeline.request.trace import RequestTrace
-from kvroute_router.router import Router
-
-Headers = list[tuple[str, str]]
+from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError, usage_in
+from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.headers import to_client, to_engine
+from kvroute_router.pipeline.forward.request import ForwardedRequest
+from kvroute_router.pipeline.forward.stored_responses import StoredResponses
+from kvroute_router.pipeline.lifecycle.carrier import Attempt
+from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
+from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.caller import HeaderList
+from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
 
 # Another engine may do better. If none does, the client gets the last one's answer as it is.
-_BUSY_STATUSES = (429, 503)
-_FAILED_STATUSES = (500, 502, 504)
+_FAILURES: dict[int, FailureKind] = {
+    **dict.fromkeys((429, 503), "overloaded"),
+    **dict.fromkeys((500, 502, 504), "engine"),
+}
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([!#-\[\]-~]{1,256})"')
 # Clients hang up on seeing these, without waiting for the end of the body.
 _LAST_EVENTS = re.compile(rb'^data: ?\[DONE]|"(message_stop|response\.(in)?completed?)"', re.MULTILINE)
@@ -28,165 +30,119 @@ _LAST_EVENTS = re.compile(rb'^data: ?\[DONE]|"(message_stop|response\.(in)?compl
 logger = logging.getLogger(__name__)
 
 
-class Forward:
-    """`start` it, `read` until `call.ended`, and always `close` it."""
+class ForwardCarrier:
+    """A Relay. Whoever reads it does the talking to the engine, so it needs no task of its own."""
 
-    call: Call
-
-    def __init__(self, router: Router, model: ServedModel, path: str, forwarded: ForwardedRequest) -> None:
-        self._router = router
-        self._engines = router.engines
-        self._model = model
+    def __init__(
+        self,
+        model: ServedModel,
+        forwarded: ForwardedRequest,
+        new_lifecycle: NewLifecycle,
+        client: EngineClient,
+        responses: StoredResponses,
+        confirmations: Confirmations,
+    ) -> None:
         self._forwarded = forwarded
-        self._loop = asyncio.get_running_loop()
-        self.trace = RequestTrace(
-            request=forwarded.request, model=model.name, received_at_s=self._loop.time()
-        )
+        self._client = client
+        self._responses = responses
+        self._confirmations = confirmations
+        self.lifecycle = new_lifecycle(model, forwarded.request, self)
+        self.status = 0
+        self.headers: HeaderList = []
+        self.ended = False
+        self._attempt: Attempt | None = None
+        self._call: Call | None = None
+        self._woken = asyncio.Event()
         # In an event with text, and in none of those that come before the prefill.
-        self._token_mark = b'"text"' if path in (COMPLETIONS_PATH, "/generate") else b'"delta"'
-        self._lease: Lease | None = None
-        self._tried: list[int] = []
-        # They answered with an error, which is theirs only if another engine then succeeds.
-        self._suspects: list[Member] = []
+        self._token_mark = b'"text"' if forwarded.path in (paths.COMPLETIONS, paths.GENERATE) else b'"delta"'
         # The first and the latest piece that may hold usage, and the latest of all.
         self._first_usage = self._last_usage = self._last_piece = b""
 
-    async def start(self, target: str, headers: Headers) -> bytes:
-        """Returns the first piece of the reply that the client is to get."""
-        trace, previous = self.trace, self._forwarded.previous_response_id
-        holder = self._engines.holder_of(previous, trace.request.tenant) if previous else None
-        if holder is not None:
-            trace.request = replace(trace.request, worker_id=holder.id)
-        lease = await self._router.leases.place(self._model, trace)
-        while True:
-            self._begin(lease)
-            try:
-                await self.call.send("POST", target, for_rank(headers, lease.member), self._forwarded.body)
-                piece = await self.call.read()
-            except EngineLostError as error:
-                self._blame(lease.member, error)
-                if (following := self._move(lease, "gone")) is None:
-                    message = f"The engine failed, and the request may not move again. {error}"
-                    raise unavailable(message, "worker_gone") from None
-            else:
-                lease.booking.timed &= self.call.is_event_stream
-                kind = self._kind_of_refusal(may_be_elsewhere=bool(previous) and holder is None)
-                if kind is None or (following := self._move(lease, kind)) is None:
-                    self._on_first_piece(lease, piece)
-                    return piece
-            lease = following
+    async def __aenter__(self) -> "ForwardCarrier":
+        await self.lifecycle.start()
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception):
+            self._close(RequestError(500, str(error), code=getattr(error, "code", "internal_error")))
+        elif not self.ended:
+            self._close(is_whole=bool(_LAST_EVENTS.search(self._last_piece)))
 
     async def read(self) -> bytes:
-        try:
-            piece = await self.call.read()
-        except EngineLostError as error:
-            assert self._lease is not None
-            self._blame(self._lease.member, error)
-            raise RequestError(502, f"The engine failed in mid-reply. {error}", code="worker_gone") from None
-        self._on_piece(piece)
+        while True:
+            attempt = self._attempt or await self._next_attempt()
+            try:
+                piece = await (self._call.read() if self._call else self._first_piece(attempt))
+            except EngineLostError as error:
+                request_id, url = self._forwarded.request.request_id, attempt.member.card.engine_url
+                logger.info("Request %s failed on %s. %s", request_id, url, error)
+                attempt.on_failed(AttemptFailure("gone", str(error)))
+                continue
+            if piece is not None:
+                return self._pass_on(attempt, piece)
+
+    def send(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        if not self._forwarded.is_timed:
+            attempt.expect_no_tokens()
+        self._woken.set()
+
+    def abort(self) -> None:
+        call, self._call, self._attempt = self._call, None, None
+        if call is not None:
+            call.close()
+
+    def output_so_far(self) -> bytes | None:
+        return None if self.status else b""
+
+    def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
+        self._woken.set()
+        if attempt is not None and trace.was_prefilled:
+            self._confirmations.expect(attempt.booking)
+
+    async def _next_attempt(self) -> Attempt:
+        while self._attempt is None:
+            if self.lifecycle.error is not None:
+                raise self.lifecycle.error
+            self._woken.clear()
+            await self._woken.wait()
+        return self._attempt
+
+    async def _first_piece(self, attempt: Attempt) -> bytes | None:
+        """None if the engine's answer has made the request move."""
+        forwarded, member, trace = self._forwarded, attempt.member, self.lifecycle.trace
+        call = self._call = Call(self._client, member.card.engine_url)
+        headers = to_engine(forwarded.caller, member, self._client.key)
+        await call.send("POST", forwarded.caller.target(forwarded.path), headers, forwarded.body)
+        piece = await call.read()
+        kind = "missing" if call.status == 404 and forwarded.may_be_elsewhere else _FAILURES.get(call.status)
+        if kind and attempt.on_failed(AttemptFailure(kind, f"It answered {call.status}.", has_answer=True)):
+            return None
+        if not call.is_event_stream:
+            attempt.expect_no_tokens()
+        if forwarded.is_stored and call.status == 200 and (found := _RESPONSE_ID.search(piece)):
+            self._responses.add(found[1].decode(), member.id, trace.request.tenant)
+        self.status = call.status
+        self.headers = to_client(call) + placement_headers(member.id, trace.predicted_cached_tokens)
         return piece
 
-    def close(self, error: BaseException | None = None) -> None:
-        """Only the first call counts. `error` is whatever has ended the request early."""
-        trace, lease = self.trace, self._lease
-        if trace.outcome is not None:
-            return
-        trace.outcome = self._outcome(error)
-        try:
-            if lease is not None:
-                self._let_go(lease)
-                trace.cached_tokens, output_tokens = usage_in((self._first_usage, self._last_usage))
-                trace.output_tokens = output_tokens or lease.booking.output_tokens
-                if trace.outcome == "ok":
-                    lease.member.on_success()
-                    for suspect in self._suspects:
-                        self._router.membership.blame(suspect, self._loop.time())
-                if trace.was_prefilled:
-                    self._engines.confirmations.expect(lease.booking)
-        finally:
-            self._router.report(trace)
-
-    def _outcome(self, error: BaseException | None) -> Literal["ok", "cancelled", "error"]:
-        if isinstance(error, Exception):
-            self.trace.error_code = getattr(error, "code", "internal_error")
-            return "error"
-        if error is not None and not _LAST_EVENTS.search(self._last_piece):
-            return "cancelled"
-        if self.call.status >= 300:
-            self.trace.error_code = "engine_error"
-            return "error"
-        return "ok"
-
-    def _begin(self, lease: Lease) -> None:
-        trace, member = self.trace, lease.member
-        self._lease, self.call = lease, Call(self._engines.client, member.card.engine_url)
-        if not self._forwarded.is_timed:
-            self._router.placer.ledger.expect_no_tokens(lease.booking, self._loop.time())
-        trace.placed_at_s = trace.placed_at_s or self._loop.time()
-        trace.decision, trace.predicted_cached_tokens = lease.decision, lease.decision.cached_tokens
-        trace.worker_id = trace.prefill_worker_id = member.id
-        self._router.monitor.on_placed(trace)
-
-    def _kind_of_refusal(self, may_be_elsewhere: bool) -> str | None:
-        status = self.call.status
-        if status == 404 and may_be_elsewhere:
-            return "missing"
-        return "busy" if status in _BUSY_STATUSES else "engine" if status in _FAILED_STATUSES else None
-
-    def _move(self, lease: Lease, kind: str) -> Lease | None:
-        """The lease for another try. Without one, the present attempt is left as it is."""
-        trace, leases, member = self.trace, self._router.leases, lease.member
-        self._tried.append(member.id)
-        if kind != "missing" and len(trace.migrations) >= self._router.settings.migration_limit:
-            return None
-        try:
-            decision = leases.decide(self._model, trace.request, lease.booking.prompt, tried=self._tried)
-        except RequestError:
-            return None
-        # A broken connection may have been only a stale one, but an answer would be the same again.
-        if decision.worker.id in self._tried and kind != "gone":
-            return None
-        if kind == "missing":
-            trace.retries += 1
-        else:
-            trace.migrations.append((member.id, kind, 0))
-        if kind == "engine":
-            self._suspects.append(member)
-        self._let_go(lease)
-        return leases.take(decision)
-
-    def _let_go(self, lease: Lease) -> None:
-        lease.release()
-        self._lease = None
-        self.call.close()
-
-    def _blame(self, member: Member, error: EngineLostError) -> None:
-        logger.info(
-            "Request %s failed on %s. %s", self.trace.request.request_id, member.card.engine_url, error
-        )
-        if not member.worker.gone:
-            self._router.membership.blame(member, self._loop.time())
-
-    def _on_first_piece(self, lease: Lease, piece: bytes) -> None:
-        if self._forwarded.is_stored and self.call.status == 200 and (found := _RESPONSE_ID.search(piece)):
-            self._engines.responses.add(found[1].decode(), lease.member.id, self.trace.request.tenant)
-        self._on_piece(piece)
-
-    def _on_piece(self, piece: bytes) -> None:
+    def _pass_on(self, attempt: Attempt, piece: bytes) -> bytes:
         """On the path of every token, so nothing is parsed."""
+        assert self._call is not None
         self._last_piece = piece
         if b'_tokens"' in piece:
             self._first_usage, self._last_usage = self._first_usage or piece, piece
-        if self.call.is_event_stream and (count := piece.count(self._token_mark)):
-            assert self._lease is not None
-            now = self._loop.time()
-            self.trace.first_token_at_s = self.trace.first_token_at_s or now
-            self._lease.on_tokens(count, now)
-        if self.call.ended:
+        if self._call.is_event_stream and (count := piece.count(self._token_mark)):
+            attempt.on_tokens(count)
+        if self._call.ended:
             # Before the client has the end, so that its next request finds the books up to date.
-            self.close()
+            self.ended = True
+            self._close(is_whole=True)
+        return piece
 
-
-def for_rank(headers: Headers, member: Member) -> Headers:
-    rank = member.card.data_parallel_rank
-    return headers if rank is None else [*headers, ("x-data-parallel-rank", str(rank))]
+    def _close(self, error: RequestError | None = None, *, is_whole: bool = False) -> None:
+        if self._attempt is not None:
+            self._attempt.on_usage(*usage_in((self._first_usage, self._last_usage)))
+        if is_whole and self.status >= 300:
+            error = RequestError(self.status, "The engine refused the request.", code="engine_error")
+        self.lifecycle.close("error" if error else "ok" if is_whole else "cancelled", error)

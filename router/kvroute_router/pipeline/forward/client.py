@@ -9,6 +9,8 @@ import aiohttp
 from yarl import URL
 
 from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.membership import Membership
+from kvroute_router.settings.router import RouterSettings
 
 CONNECT_TIMEOUT_S = 5.0
 # A reply is held back until it or its next event is whole, or has reached this size.
@@ -102,12 +104,14 @@ class Call:
 
 
 class EngineClient:
-    def __init__(self, stall_timeout_s: float) -> None:
+    def __init__(self, settings: RouterSettings, membership: Membership) -> None:
+        self.key = settings.engines.engine_api_key
         # Open calls, by the engine's URL.
         self.calls: dict[str, set[Call]] = {}
-        self._stall_timeout_s = stall_timeout_s
+        self._stall_timeout_s = settings.stall_timeout
         self._session: aiohttp.ClientSession | None = None
         self._watches: dict[str, asyncio.Task[None]] = {}
+        membership.on_leave.append(self._on_leave)
 
     @property
     def session(self) -> aiohttp.ClientSession:
@@ -121,7 +125,7 @@ class EngineClient:
             )
         return self._session
 
-    def on_leave(self, member: Member) -> None:
+    def _on_leave(self, member: Member) -> None:
         """Perhaps only its sidecar has gone, so open calls are left alone while the engine still answers."""
         url = member.card.engine_url
         if url in self.calls and url not in self._watches:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,8 @@ from kvroute_protocols.messages import Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.forward.stand_in import stand_in_tokens
+from kvroute_router.pipeline.forward.stored_responses import StoredResponses
+from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of
 from kvroute_router.pipeline.request.openai_schema import (
@@ -24,16 +27,6 @@ from kvroute_router.pipeline.request.openai_schema import (
     invalid_field,
 )
 from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenRequest
-from kvroute_router.router import Router
-
-CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-_COUNT_PATH = "/v1/messages/count_tokens"
-# With chat, completions and tokenizing, these are all that is passed on. None of them controls an engine.
-OUTSIDE_ONLY_PATHS = (
-    *("/v1/messages", _COUNT_PATH, RESPONSES_PATH, "/generate"),
-    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/classify"),
-    *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"),
-)
 
 _CHAT_FIELDS = ("messages", "tools", "add_generation_prompt", "chat_template_kwargs", "reasoning_effort")
 # Each changes the engine's prompt in a way that we do not follow.
@@ -51,17 +44,24 @@ Fields = dict[str, Raw]
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
     request: TokenRequest
+    caller: Caller
     # What the engine gets.
+    path: str
     body: bytes
-    # The stored response that this one continues, and whether the engine may store this one.
-    previous_response_id: str | None = None
+    # It continues a stored response whose engine we do not know; and the engine may store this one.
+    may_be_elsewhere: bool = False
     is_stored: bool = False
     # One streamed choice, whose times show how fast the engine is.
     is_timed: bool = False
 
 
 async def read_request(
-    router: Router, model: ServedModel, path: str, body: bytes, caller: Caller
+    model: ServedModel,
+    path: str,
+    body: bytes,
+    caller: Caller,
+    responses: StoredResponses,
+    executor: Executor | None,
 ) -> ForwardedRequest:
     """Sends and books nothing. A RequestError is about our own fields; the prompt never causes one."""
     given = decode_request(body, Fields)
@@ -69,13 +69,17 @@ async def read_request(
     placement = caller.placement(_read_nvext(fields.pop("nvext", None)))
     salt = _put_salt(fields, caller)
     _drop_full_report(fields)
-    is_response = path == RESPONSES_PATH
+    is_response = path == paths.RESPONSES
     if is_response and caller.tenant and fields.get("request_id", _UNSET[0]) not in _UNSET:
         # The engine would store the response under it, in place of another tenant's.
         raise RequestError(400, "With API keys, `request_id` cannot be chosen here.", param="request_id")
 
-    prompt, is_exact, message_ends = await _prompt_of(router, model, path, fields, salt, len(body))
-    is_single = (_read(fields, "n", int) or 1) == 1 and (is_exact or path != COMPLETIONS_PATH)
+    previous = _require(fields, "previous_response_id", str | None) if is_response else None
+    if holder := responses.holder_of(previous, caller.tenant) if previous else None:
+        placement["worker_id"] = holder.id
+
+    prompt, is_exact, message_ends = await _prompt_of(executor, model, path, fields, salt, len(body))
+    is_single = (_read(fields, "n", int) or 1) == 1 and (is_exact or path != paths.COMPLETIONS)
     limits = (_read(fields, name, Limit) for name in _LIMIT_FIELDS)
     request = TokenRequest(
         request_id=caller.request_id,
@@ -88,9 +92,11 @@ async def read_request(
     )
     return ForwardedRequest(
         request=request,
+        caller=caller,
+        path=path,
         # Written anew whenever there is a salt, so that no repeated key can carry another past us.
         body=body if fields == given and not salt else msgspec.json.encode(fields),
-        previous_response_id=_require(fields, "previous_response_id", str | None) if is_response else None,
+        may_be_elsewhere=bool(previous) and holder is None,
         is_stored=is_response and _read(fields, "store", bool) is not False,
         is_timed=is_single and bool(_read(fields, "stream", bool)),
     )
@@ -144,23 +150,23 @@ def _subset(fields: Fields, names: tuple[str, ...]) -> bytes:
 
 
 async def _prompt_of(
-    router: Router, model: ServedModel, path: str, fields: Fields, salt: str, body_bytes: int
+    executor: Executor | None, model: ServedModel, path: str, fields: Fields, salt: str, body_bytes: int
 ) -> tuple[bytes, bool, Callable[[], list[int]] | None]:
     """The tokens, whether they are the engine's own, and where a chat's messages end."""
-    if path in (_COUNT_PATH, "/tokenize", "/detokenize"):
+    if path in (paths.COUNT_TOKENS, paths.TOKENIZE, paths.DETOKENIZE):
         return NO_PROMPT, False, None
     if all(fields.get(name, _UNSET[0]) in _UNSET for name in _PROMPT_CHANGERS):
         # Images, a template that fails, a tokenizer that does: whatever it is, the engine may yet manage.
         with suppress(Exception):
-            if path == CHAT_PATH and not _read(fields, "add_special_tokens", bool):
+            if path == paths.CHAT and not _read(fields, "add_special_tokens", bool):
                 chat = chat_of(msgspec.json.decode(_subset(fields, _CHAT_FIELDS), type=ChatRequest))
                 if chat.tools and next(iter(model.members.values())).card.engine == "vllm":
                     chat.tools = list(map(_as_vllm_renders, chat.tools))
-                rendered = await PromptEncoder(model, router.executor).chat(chat, salt)
+                rendered = await PromptEncoder(model, executor).chat(chat, salt)
                 if rendered.tokens:
                     return rendered.tokens, True, rendered.message_ends
-            elif path == COMPLETIONS_PATH:
-                prompts = await _completion_prompts(router, model, fields)
+            elif path == paths.COMPLETIONS:
+                prompts = await _completion_prompts(executor, model, fields)
                 if tokens := b"".join(prompts):
                     # Of several prompts, all count as load but only the first can match.
                     return tokens, len(prompts) == 1, None
@@ -169,16 +175,16 @@ async def _prompt_of(
     if body_bytes <= _INLINE_BODY_BYTES:
         return stand_in_tokens(fields, max_tokens), False, None
     loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(router.executor, stand_in_tokens, fields, max_tokens), False, None
+    return await loop.run_in_executor(executor, stand_in_tokens, fields, max_tokens), False, None
 
 
-async def _completion_prompts(router: Router, model: ServedModel, fields: Fields) -> list[bytes]:
+async def _completion_prompts(executor: Executor | None, model: ServedModel, fields: Fields) -> list[bytes]:
     prompts = prompts_of(msgspec.json.decode(_subset(fields, ("prompt",)), type=CompletionRequest))
     add_special_tokens = _read(fields, "add_special_tokens", bool) is not False
     encoded = []
     for prompt in prompts:
         if isinstance(prompt, str):
-            encoder = PromptEncoder(model, router.executor)
+            encoder = PromptEncoder(model, executor)
             encoded.append(await encoder.plain(prompt, add_special_tokens=add_special_tokens))
         else:
             encoded.append(pack_tokens(prompt))

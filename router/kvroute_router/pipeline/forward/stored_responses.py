@@ -1,13 +1,22 @@
-"""Which outside engine has stored each response, and for whom."""
+"""Responses that outside engines have stored: which engine has each, for whom, and asking it about one."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 
 import msgspec
 
 from kvroute_protocols.peer_messages import ResponseStored
+from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.fleet.member import Member
+from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError
+from kvroute_router.pipeline.forward.headers import to_client, to_engine
+from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.caller import Caller, HeaderList
 
 MAX_STORED_RESPONSES = 200_000
+# It becomes part of the engine's URL, where dots could lead to another route.
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,256}")
 
 
 class Owner(msgspec.Struct, frozen=True, gc=False):
@@ -18,7 +27,8 @@ class Owner(msgspec.Struct, frozen=True, gc=False):
 class StoredResponses:
     """The least recently used is forgotten first."""
 
-    def __init__(self, tell_peers: Callable[[ResponseStored], None]) -> None:
+    def __init__(self, members: dict[int, Member], tell_peers: Callable[[ResponseStored], None]) -> None:
+        self._members = members
         self._tell_peers = tell_peers
         self._owners: OrderedDict[str, Owner] = OrderedDict()
 
@@ -36,3 +46,73 @@ class StoredResponses:
         if response_id in self._owners:
             self._owners.move_to_end(response_id)
         return self._owners.get(response_id)
+
+    def holder_of(self, response_id: str, tenant: str) -> Member | None:
+        """None means that each engine may be asked, as nobody is kept out."""
+        owner = self.find(response_id)
+        if (owner.tenant if owner else "") != tenant:
+            # The same for another tenant's as for none at all.
+            raise _not_found(response_id)
+        if owner is None:
+            return None
+        if (member := self._members.get(owner.worker)) is None:
+            raise unavailable("The engine that has this response is down.", "no_workers")
+        return member
+
+    def engines_to_ask(self, response_id: str, tenant: str) -> list[Member]:
+        if not _PLAIN_ID.fullmatch(response_id):
+            return []
+        if holder := self.holder_of(response_id, tenant):
+            return [holder]
+        return list(
+            {each.card.engine_url: each for each in self._members.values() if each.card.engine_url}.values()
+        )
+
+
+class StoredResponseCall:
+    """A Relay that gets or cancels a stored response. It computes nothing, so it is not placed or booked."""
+
+    def __init__(
+        self, client: EngineClient, members: list[Member], response_id: str, caller: Caller, *, cancel: bool
+    ) -> None:
+        self._client, self._members, self._id, self._caller = client, members, response_id, caller
+        self._method, self._action = ("POST", "/cancel") if cancel else ("GET", "")
+        self._call: Call | None = None
+        self.status = 0
+        self.headers: HeaderList = []
+        self.ended = False
+
+    async def read(self) -> bytes:
+        try:
+            piece = await (self._call.read() if self._call else self._first_piece())
+        except EngineLostError as error:
+            raise RequestError(502, f"The engine failed in mid-reply. {error}", code="worker_gone") from None
+        self.ended = self._call is None or self._call.ended
+        return piece
+
+    def close(self) -> None:
+        if self._call is not None:
+            self._call.close()
+
+    async def _first_piece(self) -> bytes:
+        target, was_lost = self._caller.target(f"{paths.RESPONSES}/{self._id}{self._action}"), False
+        for member in self._members:
+            self.close()
+            call = self._call = Call(self._client, member.card.engine_url)
+            try:
+                await call.send(self._method, target, to_engine(self._caller, member, self._client.key), b"")
+                piece = await call.read()
+            except EngineLostError:
+                was_lost = True
+                continue
+            if call.status != 404 or (member is self._members[-1] and not was_lost):
+                self.status = call.status
+                self.headers = [*to_client(call), (b"x-kvroute-worker", b"%d" % member.id)]
+                return piece
+        if was_lost:
+            raise unavailable("An engine that may have this response is down.", "worker_gone")
+        raise _not_found(self._id)
+
+
+def _not_found(response_id: str) -> RequestError:
+    return RequestError(404, f"There is no response {response_id[:200]!r}.", code="not_found")

@@ -7,22 +7,21 @@ from time import perf_counter
 
 import numpy as np
 
-from kvroute_protocols.blocks import TOKEN_BYTES, hash_blocks, root_id
-from kvroute_protocols.cards import can_transfer
 from kvroute_router.core.admission.queue import Placed, Waiter
 from kvroute_router.core.index.chains import Ints
-from kvroute_router.core.load.booking import ChainKey, Prompt
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
+from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
+from kvroute_router.pipeline.lifecycle.hashing import hash_prompt
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.settings.router import RouterSettings
 
-# Hashing more than this takes over a millisecond, and leaves the event loop.
-MAX_INLINE_HASH_TOKENS = 32_768
 _WAIT_FOR_WORKER_S = 0.1
 
 _REFUSALS = {
@@ -53,6 +52,12 @@ class Lease:
                 leases.replicas.on_prefilled(self.booking)
             leases.wake_queues()
 
+    def expect_no_tokens(self, now: float) -> None:
+        self._leases.placer.ledger.expect_no_tokens(self.booking, now)
+
+    def on_finished(self, cached_tokens: int | None, output_tokens: int, now: float) -> None:
+        self._leases.placer.ledger.on_finished(self.booking, cached_tokens, output_tokens, now)
+
     def release(self, seq: int = 0) -> None:
         """Only the first call counts. `seq` is the worker's event batch that has this prompt's blocks."""
         if self._released:
@@ -69,14 +74,15 @@ class Lease:
 class Leases:
     def __init__(
         self,
+        settings: RouterSettings,
         placer: Placer,
         membership: Membership,
         catalog: Catalog,
         replicas: Replicas | None,
         executor: Executor | None,
-        failover_timeout_s: float,
     ) -> None:
-        self._failover_timeout_s = failover_timeout_s
+        self._settings = settings
+        self.enforces_disaggregation = settings.enforce_disagg
         self.placer = placer
         self.membership = membership
         self.replicas = replicas
@@ -89,38 +95,14 @@ class Leases:
     async def place(self, model: ServedModel, trace: RequestTrace) -> Lease:
         """Hash a new request and acquire its lease, noting in `trace` how long each took."""
         started_s = perf_counter()
-        prompt = await self.hash_prompt(model, trace.request)
+        prompt = await hash_prompt(model, trace.request, self._executor)
         trace.hashing_s = perf_counter() - started_s
         lease = await self.acquire(model, trace.request, prompt)
         trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
         return lease
 
-    async def hash_prompt(self, model: ServedModel, request: TokenRequest, output: bytes = b"") -> Prompt:
-        """The request as the core sees it. A resumed request's output so far is part of its prompt."""
-        tokens, sampling = request.prompt + output, request.sampling
-        num_tokens, num_output = len(tokens) // TOKEN_BYTES, len(output) // TOKEN_BYTES
-        # Log probabilities of the prompt need every position computed, so no cache can help.
-        keys = [] if sampling.prompt_logprobs and not output else model.eligible.chain_keys
-        base_name = model.first_card.name
-
-        def hash_chains() -> dict[ChainKey, bytes]:
-            return {
-                (size, adapter): hash_blocks(root_id(base_name, size, request.salt, adapter), tokens, size)
-                for size, adapter in keys
-            }
-
-        if num_tokens <= MAX_INLINE_HASH_TOKENS:
-            chains = hash_chains()
-        else:
-            chains = await asyncio.get_running_loop().run_in_executor(self._executor, hash_chains)
-        return Prompt(
-            model=model.name,
-            num_tokens=num_tokens,
-            chains=chains,
-            opaque=request.opaque,
-            max_output_tokens=sampling.max_tokens and sampling.max_tokens - num_output,
-            expected_output_tokens=request.expected_output_tokens,
-        )
+    async def preview(self, model: ServedModel, request: TokenRequest) -> Decision:
+        return self.decide(model, request, await hash_prompt(model, request, self._executor))
 
     async def acquire(self, model: ServedModel, request: TokenRequest, prompt: Prompt) -> Lease:
         """A new request's lease, by way of the busy thresholds and the queue."""
@@ -167,12 +149,12 @@ class Leases:
     ) -> Lease:
         """An interrupted request's next lease. It waits for a worker until the failover timeout."""
         loop = asyncio.get_running_loop()
-        deadline_s = loop.time() + self._failover_timeout_s
+        deadline_s = loop.time() + self._settings.failover_timeout
         hashed_for, has_waited = None, False
         while True:
             # The worker that turns up may have another block size.
             if hashed_for != (keys := model.eligible.chain_keys):
-                hashed_for, prompt = keys, await self.hash_prompt(model, request, output)
+                hashed_for, prompt = keys, await hash_prompt(model, request, self._executor, output)
             try:
                 decision = self.decide(model, request, prompt, tried=tried)
             except RequestError:
@@ -218,21 +200,38 @@ class Leases:
             raise _error_for(decision)
         return decision
 
-    def decide_prefill(
-        self, model: ServedModel, request: TokenRequest, prompt: Prompt, decode: Lease, tried: Collection[int]
+    def decide_elsewhere(
+        self, model: ServedModel, request: TokenRequest, prompt: Prompt, tried: Collection[int]
     ) -> Decision | None:
-        """A prefill worker whose blocks the decode worker can use, if there is one."""
-        rows, table, wanted = model.eligible.prefill_rows, self.placer.table, decode.member.card
+        """A worker that has not been tried, if one can take the request now."""
+        try:
+            decision = self.decide(model, request, prompt, tried=tried)
+        except RequestError:
+            return None
+        return None if decision.worker.id in tried else decision
+
+    def take_prefill(
+        self, model: ServedModel, request: TokenRequest, decode: Lease, tried: Collection[int]
+    ) -> Lease | None:
+        """A worker to do the prefill for `decode`, if that is worth it or required."""
+        placer, rows = self.placer, model.eligible.prefill_rows
+        is_wanted = self.enforces_disaggregation or request.prefill_worker_id is not None
+        # After a failure the plainest way is the likeliest to work.
+        if not (is_wanted or (len(rows) and not tried)) or model.outside or request.sampling.prompt_logprobs:
+            return None
         if request.prefill_worker_id is not None:
             rows = self._named(model, request.prefill_worker_id, "prefill_worker_id")
-        suitable = [
-            row
-            for row in rows[table.max_tokens[rows] > prompt.num_tokens].tolist()
-            if table[row] is not decode.member.worker and can_transfer(table[row].card, wanted)
-        ]
-        rows = self._untried(np.array(suitable, np.int64), tried)
-        decision = self.placer.choose(prompt, rows, asyncio.get_running_loop().time())
-        return None if isinstance(decision, Refusal) else decision
+        min_tokens = 0 if is_wanted else self._settings.min_remote_prefill_tokens
+        rows = self._untried(prefill_rows(decode.booking, rows, placer.table, min_tokens), tried)
+        decision = placer.choose(prefill_prompt(decode.booking), rows, asyncio.get_running_loop().time())
+        if isinstance(decision, Decision):
+            placer.ledger.waive_prefill(decode.booking)
+            return self.take(decision)
+        if self.enforces_disaggregation:
+            raise unavailable(
+                "No prefill worker is ready, and the router enforces them.", "no_prefill_workers"
+            )
+        return None
 
     def take(self, decision: Decision) -> Lease:
         now = asyncio.get_running_loop().time()
@@ -240,6 +239,11 @@ class Leases:
             decision.worker, decision.candidates.prompt, decision.cached_tokens, now
         )
         return Lease(self, Placed(decision, booking))
+
+    def on_tick(self, now: float) -> None:
+        if self.num_waiting:
+            for model in self._catalog.all_groups():
+                model.queue.on_tick(now)
 
     def wake_queues(self) -> None:
         if self.num_waiting and not self._waking:

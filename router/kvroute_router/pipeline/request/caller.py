@@ -1,5 +1,7 @@
 """Who sent a request, and what they may ask for."""
 
+import os
+import re
 from typing import Any
 
 import msgspec
@@ -11,7 +13,12 @@ from kvroute_router.pipeline.request.openai_schema import AgentHints, Nvext
 _NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
 
 
-class Caller(msgspec.Struct, frozen=True, kw_only=True):
+_SAFE_ID = re.compile(rb"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
+
+HeaderList = list[tuple[bytes, bytes]]
+
+
+class Caller(msgspec.Struct, kw_only=True):
     """What an input knows about a request beyond its body."""
 
     request_id: str
@@ -23,6 +30,15 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
     prefill_worker_id: int | None = None
     traceparent: str = ""
     arrived_at_s: float | None = None
+    # For an outside engine: the headers and query as they came, and whether a key among them is ours.
+    headers: HeaderList = []
+    query: bytes = b""
+    has_key: bool = False
+    # Set by the Pipeline, for metrics: a served model's name, never an unknown one.
+    model: str = ""
+
+    def target(self, path: str) -> str:
+        return f"{path}?{self.query.decode('ascii', 'ignore')}" if self.query else path
 
     def salt(self, cache_salt: str | None) -> str:
         return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
@@ -47,6 +63,12 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
             "expected_output_tokens": hints.osl,
             "pin_ttl_s": nvext.cache_control.ttl_s() if nvext.cache_control else None,
         }
+
+
+def request_id_in(headers: dict[bytes, bytes]) -> str:
+    """The client's own if it is safe in headers and logs, or else a new one."""
+    given = headers.get(b"x-dynamo-request-id") or headers.get(b"x-request-id", b"")
+    return given.decode() if _SAFE_ID.fullmatch(given) else os.urandom(16).hex()
 
 
 def first_given(*values: int | None) -> int | None:

@@ -15,7 +15,7 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     request_id: str
     # Packed token ids, at least one.
     prompt: bytes
-    # `seed` is used as it is: draw one from `Router.rng` if the client gave none.
+    # `seed` is used as it is: draw one if the client gave none.
     sampling: Sampling = Sampling()
     tenant: str = ""
     # From `derive_salt`.

@@ -7,6 +7,8 @@ import msgspec
 from kvroute_router.core.policy.decision import Decision
 from kvroute_router.pipeline.request.token_request import TokenRequest
 
+Outcome = Literal["ok", "cancelled", "error"]
+
 
 class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     """Times are the event loop's. Observers get this once, when the request has ended."""
@@ -32,10 +34,22 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     migrations: list[tuple[int, str, int]] = []
     # Attempts made again after a lost message, or because a worker turned the request away.
     retries: int = 0
-    outcome: Literal["ok", "cancelled", "error"] | None = None
+    outcome: Outcome | None = None
     error_code: str | None = None
 
     @property
     def was_prefilled(self) -> bool:
         # An outside engine's first token is not seen unless it streams.
         return self.first_token_at_s is not None or self.outcome == "ok"
+
+    def note_placement(self, decision: Decision, now: float) -> None:
+        self.placed_at_s = self.placed_at_s or now
+        self.decision, self.prefill_worker_id = decision, decision.worker.id
+        self.predicted_cached_tokens, self.cached_tokens = decision.cached_tokens, None
+
+
+def placement_headers(worker_id: int, cached_tokens: int) -> list[tuple[bytes, bytes]]:
+    return [
+        (b"x-kvroute-worker", b"%d" % worker_id),
+        (b"x-kvroute-predicted-cached-tokens", b"%d" % cached_tokens),
+    ]

@@ -1,5 +1,8 @@
 """An OpenAI request as work for the token side: checked, tokenized, and one TokenRequest for each choice."""
 
+import random
+from concurrent.futures import Executor
+
 import msgspec
 
 from kvroute_protocols.blocks import TOKEN_BYTES, unpack_tokens
@@ -12,8 +15,7 @@ from kvroute_router.pipeline.request.openai_schema import ChatRequest, Completio
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.tokens.choice import Choice
 from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
-from kvroute_router.router import Router
-from kvroute_router.text.model import ChatPrompt, TextModel
+from kvroute_router.text.model import TextModel
 
 # Dividing logits by less would overflow, and the draw is as good as greedy.
 _LOWEST_TEMPERATURE = 1e-5
@@ -34,16 +36,20 @@ class PlannedChoice(msgspec.Struct):
 
 class Plan(msgspec.Struct, kw_only=True):
     model: ServedModel
+    request: ChatRequest | CompletionRequest
     text: TextModel
     choices: list[PlannedChoice]
-    chat_prompt: ChatPrompt | None
 
 
 async def prepare(
-    router: Router, model: ServedModel, request: ChatRequest | CompletionRequest, caller: Caller
+    model: ServedModel,
+    request: ChatRequest | CompletionRequest,
+    caller: Caller,
+    executor: Executor | None,
+    rng: random.Random,
 ) -> Plan:
     """Everything that is the client's fault is raised here, as a RequestError. Nothing is booked."""
-    encoder = PromptEncoder(model, router.executor)
+    encoder = PromptEncoder(model, executor)
     text, nvext, salt = encoder.text, request.nvext or _NO_NVEXT, caller.salt(request.cache_salt)
     placement = caller.placement(nvext)
     if isinstance(request, ChatRequest):
@@ -69,7 +75,7 @@ async def prepare(
     stops = [
         stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop or ()) if stop
     ]
-    seed = router.rng.getrandbits(63) if request.seed is None else request.seed
+    seed = rng.getrandbits(63) if request.seed is None else request.seed
     choices: list[PlannedChoice] = []
     for number, prompt in enumerate(prompts):
         _check_length(len(prompt) // TOKEN_BYTES, sampling.max_tokens, encoder.card.context_length)
@@ -99,7 +105,7 @@ async def prepare(
                 calls=new_parser() if new_parser else None,
             )
             choices.append(PlannedChoice(token_request, choice, not sample, echoed, _limit(request) == 0))
-    return Plan(model=model, text=text, choices=choices, chat_prompt=chat_prompt)
+    return Plan(model=model, request=request, text=text, choices=choices)
 
 
 def _sampling(

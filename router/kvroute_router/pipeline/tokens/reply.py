@@ -1,24 +1,20 @@
-"""A reply as text deltas, for any input.
-
-reply = Reply(router, await prepare(router, model, request, caller))
-async with reply:
-    while not reply.done:
-        delta = await reply.read()
-"""
+"""A reply from our own workers, as text deltas: one carrier for each choice, read together."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Self
 
 import msgspec
 
 from kvroute_protocols.blocks import unpack_tokens
+from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.pipeline.request.delta import Delta, ScoredToken
+from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
-from kvroute_router.pipeline.tokens.carrier import Generation
-from kvroute_router.pipeline.tokens.choice import Delta, ScoredToken, join_deltas
+from kvroute_router.pipeline.tokens.carrier import TokenCarrier
+from kvroute_router.pipeline.tokens.choice import join_deltas
 from kvroute_router.pipeline.tokens.prepare import Plan, PlannedChoice
-from kvroute_router.router import Router
 
 
 class PromptTokensDetails(msgspec.Struct):
@@ -33,9 +29,9 @@ class Usage(msgspec.Struct):
 
 
 class _Running:
-    def __init__(self, planned: PlannedChoice, generation: Generation) -> None:
+    def __init__(self, planned: PlannedChoice, carrier: TokenCarrier) -> None:
         self.planned = planned
-        self.generation = generation
+        self.carrier = carrier
         self._choice = planned.choice
         self._echo = planned.echo
         self._declined: Delta | None = None
@@ -48,34 +44,36 @@ class _Running:
                 return False
             return True
 
-        await self.generation.wait(self._choice.num_tokens, offer if shortcut else None)
+        await self.carrier.wait(self._choice.num_tokens, offer if shortcut else None)
         delta, self._declined = self._declined, None
         return delta or self._take()
 
     def _take(self) -> Delta:
         """The tokens that have arrived since the last call."""
-        generation, seen = self.generation, self._choice.num_tokens
+        carrier, seen = self.carrier, self._choice.num_tokens
         if self.planned.prompt_only:
             delta = self._choice.feed((), None, "length")
         else:
-            delta = self._choice.feed(generation.tokens[seen:], generation.logprobs[seen:], generation.finish)
+            delta = self._choice.feed(carrier.tokens[seen:], carrier.logprobs[seen:], carrier.finish)
         if self._echo is not None:
             delta.text, self._echo = self._echo + delta.text, None
-            if generation.request.sampling.prompt_logprobs:
-                scores = [None, *(generation.prompt_logprobs or ())]
-                prompt = map(ScoredToken, unpack_tokens(generation.request.prompt), scores)
+            if carrier.request.sampling.prompt_logprobs:
+                scores = [None, *(carrier.prompt_logprobs or ())]
+                prompt = map(ScoredToken, unpack_tokens(carrier.request.prompt), scores)
                 delta.scored = [*prompt, *delta.scored]
         if delta.finish:
-            generation.close(complete=True)
+            carrier.close(complete=True)
         return delta
 
 
 class Reply:
     """Entering places every choice. Leaving, however it happens, stops whatever still runs."""
 
-    def __init__(self, router: Router, plan: Plan) -> None:
-        self._router = router
-        self._plan = plan
+    def __init__(
+        self, plan: Plan, generate: Callable[[ServedModel, TokenRequest], Awaitable[TokenCarrier]]
+    ) -> None:
+        self._generate = generate
+        self.plan = plan
         self._running: list[_Running] = []
         self._unfinished = len(plan.choices)
         self._cleanup = ExitStack()
@@ -85,12 +83,12 @@ class Reply:
 
     async def __aenter__(self) -> Self:
         try:
-            for planned in self._plan.choices:
+            for planned in self.plan.choices:
                 if self._running:
                     await asyncio.sleep(0)
-                generation = await self._router.generate(self._plan.model, planned.request)
-                self._cleanup.callback(generation.close)
-                self._running.append(_Running(planned, generation))
+                carrier = await self._generate(self.plan.model, planned.request)
+                self._cleanup.callback(carrier.close)
+                self._running.append(_Running(planned, carrier))
             if len(self._running) > 1:
                 self._merged = asyncio.Queue(len(self._running))
                 for running in self._running:
@@ -135,15 +133,15 @@ class Reply:
     @property
     def trace(self) -> RequestTrace:
         """Of the first choice."""
-        return self._running[0].generation.trace
+        return self._running[0].carrier.trace
 
     def usage(self) -> Usage:
         prompt_tokens = cached_tokens = output_tokens = 0
         for running in self._running:
             output_tokens += running.planned.choice.num_tokens
             if running.planned.is_first_of_prompt:
-                prompt_tokens += running.generation.request.num_prompt_tokens
-                cached_tokens += running.generation.trace.cached_tokens or 0
+                prompt_tokens += running.carrier.request.num_prompt_tokens
+                cached_tokens += running.carrier.trace.cached_tokens or 0
         return Usage(
             prompt_tokens, output_tokens, prompt_tokens + output_tokens, PromptTokensDetails(cached_tokens)
         )

@@ -44,7 +44,7 @@ async def test_chats_stay_on_their_engines_and_every_hit_is_predicted(site, dial
         assert [each.predicted_cached_tokens for each in traces] == [each.cached_tokens for each in traces]
         assert 0 == traces[0].cached_tokens < traces[1].cached_tokens < traces[2].cached_tokens
     await eventually(lambda: site.router.placer.unconfirmed.trie.num_entries == 0)
-    assert site.router.engines.confirmations.unconfirmed == 0
+    assert site.router.pipeline.outside.confirmations.unconfirmed == 0
 
 
 async def test_a_follow_up_that_outruns_the_events_still_finds_its_engine(site, monkeypatch):
@@ -79,7 +79,7 @@ async def test_trouble_with_the_tokenizer_costs_precision_but_no_request_and_no_
     for seed in range(3):
         await converse(site, seed, turns=1)
     if trouble == "another template":
-        await eventually(lambda: site.router.engines.confirmations.unconfirmed == 3)
+        await eventually(lambda: site.router.pipeline.outside.confirmations.unconfirmed == 3)
     for seed in range(3):
         traces = await converse(site, seed)
         assert workers_of(traces) == {site.traces[seed].worker_id}
@@ -175,7 +175,7 @@ async def test_a_stored_response_is_continued_on_its_engine_through_any_router(m
 
 def test_only_the_latest_used_responses_are_remembered(monkeypatch):
     monkeypatch.setattr(stored_responses, "MAX_STORED_RESPONSES", 2)
-    responses = stored_responses.StoredResponses(lambda news: None)
+    responses = stored_responses.StoredResponses({}, lambda news: None)
     for name in "abc":
         responses.add(name, 1, "")
         responses.find("a")
@@ -199,7 +199,7 @@ async def test_a_tenant_cannot_reach_anothers_cache(make_site, keys, dialect):
     repeated = f'{{"cache_salt": null, "prompt": "x", "cache\\u005fsalt": "{salt_of_a}"}}'
     await site.post("/v1/completions", repeated.encode(), headers={"x-api-key": "key-b"})
     assert salt_of_a.encode() not in engine.requests[-1].raw
-    assert site.router.engines.confirmations.unconfirmed == 0
+    assert site.router.pipeline.outside.confirmations.unconfirmed == 0
 
 
 async def test_a_stored_response_belongs_to_its_tenant(make_site, keys):

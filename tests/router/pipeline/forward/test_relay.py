@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from kvroute_router.pipeline.forward import client as engine_client
-from kvroute_router.pipeline.forward.request import OUTSIDE_ONLY_PATHS
+from kvroute_router.pipeline.request.paths import OUTSIDE_ONLY
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually
 
@@ -52,7 +52,7 @@ async def test_on_every_route_the_body_and_the_reply_pass_byte_for_byte_over_one
     (engine,) = await site.serve()
     engine.script = answer(200, b'{ "z": 1.50, "a": "\\u2028" }')
     body = b'{"zeta": 1.50e0, "model":"m",\n "messages": 7, "alpha": {"b": "\\u00e9", "a": null}}'
-    paths = ["/v1/chat/completions", "/v1/completions", *OUTSIDE_ONLY_PATHS]
+    paths = ["/v1/chat/completions", "/v1/completions", *OUTSIDE_ONLY]
     for path in paths:
         reply = await site.post(
             f"{path}?beta=true", body, headers={"anthropic-beta": "x", "traceparent": "t"}
@@ -125,8 +125,8 @@ async def test_three_hundred_streams_are_open_at_once(site):
     engine.generating.clear()
     body = {"messages": HELLO, "stream": True}
     replies = await asyncio.gather(*(site.http.post("/v1/chat/completions", json=body) for _ in range(300)))
-    assert (engine.running, site.router.workers()[0].active_requests) == (300, 300)
-    assert site.router.workers()[0].active_prefill_tokens == 0
+    assert (engine.running, site.router.status.workers()[0].active_requests) == (300, 300)
+    assert site.router.status.workers()[0].active_prefill_tokens == 0
     engine.generating.set()
     assert {(await reply.read()).count(b" ok") for reply in replies} == {3}
 
@@ -171,7 +171,7 @@ async def test_an_engines_own_error_arrives_unchanged_and_sidelines_nobody(site,
         assert (reply.status, reply.body) == (status, b'{"error": {"message": "its own words"} }')
         assert reply.headers["retry-after"] == "7"
     assert sum(len(engine.requests) for engine in engines) == 6 * tries
-    assert {each.state for each in site.router.workers()} == {"serving"}
+    assert {each.state for each in site.router.status.workers()} == {"serving"}
     assert {(trace.outcome, trace.error_code) for trace in site.traces} == {("error", "engine_error")}
 
 
@@ -187,7 +187,7 @@ async def test_until_its_first_byte_a_request_moves_and_the_failing_engine_is_si
         reply = await site.post("/v1/completions", await favouring(site, failing))
         assert (reply.worker, reply.body.count(b" ok")) == (site.id_of(sound), 3)
         assert [worker for worker, _, _ in site.traces[-1].migrations] == [site.id_of(failing)]
-    assert sorted(each.state for each in site.router.workers()) == ["serving", "sidelined"]
+    assert sorted(each.state for each in site.router.status.workers()) == ["serving", "sidelined"]
 
 
 @pytest.mark.parametrize("limit", [0, 1])

@@ -1,0 +1,38 @@
+"""Which headers pass from a client to an outside engine, and back."""
+
+from kvroute_router.fleet.member import Member
+from kvroute_router.pipeline.forward.client import Call
+from kvroute_router.pipeline.request.caller import Caller, HeaderList
+
+# They describe one connection, and each side's server or client writes its own.
+_HOP_HEADERS = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
+    b"transfer-encoding upgrade x-request-id".split()
+)
+_NOT_TO_ENGINE = _HOP_HEADERS | set(
+    b"host content-length content-type expect accept-encoding x-data-parallel-rank".split()
+)
+_NOT_TO_CLIENT = _HOP_HEADERS | {b"date", b"server"}
+_KEY_HEADERS = frozenset({b"authorization", b"x-api-key"})
+
+
+def to_engine(caller: Caller, member: Member, engine_key: str | None) -> list[tuple[str, str]]:
+    """A client's key is passed on only if it is neither one of ours nor replaced by the engines' own."""
+    dropped = _NOT_TO_ENGINE | _KEY_HEADERS if engine_key or caller.has_key else _NOT_TO_ENGINE
+    headers = [
+        (name.decode("latin-1"), value.decode(errors="replace"))
+        for name, value in caller.headers
+        if name not in dropped
+    ]
+    headers += [("content-type", "application/json"), ("x-request-id", caller.request_id)]
+    if engine_key:
+        headers.append(("authorization", f"Bearer {engine_key}"))
+    if (rank := member.card.data_parallel_rank) is not None:
+        headers.append(("x-data-parallel-rank", str(rank)))
+    return headers
+
+
+def to_client(call: Call) -> HeaderList:
+    # A stream may yet get an error event of ours, so it cannot promise a length.
+    dropped = _NOT_TO_CLIENT | {b"content-length"} if call.is_event_stream else _NOT_TO_CLIENT
+    return [(name.lower(), value) for name, value in call.headers if name.lower() not in dropped]

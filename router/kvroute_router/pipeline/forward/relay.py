@@ -1,0 +1,63 @@
+"""A reply that is already in its API's format, and how the inputs that are not HTTP read one."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import msgspec
+
+from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.request.caller import HeaderList
+from kvroute_router.pipeline.request.delta import Delta
+
+EVENT_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # Or nginx collects the stream before passing it on.
+    (b"x-accel-buffering", b"no"),
+)
+
+
+def json_headers(body: bytes) -> HeaderList:
+    return [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+
+
+class Relay(Protocol):
+    # These two are known once the first `read` has returned.
+    status: int
+    headers: HeaderList
+    ended: bool
+
+    async def read(self) -> bytes:
+        """Whole events, or the whole body. With the last piece, which may be empty, `ended` is set."""
+
+
+async def deltas_in(relay: Relay) -> AsyncIterator[Delta]:
+    """Of a streamed chat or completion. Any failure is a RequestError."""
+    unread = b""
+    while not relay.ended:
+        unread += await relay.read()
+        if relay.status != 200:
+            continue
+        *lines, unread = unread.split(b"\n")
+        for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            if data == b"[DONE]":
+                return
+            chunk = msgspec.json.decode(data)
+            if chunk.get("error"):
+                raise _error(502, data)
+            for choice in chunk.get("choices") or ():
+                text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+                yield Delta(choice.get("index", 0), text, finish=choice.get("finish_reason"))
+    raise (
+        _error(relay.status, unread) if relay.status != 200 else RequestError(502, "The reply was cut short.")
+    )
+
+
+def _error(status: int, body: bytes) -> RequestError:
+    try:
+        detail = msgspec.json.decode(body)
+        detail = detail.get("error", detail)
+        return RequestError(status, str(detail["message"]), code=detail.get("code"))
+    except (msgspec.DecodeError, AttributeError, KeyError, TypeError):
+        # An outside engine's errors may have any shape.
+        return RequestError(status, body[:500].decode(errors="replace"))

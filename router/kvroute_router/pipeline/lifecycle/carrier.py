@@ -1,0 +1,59 @@
+"""What the lifecycle and a carrier know of each other.
+
+A carrier takes a request to the worker that it is given, and reports what happens there. It never places,
+books, counts tries, blames or records.
+"""
+
+from typing import Protocol
+
+from kvroute_router.core.load.booking import Booking
+from kvroute_router.core.policy.decision import Decision
+from kvroute_router.core.retry import AttemptFailure
+from kvroute_router.fleet.member import Member
+from kvroute_router.pipeline.request.trace import RequestTrace
+
+
+class Attempt(Protocol):
+    """One try on one worker. Once it is over, reports are ignored."""
+
+    member: Member
+    booking: Booking
+    decision: Decision
+    # The worker that prefills for `member`, until it has done so.
+    prefill_member: Member | None
+
+    def on_prefilled(self, cached_tokens: int | None, seq: int) -> None:
+        """The prefill worker has the blocks, as of its event batch `seq`. Leads to another `send`."""
+
+    def expect_no_tokens(self) -> None:
+        """The reply will come all at once."""
+
+    def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None: ...
+
+    def on_usage(self, cached_tokens: int | None, output_tokens: int | None) -> None:
+        """An engine's own counts for the whole reply, where it gave them."""
+
+    def on_failed(self, failure: AttemptFailure) -> bool:
+        """False if the attempt stands after all, and the engine's own answer is to be passed on."""
+
+
+class Carrier(Protocol):
+    def send(self, attempt: Attempt) -> None: ...
+
+    def abort(self) -> None:
+        """The attempt is over. Stop its worker, if that is still at work."""
+
+    def output_so_far(self) -> bytes | None:
+        """The packed token ids that another attempt would follow on from; None if the reply cannot move."""
+
+    def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
+        """The last call. `attempt` is the one that was under way, if any was."""
+
+
+class Observer(Protocol):
+    """Never raises."""
+
+    def on_placed(self, trace: RequestTrace) -> None:
+        """`trace.decision` has been set, or replaced."""
+
+    def on_ended(self, trace: RequestTrace) -> None: ...

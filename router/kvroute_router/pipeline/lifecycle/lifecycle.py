@@ -1,0 +1,219 @@
+"""A request's life: admit, place, book, attempt, retry or move, release, record. Nothing else does these.
+
+It is driven by plain calls, and has a task of its own only while it waits for another worker.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from kvroute_router.core.retry import AttemptFailure, RetryLimits, Verdict, after_failure
+from kvroute_router.errors import RequestError, as_request_error, unavailable
+from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.membership import Membership
+from kvroute_router.pipeline.lifecycle.carrier import Carrier, Observer
+from kvroute_router.pipeline.lifecycle.leases import Lease, Leases
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.trace import Outcome, RequestTrace
+
+logger = logging.getLogger(__name__)
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        model: ServedModel,
+        request: TokenRequest,
+        carrier: Carrier,
+        *,
+        leases: Leases,
+        membership: Membership,
+        limits: RetryLimits,
+        observer: Observer,
+    ) -> None:
+        self._model = model
+        self._carrier = carrier
+        self._leases = leases
+        self._membership = membership
+        self._limits = limits
+        self._observer = observer
+        self._loop = asyncio.get_running_loop()
+        self.trace = RequestTrace(request=request, model=model.name, received_at_s=self._loop.time())
+        # What the client is to be told, if the request has failed.
+        self.error: RequestError | None = None
+        self._attempt: _Attempt | None = None
+        self._tried: list[int] = []
+        # They reported an error, which is theirs only if another worker then succeeds.
+        self._suspects: list[Member] = []
+        self._moving: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Returns once the request has been sent somewhere. If this raises, nothing is left behind."""
+        try:
+            self._begin(await self._leases.place(self._model, self.trace))
+        except Exception as error:
+            self.close("error", refusal := as_request_error(error, self.trace.request.request_id))
+            raise refusal from None
+        except BaseException:
+            self.close("cancelled")
+            raise
+
+    def close(self, outcome: Outcome, error: RequestError | None = None) -> None:
+        """Only the first call counts."""
+        trace, attempt, now = self.trace, self._attempt, self._loop.time()
+        if trace.outcome is not None:
+            return
+        trace.outcome, trace.ended_at_s, trace.error_code = outcome, now, error.code if error else None
+        self.error = error
+        if self._moving is not None:
+            self._moving.cancel()
+        try:
+            if outcome == "ok" and attempt is not None:
+                attempt.lease.on_finished(trace.cached_tokens, trace.output_tokens, now)
+                attempt.member.on_success()
+                for suspect in self._suspects:
+                    if suspect is not attempt.member:
+                        self._membership.blame(suspect, now)
+            self._end_attempt()
+            self._carrier.on_ended(trace, attempt)
+        finally:
+            self._observer.on_ended(trace)
+            # The carrier holds this in turn, and the prompt should not have to wait for the collector.
+            del self._carrier
+
+    def _begin(self, lease: Lease) -> None:
+        trace = self.trace
+        attempt = self._attempt = _Attempt(self, lease)
+        trace.worker_id = lease.member.id
+        if not lease.member.worker.gone:
+            prefill = self._leases.take_prefill(self._model, trace.request, lease, self._tried)
+            attempt.prefill_lease, attempt.prefill_member = prefill, prefill.member if prefill else None
+            if trace.first_token_at_s is None:
+                trace.note_placement((prefill or lease).decision, self._loop.time())
+                self._observer.on_placed(trace)
+        self._send(attempt)
+
+    def _send(self, attempt: "_Attempt") -> None:
+        if attempt.member.worker.gone:
+            attempt.on_failed(AttemptFailure("gone", "The worker is gone."))
+        else:
+            self._carrier.send(attempt)
+
+    def _on_failed(self, attempt: "_Attempt", failure: AttemptFailure) -> bool:
+        trace, member = self.trace, attempt.prefill_member or attempt.member
+        has_fallback = attempt.prefill_member is not None and not self._leases.enforces_disaggregation
+        moves = len(trace.migrations)
+        verdict = after_failure(failure, trace.retries, moves, self._limits, has_fallback=has_fallback)
+        if verdict.blame == "now":
+            self._membership.blame(member, self._loop.time())
+        elif verdict.blame == "if_another_succeeds":
+            self._suspects.append(member)
+        if not verdict.keeps_worker:
+            self._tried.append(member.id)
+
+        output = self._carrier.output_so_far()
+        if not verdict.tries_again or output is None:
+            if not failure.has_answer:
+                self.close("error", _error_for(failure, verdict, member, can_move=output is not None))
+            return not failure.has_answer
+        decision = None
+        if failure.has_answer:
+            # The client can have that answer at once, so it is not made to wait for a better one.
+            decision = self._leases.decide_elsewhere(
+                self._model, trace.request, attempt.booking.prompt, self._tried
+            )
+            if decision is None:
+                return False
+        if verdict.budget == "moves":
+            trace.migrations.append((member.id, verdict.reason, trace.output_tokens))
+        else:
+            trace.retries += 1
+        self._end_attempt()
+        if decision is not None:
+            self._begin(self._leases.take(decision))
+        else:
+            self._moving = self._loop.create_task(self._move(output))
+        return True
+
+    async def _move(self, output: bytes) -> None:
+        request = self.trace.request
+        try:
+            self._begin(await self._leases.reacquire(self._model, request, output, self._tried))
+        except RequestError as error:
+            message = f"The request's worker failed, and no other could take over. {error.message}"
+            self.close("error", unavailable(message, "no_workers"))
+        except Exception as error:
+            self.close("error", as_request_error(error, request.request_id))
+
+    def _end_attempt(self) -> None:
+        """The books come first: they cannot fail."""
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            if attempt.prefill_lease is not None:
+                attempt.prefill_lease.release()
+            attempt.lease.release(attempt.seq)
+            self._carrier.abort()
+
+
+# A Lifecycle, with the parts that all of a router's requests share already given.
+NewLifecycle = Callable[[ServedModel, TokenRequest, Carrier], Lifecycle]
+
+
+class _Attempt:
+    """`carrier.Attempt`, and the leases behind it."""
+
+    def __init__(self, lifecycle: Lifecycle, lease: Lease) -> None:
+        self._lifecycle = lifecycle
+        self.lease = lease
+        self.member, self.booking, self.decision = lease.member, lease.booking, lease.decision
+        self.prefill_lease: Lease | None = None
+        self.prefill_member: Member | None = None
+        # The worker's event batch that has the blocks of all that it has reported.
+        self.seq = 0
+
+    def on_prefilled(self, cached_tokens: int | None, seq: int) -> None:
+        lifecycle, prefill = self._lifecycle, self.prefill_lease
+        if lifecycle._attempt is not self or prefill is None:
+            return
+        if lifecycle.trace.first_token_at_s is None:
+            lifecycle.trace.cached_tokens = cached_tokens
+        prefill.on_tokens(1, lifecycle._loop.time())
+        prefill.release(seq)
+        prefill.member.on_success()
+        self.prefill_lease = self.prefill_member = None
+        lifecycle._send(self)
+
+    def expect_no_tokens(self) -> None:
+        self.lease.expect_no_tokens(self._lifecycle._loop.time())
+
+    def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None:
+        lifecycle = self._lifecycle
+        if lifecycle._attempt is not self:
+            return
+        trace, now = lifecycle.trace, lifecycle._loop.time()
+        if trace.first_token_at_s is None:
+            trace.first_token_at_s = now
+            if trace.cached_tokens is None:
+                trace.cached_tokens = cached_tokens
+        trace.output_tokens += count
+        self.seq = seq
+        self.lease.on_tokens(count, now)
+
+    def on_usage(self, cached_tokens: int | None, output_tokens: int | None) -> None:
+        if self._lifecycle._attempt is self:
+            trace = self._lifecycle.trace
+            trace.cached_tokens, trace.output_tokens = cached_tokens, output_tokens or trace.output_tokens
+
+    def on_failed(self, failure: AttemptFailure) -> bool:
+        return self._lifecycle._attempt is not self or self._lifecycle._on_failed(self, failure)
+
+
+def _error_for(failure: AttemptFailure, verdict: Verdict, member: Member, *, can_move: bool) -> RequestError:
+    code = f"worker_{verdict.reason}"
+    if failure.kind == "invalid":
+        return RequestError(400, failure.message)
+    if not can_move:
+        return RequestError(502, f"The engine failed in mid-reply. {failure.message}", code=code)
+    message = f"Worker {member.id} could not finish the request, and it may not move again."
+    return unavailable(f"{message} {failure.message}", code)
