@@ -1,5 +1,6 @@
 """KServe v2, with Triton's client."""
 
+import asyncio
 import socket
 from contextlib import AsyncExitStack
 
@@ -11,8 +12,10 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.messages import Frame
 from tests.support.entrypoints import Program, Site, make_certificate
 from tests.support.nats_server import free_port
+from tests.support.tap import Tap, drop
 from tests.support.waiting import eventually
 
 
@@ -193,3 +196,22 @@ async def test_a_port_in_use_is_named(start_input, setting):
         ports = {"http_port": 0, "grpc_metrics_port": 0, setting: taken.getsockname()[1]}
         with pytest.raises(UserError, match=f"another --{setting.replace('_', '-')}"):
             await start_input("grpc", **ports)
+
+
+async def test_a_keys_limit_applies_and_calls_are_counted(connect, fleet, tmp_path):
+    (keys := tmp_path / "keys.toml").write_text('[[keys]]\nkey = "k"\ntenant = "a"\nmax_concurrent = 1\n')
+    client, headers = await connect(api_keys=str(keys)), {"authorization": "Bearer k"}
+    frames = Tap(fleet.bus, Frame, drop)
+    first = asyncio.create_task(client.infer("echo", inputs(), headers=headers))
+    await eventually(lambda: frames.seen)
+    with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
+        await client.infer("echo", inputs(), headers=headers)
+    frames.deliver_dropped()
+    await first
+    metrics = (await fleet.router.monitor.render_metrics()).decode()
+    for model, status in (("echo", "success"), ("", "rejected")):
+        assert (
+            f'{{endpoint="completions",model="{model}",request_type="stream",status="{status}"}} 1.0'
+            in metrics
+        )
+    assert not fleet.router.access.open_requests
