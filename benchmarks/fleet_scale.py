@@ -96,7 +96,7 @@ class Scene:
                 self.system + self.rng.choice(self.rng.choice(self.chats)) + self.rng.randbytes(4 * ID_BYTES)
             )
             num_tokens = len(ids) // ID_BYTES * BLOCK_TOKENS + 1
-            prompts.append(Prompt(model="m", num_tokens=num_tokens, chains={(BLOCK_TOKENS, ""): ids}))
+            prompts.append(Prompt(model="m", num_tokens=num_tokens, chains={("m", BLOCK_TOKENS, ""): ids}))
         for number, prompt in enumerate(prompts):
             if number == filling:
                 began = time.thread_time()

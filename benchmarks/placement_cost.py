@@ -21,7 +21,7 @@ CARD = WorkerCard(model=MODEL, engine="mock", namespace="", block_size=BLOCK_SIZ
 
 
 def prompt_of(ids):
-    return Prompt(model="m", num_tokens=PROMPT_BLOCKS * BLOCK_SIZE, chains={(BLOCK_SIZE, ""): ids})
+    return Prompt(model="m", num_tokens=PROMPT_BLOCKS * BLOCK_SIZE, chains={("m", BLOCK_SIZE, ""): ids})
 
 
 def best_us(call):

@@ -115,7 +115,7 @@ class Simulation:
             return
         # The router is not told how long the reply will be.
         ids = _block_ids(request, size, number)
-        prompt = Prompt(model=_MODEL, num_tokens=request.input_length, chains={(size, ""): ids})
+        prompt = Prompt(model=_MODEL, num_tokens=request.input_length, chains={(_MODEL, size, ""): ids})
         sequence = TraceSequence(
             number, ids, request.input_length, Sampling(max_tokens=request.output_length)
         )

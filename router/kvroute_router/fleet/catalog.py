@@ -1,6 +1,7 @@
 """The models that the workers serve."""
 
 import logging
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
@@ -50,11 +51,12 @@ class EligibleWorkers:
 class ServedModel:
     """Workers that answer to one name and can stand in for each other."""
 
-    def __init__(self, name: str, first: Member, tokenizer: Tokenizer | None, queue: Queue) -> None:
+    def __init__(self, name: str, first: Member, queue: Queue) -> None:
         self.name = name
         self.outside = bool(first.card.engine_url)
-        self.first_card = first.card.model
-        self.tokenizer = tokenizer
+        self._first_card = first.card.model
+        # Those that its workers have, the commonest first. Only outside engines can differ in this.
+        self.tokenizers: list[Tokenizer] = []
         self.queue = queue
         self.members: dict[int, Member] = {}
         self.eligible = EligibleWorkers(name, [])
@@ -63,20 +65,31 @@ class ServedModel:
     def card(self) -> ModelCard:
         """With the longest context that any of the workers has."""
         member = next(iter(self.members.values()), None)
-        card = self.first_card if member is None else member.card.model
+        card = self._first_card if member is None else member.card.model
         longest = self.eligible.context_length
         return card if longest <= card.context_length else replace(card, context_length=longest)
 
     @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The commonest that has loaded, so that a rolling update changes it without a gap."""
+        for each in self.tokenizers:
+            if each.text is not None:
+                return each
+        return next(iter(self.tokenizers), None)
+
+    @property
     def text(self) -> TextModel | None:
         """Always there once the model is ready, unless it is served by outside engines."""
-        return None if self.tokenizer is None else self.tokenizer.text
+        return None if (tokenizer := self.tokenizer) is None else tokenizer.text
 
     @property
     def ready(self) -> bool:
         return len(self.eligible.decode_rows) > 0 and (self.outside or self.text is not None)
 
-    def refresh(self) -> None:
+    def refresh(self, tokenizers: Tokenizers) -> None:
+        digests = Counter(member.card.model.files_digest for member in self.members.values())
+        if digests:
+            self.tokenizers = [tokenizers.get(digest) for digest, _ in digests.most_common() if digest]
         self.eligible = EligibleWorkers(self.name, list(self.members.values()))
 
 
@@ -136,7 +149,7 @@ class Catalog:
         for model in after:
             model.members[member.id] = member
         for model in before + after:
-            model.refresh()
+            model.refresh(self._tokenizers)
         if not before and after and self.is_kept_apart(member):
             logger.warning(
                 "Worker %d has another tokenizer, chat template or kind of engine than those serving %r, "
@@ -144,21 +157,16 @@ class Catalog:
                 member.id,
                 member.card.model.name,
             )
-        if any(not model.members for model in before):
+        if member.worker.gone or any(not model.members for model in before):
             self._forget_idle_models()
 
     def _group_for(self, name: str, member: Member) -> ServedModel:
-        digest = member.card.model.files_digest
-        tokenizer = self._tokenizers.get(digest) if digest else None
         # An outside engine tokenizes for itself, so a difference there costs only precision.
-        key = "outside" if member.card.engine_url else digest
+        key = "outside" if member.card.engine_url else member.card.model.files_digest
         groups = self._groups.setdefault(name, {})
-        model = groups.get(key)
-        if model is None:
-            model = groups[key] = ServedModel(name, member, tokenizer, Queue(self._placer))
-        elif model.tokenizer is None or (tokenizer is not None and not model.members):
-            model.tokenizer = tokenizer
-        return model
+        if key not in groups:
+            groups[key] = ServedModel(name, member, Queue(self._placer))
+        return groups[key]
 
     def _forget_idle_models(self) -> None:
         idle = [
@@ -171,7 +179,7 @@ class Catalog:
             del self._groups[name][key]
             if not self._groups[name]:
                 del self._groups[name]
-        self._tokenizers.keep_only({model.tokenizer for model in self.all_groups() if model.tokenizer})
+        self._tokenizers.keep_only({each for model in self.all_groups() for each in model.tokenizers})
 
 
 def _usable_rows(members: list[Member]) -> Ints:

@@ -29,7 +29,7 @@ CARD = WorkerCard(
 
 def prompt_of(count, seed=0):
     ids = random.Random(seed).randbytes(count // BLOCK * ID_BYTES)
-    return Prompt(model="m", num_tokens=count, chains={(BLOCK, ""): ids})
+    return Prompt(model="m", num_tokens=count, chains={("m", BLOCK, ""): ids})
 
 
 class Rig:
@@ -40,7 +40,7 @@ class Rig:
         self.now = 0.0
 
     def cache(self, worker, tokens, tier=Tier.DEVICE):
-        run = Run(b"", prompt_of(tokens).chains[BLOCK, ""], tier)
+        run = Run(b"", prompt_of(tokens).chains["m", BLOCK, ""], tier)
         self.placer.index.store(self.workers[worker].sync.slot, run)
 
     def book(self, worker, tokens, seed=1, **options):

@@ -29,7 +29,7 @@ CARD = WorkerCard(
 
 def prompt_of(count, seed=0, **fields):
     ids = hash_blocks(b"root", pack_tokens(tokens(count, seed)), BLOCK)
-    return Prompt(model="m", num_tokens=count, chains={(BLOCK, ""): ids}, **fields)
+    return Prompt(model="m", num_tokens=count, chains={("m", BLOCK, ""): ids}, **fields)
 
 
 class Rig:
@@ -39,7 +39,7 @@ class Rig:
         self.rows = np.arange(workers)
 
     def cache(self, worker, prompt, blocks, tier=Tier.DEVICE):
-        run = Run(b"", prompt.chains[BLOCK, ""][: blocks * ID_BYTES], tier)
+        run = Run(b"", prompt.chains["m", BLOCK, ""][: blocks * ID_BYTES], tier)
         self.placer.index.store(self.workers[worker].sync.slot, run)
 
     def load(self, worker, prompt, *, decoding=False, now=0.0):

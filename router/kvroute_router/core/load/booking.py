@@ -6,12 +6,12 @@ from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.index.prompt_trie import Path
 from kvroute_router.core.load.workers import Worker
 
-# Workers that agree on (block size, adapter) give a prompt the same block ids.
-ChainKey = tuple[int, str]
+# Workers that agree on (base model, block size, adapter) give a prompt the same block ids.
+ChainKey = tuple[str, int, str]
 
 
 def chain_key(card: WorkerCard, model: str) -> ChainKey:
-    return card.block_size, card.adapters.get(model, "")
+    return card.model.name, card.block_size, card.adapters.get(model, "")
 
 
 class Prompt(msgspec.Struct, kw_only=True):

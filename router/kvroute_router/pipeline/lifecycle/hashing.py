@@ -20,12 +20,11 @@ async def hash_prompt(
     num_tokens, num_output = len(tokens) // TOKEN_BYTES, len(output) // TOKEN_BYTES
     # Log probabilities of the prompt need every position computed, so no cache can help.
     keys = [] if sampling.prompt_logprobs and not output else model.eligible.chain_keys
-    base_name = model.first_card.name
 
     def hash_chains() -> dict[ChainKey, bytes]:
         return {
-            (size, adapter): hash_blocks(root_id(base_name, size, request.salt, adapter), tokens, size)
-            for size, adapter in keys
+            (base, size, adapter): hash_blocks(root_id(base, size, request.salt, adapter), tokens, size)
+            for base, size, adapter in keys
         }
 
     if num_tokens <= MAX_INLINE_HASH_TOKENS:
