@@ -41,9 +41,10 @@ async def serve(router: Router, request_id: str, prompt: bytes) -> tuple[float, 
     lease = await router.leases.place(model, trace)
     placed_s = perf_counter()
     trace.decision, trace.cached_tokens, trace.output_tokens, trace.outcome = lease.decision, 0, 100, "ok"
+    trace.ended_at_s = now
     router.monitor.on_placed(trace)
     router.monitor.on_ended(trace)
-    router.monitor.metrics.count_request("m", "completions", True, 200)
+    router.monitor.metrics.count_request("m", "/v1/completions", True, 200)
     observed_s = perf_counter()
     lease.release()
     return placed_s - started_s, observed_s - placed_s

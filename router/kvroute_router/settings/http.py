@@ -18,15 +18,10 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     share_cache_between_tenants: Annotated[
         bool, option("Let tenants hit each other's cached prompts, which reveals what others have sent.")
     ] = False
-    template_file: (
-        Annotated[
-            str,
-            option(
-                "JSON file with the model, temperature and max_completion_tokens of chats that omit them."
-            ),
-        ]
-        | None
-    ) = None
+    template_file: Annotated[
+        str | None,
+        option("JSON file with the model, temperature and max_completion_tokens of chats that omit them."),
+    ] = None
 
     def __post_init__(self) -> None:
         if (self.tls_cert_path is None) != (self.tls_key_path is None):

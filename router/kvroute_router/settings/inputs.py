@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Port, option
 
 BATCH_PREFIX = "batch:"
 _DEFAULT_METRICS_PORT = 8788
@@ -17,12 +17,9 @@ class InputSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "http"
     interactive: Annotated[bool, option("The same as --input text.", flag="--interactive -i")] = False
     kserve_grpc_server: Annotated[bool, option("The same as --input grpc.")] = False
-    grpc_metrics_port: (
-        Annotated[
-            int, option("HTTP port for metrics, health and the admin routes beside gRPC.", ge=0, le=65535)
-        ]
-        | None
-    ) = _DEFAULT_METRICS_PORT
+    grpc_metrics_port: Annotated[
+        Port | None, option("HTTP port for metrics, health and the admin routes beside gRPC.")
+    ] = _DEFAULT_METRICS_PORT
     batch_concurrency: Annotated[int, option("Lines of a batch that run at once.", ge=1, le=65536)] = (
         _DEFAULT_CONCURRENCY
     )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Text, option
 
 
 class ObserveSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,14 +25,10 @@ class ObserveSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = 2**22
     log_requests: Annotated[bool, option("Log a line for every request, not only for troubled ones.")] = False
-    otlp_endpoint: (
-        Annotated[
-            str,
-            option(
-                "Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://127.0.0.1:4318. "
-                "Needs the otel extra.",
-                min_length=1,
-            ),
-        ]
-        | None
-    ) = None
+    otlp_endpoint: Annotated[
+        Text | None,
+        option(
+            "Send OpenTelemetry spans to this OTLP/HTTP collector, such as http://127.0.0.1:4318. "
+            "Needs the otel extra."
+        ),
+    ] = None

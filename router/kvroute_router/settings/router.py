@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Count, Text, option
 from kvroute_router.settings.engines import EngineSettings
 from kvroute_router.settings.http import HttpSettings
 from kvroute_router.settings.inputs import InputSettings
@@ -18,10 +18,9 @@ class DurabilitySettings(msgspec.Struct, frozen=True, kw_only=True):
     router_durable_kv_events: Annotated[
         bool, option("Keep block events in JetStream, and catch up from there at start and after an outage.")
     ] = False
-    router_snapshot_threshold: (
-        Annotated[int, option("Stored events above which a snapshot replaces them; none means never.", ge=1)]
-        | None
-    ) = _DEFAULT_SNAPSHOT_THRESHOLD
+    router_snapshot_threshold: Annotated[
+        Count | None, option("Stored events above which a snapshot replaces them; none means never.")
+    ] = _DEFAULT_SNAPSHOT_THRESHOLD
     router_reset_states: Annotated[
         bool, option("At start, delete the stored events and snapshot, which all routers share.")
     ] = False
@@ -41,10 +40,9 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
     durability: DurabilitySettings = DurabilitySettings()
     observe: ObserveSettings = ObserveSettings()
     engines: EngineSettings = EngineSettings()
-    model_name: (
-        Annotated[str, option("Model for requests that name none. The only one, by default.", min_length=1)]
-        | None
-    ) = None
+    model_name: Annotated[
+        Text | None, option("Model for requests that name none. The only one, by default.")
+    ] = None
     context_length: (
         Annotated[
             int,
@@ -97,10 +95,9 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
     min_remote_prefill_tokens: Annotated[
         int, option("With fewer uncached tokens than this, the decode worker does the prefill.", ge=0)
     ] = 512
-    record: (
-        Annotated[str, option("Write the traffic to this new file as a trace, with no text.", min_length=1)]
-        | None
-    ) = None
+    record: Annotated[Text | None, option("Write the traffic to this new file as a trace, with no text.")] = (
+        None
+    )
     record_block_size: Annotated[int, option("Tokens to a hash in the recording.", ge=2, le=65536)] = 64
     record_max_mb: Annotated[float, option("The recording ends at this size.", gt=0)] = 1024.0
 

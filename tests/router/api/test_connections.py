@@ -2,6 +2,7 @@ import asyncio
 import http.client
 import io
 import json
+import signal
 import socket
 import ssl
 import subprocess
@@ -67,7 +68,7 @@ async def test_a_client_that_leaves_while_queued_frees_its_place(serve, stream):
 
 @either_way
 async def test_a_client_that_leaves_while_tokenizing_costs_no_worker_anything(site, gated_executor, stream):
-    site.router.pipeline.own._executor = gated_executor
+    site.router.pipeline.own.executor = gated_executor
     _, writer = await site.open_socket(site.body("x" * 10_000, stream=stream))
     await eventually(lambda: gated_executor._work_queue.qsize())
     writer.close()
@@ -76,7 +77,7 @@ async def test_a_client_that_leaves_while_tokenizing_costs_no_worker_anything(si
 
 
 async def test_a_client_is_seen_to_leave_after_a_body_so_large_that_reading_was_paused(site, gated_executor):
-    site.router.pipeline.own._executor = gated_executor
+    site.router.pipeline.own.executor = gated_executor
     _, writer = await site.open_socket(site.body("x" * 100_000))
     await eventually(lambda: gated_executor._work_queue.qsize())
     writer.close()
@@ -123,7 +124,7 @@ async def test_a_client_that_leaves_halfway_through_its_body_is_no_error(site, c
 
 
 async def test_streams_and_health_carry_on_while_a_huge_prompt_waits_for_its_tokenizer(site, gated_executor):
-    site.router.pipeline.own._executor = gated_executor
+    site.router.pipeline.own.executor = gated_executor
     huge = asyncio.create_task(site.post(site.body("word " * 400_000)))
     await eventually(lambda: gated_executor._work_queue.qsize())
     replies = await asyncio.gather(*(site.text_both_ways(str(number)) for number in range(10)))
@@ -214,3 +215,19 @@ async def test_a_client_that_does_not_read_holds_little_and_delays_nobody(serve)
     )
     assert 0 < held < 256 * 1024
     writer.close()
+
+
+async def test_uvicorn_leaves_the_signals_alone_and_keeps_its_date_header_current(serve):
+    before = signal.getsignal(signal.SIGTERM)
+    site = await serve(None)
+    assert signal.getsignal(signal.SIGTERM) is before
+
+    async def date():
+        async with site.http.get("/live") as reply:
+            return reply.headers["date"]
+
+    async def has_moved():
+        return await date() != first
+
+    first = await date()
+    await eventually(has_moved)

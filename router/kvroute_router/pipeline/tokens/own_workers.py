@@ -4,6 +4,8 @@ import random
 from concurrent.futures import Executor
 from typing import Any
 
+import msgspec
+
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
@@ -28,20 +30,12 @@ from kvroute_router.settings.router import RouterSettings
 _TOKENIZE_LIMIT = 2**20
 
 
-class OwnWorkers:
-    def __init__(
-        self,
-        settings: RouterSettings,
-        new_lifecycle: NewLifecycle,
-        dispatch: Dispatch,
-        rng: random.Random,
-        executor: Executor | None,
-    ) -> None:
-        self._settings = settings
-        self._new_lifecycle = new_lifecycle
-        self._dispatch = dispatch
-        self._rng = rng
-        self._executor = executor
+class OwnWorkers(msgspec.Struct):
+    settings: RouterSettings
+    new_lifecycle: NewLifecycle
+    dispatch: Dispatch
+    rng: random.Random
+    executor: Executor | None
 
     async def plan(self, model: ServedModel, path: str, body: bytes, caller: Caller) -> Plan:
         if path not in (paths.CHAT, paths.COMPLETIONS):
@@ -49,17 +43,17 @@ class OwnWorkers:
             raise RequestError(400, message, code="unsupported_route")
         is_chat = path == paths.CHAT
         request = decode_request(body, ChatRequest) if is_chat else decode_request(body, CompletionRequest)
-        return await prepare(model, request, caller, self._executor, self._rng)
+        return await prepare(model, request, caller, self.executor, self.rng)
 
     async def generate(self, model: ServedModel, request: TokenRequest) -> TokenCarrier:
         """Place the request and send it. Cancelling this leaves nothing behind."""
-        carrier = TokenCarrier(model, request, self._new_lifecycle, self._dispatch, self._settings, self._rng)
+        carrier = TokenCarrier(model, request, self.new_lifecycle, self.dispatch, self.settings, self.rng)
         await carrier.lifecycle.start()
         return carrier
 
     async def tokenize(self, model: ServedModel, body: bytes, caller: Caller) -> dict[str, Any]:
         request = decode_request(body, TokenizeRequest)
-        encoder = PromptEncoder(model, self._executor, _TOKENIZE_LIMIT)
+        encoder = PromptEncoder(model, self.executor, _TOKENIZE_LIMIT)
         if (request.prompt is None) == (request.messages is None):
             raise RequestError(400, "Give either `prompt` or `messages`.", param="prompt")
         if request.prompt is not None:
@@ -76,6 +70,6 @@ class OwnWorkers:
         return {"count": len(tokens), "max_model_len": encoder.card.context_length, "tokens": tokens}
 
     def detokenize(self, model: ServedModel, body: bytes) -> dict[str, Any]:
-        request, encoder = decode_request(body, DetokenizeRequest), PromptEncoder(model, self._executor)
+        request, encoder = decode_request(body, DetokenizeRequest), PromptEncoder(model, self.executor)
         encoder.ids(request.tokens, "tokens")
         return {"prompt": encoder.text.tokenizer.decode(request.tokens)}
