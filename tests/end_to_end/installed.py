@@ -39,7 +39,7 @@ def install(environment, *requirements):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, CHECKOUT)
+    run(sys.executable, "-m", "build", "--installer", "uv", "--wheel", "--outdir", folder, CHECKOUT)
     return next(folder.glob("*.whl"))
 
 
@@ -51,9 +51,11 @@ async def ask_twice(deployment, router):
 
 
 async def test_without_extras_a_router_and_mock_workers_run_on_the_newest_tokenizers(wheel, tmp_path, nats):
-    bin_folder = install(
-        tmp_path / "plain", wheel, "tokenizers>=1", "pytest", "pytest-asyncio", "pytest-timeout"
-    )
+    # With uv, which is quicker. The test of the router's image installs the same with pip.
+    uv, bin_folder = (sys.executable, "-m", "uv"), tmp_path / "plain/bin"
+    run(sys.executable, "-m", "venv", "--without-pip", bin_folder.parent)
+    requirements = wheel, "tokenizers>=1", "pytest", "pytest-asyncio", "pytest-timeout"
+    run(*uv, "pip", "install", "--python", bin_folder / "python", *requirements)
     assert "torch" not in pip(bin_folder, "freeze")
     with Deployment(tmp_path, nats.url) as deployment:
         outside = {"program": bin_folder / "kvroute", "cwd": tmp_path}
