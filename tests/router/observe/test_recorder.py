@@ -135,7 +135,8 @@ async def test_traffic_to_outside_engines_is_recorded_too_except_for_counting_to
     path = tmp_path / "traffic.jsonl"
     async with open_site(tmp_path, record=str(path), record_block_size=16) as site:
         await site.serve(1, "vllm")
-        assert (await site.post("/v1/messages/count_tokens", {"messages": []})).status == 200
+        count = {"messages": [{"role": "user", "content": "Hello"}]}
+        assert (await site.post("/v1/messages/count_tokens", count)).status == 200
         body = {"model": "m", "prompt": tokens(70), "max_tokens": 5}
         async with site.http.post("/v1/completions", json=body) as reply:
             length = (await reply.json())["usage"]["completion_tokens"]
