@@ -114,7 +114,7 @@ def main():
         else:
             parser.error("name the gateway's program after the folder")
         sides = {name: partial(fronted_by, start, args.peer / "model") for name, start in starts.items()}
-        asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs))
+        asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs, together=bool(args.baseline)))
 
 
 if __name__ == "__main__":

@@ -97,18 +97,27 @@ def make_parser(description):
     return parser
 
 
-async def compare(sides, workloads, runs, first_seed=0):
-    """`sides` maps a name to a context that starts it in a folder. The first is compared with the last."""
-    results = {}
+async def compare(sides, workloads, runs, first_seed=0, together=False):
+    """`sides` maps a name to a context that starts it in a folder. The first is compared with the last.
+
+    Sides that run `together` share whatever else the machine is doing, which steadies a ratio near 1.
+    """
+    results = {name: {side: [] for side in sides} for name in workloads}
+
+    async def run(side, seed, others):
+        with tempfile.TemporaryDirectory() as folder:
+            async with sides[side](folder) as (url, pids):
+                await measure(url, MODEL, pids, WARM_UP, -1)
+                for name in workloads:
+                    await others.wait()
+                    figures = await measure(url, MODEL, pids, WORKLOADS[name], seed)
+                    results[name][side].append(figures)
+                    print(json.dumps({"side": side, "workload": name, **figures}), file=sys.stderr)
+
     for seed in range(first_seed, first_seed + runs):
-        for side, start in sides.items():
-            with tempfile.TemporaryDirectory() as folder:
-                async with start(folder) as (url, pids):
-                    await measure(url, MODEL, pids, WARM_UP, -1)
-                    for name in workloads:
-                        figures = await measure(url, MODEL, pids, WORKLOADS[name], seed)
-                        results.setdefault(name, {}).setdefault(side, []).append(figures)
-                        print(json.dumps({"side": side, "workload": name, **figures}), file=sys.stderr)
+        for group in [list(sides)] if together else [[side] for side in sides]:
+            others = asyncio.Barrier(len(group))
+            await asyncio.gather(*(run(side, seed, others) for side in group))
     for name, by_side in results.items():
         for figure in ("cpu_us_per_token" if name == "stream" else "cpu_ms_per_request", "rss_mb"):
             medians = {side: statistics.median(run[figure] for run in runs) for side, runs in by_side.items()}
@@ -127,7 +136,7 @@ def main():
         with beside(args.baseline) as (peer, programs):
             start = partial(kvroute, peer=peer, counts_nats=False)
             sides = {name: partial(start, program=program) for name, program in programs.items()}
-            asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs))
+            asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs, together=True))
         return
     if any(name.startswith(("eth", "en", "wl")) for _, name in socket.if_nameindex()):
         parser.error("run this in a network namespace of its own, as --help shows")
