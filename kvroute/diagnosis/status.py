@@ -38,6 +38,8 @@ def print_status(url: str, overview: Overview) -> None:
     if unlisted := overview.num_workers - len(overview.workers):
         console.print(f"And {unlisted} more; /admin/workers lists them all.")
     for worker in overview.workers:
+        if worker.problem:
+            console.print(printable(f"Worker {worker.id} is sidelined: {worker.problem}."), soft_wrap=True)
         if worker.index_reason:
             note = f"Worker {worker.id}: {worker.index_reason} {worker.index_remedy}"
             console.print(printable(note), soft_wrap=True)
@@ -66,7 +68,7 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             Text(printable(each.engine if each.role == "agg" else f"{each.engine}, {each.role}")),
             Text(printable(each.state), "green" if each.state == "serving" else "yellow"),
             Text(printable(each.index), "green" if each.index == "exact" else "yellow"),
-            f"{each.blocks_in_use / each.num_blocks:.0%}",
+            f"{each.blocks_in_use / each.num_blocks:.0%}" if each.num_blocks else "-",
             str(each.running_requests),
             str(each.waiting_requests),
             "-" if each.hit_rate is None else f"{each.hit_rate:.1%}",

@@ -56,9 +56,19 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kv_layout: str = ""
     # Set for an outside engine, which gets the client's own request over HTTP.
     engine_url: str = ""
+    # Its position among the ranks behind that URL, which is how a request chooses it.
     data_parallel_rank: int | None = None
     # Further served names (LoRA adapters), each with the `adapter` of its root id.
     adapters: dict[str, str] = {}
+    # For those served names that the engine would misread, the `model` that it must get instead.
+    engine_model_names: dict[str, str] = {}
+    # False where an outside engine does not say. The card's figure is then only too large to matter.
+    knows_context_length: bool = True
+    knows_num_blocks: bool = True
+
+    @property
+    def known_num_blocks(self) -> int | None:
+        return self.num_blocks if self.knows_num_blocks else None
 
 
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:

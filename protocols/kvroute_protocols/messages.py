@@ -41,7 +41,8 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     card: WorkerCard
     state: Literal["serving", "draining", "gone"] = "serving"
     load: Load = Load()
-    # Engine steps completed. If it stands still while there is work, the engine is stuck.
+    # Engine steps completed. If it stands still while there is work, the engine is stuck. A sidecar counts
+    # signs of work from 1, and an older one sends 0.
     progress: int = 0
     # The pool's digest after event batch `seq`. A fresh worker is at 0 and 0.
     seq: int = 0
@@ -51,6 +52,15 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     # Why the events do not describe the whole cache, and what would put that right.
     approximate_reason: str = ""
     approximate_remedy: str = ""
+    # The rest is for outside engines. Though approximate, the events beat remembered placements.
+    trust_events: bool = False
+    # The engine may hold blocks that its events never showed, so routers help it to name them.
+    has_gap: bool = False
+    # Why the engine is to get requests only if no other can. The state then says "gone", for routers that
+    # do not know this field.
+    problem: str = ""
+    # The problem is only that it does not answer its sidecar, so a good reply refutes it.
+    is_silent: bool = False
 
 
 class Stored(msgspec.Struct, tag=0, array_like=True, frozen=True, gc=False):
@@ -174,6 +184,21 @@ class Grant(Message, tag="Grant", kw_only=True):
     ttl_s: float
 
 
+class EngineInquiry(Message, tag="EngineInquiry", kw_only=True):
+    """A router's answer to a sidecar's heartbeat, while the sidecar drains or its engine seems stuck."""
+
+    has_requests: bool = False
+    # Try whether the engine still takes steps, and count that as progress.
+    wants_probe: bool = False
+
+
+class PromptSent(Message, tag="PromptSent", kw_only=True):
+    """To a sidecar with a gap, whose engine is about to get this prompt and cannot report a hit."""
+
+    prompt: bytes
+    salt: str = ""
+
+
 # From a worker to one router.
 
 
@@ -230,4 +255,14 @@ class Files(Message, tag="Files", kw_only=True):
     files: TextFiles
 
 
-ToWorker = Generate | Cancel | RouterHeartbeat | SnapshotRequest | FilesRequest | Pin | Grant
+ToWorker = (
+    Generate
+    | Cancel
+    | RouterHeartbeat
+    | SnapshotRequest
+    | FilesRequest
+    | Pin
+    | Grant
+    | EngineInquiry
+    | PromptSent
+)

@@ -167,7 +167,8 @@ class Router:
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         card, limit = heartbeat.card, self.settings.context_length
         if limit is not None and card.model.context_length > limit:
-            heartbeat.card = replace(card, model=replace(card.model, context_length=limit))
+            model = replace(card.model, context_length=limit)
+            heartbeat.card = replace(card, model=model, knows_context_length=True)
         self.membership.on_heartbeat(heartbeat, asyncio.get_running_loop().time())
 
     def _check_block_size(self, member: Member) -> None:

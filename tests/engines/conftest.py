@@ -52,6 +52,7 @@ async def start_engines(engine_name, real_engines):
         return [await stack.enter_async_context(StandInEngine(real.kind, **options)) for _ in range(count)]
 
     async with AsyncExitStack() as stack:
+        start.stop_stand_ins = stack.aclose
         yield start
 
 
@@ -69,4 +70,6 @@ async def engine_pair(start_engines):
 async def site(tmp_path, start_engines):
     """A router on the in-memory bus, for `await site.attach(engine)`. It stops before the engines do."""
     async with open_site(tmp_path) as site:
+        # The site ends by looking for leaked tasks, and a stand-in has tasks.
+        site._stack.push_async_callback(start_engines.stop_stand_ins)
         yield site

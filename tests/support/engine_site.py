@@ -127,7 +127,9 @@ class Site(Front):
 
 def blocks_in(mirror):
     return {
-        (run.tier, run.ids[at : at + 16]) for run in mirror.snapshot() for at in range(0, len(run.ids), 16)
+        (run.tier, run.ids[at : at + 16])
+        for run in mirror.blocks.snapshot()
+        for at in range(0, len(run.ids), 16)
     }
 
 

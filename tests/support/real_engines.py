@@ -75,8 +75,8 @@ class RealEngine:
         return engine
 
     @property
-    def is_ours(self):
-        return self._process is not None
+    def pid(self):
+        return self._process.pid
 
     def start(self):
         programs = ENGINES_DIR / self.home / "bin"

@@ -84,6 +84,10 @@ class StandInEngine:
         self.healthy = True
         # Paths that answer with this status instead.
         self.failing = {}
+        # Seconds for which GET paths wait, and more entries for its description: labels, or keys of the JSON.
+        self.delays, self.facts = {}, {}
+        # The count of steps that it shows, and its first rank's number in a data-parallel group.
+        self.steps = self.first_rank = 0
         # Cleared, they hold every route, and every reply after its first token.
         self.awake, self.generating = asyncio.Event(), asyncio.Event()
         self.awake.set()
@@ -165,6 +169,11 @@ class StandInEngine:
         return web.json_response({"error": "Unauthorized"}, status=401)
 
     async def _describe(self, request):
+        await asyncio.sleep(self.delays.get(request.path, 0))
+        if request.path == "/health_generate" and self.kind == "sglang":
+            await self.generating.wait()
+            self.failing.pop("/ready", None)
+            return web.Response(status=200 if self.healthy else 503)
         if request.path in ("/health", "/ready"):
             return web.Response(status=200 if self.healthy else 503)
         bases = [
@@ -172,7 +181,10 @@ class StandInEngine:
         ]
         adapters = [{"id": name, "root": path, "parent": self.model} for name, path in self.adapters.items()]
         pages = {"/v1/models": {"data": bases + adapters}}
-        pages |= self._vllm_pages() if self.kind == "vllm" else self._sglang_pages()
+        if self.kind == "openai":
+            pages = {"/v1/models": {"data": [{"id": each["id"]} for each in bases]}}
+        else:
+            pages |= self._vllm_pages() if self.kind == "vllm" else self._sglang_pages()
         if (page := pages.get(request.path)) is None:
             raise web.HTTPNotFound
         return web.Response(text=page) if isinstance(page, str) else web.json_response(page)
@@ -185,21 +197,23 @@ class StandInEngine:
 
     def _vllm_pages(self):
         lines = [f"process_start_time_seconds {self._started_at:.11e}"]
-        for rank, cache in enumerate(self.caches):
+        facts = "".join(f'{name}="{value}",' for name, value in self.facts.items())
+        for rank, cache in enumerate(self.caches, self.first_rank):
             labels = f'engine="{rank}",model_name="{self.model}"'
             blocks = (cache.num_pages + 1) * len(self.caches)
             lines += [
                 "# HELP vllm:num_requests_running Number of requests in model execution batches.",
                 f'vllm:cache_config_info{{block_size="{cache.page_size}",enable_prefix_caching="True",'
-                f'engine="{rank}",num_gpu_blocks="{blocks}"}} 1.0',
+                f'{facts}engine="{rank}",num_gpu_blocks="{blocks}"}} 1.0',
                 f"vllm:num_requests_running{{{labels}}} {float(self.running)}",
+                f"vllm:iteration_tokens_total_count{{{labels}}} {float(self.steps)}",
                 f"vllm:num_requests_waiting{{{labels}}} 0.0",
                 f'vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}} 7.0',
                 f"vllm:kv_cache_usage_perc{{{labels}}} {min(1.0, self.running / 50)}",
                 f"vllm:prefix_cache_queries_total{{{labels}}} {float(self.queried)}",
                 f"vllm:prefix_cache_hits_total{{{labels}}} {float(self.hits)}",
             ]
-        sources = dict(enumerate(map(self._event_config, self.publishers)))
+        sources = dict(enumerate(map(self._event_config, self.publishers), self.first_rank))
         return {"/metrics": "\n".join(lines)} | ({"/kv_event_sources": sources} if self._says_where else {})
 
     def _sglang_pages(self):
@@ -211,6 +225,7 @@ class StandInEngine:
             "dp_size": len(self.caches),
             "chunked_prefill_size": 4096,
             "max_running_requests": None,
+            **self.facts,
         }
         counts = (
             f'sglang:prompt_tokens_total{{is_streaming="true"}} {float(self.queried)}\n'
@@ -232,7 +247,9 @@ class StandInEngine:
             **({"replay_endpoint_port_base": first.replay_port} if first.has_replay else {}),
         }
         load = {"num_running_reqs": self.running, "token_usage": min(1.0, self.running / 50)}
-        loads = [{"dp_rank": rank, **load} for rank in range(len(self.caches))]
+        loads = [
+            {"dp_rank": rank, "total_prefill_steps": self.steps, **load} for rank in range(len(self.caches))
+        ]
         started = {"process_start_time": self._started_at}
         return {"/server_info": info, "/v1/loads": {"loads": loads, **started}, "/metrics": counts}
 
@@ -276,7 +293,13 @@ class StandInEngine:
         tokens = self.prompts.tokens_of(request.path, body, earlier)
         adapter = body.get("model") if body.get("model") in self.adapters else ""
         cache = self.caches[int(request.headers.get("x-data-parallel-rank", 0))]
-        cached = cache.serve(tokens, body.get("cache_salt") or "", adapter, self.adapters.get(adapter, ""))
+        cached = cache.serve(
+            tokens,
+            body.get("cache_salt") or "",
+            adapter,
+            self.adapters.get(adapter, ""),
+            report_hits=(body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full",
+        )
         self.queried, self.hits = self.queried + len(tokens), self.hits + cached
         whole, events = _reply(request.path, len(tokens), cached if self._reports_cached else None)
         if request.path == "/v1/responses":

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import struct
 import time
 from collections import OrderedDict, deque
 
@@ -123,6 +124,7 @@ DIALECTS = {
     "vllm-bytes": ("vllm", dict, bytes),
     "vllm-arrays": ("vllm", _vllm_array, lambda digest: int.from_bytes(digest[:8], signed=True)),
     "sglang": ("sglang", dict, lambda digest: int.from_bytes(digest[:8], signed=True)),
+    "openai": ("openai", dict, bytes),
     "sglang-arrays": ("sglang", _sglang_array, lambda digest: int.from_bytes(digest[:8], signed=True)),
 }
 
@@ -136,11 +138,13 @@ class PagedCache:
         self.pages = OrderedDict()
         self._emit = emit
 
-    def serve(self, tokens, salt="", adapter="", weights=""):
-        """Returns how many tokens were cached."""
+    def serve(self, tokens, salt="", adapter="", weights="", *, report_hits=False):
+        """Returns how many tokens were cached. `report_hits` is vLLM's full report."""
         size, digest, chain = self.page_size, repr((salt, adapter, weights)).encode(), []
+        if self.kind == "sglang" and not adapter:
+            digest = hashlib.sha256(b"sglang-cache-salt-v1\0" + salt.encode()).digest() if salt else b""
         for end in range(size, len(tokens) + 1, size):
-            digest = hashlib.sha256(digest + repr(tokens[end - size : end]).encode()).digest()
+            digest = hashlib.sha256(digest + struct.pack(f"<{size}I", *tokens[end - size : end])).digest()
             chain.append(self._hash_on_wire(digest))
         held = next((at for at, page in enumerate(chain) if page not in self.pages), len(chain))
         for page in reversed(chain):
@@ -152,8 +156,10 @@ class PagedCache:
             events.append({"type": "BlockRemoved", "block_hashes": [evicted], "medium": "GPU"})
         # SGLang has an event for each page, and vLLM one for the whole run.
         step = 1 if self.kind == "sglang" else max(1, len(chain))
-        for start in range(held, len(chain), step):
-            hashes = chain[start : start + step]
+        hit = min(held, (len(tokens) - 1) // size)
+        runs = [(0, hit)] if report_hits and hit and self.kind == "vllm" else []
+        for start, end in runs + [(start, start + step) for start in range(held, len(chain), step)]:
+            hashes = chain[start:end]
             event = {
                 "type": "BlockStored",
                 "block_hashes": hashes,
@@ -172,7 +178,7 @@ class PagedCache:
             events.append(event)
         if events:
             self._emit(list(map(self._on_wire, events)))
-        return min(held, (len(tokens) - 1) // size) * size
+        return hit * size
 
     def reset(self):
         self.pages.clear()

@@ -189,7 +189,7 @@ class Prompts:
             else:
                 messages.append(turn)
         if self.kind == "sglang":
-            messages = _with_one_system(messages)
+            messages = [{**each, "role": each["role"].replace("developer", "system")} for each in messages]
         return {"messages": messages, "tools": [{"function": tool} for tool in body.get("tools") or ()]}
 
 

@@ -78,6 +78,12 @@ class ServedModel:
         return next(iter(self.tokenizers), None)
 
     @property
+    def known_context_length(self) -> int | None:
+        """None if an outside engine does not state its own."""
+        is_known = all(member.card.knows_context_length for member in self.members.values())
+        return self.card.context_length if is_known else None
+
+    @property
     def text(self) -> TextModel | None:
         """Always there once the model is ready, unless it is served by outside engines."""
         return None if (tokenizer := self.tokenizer) is None else tokenizer.text
@@ -183,7 +189,9 @@ class Catalog:
 
 
 def _usable_rows(members: list[Member]) -> Ints:
-    for state in ("serving", "sidelined"):
+    # A plain proxy would still try an outside engine that only looks hung.
+    is_outside = any(member.card.engine_url for member in members)
+    for state in ("serving", "sidelined", "stalled") if is_outside else ("serving", "sidelined"):
         if rows := sorted(member.worker.row for member in members if member.state == state):
             return np.array(rows, np.int64)
     return np.zeros(0, np.int64)

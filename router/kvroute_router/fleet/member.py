@@ -10,6 +10,8 @@ from kvroute_router.core.load.workers import Worker
 FAILURES_TO_SIDELINE = 3
 FIRST_SIDELINE_S = 2.0
 LONGEST_SIDELINE_S = 60.0
+# How long a good reply outweighs an outside engine's silence towards its sidecar.
+REPLY_VOUCHES_S = 10.0
 
 
 class Member:
@@ -19,6 +21,8 @@ class Member:
         self.heartbeat = heartbeat
         self.heard_at_s = self.progressed_at_s = now
         self.stalled = False
+        # An outside engine has finished a reply since its last heartbeat, and when it last gave us anything.
+        self.has_replied, self.replied_at_s = False, float("-inf")
         self.cordoned = False
         # Why its cache cannot be known and what would help, if so.
         self.approximate: tuple[str, str] | None = None
@@ -41,7 +45,13 @@ class Member:
             return "cordoned"
         if self.stalled:
             return "stalled"
-        return "serving" if self.sidelined_until_s is None else "sidelined"
+        return "serving" if self.sidelined_until_s is None and not self.problem else "sidelined"
+
+    @property
+    def problem(self) -> str:
+        """What an outside engine's sidecar holds against it."""
+        is_refuted = self.heartbeat.is_silent and self.heard_at_s - self.replied_at_s < REPLY_VOUCHES_S
+        return "" if is_refuted else self.heartbeat.problem
 
     @property
     def index_state(self) -> str:
@@ -60,5 +70,6 @@ class Member:
             self._sideline_s = min(2 * self._sideline_s, LONGEST_SIDELINE_S)
 
     def on_success(self) -> None:
+        self.has_replied = True
         self._failures = 0
         self._sideline_s = FIRST_SIDELINE_S

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kvroute_protocols.bus import Bus
-from kvroute_protocols.messages import Heartbeat
+from kvroute_protocols.messages import EngineInquiry, Heartbeat
 from kvroute_router.core.index.chains import Flags, Ints
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.member import Member
@@ -18,6 +18,8 @@ MAX_WORKERS = 8192
 REMEMBER_DEPARTED_S = 60.0
 # A worker that beats slowly is still allowed to miss a few.
 MIN_MISSED_BEATS = 3
+# The share of --stall-timeout after which a quiet outside engine is probed.
+PROBE_AFTER_SHARE = 1 / 3
 
 logger = logging.getLogger(__name__)
 Listeners = list[Callable[[Member], None]]
@@ -53,6 +55,8 @@ class Membership:
         if member is not None and member.heartbeat.epoch != heartbeat.epoch:
             self._remove(member, "restarted", now)
             member = None
+        if heartbeat.problem:
+            heartbeat.state = "serving"
         if heartbeat.state == "gone":
             if member is not None:
                 self._remove(member, "left", now)
@@ -74,9 +78,10 @@ class Membership:
         connected = self._bus.connected
         for member in list(self.members.values()):
             member.heard_at_s += paused_s
+            member.progressed_at_s += paused_s
             if not connected and member.card.engine_url:
                 # It is reached over HTTP, so it can be served from the last known state.
-                member.heard_at_s = now
+                member.heard_at_s = member.progressed_at_s = now
                 self._judge_cache_knowledge(member)
             if now - member.heard_at_s > self.timeout_s(member):
                 self._remove(member, "went silent", now)
@@ -113,14 +118,23 @@ class Membership:
 
     def _update(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
         before = member.state, member.card
-        idle = not (heartbeat.load.running or heartbeat.load.waiting)
-        if heartbeat.progress != member.heartbeat.progress:
-            member.progressed_at_s, member.stalled = now, False
-        elif idle or heartbeat.card.engine_url:
+        has_work = bool(heartbeat.load.running or heartbeat.load.waiting)
+        has_progressed = heartbeat.progress != member.heartbeat.progress
+        if heartbeat.card.engine_url:
+            # A hung engine's figures stand still, so they may never show what we have sent it.
+            has_work = heartbeat.progress > 0 and (has_work or self._has_requests(member))
+            has_progressed |= self._note_replies(member, now)
+        if has_progressed or not has_work:
             member.progressed_at_s = now
         member.heartbeat, member.heard_at_s = heartbeat, now
-        stalls = not member.stalled and now - member.progressed_at_s > self._settings.stall_timeout
-        member.stalled |= stalls
+        # A stalled outside engine gets requests when there is no other, and those must not wait for ever.
+        may_stall = not member.stalled or bool(heartbeat.card.engine_url)
+        stalls = may_stall and now - member.progressed_at_s > self._settings.stall_timeout
+        member.stalled = stalls or (member.stalled and not has_progressed)
+        if stalls:
+            member.progressed_at_s = now
+        if heartbeat.card.engine_url and heartbeat.progress:
+            self._inquire(member, now)
         if heartbeat.card != member.card:
             self._placer.table.set_card(member.worker, heartbeat.card)
         if (member.state, member.card) != before:
@@ -128,6 +142,28 @@ class Membership:
         if stalls:
             logger.warning("Worker %d has work but finishes no step; its requests move.", member.id)
             _tell(self.on_stall, member)
+
+    def _has_requests(self, member: Member) -> bool:
+        return bool(self._placer.table.requests[member.worker.row])
+
+    def _note_replies(self, member: Member, now: float) -> bool:
+        """Whether what an outside engine has sent since its last heartbeat shows that it takes steps."""
+        bookings = self._placer.ledger.bookings[member.worker.row]
+        has_streamed = any(
+            each.output_tokens and each.last_token_at_s >= member.heard_at_s for each in bookings
+        )
+        has_replied, member.has_replied = member.has_replied, False
+        if has_streamed or has_replied:
+            member.replied_at_s = now
+        # A hung engine's HTTP server can still count tokens, so a reply is the proof of last resort.
+        return has_streamed or (has_replied and member.heartbeat.is_silent)
+
+    def _inquire(self, member: Member, now: float) -> None:
+        quiet_s = now - member.progressed_at_s
+        wants_probe = member.stalled or quiet_s > PROBE_AFTER_SHARE * self._settings.stall_timeout
+        has_requests = self._has_requests(member)
+        if wants_probe or (has_requests and member.heartbeat.state == "draining"):
+            member.send(EngineInquiry(has_requests=has_requests, wants_probe=wants_probe))
 
     def _judge_cache_knowledge(self, member: Member) -> None:
         heartbeat = member.heartbeat
@@ -142,7 +178,8 @@ class Membership:
             member.approximate = heartbeat.approximate_reason, heartbeat.approximate_remedy
         else:
             member.approximate = None
-        member.worker.approximate = member.approximate is not None
+        is_followed = self._settings.placement.follows_events and self._bus.connected
+        member.worker.approximate = bool(member.approximate) and not (is_followed and heartbeat.trust_events)
 
     def _remove(self, member: Member, what_happened: str, now: float) -> None:
         logger.log(

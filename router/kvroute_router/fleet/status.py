@@ -20,13 +20,16 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     namespace: str
     # serving, draining, cordoned, stalled, sidelined or kept_apart.
     state: str
+    # Why its sidecar has sidelined an outside engine.
+    problem: str | None = None
     # exact, resyncing or approximate; for the last, why and what would make it exact.
     index: str
     index_reason: str | None
     index_remedy: str | None
     tokenizer_digest: str
     block_size: int
-    num_blocks: int
+    # None for an outside engine that does not say.
+    num_blocks: int | None
     num_host_blocks: int
     indexed_blocks: int
     # As booked by the routers.
@@ -86,10 +89,11 @@ class FleetStatus(msgspec.Struct):
             state=self.state_of(member),
             index=member.index_state,
             index_reason=reason,
+            problem=member.problem or None,
             index_remedy=remedy,
             tokenizer_digest=card.model.files_digest,
             block_size=card.block_size,
-            num_blocks=card.num_blocks,
+            num_blocks=card.known_num_blocks,
             num_host_blocks=card.num_host_blocks,
             indexed_blocks=int(self.placer.index.block_counts[sync.slot]),
             active_requests=int(table.requests[row]),

@@ -58,7 +58,7 @@ class FleetMetrics:
         yield by_model("kvroute_router_queue_length", "Requests waiting in the router's queue.", queued)
         cards = {name: [member.card for member in model.members.values()] for name, model in models.items()}
         for name, text, field in (
-            ("total_kv_blocks", "Blocks in a worker's pool", "num_blocks"),
+            ("total_kv_blocks", "Blocks in a worker's pool", "known_num_blocks"),
             ("max_num_seqs", "Requests that a worker runs at once", "max_num_seqs"),
             ("max_num_batched_tokens", "Tokens in a worker's step", "max_num_batched_tokens"),
             ("kv_cache_block_size", "Tokens in a block", "block_size"),
@@ -67,7 +67,7 @@ class FleetMetrics:
                 model: max(getattr(card, field) or 0 for card in each) for model, each in cards.items()
             }
             yield by_model(f"{self._prefix}_model_{name}", f"{text}; the largest, if they differ.", largest)
-        contexts = {name: model.card.context_length for name, model in models.items()}
+        contexts = {name: model.known_context_length or 0 for name, model in models.items()}
         yield by_model(f"{self._prefix}_model_context_length", "Longest prompt plus reply.", contexts)
         limits = dict.fromkeys(models, self._migration_limit)
         yield by_model(f"{self._prefix}_model_migration_limit", "Moves allowed to a request.", limits)

@@ -97,7 +97,7 @@ class Recorder:
             "placed_ms": after_arrival_ms(trace.placed_at_s),
             "first_token_ms": after_arrival_ms(trace.first_token_at_s),
             "ended_ms": after_arrival_ms(trace.ended_at_s),
-            "pool_tokens": card and card.num_blocks * card.block_size,
+            "pool_tokens": card.num_blocks * card.block_size if card and card.knows_num_blocks else None,
             "step_tokens": card and card.max_num_batched_tokens,
             "block_size": self._block_size,
         }

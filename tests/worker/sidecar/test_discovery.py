@@ -49,6 +49,70 @@ async def test_without_events_placements_are_remembered_and_the_remedy_names_the
         assert (second.worker, second.predicted, second.cached) == (first.worker, 64, 64)
 
 
+async def test_a_rank_is_chosen_by_its_position_in_its_server(site):
+    engine = await site.add_engine(ranks=2)
+    engine.first_rank = 2
+    await site.attach(engine)
+    await site.sees("exact", "exact")
+    engine.caches[1].serve(tokens(65))
+    await site.settled()
+    assert (await site.complete(tokens(65))).cached == 64
+    assert engine.requests[-1].headers["x-data-parallel-rank"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("facts", "sizes"),
+    [
+        ({"kv_cache_size_tokens": 4096, "effective_attention_block_size": 64}, (64, 63)),
+        ({"kv_cache_size_tokens": None, "effective_attention_block_size": None}, (16, 1024)),
+    ],
+)
+async def test_vllms_own_figures_for_its_pool_beat_its_count_of_blocks(site, facts, sizes):
+    engine = await site.add_engine()
+    engine.facts = facts
+    (rank,) = (await site.attach(engine)).workers
+    assert (rank.card.block_size, rank.card.num_blocks) == sizes
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [{"internal_states": [{"memory_usage": {"token_capacity_swa": 512}}]}, {"uses_mamba_radix_cache": True}],
+)
+async def test_sglangs_hybrid_models_are_approximate_though_their_evictions_are_followed(site, facts):
+    engine = await site.add_engine("sglang", num_pages=4)
+    engine.facts = facts
+    await site.attach(engine)
+    await site.sees("approximate")
+    assert "upper bound" in site.router.status.workers()[0].index_reason
+    engine.caches[0].serve(tokens(65, 2))
+    await eventually(lambda: site.groups[0].workers[0].doubt().trust_events)
+    await eventually(
+        lambda: not any(each.worker.approximate for each in site.router.membership.members.values())
+    )
+    for seed in (0, 1):
+        await site.complete(tokens(65, seed))
+        await site.settled()
+    await eventually(
+        lambda: (
+            site.router.placer.unconfirmed.expire(asyncio.get_running_loop().time())
+            or not site.router.placer.unconfirmed.trie.num_entries
+        )
+    )
+    assert (await site.complete(tokens(65, 0))).predicted == 0
+
+
+async def test_an_openai_compatible_server_is_given_no_limits_and_its_models_no_common_cache(site):
+    engine = await site.add_engine("openai", events=False)
+    engine.aliases = ["other"]
+    await site.attach(engine)
+    await site.sees("approximate")
+    assert site.router.status.workers()[0].num_blocks is None
+    listed = await (await site.http.get("/v1/models")).json()
+    assert [(each["id"], each["max_model_len"]) for each in listed["data"]] == [("m", None), ("other", None)]
+    replies = [await site.complete(tokens(65), model=model) for model in ("m", "m", "other")]
+    assert [each.predicted for each in replies] == [0, 64, 0]
+
+
 async def test_what_an_older_engine_does_not_say_can_be_given(site):
     engine = await site.add_engine("vllm-arrays", says_where=False, root="/not/on/this/machine")
     publisher = engine.publishers[0]
@@ -85,9 +149,9 @@ async def test_a_route_that_fails_for_a_while_is_asked_again_and_costs_nothing_a
     engine.failing = {}
     await site.sees("exact")
     (rank,) = group.workers
-    engine.healthy = False
+    engine.failing = {"/health": 401}
     await site.sees()
-    engine.healthy, engine.failing = True, {"/metrics": 503}
+    engine.failing = {"/metrics": 503}
     assert await eventually(lambda: group.workers) == [rank]
 
 
@@ -133,6 +197,7 @@ async def test_adapters_have_caches_of_their_own_and_a_reloaded_one_starts_cold(
 
     assert [await hits(model) for model in ("m", "a", "b", "m", "a", "b", "alias")] == [0] * 3 + [64] * 4
     assert (site.router.catalog.find("m:a") is not None) == (dialect == "sglang")
+    assert cards(site)[engine.url].engine_model_names.get("a") == ("m:a" if dialect == "sglang" else None)
     before = cards(site)[engine.url].adapters["a"]
     engine.adapters = {"a": "/a2"}
     await eventually(lambda: cards(site)[engine.url].adapters["a"] != before)
@@ -160,18 +225,19 @@ async def test_an_engine_that_is_down_at_the_start_or_dies_later_rejoins_by_itse
     assert len(ids) == 1
 
 
-@pytest.mark.parametrize("outage", ["unhealthy", "frozen"])
+@pytest.mark.parametrize("outage", ["closed", "frozen"])
 async def test_a_short_outage_does_not_cost_what_is_known_of_the_cache(site, outage, monkeypatch):
-    monkeypatch.setattr(service, "TIMEOUT_S", 0.3)
+    monkeypatch.setattr(service, "SILENCE_S", 0.3)
     (engine,) = await site.serve(replay=False)
     await engine.publishers[0].subscribed()
     await site.complete(tokens(65, 0))
-    engine.healthy = outage != "unhealthy"
     if outage == "frozen":
         engine.awake.clear()
-    await site.sees()
+    else:
+        engine.failing = {"/health": 401}
+    await eventually(lambda: site.groups[0].sidecars[0].problem)
     engine.caches[0].serve(tokens(65, 1))
-    engine.healthy = True
+    engine.failing = {}
     engine.awake.set()
     await site.sees("exact")
     await site.settled()

@@ -6,6 +6,7 @@ import pytest
 from kvroute_protocols.blocks import Tier, hash_blocks, pack_tokens, root_id, split_ids
 from kvroute_protocols.messages import Cleared, Stored
 from kvroute_worker.sidecar import mirror as mirror_module
+from kvroute_worker.sidecar import recent_prompts
 from kvroute_worker.sidecar.mirror import Mirror
 from tests.support.engine_site import blocks_in
 from tests.support.stand_in_events import DIALECTS, PagedCache
@@ -34,7 +35,7 @@ def matched(mirror, tokens=TOKENS, salt="", adapter="", tier=Tier.DEVICE):
 
 
 @pytest.mark.parametrize("page_size", [1, 6, 16, 32])
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", sorted(DIALECTS.keys() - {"openai"}))
 def test_every_encoding_gives_the_hits_of_the_engines_own_cache(dialect, page_size):
     rng, mirror, told = random.Random(page_size), Mirror("m", page_size), set()
     cache = PagedCache(dialect, page_size, 400 // page_size, lambda events: apply(mirror, *events))
@@ -49,7 +50,7 @@ def test_every_encoding_gives_the_hits_of_the_engines_own_cache(dialect, page_si
         hits += predicted
         if step == 60:
             cache.reset()
-        for event in mirror.take_events():
+        for event in mirror.blocks.take_events():
             blocks = (
                 told
                 if isinstance(event, Cleared)
@@ -58,7 +59,7 @@ def test_every_encoding_gives_the_hits_of_the_engines_own_cache(dialect, page_si
             told = told | blocks if isinstance(event, Stored) else told - blocks
         assert told == blocks_in(mirror)
     assert hits > 20
-    assert (mirror.loss, mirror.unreadable_events) == ("", 0)
+    assert (mirror.gap, mirror.unreadable_events) == ("", 0)
 
 
 def test_a_page_held_twice_lasts_until_its_second_removal():
@@ -127,17 +128,98 @@ def test_eagles_token_pairs_and_ids_outside_any_vocabulary_are_read():
 def test_unknown_events_are_passed_over_and_broken_ones_counted():
     mirror = Mirror("m", 16)
     apply(mirror, {"type": "BlockMoved"}, ["BlockMoved", 1], stored([1]))
-    assert (matched(mirror), mirror.loss) == (1, "")
+    assert (matched(mirror), mirror.gap) == (1, "")
     mirror.apply(b"\xc1 not MessagePack")
-    apply(mirror, 7, ["BlockStored"], removed(1.5), stored([2], 1, TOKENS[16:32]))
+    assert matched(mirror) == 0
+    apply(mirror, 7, ["BlockStored"], removed(1.5), stored([1, 2]))
     assert (matched(mirror), mirror.unreadable_events) == (2, 4)
-    assert "could not be read" in mirror.loss
+    assert "could not be read" in mirror.gap
     apply(mirror, ["AllBlocksCleared"])
-    assert (matched(mirror), mirror.loss) == (0, "")
+    assert (matched(mirror), mirror.gap) == (0, "")
 
 
 def test_an_engine_that_never_reports_removals_cannot_fill_our_memory(monkeypatch):
     monkeypatch.setattr(mirror_module, "MAX_PAGES", 3)
     mirror = Mirror("m", 16)
     apply(mirror, stored([1, 2, 3, 4]))
-    assert (blocks_in(mirror), bool(mirror.loss)) == (set(), True)
+    assert (blocks_in(mirror), bool(mirror.gap)) == (set(), True)
+
+
+@pytest.mark.parametrize(("dialect", "page_size"), [("vllm", 16), ("sglang", 1), ("sglang", 32)])
+@pytest.mark.parametrize("seed", range(5))
+def test_after_a_gap_nothing_is_overcounted_and_each_prompt_is_exact_once_used(dialect, page_size, seed):
+    rng, listeners, pages = random.Random(seed), [], 640 // page_size
+    cache = PagedCache(dialect, page_size, pages, lambda events: [apply(each, *events) for each in listeners])
+    mirror, closed_at = Mirror("m", page_size, pages), None
+    size, conversations = mirror.block_size, [[] for _ in range(5)]
+
+    def truly_held(tokens, salt):
+        trial = PagedCache(dialect, page_size, 10**6, lambda _: None)
+        trial.pages = cache.pages.copy()
+        return trial.serve([*tokens, 0], salt) // size
+
+    for step in range(80):
+        if step == 20:
+            mirror.clear("a gap")
+            listeners.append(mirror)
+        number = rng.randrange(5)
+        tokens, salt = conversations[number], "s" * (number % 2)
+        if len(tokens) > 200:
+            tokens.clear()
+        tokens += rng.choices(range(1000), k=40)
+        if mirror.gap:
+            mirror.recent_prompts.add(pack_tokens(tokens), salt)
+        cache.serve(tokens, salt, report_hits=bool(mirror.gap))
+        for other, each in enumerate(conversations if listeners else ()):
+            believed, held = matched(mirror, each, "s" * (other % 2)), truly_held(each, "s" * (other % 2))
+            assert believed == held if other == number or not mirror.gap else believed <= held, step
+        closed_at = closed_at or (step >= 20 and not mirror.gap and step)
+    assert 20 < closed_at < 50
+
+
+def test_a_prefix_that_is_used_but_never_shown_keeps_the_gap_open():
+    mirror = Mirror("m", 16, pool_pages=4)
+    apply(mirror, stored([2], 1))
+    assert "had not shown" in mirror.gap
+    apply(mirror, stored([3, 4, 5]), stored([6], 1), stored([7], tokens=[7] * 16))
+    assert mirror.gap
+    apply(mirror, stored([8, 9, 10], tokens=[8] * 48))
+    assert not mirror.gap
+
+
+def test_a_reported_hit_is_no_second_copy():
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2]), stored([1, 2]), removed(2))
+    assert matched(mirror) == 1
+
+
+def test_only_so_many_prompts_are_kept(monkeypatch):
+    monkeypatch.setattr(recent_prompts, "MAX_TOKENS", 100)
+    prompts, events = recent_prompts.RecentPrompts(16), []
+    for first in (1, 2):
+        PagedCache("sglang", 16, 9, events.append).serve([first, *TOKENS])
+        prompts.add(pack_tokens([first, *TOKENS]), "")
+    found = [prompts.store_ending_in(batch[-1]["block_hashes"][0]) for batch in events]
+    assert (found[0], found[1].token_ids) == (None, [2, *TOKENS[:63]])
+
+
+@pytest.mark.parametrize("medium", ["cpu", "CPU"])
+def test_chunks_in_host_memory_are_cut_into_blocks_and_expire_if_never_removed(medium):
+    mirror, chunk = Mirror("m", 16), {"medium": medium, "block_size": 32}
+    apply(mirror, stored([7], None, TOKENS[:32], **chunk), stored([8], 7, TOKENS[32:], **chunk))
+    assert (matched(mirror, tier=Tier.HOST), mirror.other_page_size) == (4, None)
+    assert mirror.host_hides_removals == (medium == "cpu")
+    mirror.chunks.expire(300)
+    apply(mirror, stored([7], None, TOKENS[:32], **chunk))
+    mirror.chunks.expire(601)
+    assert matched(mirror, tier=Tier.HOST) == (2 if medium == "cpu" else 4)
+    apply(mirror, removed(7, 8, medium=medium))
+    assert blocks_in(mirror) == set()
+
+
+@pytest.mark.parametrize(("named", "hides"), [((2, 4), True), ((1, 2, 3, 4), False), ((3, 1, 2), False)])
+def test_copies_that_name_only_a_chunks_last_page_are_told_from_those_of_single_pages(named, hides):
+    mirror = Mirror("m", 16)
+    apply(mirror, stored([1, 2, 3, 4]))
+    apply(mirror, *(stored([page], tokens=[], block_size=0, medium="CPU") for page in named))
+    assert mirror.host_hides_pages is hides

@@ -11,9 +11,10 @@ _ONLY_FOR = {
     "kv_bytes_per_token": "mock",
     "extra_engine_args": "mock",
     "echo_delay_ms": "echo",
-    **dict.fromkeys(("engine_url", "engine_events", "engine_replay", "chat_template"), "vllm or sglang"),
+    **dict.fromkeys(("engine_url", "chat_template"), "vllm or sglang or openai"),
+    **dict.fromkeys(("engine_events", "engine_replay"), "vllm or sglang"),
 }
-OUTSIDE_ENGINES = ("vllm", "sglang")
+OUTSIDE_ENGINES = ("vllm", "sglang", "openai")
 # All that a sidecar reads. The rest is for the engine's own flags to say.
 _SIDECAR_SETTINGS = {
     *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),

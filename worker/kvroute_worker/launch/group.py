@@ -48,9 +48,7 @@ class WorkerGroup:
                 wait.cancel()
 
     async def drain(self) -> None:
-        """A sidecar has nothing to wait for: requests go straight to its engine, and finish there."""
-        drains = (worker.drain(self._drain_timeout_s) for worker in self.own)
-        await asyncio.gather(*drains, *(sidecar.close() for sidecar in self.sidecars))
+        await asyncio.gather(*(part.drain(self._drain_timeout_s) for part in self._parts))
 
     async def close(self) -> None:
         await asyncio.gather(*(part.close() for part in self._parts))

@@ -12,12 +12,14 @@ from kvroute_protocols.cards import TextFiles, WorkerCard
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import (
     Cancel,
+    FilesRequest,
     Generate,
     Grant,
     Heartbeat,
     Load,
     Pin,
     RouterHeartbeat,
+    SnapshotRequest,
     ToWorker,
 )
 from kvroute_worker.blocks.pins import Pins
@@ -191,7 +193,7 @@ class Worker:
                 self._pins.add(message.ids, message.ttl_s)
             case Grant():
                 self._source.grant(message)
-            case _:
+            case SnapshotRequest() | FilesRequest():
                 self._announcer.answer(message)
 
     def _report(self, heartbeat: Heartbeat) -> None:

@@ -29,11 +29,16 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = None
     engine: Annotated[
-        Literal["torch", "mock", "echo", "vllm", "sglang"],
-        option("What generates the tokens. vllm and sglang speak for servers that are already running."),
+        Literal["torch", "mock", "echo", "vllm", "sglang", "openai"],
+        option(
+            "What generates the tokens. vllm, sglang and openai speak for servers that are already running; "
+            "openai is for any other OpenAI-compatible one, such as llama.cpp's."
+        ),
     ] = "torch"
-    engine_url: Annotated[tuple[str, ...], option("Address of a vLLM or SGLang server. Repeatable.")] = ()
-    engine_api_key: Annotated[str, option("Key that the vLLM or SGLang servers ask for.")] | None = None
+    engine_url: Annotated[
+        tuple[str, ...], option("Address of a server that is already running. Repeatable.")
+    ] = ()
+    engine_api_key: Annotated[str, option("Key that those servers ask for.")] | None = None
     engine_events: Annotated[
         tuple[str, ...],
         option(

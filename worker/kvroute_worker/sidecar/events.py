@@ -10,7 +10,7 @@ from kvroute_protocols.blocks import Tier
 EngineHash = int | bytes
 
 # Disk and remote tiers are left out: they are often shared, and a hit there is not much cheaper.
-_TIERS = {None: Tier.DEVICE, "GPU": Tier.DEVICE, "CPU": Tier.HOST, "CPU_PINNED": Tier.HOST}
+_TIERS = {"": Tier.DEVICE, "GPU": Tier.DEVICE, "CPU": Tier.HOST, "CPU_PINNED": Tier.HOST}
 # The order of fields in the releases that send events as arrays.
 _POSITIONS = {
     "BlockStored": (
@@ -32,7 +32,13 @@ class _BlockEvent(msgspec.Struct, kw_only=True, tag=True):
 
     @property
     def tier(self) -> Tier | None:
-        return None if self.ownership or self.locality == "REMOTE" else _TIERS.get(self.medium)
+        is_elsewhere = self.ownership or self.locality == "REMOTE"
+        return None if is_elsewhere else _TIERS.get((self.medium or "").upper())
+
+    @property
+    def is_ever_removed(self) -> bool:
+        """LMCache in the engine's process reports no removals, and is known by its lower case."""
+        return self.medium != "cpu"
 
 
 class BlockStored(_BlockEvent, kw_only=True):

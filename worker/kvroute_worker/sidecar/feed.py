@@ -169,7 +169,7 @@ class Feed:
         while tries_left:
             before = self.next_seq, self.restarts
             if await self._replay():
-                if not (was_silent and self._mirror.loss):
+                if not (was_silent and self._mirror.gap):
                     break
                 # What could not be had while the port was silent may be there now.
                 was_silent = False

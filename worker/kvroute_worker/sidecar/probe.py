@@ -1,6 +1,9 @@
 """What an engine says about itself over HTTP."""
 
+import asyncio
+import errno
 import re
+import socket
 from typing import Any, TypeVar
 
 import aiohttp
@@ -8,19 +11,26 @@ import msgspec
 
 T = TypeVar("T")
 
-TIMEOUT_S = 5.0
+# Long, since nothing waits for an answer, and a late one is still of use.
+TIMEOUT_S = 60.0
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_RANKS = 1024
 _ENDPOINT = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})|ipc://[!-~]{1,100}", re.ASCII)
+# Failures to connect that say nothing about the engine.
+_OUR_OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
 class ProbeError(Exception):
-    """The engine cannot serve now. The text says why."""
+    """Unless it is one of the two kinds below, the engine cannot serve. The text says why."""
 
 
-class ProbeTimeoutError(ProbeError):
-    pass
+class UnwellError(ProbeError):
+    """The engine answers, and says that something is wrong. It may serve all the same."""
+
+
+class NoAnswerError(ProbeError):
+    """The route is slow, or we could not ask. Nothing follows from that alone."""
 
 
 class EventSource(msgspec.Struct, frozen=True):
@@ -41,6 +51,8 @@ class RankFacts(msgspec.Struct, frozen=True, kw_only=True):
     pool_tokens: int | None = None
     prefix_caching: bool = True
     source: EventSource | None = None
+    # It has sliding-window or state layers, though its events do not say so.
+    is_hybrid: bool = False
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,6 +61,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     ranks: dict[int, RankFacts]
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    context_length: int | None = None
     tokenizer: str | None = None
 
     @property
@@ -63,6 +76,16 @@ class RankLoad(msgspec.Struct, kw_only=True):
     # Totals since the engine started. `queried_tokens` is None if it does not count them.
     queried_tokens: int | None = None
     hit_tokens: int = 0
+    # Some count that grows as the engine works.
+    steps: int = 0
+
+    def shows_work_since(self, before: "RankLoad") -> bool:
+        """A long prefill makes no token for many steps, but fills the pool."""
+        return (self.steps, self.running, self.used_share) != (
+            before.steps,
+            before.running,
+            before.used_share,
+        )
 
 
 class Status(msgspec.Struct, kw_only=True):
@@ -101,26 +124,41 @@ class Sample(msgspec.Struct):
 class Probe:
     """Every method may raise ProbeError."""
 
-    # What to start the engine with, so that it publishes events and can repeat them.
+    # What to start the engine with, so that it publishes events and can repeat them. Empty if it cannot.
     event_flags: str
     # For an engine that does not say. Its events show whether this is right.
     usual_page_size: int
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self.url = url
-        # Answers of 500 and above, which unlike a missing route may be gone at the next try.
-        self.server_errors = 0
+        # Of routes that we can do without. Unlike a missing route, these may be gone at the next try.
+        self.passing_failures = 0
+        self.answered_at_s = asyncio.get_running_loop().time()
         self._session = session
 
     async def describe(self) -> Facts:
         raise NotImplementedError
 
+    async def check_health(self) -> None:
+        await self._get("/health", needed=True)
+
     async def status(self) -> Status:
-        """Only a healthy engine has one."""
         raise NotImplementedError
 
-    def names_of_adapter(self, base: str, adapter: str) -> list[str]:
-        return [adapter]
+    async def is_running(self, position: int | None, model: str) -> bool:
+        """Whether the rank at `position` still takes steps; True if that cannot be told. It may cost one."""
+        raise NotImplementedError
+
+    def cache_name(self, model: ListedModel) -> str:
+        """For a listed model that is no adapter, after the first. Empty if it shares the first's cache."""
+        return ""
+
+    def request_name(self, base: str, adapter: str) -> str:
+        """What a request's `model` must be to select the adapter."""
+        return adapter
+
+    async def close(self) -> None:
+        await self._session.close()
 
     async def models(self) -> list[ListedModel]:
         listed = await self._get_json("/v1/models", _ModelList, needed=True)
@@ -128,28 +166,43 @@ class Probe:
             raise ProbeError("/v1/models lists no model. Check that this is the engine's own address")
         return listed.data
 
-    async def _get(self, path: str, *, needed: bool = False) -> bytes | None:
-        """None if there is no such route. Unless it is `needed`, also if it is broken or closed to us."""
+    async def _request(self, path: str, body: object = None, **options: Any) -> tuple[int, bytes]:
+        """The status and the body. With a `body` it is a POST."""
+        method, content = "GET" if body is None else "POST", bytearray()
         try:
-            async with self._session.get(self.url + path, allow_redirects=False) as reply:
-                body = bytearray()
+            async with self._session.request(
+                method, self.url + path, json=body, allow_redirects=False, **options
+            ) as reply:
                 async for chunk in reply.content.iter_any():
-                    body += chunk
-                    if len(body) > MAX_REPLY_BYTES:
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
                         raise ProbeError(f"{path} is over {MAX_REPLY_BYTES >> 20} MiB")
         except TimeoutError:
-            raise ProbeTimeoutError(f"{path} gave no answer in {TIMEOUT_S:g} s") from None
+            raise NoAnswerError(f"{path} gave no answer in {TIMEOUT_S:g} s") from None
         except aiohttp.ClientResponseError:
             # Its own text would show the request's headers, and with them the key.
             raise ProbeError(f"{path} did not answer in HTTP") from None
         except aiohttp.ClientError as error:
-            raise ProbeError(str(error) or type(error).__name__) from None
-        self.server_errors += reply.status >= 500
-        if needed and reply.status in (401, 403):
-            raise ProbeError(f"{path} answered {reply.status}. Give the engine's key in --engine-api-key")
-        if needed and reply.status not in (200, 404):
-            raise ProbeError(f"{path} answered {reply.status}")
-        return bytes(body) if reply.status == 200 else None
+            is_ours = isinstance(error, OSError) and error.errno in _OUR_OWN_ERRORS
+            raise (NoAnswerError if is_ours else ProbeError)(str(error) or type(error).__name__) from None
+        self.answered_at_s = asyncio.get_running_loop().time()
+        return reply.status, bytes(content)
+
+    async def _get(self, path: str, *, needed: bool = False) -> bytes | None:
+        """None if there is no such route. Unless it is `needed`, also if it fails in any way."""
+        try:
+            status, body = await self._request(path)
+        except ProbeError:
+            if needed:
+                raise
+            status, body = 500, b""
+        if not needed:
+            self.passing_failures += status >= 500
+        elif status in (401, 403):
+            raise ProbeError(f"{path} answered {status}. Give the engine's key in --engine-api-key")
+        elif status not in (200, 404):
+            raise UnwellError(f"{path} answered {status}")
+        return body if status == 200 else None
 
     async def _get_json(self, path: str, reply_type: type[T], *, needed: bool = False) -> T | None:
         """Also None for a reply in a form that we do not know, which costs precision and not the engine."""

@@ -3,41 +3,67 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.cards import TextFiles, WorkerCard
 from kvroute_protocols.codec import Reader
-from kvroute_protocols.messages import FilesRequest, Heartbeat, Load, SnapshotRequest, ToWorker
+from kvroute_protocols.messages import (
+    EngineInquiry,
+    FilesRequest,
+    Heartbeat,
+    Load,
+    PromptSent,
+    SnapshotRequest,
+    ToWorker,
+)
 from kvroute_protocols.subjects import Subjects
-from kvroute_worker.reporting.announcer import Announcer
-from kvroute_worker.sidecar.feed import ATTACHED_WARM, Feed
+from kvroute_worker.reporting.announcer import Announcer, State
+from kvroute_worker.sidecar.doubts import Doubt, doubt_about_events, doubt_about_feed
+from kvroute_worker.sidecar.feed import Feed
 from kvroute_worker.sidecar.mirror import Mirror
-from kvroute_worker.sidecar.probe import EventSource, RankLoad
+from kvroute_worker.sidecar.probe import ProbeError, RankFacts, RankLoad
+from kvroute_worker.sidecar.question import Question
 
 logger = logging.getLogger(__name__)
 
 
 class Rank:
-    """Follows the events from `start` to `close`, but is in the fleet only between `announce` and `leave`."""
+    """Follows the events from `start` to `close`, but is in the fleet only between `announce` and `leave`.
+
+    `facts` have the user's overrides in them. `is_running` is the engine's real probe.
+    """
 
     def __init__(
         self,
         worker_id: int,
         card: WorkerCard,
-        page_size: int,
-        source: EventSource | None,
+        facts: RankFacts,
         event_flags: str,
+        is_running: Callable[[], Coroutine[Any, Any, bool]],
         bus: Bus,
         interval_s: float,
     ) -> None:
+        assert facts.page_size is not None
         self.id = worker_id
         self.card = card
-        self.mirror = Mirror(card.model.name, page_size)
+        pool_pages = card.num_blocks * card.block_size // facts.page_size
+        self.mirror = Mirror(card.model.name, facts.page_size, pool_pages)
         host = urlsplit(card.engine_url).hostname or ""
-        self.feed = Feed(source, host, self.mirror, self._publish_events) if source else None
-        self.engine_load = RankLoad()
+        self.feed = Feed(facts.source, host, self.mirror, self._on_events) if facts.source else None
         self.shares_endpoint = False
+        # As in a heartbeat.
+        self.problem, self.is_silent = "", False
+        # When an event last came, and when a router last said that it has requests here.
+        self.heard_at_s = self.in_use_at_s = float("-inf")
+        self._facts = facts
+        self._engine_load: RankLoad | None = None
+        # Routers read 0 as a sidecar that does not watch for progress.
+        self._progress = 1
+        self._is_running = Question(is_running)
         self._event_flags = event_flags
         self._bus = bus
         self._interval_s = interval_s
@@ -55,7 +81,7 @@ class Rank:
 
     @property
     def load(self) -> Load:
-        load = self.engine_load
+        load = self._engine_load or RankLoad()
         return Load(
             running=max(0, load.running),
             waiting=max(0, load.waiting),
@@ -75,13 +101,22 @@ class Rank:
         if self.feed is not None:
             self._following = asyncio.create_task(self._follow(self.feed))
 
-    def announce(self, files: TextFiles | None) -> None:
+    def on_poll(self, load: RankLoad | None) -> None:
+        """`load` is the latest that the engine has given, if any."""
+        if load is not None and self._engine_load is not None:
+            self._progress += load.shows_work_since(self._engine_load)
+        self._engine_load = load
+        with suppress(ProbeError):
+            self._progress += bool(self._is_running.take())
+        self.mirror.chunks.expire(asyncio.get_running_loop().time())
+
+    def announce(self, files: TextFiles | None, state: State) -> None:
         if self._announcer is None or files is not self._files:
-            self._begin_life(files)
+            self._begin_life(files, state)
         assert self._announcer is not None
         self._announcer.card = self.card
-        self._publish_events()
-        self._announcer.announce("serving")
+        self._announcer.publish_events()
+        self._announcer.announce(state)
 
     def leave(self) -> None:
         announcer, self._announcer = self._announcer, None
@@ -102,55 +137,17 @@ class Rank:
         unsubscribe, self._unsubscribe = self._unsubscribe, None
         if unsubscribe is not None:
             await unsubscribe()
+        await self._is_running.drop()
 
-    def doubt(self) -> tuple[str, str]:
-        """Why the cache cannot be known and what would make it exact; both empty if it is."""
-        feed, mirror = self.feed, self.mirror
-        restart = f"Restart the engine with {self._event_flags}"
-        if not self.card.prefix_caching:
-            return "Its prefix caching is off.", f"Turn it on. {restart}"
-        if feed is None:
-            return (
-                "It publishes no cache events, or does not say where.",
-                f"{restart}. If it has those flags, give their endpoints in --engine-events and "
-                "--engine-replay.",
-            )
-        if self.shares_endpoint:
-            return (
-                f"Another engine on its host also has the event endpoint {feed.source.endpoint}.",
-                "Give the address that reaches each of them in --engine-events and --engine-replay.",
-            )
-        if not feed.connected:
-            return (
-                f"There is no connection to its event endpoint {feed.source.endpoint}.",
-                "Open that port to kvroute, or give the address that reaches it in --engine-events.",
-            )
-        if mirror.other_page_size:
-            size = mirror.other_page_size
-            return (
-                f"Its events have {size}-token blocks, unlike its description.",
-                f"Set --block-size {size}.",
-            )
-        # Until a first batch shows its number, only the engine's own count can say that it is empty.
-        is_unknown = not feed.positioned and self.engine_load.queried_tokens != 0
-        if loss := mirror.loss or (ATTACHED_WARM if is_unknown else ""):
-            if feed.replay_is_silent:
-                return loss, f"Open its replay endpoint {feed.source.replay_endpoint} to kvroute."
-            replay = "" if feed.source.replay_endpoint else f" To prevent this, give it {self._event_flags}"
-            return loss, f"It is exact again once the engine restarts or its cache is reset.{replay}"
-        if mirror.has_other_groups:
-            return (
-                "The model has sliding-window or state layers, whose caches are not followed.",
-                "For sliding windows, restart vLLM with --disable-hybrid-kv-cache-manager.",
-            )
-        if self._files is None:
-            return (
-                "kvroute has no tokenizer for its model, so text prompts cannot be matched to its events.",
-                "Give the model's Hugging Face id or folder as MODEL. The log says what was tried.",
-            )
-        return "", ""
+    def doubt(self) -> Doubt:
+        facts, feed, flags = self._facts, self.feed, self._event_flags
+        doubt = doubt_about_feed(facts, feed, flags, is_shared=self.shares_endpoint)
+        if doubt is None and feed is not None:
+            load, has_tokenizer = self._engine_load or RankLoad(), self._files is not None
+            doubt = doubt_about_events(facts, feed, self.mirror, load, flags, has_tokenizer=has_tokenizer)
+        return doubt or Doubt()
 
-    def _begin_life(self, files: TextFiles | None) -> None:
+    def _begin_life(self, files: TextFiles | None, state: State) -> None:
         if self._announcer is not None:
             self._announcer.silence()
         self._files, self._epoch = files, max(self._epoch + 1, time.time_ns() // 1000)
@@ -158,15 +155,15 @@ class Rank:
             self._bus,
             self.card,
             files,
-            self.mirror,
+            self.mirror.blocks,
             self._report,
             worker_id=self.id,
             epoch=self._epoch,
             interval_s=self._interval_s,
         )
         # Routers take a worker's events only once they have heard from it.
-        self._announcer.announce("serving")
-        self.mirror.retell()
+        self._announcer.announce(state)
+        self.mirror.blocks.retell()
 
     async def _follow(self, feed: Feed) -> None:
         try:
@@ -177,20 +174,38 @@ class Rank:
             feed.connected = False
             self.mirror.clear()
 
-    def _publish_events(self) -> None:
+    def _on_events(self) -> None:
+        self._progress += 1
+        self.heard_at_s = asyncio.get_running_loop().time()
         if self._announcer is not None:
             self._announcer.publish_events()
 
     def _on_message(self, message: ToWorker) -> None:
-        if self._announcer is not None and isinstance(message, SnapshotRequest | FilesRequest):
-            self._announcer.answer(message)
+        if self._announcer is None:
+            return
+        match message:
+            case SnapshotRequest() | FilesRequest():
+                self._announcer.answer(message)
+            case PromptSent():
+                self.mirror.recent_prompts.add(message.prompt, message.salt)
+            case EngineInquiry():
+                if message.has_requests:
+                    self.in_use_at_s = asyncio.get_running_loop().time()
+                if message.wants_probe:
+                    self._is_running.ask()
 
     def _report(self, heartbeat: Heartbeat) -> None:
-        heartbeat.load = self.load
-        reason, remedy = heartbeat.approximate_reason, heartbeat.approximate_remedy = self.doubt()
-        if reason != self._logged_reason and heartbeat.state == "serving":
-            self._logged_reason = reason
-            if reason:
-                logger.warning("%s is approximate. %s %s", self.card.engine_url, reason, remedy)
+        doubt = self.doubt()
+        heartbeat.load, heartbeat.progress = self.load, self._progress
+        heartbeat.approximate_reason, heartbeat.approximate_remedy = doubt.reason, doubt.remedy
+        heartbeat.trust_events, heartbeat.has_gap = doubt.trust_events, doubt.has_gap
+        if heartbeat.state != "serving":
+            return
+        if self.problem:
+            heartbeat.state, heartbeat.problem, heartbeat.is_silent = "gone", self.problem, self.is_silent
+        elif doubt.reason != self._logged_reason:
+            self._logged_reason = doubt.reason
+            if doubt.reason:
+                logger.warning("%s is approximate. %s %s", self.card.engine_url, doubt.reason, doubt.remedy)
             else:
                 logger.info("%s is exact.", self.card.engine_url)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import time
+from contextlib import suppress
 from hashlib import blake2b
 
 import aiohttp
@@ -10,34 +12,45 @@ from msgspec.structs import replace
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard
 from kvroute_protocols.messages import MAX_PROCESS_ID
+from kvroute_worker.reporting.announcer import State
 from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar.mirror import block_size_for
+from kvroute_worker.sidecar.openai import OpenAiProbe
 from kvroute_worker.sidecar.probe import (
     TIMEOUT_S,
     EventSource,
     Facts,
     ListedModel,
+    NoAnswerError,
+    Probe,
     ProbeError,
-    ProbeTimeoutError,
-    RankLoad,
+    RankFacts,
     Status,
+    UnwellError,
 )
+from kvroute_worker.sidecar.question import Question
 from kvroute_worker.sidecar.rank import Rank
 from kvroute_worker.sidecar.sglang import SglangProbe
 from kvroute_worker.sidecar.tokenizers import Tokenizers
 from kvroute_worker.sidecar.vllm import VllmProbe
 
-# For an engine that states neither. They are too large to keep any request from it.
+# For an engine that states neither. They are too large to keep any request from it, and are never shown.
 UNKNOWN_CONTEXT_TOKENS = UNKNOWN_POOL_TOKENS = 2**20
 POLLS_PER_MODEL_LIST = 4
 # A busy engine's HTTP server can stall for a while.
-TIMEOUTS_TO_LEAVE = 2
-# How long joining waits for the tokenizer and the events, which may also come later.
+SILENCE_S = 10.0
+# How long joining waits for the engine's answers, the tokenizer and the events, which may all come later.
+ANSWER_WAIT_S = 2.0
 _TOKENIZER_WAIT_S = 3.0
 _EVENTS_WAIT_S = 0.5
 _EVENTS_POLL_S = 0.01
 # Just inside the heartbeat's interval, so that each heartbeat has a fresh load.
 _POLL_SHARE = 0.8
+# While draining, routers are asked this often. No router has a request if none says so this many times.
+_DRAIN_BEAT_S = 0.1
+_QUIET_BEATS = 5
+_LEFT_OUT = "%s is left out until it is well: %s."
+_PROBES: dict[str, type[Probe]] = {"vllm": VllmProbe, "sglang": SglangProbe, "openai": OpenAiProbe}
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +73,8 @@ class Sidecar:
         self.neighbours: list[Sidecar] = []
         # Set if a fault of our own has ended the watch. The ranks have then left the fleet.
         self.broken = asyncio.Event()
+        # Why the engine is left out or is a last resort, and since when by the wall clock.
+        self.problem, self.problem_since = "", 0.0
         self._settings = settings
         self._position = position
         self._card = card
@@ -67,20 +82,23 @@ class Sidecar:
         self._tokenizers = tokenizers
         self._bus = bus
         key = settings.engine_api_key
-        self._session = aiohttp.ClientSession(
+        session = aiohttp.ClientSession(
             headers={"authorization": f"Bearer {key}"} if key else None,
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
             # The engines close idle connections after 5 s, and a request must not cross that on the wire.
             connector=aiohttp.TCPConnector(keepalive_timeout=2.0),
         )
-        self._probe = (VllmProbe if settings.engine == "vllm" else SglangProbe)(self._session, self.url)
+        self._probe = _PROBES[settings.engine](session, self.url)
+        self._ask_health, self._ask_status = Question(self._complaint), Question(self._probe.status)
+        self._ask_models, self._ask_facts = Question(self._probe.models), Question(self._current_facts)
         self._facts = Facts(ranks={})
         self._has_all_facts = False
         self._models: list[ListedModel] = []
         self._status = Status()
+        self._state: State = "serving"
         self._is_up = False
-        self._problem = ""
-        self._polls = self._timeouts = 0
+        self._last_complaint = ""
+        self._polls = 0
         self._files: TextFiles | None = None
         self._files_digest = ""
         self._watching: asyncio.Task[None] | None = None
@@ -94,13 +112,27 @@ class Sidecar:
         await self._poll()
         self._watching = asyncio.create_task(self._watch())
 
+    async def drain(self, timeout_s: float) -> None:
+        """Requests finish on the engine whatever we do, but only while we watch is a hang noticed."""
+        self._state = "draining"
+        loop, quiet_beats = asyncio.get_running_loop(), 0
+        deadline_s = loop.time() + timeout_s
+        while self.workers and quiet_beats < _QUIET_BEATS and (asked_at_s := loop.time()) < deadline_s:
+            for rank in self.workers:
+                rank.announce(self._files, self._state)
+            await asyncio.sleep(min(_DRAIN_BEAT_S, deadline_s - asked_at_s))
+            is_in_use = any(rank.in_use_at_s >= asked_at_s for rank in self.workers)
+            quiet_beats = 0 if is_in_use else quiet_beats + 1
+        await self.close()
+
     async def close(self) -> None:
         if self._watching is not None:
             self._watching.cancel()
             await asyncio.wait([self._watching])
         self._tokenizers.close()
         await self._close_ranks()
-        await self._session.close()
+        await self._drop_questions()
+        await self._probe.close()
 
     async def _watch(self) -> None:
         loop, period_s = asyncio.get_running_loop(), _POLL_SHARE * self._settings.heartbeat_interval_s
@@ -120,49 +152,79 @@ class Sidecar:
         try:
             await self._refresh()
         except ProbeError as error:
-            self._timeouts += 1
-            if (
-                not (self._is_up and isinstance(error, ProbeTimeoutError))
-                or self._timeouts >= TIMEOUTS_TO_LEAVE
-            ):
-                self._on_down(str(error))
+            await self._on_down(str(error))
             return
         if not self._is_up:
-            logger.info("%s serves %r.", self.url, self._base.id)
-        self._is_up, self._problem, self._timeouts = True, "", 0
+            return
+        heard_at_s = max(self._probe.answered_at_s, *(rank.heard_at_s for rank in self.ranks.values()))
+        is_silent = asyncio.get_running_loop().time() - heard_at_s > SILENCE_S
+        problem = self._last_complaint or (
+            f"it has answered nothing for {SILENCE_S:g} s" if is_silent else ""
+        )
+        self._set_problem(problem, "%s gets requests only if no other engine can: %s.")
         taken = {
             each.feed.source.endpoint for other in self.neighbours for each in other.workers if each.feed
         }
         for number, rank in self.ranks.items():
             rank.shares_endpoint = rank.feed is not None and rank.feed.source.endpoint in taken
-            rank.engine_load = self._status.loads.get(number) or RankLoad()
+            rank.problem, rank.is_silent = problem, not self._last_complaint
+            rank.on_poll(self._status.loads.get(number))
             rank.card = self._with_models(rank)
-            rank.announce(self._files)
+            rank.announce(self._files, self._state)
 
     async def _refresh(self) -> None:
-        status = await self._probe.status()
-        if status.follows_restart(self._status):
-            logger.warning("%s has restarted.", self.url)
-            self._is_up = False
-            for rank in self.ranks.values():
-                rank.on_engine_restart()
-        self._status = status
+        """Takes what answers there are. Raises only if the engine cannot serve."""
+        await self._wait_for(self._ask_health.ask(), self._ask_status.ask())
+        with suppress(NoAnswerError):
+            if (complaint := self._ask_health.take()) is not None:
+                self._last_complaint = complaint
+        if (status := self._ask_status.take()) is not None:
+            if status.follows_restart(self._status):
+                logger.warning("%s has restarted.", self.url)
+                self._is_up = False
+                for rank in self.ranks.values():
+                    rank.on_engine_restart()
+                await self._drop_questions()
+            self._status = status
         self._polls += 1
         if not self._is_up or self._polls % POLLS_PER_MODEL_LIST == 0:
-            await self._discover()
+            self._has_all_facts &= self._is_up
+            await self._wait_for(self._ask_models.ask(), self._ask_facts.ask())
+        try:
+            models = self._ask_models.take()
+        except (NoAnswerError, UnwellError):
+            if not self._is_up:
+                raise
+        else:
+            if models is not None:
+                await self._discover(models)
+            elif not self._is_up:
+                self._set_problem("/v1/models has not answered", _LEFT_OUT)
 
-    async def _current_facts(self) -> Facts:
-        """While a route fails, what was known is kept, since other facts would mean new ranks."""
-        if self._is_up and self._has_all_facts:
-            return self._facts
-        errors_before = self._probe.server_errors
+    async def _wait_for(self, *answers: "asyncio.Task[object]") -> None:
+        period_s = _POLL_SHARE * self._settings.heartbeat_interval_s
+        await asyncio.wait(answers, timeout=period_s / 2 if self._is_up else ANSWER_WAIT_S)
+
+    async def _complaint(self) -> str:
+        try:
+            await self._probe.check_health()
+        except UnwellError as error:
+            return str(error)
+        return ""
+
+    async def _current_facts(self) -> tuple[Facts, bool]:
+        """And whether they are all. While a route fails, the known ones stay, as others mean new ranks."""
+        if self._has_all_facts:
+            return self._facts, True
+        failures_before = self._probe.passing_failures
         facts = await self._probe.describe()
-        has_failed = self._probe.server_errors > errors_before
-        self._has_all_facts = not (has_failed or facts.are_missing)
-        return self._facts if has_failed and not self._facts.are_missing else facts
+        has_failed = self._probe.passing_failures > failures_before
+        kept = self._facts if has_failed and not self._facts.are_missing else facts
+        return kept, not (has_failed or facts.are_missing)
 
-    async def _discover(self) -> None:
-        models, facts = await self._probe.models(), await self._current_facts()
+    async def _discover(self, models: list[ListedModel]) -> None:
+        known = self._facts if self._facts.ranks else Facts(ranks={0: RankFacts()})
+        facts, self._has_all_facts = self._ask_facts.take() or (known, self._has_all_facts)
         wanted, names = self._settings.model_name, [model.id for model in models]
         if wanted is not None and wanted not in names:
             raise ProbeError(f"it serves {names[0]!r}, and --model-name asks for {wanted!r}")
@@ -172,8 +234,8 @@ class Sidecar:
         if facts != self._facts or base not in before:
             await self._close_ranks()
             self._facts = facts
-            for number in facts.ranks:
-                self.ranks[number] = self._make_rank(number, facts)
+            for position, number in enumerate(facts.ranks):
+                self.ranks[number] = self._make_rank(number, position if len(facts.ranks) > 1 else None)
                 await self.ranks[number].start()
         for adapter in before:
             if adapter.parent and adapter not in models:
@@ -183,6 +245,8 @@ class Sidecar:
         if not self._is_up:
             await asyncio.wait([loading], timeout=_TOKENIZER_WAIT_S)
             await self._wait_for_events()
+            logger.info("%s serves %r.", self.url, base.id)
+            self._is_up = True
         files = loading.result() if loading.done() else None
         if files is not self._files:
             self._files, self._files_digest = files, files.digest() if files else ""
@@ -198,25 +262,35 @@ class Sidecar:
     def _base(self) -> ListedModel:
         return next(model for model in self._models if not model.parent)
 
-    def _make_rank(self, number: int, facts: Facts) -> Rank:
-        settings, own = self._settings, facts.ranks[number]
+    def _make_rank(self, number: int, position: int | None) -> Rank:
+        """`number` counts the ranks of all servers in a data-parallel group, and `position` this one's."""
+        settings, facts, own, base = self._settings, self._facts, self._facts.ranks[number], self._base
         page_size = settings.block_size or own.page_size or self._probe.usual_page_size
-        pool_tokens = (settings.num_gpu_blocks or 0) * page_size or own.pool_tokens or UNKNOWN_POOL_TOKENS
-        context_length = settings.context_length or self._base.max_model_len or UNKNOWN_CONTEXT_TOKENS
+        pool_tokens = (settings.num_gpu_blocks or 0) * page_size or own.pool_tokens
+        context_length = settings.context_length or base.max_model_len or facts.context_length
         block_size = block_size_for(page_size)
         card = replace(
             self._card,
-            model=ModelCard(name=self._base.id, context_length=max(1, context_length)),
+            model=ModelCard(name=base.id, context_length=max(1, context_length or UNKNOWN_CONTEXT_TOKENS)),
+            knows_context_length=bool(context_length),
             block_size=block_size,
-            num_blocks=max(1, pool_tokens // block_size),
+            num_blocks=max(1, (pool_tokens or UNKNOWN_POOL_TOKENS) // block_size),
+            knows_num_blocks=bool(pool_tokens),
             max_num_seqs=facts.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens or facts.max_num_batched_tokens,
             prefix_caching=own.prefix_caching,
-            data_parallel_rank=number if len(facts.ranks) > 1 else None,
+            data_parallel_rank=position,
         )
         source = self._source.for_rank(number) if self._source else own.source
-        flags, interval_s = self._probe.event_flags, settings.heartbeat_interval_s
-        return Rank(self._worker_id(number), card, page_size, source, flags, self._bus, interval_s)
+        return Rank(
+            self._worker_id(number),
+            card,
+            replace(own, page_size=page_size, source=source),
+            self._probe.event_flags,
+            lambda: self._probe.is_running(position, base.id),
+            self._bus,
+            settings.heartbeat_interval_s,
+        )
 
     def _worker_id(self, rank: int) -> int:
         """The same after any restart, so that a stored response can still be found."""
@@ -230,22 +304,37 @@ class Sidecar:
 
     def _with_models(self, rank: Rank) -> WorkerCard:
         base = self._base
-        # A further name for the base model is an adapter that changes nothing.
-        adapters = {model.id: "" for model in self._models if not model.parent and model is not base}
+        adapters, engine_names = {}, {}
         for model in self._models:
             if model.parent:
-                for name in self._probe.names_of_adapter(base.id, model.id):
-                    adapters[name] = rank.mirror.adapter_key(model.id)
-        return replace(
-            rank.card, model=replace(rank.card.model, files_digest=self._files_digest), adapters=adapters
-        )
+                name = self._probe.request_name(base.id, model.id)
+                adapters[model.id] = adapters[name] = rank.mirror.adapter_key(model.id)
+                if name != model.id:
+                    engine_names[model.id] = name
+            elif model is not base:
+                # A further name for the base model is an adapter that changes nothing.
+                adapters[model.id] = self._probe.cache_name(model)
+        model_card = replace(rank.card.model, files_digest=self._files_digest)
+        return replace(rank.card, model=model_card, adapters=adapters, engine_model_names=engine_names)
 
-    def _on_down(self, problem: str) -> None:
-        if problem != self._problem:
-            logger.warning("%s is left out until it is well: %s.", self.url, problem)
-        self._is_up, self._problem = False, problem
+    def _set_problem(self, problem: str, warning: str) -> None:
+        if problem and problem != self.problem:
+            logger.warning(warning, self.url, problem)
+        if not self.problem:
+            self.problem_since = time.time()
+        self.problem = problem
+
+    async def _on_down(self, problem: str) -> None:
+        self._set_problem(problem, _LEFT_OUT)
+        self._is_up = False
         for rank in self.ranks.values():
             rank.leave()
+        # Their answers would be about the engine that has gone.
+        await self._drop_questions()
+
+    async def _drop_questions(self) -> None:
+        for question in (self._ask_health, self._ask_status, self._ask_models, self._ask_facts):
+            await question.drop()
 
     async def _close_ranks(self) -> None:
         while self.ranks:

@@ -1,8 +1,10 @@
 """Where SGLang keeps its facts and its load."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
+import aiohttp
 import msgspec
 
 from kvroute_worker.sidecar.probe import (
@@ -10,12 +12,15 @@ from kvroute_worker.sidecar.probe import (
     EventSource,
     Facts,
     Probe,
+    ProbeError,
     RankFacts,
     RankLoad,
     Status,
+    UnwellError,
     positive,
     source_from,
 )
+from kvroute_worker.sidecar.question import Question
 
 _COUNTS = {"sglang:num_running_reqs": "running", "sglang:num_queue_reqs": "waiting"}
 _USAGE = "sglang:token_usage"
@@ -27,6 +32,9 @@ class _RankLoad(msgspec.Struct):
     num_running_reqs: int = 0
     num_waiting_reqs: int = 0
     token_usage: float = 0.0
+    total_prefill_steps: int | None = None
+    # The first counts the decode steps.
+    decode_moments: list[float] | None = None
 
 
 class _Loads(msgspec.Struct):
@@ -37,6 +45,10 @@ class _Loads(msgspec.Struct):
 class SglangProbe(Probe):
     usual_page_size = 1
     event_flags = '--kv-events-config \'{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\''
+
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        super().__init__(session, url)
+        self._recheck = Question(lambda: self._request("/health_generate"))
 
     async def describe(self) -> Facts:
         info = (
@@ -55,6 +67,7 @@ class SglangProbe(Probe):
                     pool_tokens=positive(info.get("max_total_num_tokens")),
                     prefix_caching=not info.get("disable_radix_cache"),
                     source=source and source.for_rank(rank),
+                    is_hybrid=_is_hybrid(info),
                 )
                 for rank in range(num_ranks)
             },
@@ -63,10 +76,20 @@ class SglangProbe(Probe):
             tokenizer=tokenizer if isinstance(tokenizer, str) else None,
         )
 
-    async def status(self) -> Status:
+    async def check_health(self) -> None:
+        try:
+            is_ready = await self._get("/ready", needed=True) is not None
+        except UnwellError:
+            # One probe that timed out, from anyone, leaves /ready failing until another probe passes.
+            with suppress(ProbeError):
+                self._recheck.take()
+            self._recheck.ask()
+            raise
         # /health generates a token, which takes a second, so it is only for releases without /ready.
-        if await self._get("/ready", needed=True) is None:
-            await self._get("/health", needed=True)
+        if not is_ready:
+            await super().check_health()
+
+    async def status(self) -> Status:
         loads, totals = defaultdict[int, RankLoad](RankLoad), defaultdict[str, int](int)
         for sample in await self._get_metrics(*_COUNTS, _USAGE, _QUERIED, _HITS):
             rank = positive(sample.labels.get("dp_rank")) or 0
@@ -79,7 +102,10 @@ class SglangProbe(Probe):
         reply = await self._get_json("/v1/loads", _Loads) or _Loads([])
         for each in reply.loads:
             loads[each.dp_rank or 0] = RankLoad(
-                running=each.num_running_reqs, waiting=each.num_waiting_reqs, used_share=each.token_usage
+                running=each.num_running_reqs,
+                waiting=each.num_waiting_reqs,
+                used_share=each.token_usage,
+                steps=(each.total_prefill_steps or 0) + int(sum((each.decode_moments or ())[:1])),
             )
         if _QUERIED in totals:
             # They are counted for the whole server, so each rank gets an equal part.
@@ -88,8 +114,26 @@ class SglangProbe(Probe):
                 load.hit_tokens = totals[_HITS] // len(loads)
         return Status(loads=dict(loads), started_at=reply.process_start_time)
 
-    def names_of_adapter(self, base: str, adapter: str) -> list[str]:
-        return [adapter, f"{base}:{adapter}"]
+    async def is_running(self, position: int | None, model: str) -> bool:
+        """Output from any rank passes this, so one hung rank among several is not noticed."""
+        return (await self._request("/health_generate"))[0] < 500
+
+    def request_name(self, base: str, adapter: str) -> str:
+        """An adapter's bare name silently gets the base model."""
+        return f"{base}:{adapter}"
+
+    async def close(self) -> None:
+        await self._recheck.drop()
+        await super().close()
+
+
+def _is_hybrid(info: dict[str, Any]) -> bool:
+    match info:
+        case {"internal_states": [{"memory_usage": dict(memory)}, *_]}:
+            has_window = memory.get("token_capacity_swa") or memory.get("token_capacity_window")
+        case _:
+            has_window = False
+    return bool(has_window or info.get("uses_mamba_radix_cache"))
 
 
 def _source(config_json: object, events: dict[str, Any]) -> EventSource | None:

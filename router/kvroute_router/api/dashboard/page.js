@@ -137,7 +137,7 @@ function workerRows(worker) {
     el("td.dim", worker.role === "agg" ? worker.engine : `${worker.engine}, ${worker.role}`),
     el("td", pill(worker.state)), el("td", pill(worker.index)),
     el("td", bar("div.bar", { "in-use": inUse, cached }, worker.num_blocks)),
-    number(count(worker.num_blocks * worker.block_size)), number(count(worker.running_requests)),
+    number(count(worker.num_blocks && worker.num_blocks * worker.block_size)), number(count(worker.running_requests)),
     number(count(worker.waiting_requests)), number(count(worker.active_prefill_tokens)),
     number(percent(worker.hit_rate)), number(count(worker.gaps + worker.digest_mismatches)),
     number(button("button", action, () => act(`admin/workers/${worker.id}/${action}`, {}))));

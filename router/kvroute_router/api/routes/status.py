@@ -20,7 +20,7 @@ def status_routes(fleet: FleetStatus) -> APIRouter:
             "object": "model",
             "created": started_at,
             "owned_by": "kvroute",
-            "max_model_len": model.card.context_length,
+            "max_model_len": model.known_context_length,
         }
 
     @routes.get("/v1/models")

@@ -10,6 +10,7 @@ from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError, usage_in
 from kvroute_router.pipeline.forward.confirmations import Confirmations
 from kvroute_router.pipeline.forward.headers import to_client, to_engine
+from kvroute_router.pipeline.forward.relearn import help_relearn
 from kvroute_router.pipeline.forward.request import ForwardedRequest
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.carrier import Attempt
@@ -113,7 +114,8 @@ class ForwardCarrier:
         forwarded, member, trace = self._forwarded, attempt.member, self.lifecycle.trace
         call = self._call = Call(self._client, member.card.engine_url)
         headers = to_engine(forwarded.caller, member, self._client.key)
-        await call.send("POST", forwarded.caller.target(forwarded.path), headers, forwarded.body)
+        body = help_relearn(member, forwarded.request, forwarded.path, forwarded.body)
+        await call.send("POST", forwarded.caller.target(forwarded.path), headers, body)
         piece = await call.read()
         kind = "missing" if call.status == 404 and forwarded.may_be_elsewhere else _FAILURES.get(call.status)
         if kind and attempt.on_failed(AttemptFailure(kind, f"It answered {call.status}.", has_answer=True)):
@@ -130,7 +132,7 @@ class ForwardCarrier:
         """On the path of every token, so nothing is parsed."""
         assert self._call is not None
         self._last_piece = piece
-        if b'_tokens"' in piece:
+        if b'_tokens"' in piece or b'"cache_n"' in piece:
             self._first_usage, self._last_usage = self._first_usage or piece, piece
         if self._call.is_event_stream and (count := piece.count(self._token_mark)):
             attempt.on_tokens(count)

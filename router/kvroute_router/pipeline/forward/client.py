@@ -20,7 +20,7 @@ _KEEP_ALIVE_S = 2.0
 _WATCH_INTERVAL_S = 1.0
 _BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")
 _USAGE = re.compile(
-    rb'"(cached_tokens|cache_read_input_tokens|(?:completion|output)_tokens)"\s*:\s*(\d{1,12})'
+    rb'"(cached_tokens|cache_read_input_tokens|cache_n|(?:completion|output)_tokens|predicted_n)"\s*:\s*(\d{1,12})'
 )
 
 logger = logging.getLogger(__name__)

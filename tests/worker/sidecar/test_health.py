@@ -1,0 +1,189 @@
+"""Hung, slow and unwell engines, and draining."""
+
+import asyncio
+import errno
+from contextlib import AsyncExitStack
+
+import aiohttp
+import msgspec
+import pytest
+
+from kvroute_protocols.codec import Reader
+from kvroute_protocols.subjects import Subjects
+from kvroute_worker.sidecar import service
+from tests.support.engine_site import open_site
+from tests.support.fleet import NAMESPACE
+from tests.support.waiting import eventually
+
+STALL_S = 0.9
+STREAM = {"prompt": "x", "stream": True}
+
+
+@pytest.fixture
+async def site(tmp_path, monkeypatch):
+    monkeypatch.setattr(service, "SILENCE_S", 0.5)
+    monkeypatch.setattr(service, "ANSWER_WAIT_S", 0.2)
+    async with AsyncExitStack() as stack:
+        site = await stack.enter_async_context(open_site(tmp_path, stall_timeout=STALL_S))
+        # In place of the carrier's, so that the requests stay where they are.
+        site.stalls = []
+        site.router.membership.on_stall[:] = [site.stalls.append]
+        yield site
+
+
+def states(site):
+    return sorted(each.state for each in site.router.status.workers())
+
+
+async def outlast_the_stall_timeout(site, meanwhile=lambda: None):
+    loop = asyncio.get_running_loop()
+    end_s = loop.time() + 1.7 * STALL_S
+    await eventually(lambda: meanwhile() or loop.time() > end_s)
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+async def test_a_hung_engine_stalls_is_tried_if_it_is_the_last_and_returns_by_itself(site, dialect):
+    (engine,) = await site.serve(1, dialect)
+    engine.generating.clear()
+    async with site.http.post("/v1/completions", json=STREAM):
+        await eventually(lambda: len(site.stalls) == 2)
+        assert states(site) == ["stalled"]
+        async with site.http.post("/v1/completions", json=STREAM) as reply:
+            assert reply.status == 200
+    engine.generating.set()
+    await eventually(lambda: states(site) == ["serving"])
+
+
+@pytest.mark.parametrize(
+    ("dialect", "sign"),
+    [
+        ("vllm", "steps"),
+        ("sglang", "steps"),
+        ("vllm", "events"),
+        ("vllm", "no counts"),
+        ("openai", "nothing"),
+    ],
+)
+async def test_a_slow_engine_or_one_that_cannot_be_judged_does_not_stall(site, dialect, sign):
+    engine = await site.add_engine(dialect, events=sign == "events")
+    engine.failing = {"/metrics": 404} if sign == "no counts" else {}
+    await site.attach(engine)
+    await eventually(lambda: states(site))
+    engine.generating.clear()
+
+    def work():
+        engine.steps += sign == "steps"
+        if sign == "events":
+            engine.publishers[0].publish([])
+
+    async with site.http.post("/v1/completions", json=STREAM):
+        await outlast_the_stall_timeout(site, work)
+    assert (site.stalls, states(site)) == ([], ["serving"])
+
+
+async def test_an_engine_that_passes_the_real_probe_has_only_a_slow_request(site):
+    (engine,) = await site.serve()
+    generate = engine._generate
+
+    async def hold_the_clients(request, body):
+        return await (asyncio.Event().wait() if body.get("stream") else generate(request, body))
+
+    engine.script = hold_the_clients
+    waiting = asyncio.create_task(site.http.post("/v1/completions", json=STREAM).__aenter__())
+    await outlast_the_stall_timeout(site)
+    waiting.cancel()
+    assert site.stalls == []
+    assert 1 < len(engine.requests) < 9
+
+
+async def test_an_older_sidecar_counts_no_progress_and_its_engine_never_stalls(site):
+    (engine,) = await site.serve()
+    (rank,) = site.groups[0].workers
+    report = rank._announcer._report
+    rank._announcer._report = lambda beat: (report(beat), setattr(beat, "progress", 0))
+    engine.generating.clear()
+    async with site.http.post("/v1/completions", json=STREAM):
+        await outlast_the_stall_timeout(site)
+    assert (site.stalls, len(engine.requests)) == ([], 1)
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/health"])
+async def test_a_slow_route_costs_only_its_figures(site, path):
+    engine = await site.add_engine(page_size=32)
+    engine.delays = {path: 1.0}
+    await site.attach(engine)
+    await eventually(lambda: states(site))
+    assert (await site.complete("hello")).status == 200
+    await eventually(lambda: [each.block_size for each in site.router.status.workers()] == [32])
+    seen = set()
+    await outlast_the_stall_timeout(site, lambda: seen.update(states(site) or ["gone"]))
+    assert seen == {"serving"}
+
+
+async def test_an_unwell_engine_is_the_last_resort_and_older_routers_leave_it_out(site):
+    class OlderHeartbeat(msgspec.Struct, tag="Heartbeat"):
+        worker: int
+        state: str = "serving"
+
+    heard = {}
+    reader = Reader(OlderHeartbeat, lambda beat: heard.update({beat.worker: beat.state}))
+    unsubscribe = await site.bus.subscribe(Subjects(NAMESPACE).heartbeats, reader)
+    first, second = await site.serve(2)
+    first.healthy = False
+    await eventually(lambda: states(site) == ["serving", "sidelined"])
+    assert heard[site.id_of(first)] == "gone"
+    assert {each.problem for each in site.router.status.workers()} == {None, "/health answered 503"}
+    assert {(await site.complete(f"{n}")).worker for n in range(6)} == {site.id_of(second)}
+    second.healthy = False
+    await eventually(lambda: states(site) == ["sidelined"] * 2)
+    await site.complete("hello")
+    first.healthy = True
+    await eventually(lambda: states(site) == ["serving", "sidelined"])
+    await unsubscribe()
+
+
+async def test_a_good_reply_refutes_silence_towards_the_sidecar(site):
+    (engine,) = await site.serve(events=False, state="approximate")
+    engine.delays = dict.fromkeys(("/health", "/metrics", "/v1/models"), 100)
+    await eventually(lambda: states(site) == ["sidelined"])
+    await site.complete("hello")
+    await eventually(lambda: states(site) == ["serving"])
+
+
+async def test_the_sidecars_own_lack_of_sockets_is_not_the_engines_fault(site, monkeypatch):
+    await site.serve()
+    (sidecar,) = site.groups[0].sidecars
+
+    def no_socket(*_, **__):
+        raise aiohttp.ClientOSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(sidecar._probe._session, "request", no_socket)
+    await eventually(lambda: sidecar.problem)
+    assert (await site.complete("hello")).status == 200
+
+
+async def test_sglang_is_probed_when_an_earlier_probe_has_left_it_unready(site):
+    (engine,) = await site.serve(1, "sglang")
+    engine.generating.clear()
+    engine.failing = {"/ready": 503}
+    await eventually(lambda: states(site) == ["sidelined"])
+    engine.generating.set()
+    await eventually(lambda: states(site) == ["serving"])
+
+
+@pytest.mark.parametrize("ends_by", ["the reply", "the timeout"])
+async def test_a_sidecar_drains_until_its_last_request_ends_or_the_time_is_up(site, ends_by):
+    engine = await site.add_engine()
+    group = await site.attach(engine, drain_timeout_s=3600 if ends_by == "the reply" else 1.0)
+    await site.sees("exact")
+    engine.generating.clear()
+    async with site.http.post("/v1/completions", json=STREAM) as reply:
+        draining = asyncio.create_task(group.drain())
+        await eventually(lambda: states(site) == ["draining"])
+        assert not (await asyncio.wait([draining], timeout=0.8))[0]
+        if ends_by == "the timeout":
+            await asyncio.wait_for(draining, 10)
+        engine.generating.set()
+        assert (await reply.read()).endswith(b"[DONE]\n\n")
+    await asyncio.wait_for(draining, 10)
+    await site.sees()

@@ -1,0 +1,67 @@
+"""Host memory that is kept in chunks of many blocks under hashes of its own, as LMCache keeps it. No I/O."""
+
+from collections import OrderedDict
+
+import msgspec
+
+from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, Tier, hash_blocks, split_ids
+from kvroute_worker.sidecar.events import EngineHash
+from kvroute_worker.sidecar.held_blocks import HeldBlocks
+
+# How long a chunk is believed in a store that never reports a removal.
+UNREPORTED_LIFE_S = 600.0
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    parent: bytes
+    ids: bytes
+    # It ends where a block does, so another can follow it.
+    is_whole: bool
+
+
+class Chunks:
+    def __init__(self, held: HeldBlocks, block_size: int) -> None:
+        self._held = held
+        self._block_size = block_size
+        self._chunks: dict[EngineHash, _Chunk] = {}
+        self._expiry_s: OrderedDict[EngineHash, float] = OrderedDict()
+        self._now_s = 0.0
+
+    def __len__(self) -> int:
+        return len(self._chunks)
+
+    def last_block_of(self, engine_hash: EngineHash) -> bytes | None:
+        chunk = self._chunks.get(engine_hash)
+        return chunk.ids[-ID_BYTES:] if chunk is not None and chunk.is_whole else None
+
+    def store(self, name: EngineHash, tokens: bytes, anchor: bytes, parent: bytes, *, expires: bool) -> None:
+        """`anchor` is the block before it, or the root."""
+        if name not in self._chunks:
+            is_whole = len(tokens) % (self._block_size * TOKEN_BYTES) == 0
+            self._chunks[name] = _Chunk(parent, hash_blocks(anchor, tokens, self._block_size), is_whole)
+            self._count(self._chunks[name], 1)
+        if expires:
+            self._expiry_s[name] = self._now_s + UNREPORTED_LIFE_S
+            self._expiry_s.move_to_end(name)
+
+    def remove(self, name: EngineHash) -> bool:
+        """False if there is no such chunk."""
+        self._expiry_s.pop(name, None)
+        if (chunk := self._chunks.pop(name, None)) is not None:
+            self._count(chunk, -1)
+        return chunk is not None
+
+    def expire(self, now_s: float) -> None:
+        self._now_s = now_s
+        while self._expiry_s and next(iter(self._expiry_s.values())) <= now_s:
+            self.remove(next(iter(self._expiry_s)))
+
+    def clear(self) -> None:
+        self._chunks.clear()
+        self._expiry_s.clear()
+
+    def _count(self, chunk: _Chunk, change: int) -> None:
+        parent = chunk.parent
+        for block_id in split_ids(chunk.ids):
+            self._held.count(Tier.HOST, block_id, parent, change)
+            parent = block_id
