@@ -6,7 +6,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 Role = Literal["agg", "prefill", "decode"]
-ToolCallParser = Literal["hermes", "qwen25", "llama3_json", "mistral"]
+ToolCallParser = Literal[
+    "hermes", "qwen25", "qwen3_json", "granite4", "llama3_json", "llama4_json", "mistral",
+    "granite", "granite-20b-fc", "phi4_mini_json", "xlam", "apertus", "qwen3_coder", "qwen3_xml",
+    "seed_oss", "glm45", "glm47", "minimax_m2", "pythonic", "llama4_pythonic", "olmo3",
+    "functiongemma", "gemma4",
+]  # fmt: skip
 ReasoningParser = Literal["basic", "deepseek_r1", "qwen3", "mistral", "none"]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 

@@ -69,19 +69,23 @@ def _content_text(content: Any) -> str:
 
 
 def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Templates expect a call's arguments as an object. What cannot be read as one stays a string."""
+    """Templates expect a call's arguments as an object. As in vLLM, any that are not one become `{}`."""
     structure_left = _MAX_ARGUMENT_STRUCTURE
 
     def parse(call: Any) -> Any:
         nonlocal structure_left
-        match call:
-            case {"function": {"arguments": str(text)} as function}:
-                structure_left -= sum(map(text.count, "[{,"))
-                if structure_left >= 0:
-                    with suppress(RecursionError, msgspec.DecodeError):
-                        arguments = msgspec.json.decode(text or "{}")
-                        return {**call, "function": {**function, "arguments": arguments}}
-        return call
+        if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+            return call
+        if isinstance(arguments := function.get("arguments"), str):
+            structure_left -= sum(map(arguments.count, "[{,"))
+            if structure_left < 0:
+                return call
+            with suppress(RecursionError, msgspec.DecodeError):
+                arguments = msgspec.json.decode(arguments)
+        return {
+            **call,
+            "function": {**function, "arguments": arguments if isinstance(arguments, dict) else {}},
+        }
 
     return [
         {**m, "tool_calls": list(map(parse, m["tool_calls"]))} if "tool_calls" in m else m for m in messages

@@ -8,7 +8,7 @@ import pytest
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.cards import ModelCard, ReasoningParser, TextFiles, ToolCallParser
 from kvroute_router.text.reasoning import REASONING_TAGS
-from kvroute_router.text.tool_calls import CALL_FORMATS
+from kvroute_router.text.tool_calls.formats import CALL_FORMATS
 from kvroute_worker.models import builtin_model
 
 
@@ -53,6 +53,50 @@ async def test_the_client_rebuilds_streamed_calls_as_the_whole_reply_has_them(se
     assert (
         len(fragments) > 10 and len(set(ids)) == 2 and ids == [call.id for call in rebuilt.message.tool_calls]
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "parser, script",
+    [
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=agenda>\n<parameter=day>\nMonday\n</parameter>\n"
+            "<parameter=count>\n3\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("pythonic", "[agenda(day='Monday', count=3)]"),
+    ],
+)
+async def test_a_call_that_is_not_json_gets_the_types_of_its_tool(serve, parser, script, stream):
+    site = await serve({"tool_call_parser": parser})
+    schema = {"properties": {"day": {"type": "string"}, "count": {"type": "integer"}}}
+    tools = [{"type": "function", "function": {"name": "agenda", "parameters": schema}}]
+    if stream:
+        async with site.client.chat.completions.stream(**site.body(script, tools=tools)) as events:
+            [choice] = (await events.get_final_completion()).choices
+    else:
+        [choice] = (await site.chat(script, tools=tools)).choices
+    assert calls_of(choice.message) == [("agenda", '{"day": "Monday", "count": 3}')]
+    assert (choice.message.content or None, choice.finish_reason) == (None, "tool_calls")
+
+
+@pytest.mark.parametrize("arguments", ['{"day": "Mon', "", "[1]", '"text"', "null", None])
+async def test_a_history_with_a_broken_call_is_served_with_the_call_and_its_result(site, arguments):
+    template = (
+        "{% for m in messages %}{% for call in m.tool_calls %}{{ call.function.name }}("
+        "{% for key, value in call.function.arguments | items %}{{ key }}{% endfor %})"
+        "{% endfor %}{{ m.content }}{% endfor %}"
+    )
+    files = TextFiles(tokenizer_json=builtin_model.FILES.tokenizer_json, chat_templates={"default": template})
+    card = ModelCard(name="m", context_length=100, files_digest=files.digest(), vocab_size=261)
+    await site.fleet.add_mock_workers(model=card, files=files, speedup=0)
+    call = {"id": "1", "type": "function", "function": {"name": "agenda", "arguments": arguments}}
+    messages = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Failed."},
+    ]
+    await site.chat(model="m", messages=messages, max_tokens=1)
+    assert bytes(unpack_tokens(site.sent[0].prompt)) == b"agenda()Failed."
 
 
 async def test_a_call_cut_by_the_limit_ends_with_length(site):

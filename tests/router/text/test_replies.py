@@ -1,36 +1,40 @@
+import itertools
 import json
 import random
 
 import pytest
 
 from kvroute_router.text.reasoning import THINK_TAGS, ReasoningSplitter
-from kvroute_router.text.tool_calls import HERMES, LLAMA, MISTRAL, CallParser, call_grammar
+from kvroute_router.text.tool_calls.formats import CALL_FORMATS, HERMES, detect_format
+from kvroute_router.text.tool_calls.grammar import call_grammar
 
+LLAMA, MISTRAL, QWEN = CALL_FORMATS["llama3_json"], CALL_FORMATS["mistral"], CALL_FORMATS["qwen3_coder"]
+TYPES = {"s": "string", "i": "integer", "n": "number", "b": "boolean", "a": "array", "o": "object"}
+FUNCTIONS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}
 ARGS = r'{"text": "a } \" </tool_call> \\", "deep": {"list": [{}]}}'
 F = f'{{"name": "f", "arguments": {ARGS}}}'
 G = '{"name": "g", "parameters": {}}'
 BOTH = [["f", ARGS], ["g", "{}"]]
 
 
-def cuts(text):
+def cuts(text, count=30):
     rng = random.Random(0)
     yield [text]
     yield list(text)
-    for _ in range(30):
+    for _ in range(count):
         marks = sorted(rng.choices(range(len(text) + 1), k=6))
         yield [text[start:end] for start, end in zip([0, *marks], [*marks, len(text)], strict=True)]
 
 
-def parse(call_format, pieces, parallel=True):
-    parser, text, calls = CallParser(call_format, {"f", "g"}, parallel=parallel), "", []
-    for piece in pieces:
-        more, deltas = parser.feed(piece)
+def parse(call_format, pieces, parallel=True, functions=FUNCTIONS, is_cut=False):
+    parser, text, calls = call_format.new_parser(functions, parallel=parallel), "", []
+    for more, deltas in [*map(parser.feed, pieces), parser.flush(is_cut=is_cut)]:
         text += more
         for delta in deltas:
             if delta.name:
                 calls.append([delta.name, ""])
             calls[delta.index][1] += delta.arguments
-    return text + parser.flush(), calls
+    return text, calls
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,10 @@ def test_calls_are_found_however_the_text_is_cut(call_format, reply, text, calls
         (LLAMA, ' {"name": "Ada", "parameters": {"age": 36}} is JSON'),
         (LLAMA, f"For example {F}"),
         (MISTRAL, "[TOOL_CALLS] no, [sorry]"),
+        (QWEN, "Write <tool_call> first, then <function=name> and </tool_call>\n"),
+        (CALL_FORMATS["pythonic"], "[f(x) for x in xs]"),
+        (CALL_FORMATS["pythonic"], "[f(s=open('a'))]"),
+        (CALL_FORMATS["xlam"], '[{"name": "Ada"}, 2]'),
     ],
 )
 def test_what_is_no_call_stays_text(call_format, reply):
@@ -69,8 +77,183 @@ def test_what_is_no_call_stays_text(call_format, reply):
         assert parse(call_format, pieces) == (reply, []), pieces
 
 
+def as_json(name, arguments, key="arguments"):
+    return json.dumps({"name": name, key: arguments})
+
+
+def as_list(calls):
+    return f"[{', '.join(as_json(*call) for call in calls)}]"
+
+
+def as_python(name, arguments):
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+
+
+def as_gemma(value, quote):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_gemma(each, quote)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(as_gemma(each, quote) for each in value)}]"
+    return quote + value + quote if isinstance(value, str) else json.dumps(value)
+
+
+def each(write, separator="\n"):
+    return lambda calls: separator.join(write(*call) for call in calls)
+
+
+def tagged(call, argument):
+    def plain(value):
+        return json.dumps(value) if isinstance(value, dict | list) else str(value)
+
+    return each(
+        lambda name, given: call % (name, "".join(argument % (k, plain(v)) for k, v in given.items()))
+    )
+
+
+# As the families' chat templates write calls.
+WRITERS = {
+    "hermes": each(lambda *call: f"<tool_call>\n{as_json(*call)}\n</tool_call>"),
+    "llama3_json": each(lambda *call: as_json(*call, key="parameters"), "; "),
+    "mistral": lambda calls: f"[TOOL_CALLS] {as_list(calls)}",
+    "granite": lambda calls: f"<|tool_call|>{as_list(calls)}",
+    "granite-20b-fc": each(lambda *call: f"<function_call> {as_json(*call)}"),
+    "phi4_mini_json": lambda calls: f"functools{as_list(calls)}",
+    "xlam": as_list,
+    "apertus": lambda calls: f"<|tools_prefix|>{json.dumps([dict([c]) for c in calls])}<|tools_suffix|>",
+    "qwen3_coder": tagged(
+        "<tool_call>\n<function=%s>\n%s</function>\n</tool_call>", "<parameter=%s>\n%s\n</parameter>\n"
+    ),
+    "seed_oss": tagged(
+        "<seed:tool_call>\n<function=%s>\n%s</function>\n</seed:tool_call>",
+        "<parameter=%s>\n%s\n</parameter>\n",
+    ),
+    "glm45": tagged("<tool_call>%s\n%s</tool_call>", "<arg_key>%s</arg_key>\n<arg_value>%s</arg_value>\n"),
+    "glm47": tagged("<tool_call>%s%s</tool_call>", "<arg_key>%s</arg_key><arg_value>%s</arg_value>"),
+    "minimax_m2": lambda calls: "<minimax:tool_call>\n{}\n</minimax:tool_call>".format(
+        tagged('<invoke name="%s">\n%s</invoke>', '<parameter name="%s">%s</parameter>\n')(calls)
+    ),
+    "pythonic": lambda calls: f"[{each(as_python, ', ')(calls)}]",
+    "llama4_pythonic": lambda calls: f"<|python_start|>[{each(as_python, ', ')(calls)}]<|python_end|>",
+    "olmo3": lambda calls: f"<function_calls>{each(as_python)(calls)}</function_calls>",
+    "functiongemma": each(
+        lambda name, given: (
+            f"<start_function_call>call:{name}{as_gemma(given, '<escape>')}<end_function_call>"
+        ),
+        "",
+    ),
+    "gemma4": each(
+        lambda name, given: "<|tool_call>call:" + name + as_gemma(given, '<|"|>') + "<tool_call|>", ""
+    ),
+}
+AWKWARD = ["3", "true", "null", "\n", " ", '"', "'", "\\", "é😀", "{a:", "}", "],", ")", "<", "</p", "<b>"]
+
+
+def random_calls(rng):
+    def text():
+        return "".join(rng.choices(AWKWARD, k=rng.randrange(5)))
+
+    values = {"s": text(), "i": rng.randint(-9, 99), "n": 2.5, "b": rng.random() < 0.5}
+    values |= {"a": [text(), 1], "o": {"k": {"deep": [None, text()]}}}
+    calls = [("f", dict(rng.sample(list(values.items()), rng.randrange(7)))) for _ in range(2)]
+    return rng.sample([*calls, ("g", {})], rng.randint(1, 3))
+
+
+def test_every_format_has_a_writer():
+    assert {CALL_FORMATS[name] for name in WRITERS} == set(CALL_FORMATS.values())
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_written_calls_are_read_back_however_the_text_is_cut(name):
+    for seed in range(20):
+        calls = random_calls(random.Random(seed))
+        prose = "" if name in ("llama3_json", "xlam", "pythonic") or seed % 2 else "I will <look>."
+        for pieces in cuts(f"{prose}\n{WRITERS[name](calls)}\n", 3):
+            text, found = parse(CALL_FORMATS[name], pieces)
+            # Compared as JSON, where true is not 1.
+            assert json.dumps([(each, json.loads(given)) for each, given in found]) == json.dumps(calls), (
+                pieces
+            )
+            assert text == prose, pieces
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_damaged_calls_read_the_same_however_the_text_is_cut(name):
+    call_format = CALL_FORMATS[name]
+    for seed in range(60):
+        rng = random.Random(seed)
+        reply = WRITERS[name](random_calls(rng))
+        for _ in range(rng.randint(1, 3)):
+            at, insert = rng.randrange(len(reply) + 1), rng.choice([*AWKWARD, *call_format.markers, "", ""])
+            reply = reply[:at] + insert + reply[at + rng.choice([0, 1, 12, 999]) :]
+        whole = parse(call_format, [reply])
+        assert all(parse(call_format, pieces) == whole for pieces in cuts(reply, 2)), reply
+        assert whole[1] or whole[0] == reply
+
+
+@pytest.mark.parametrize(
+    "schema, text, value",
+    [
+        ({"type": "string"}, "3", "3"),
+        ({"type": "string"}, "  indented\n", "  indented\n"),
+        ({}, "3", "3"),
+        ({"type": "integer"}, " 3.0", 3),
+        ({"type": "integer"}, "three", "three"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "boolean"}, "1", True),
+        ({"type": "object"}, "{'a': (True, null, '\\d')}", {"a": [True, None, "\\d"]}),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": "array"}, "['\\ud800']", "['\\ud800']"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "3", "3"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "None", None),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"$ref": "#/$defs/count"}, "3", 3),
+        ({"$ref": "#/properties/x", "anyOf": 5, "type": [[]]}, "3", "3"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_value_takes_its_type_from_the_schema(schema, text, value):
+    functions = {"f": {"properties": {"x": schema}, "$defs": {"count": {"type": "integer"}}}}
+    reply = WRITERS["qwen3_coder"]([("f", {"x": text})])
+    assert parse(QWEN, [reply], functions=functions) == ("", [["f", json.dumps({"x": value})]])
+
+
+@pytest.mark.parametrize(
+    "reply, is_cut, arguments",
+    [
+        ("<function=f>\n<parameter=s>\na\n<parameter=i>\n3\n</function>", False, '{"s": "a", "i": 3}'),
+        ("<tool_call><function=f><parameter=i>3</parameter></tool_call>", False, '{"i": 3}'),
+        ("<tool_call><function=f><parameter=s>a", False, '{"s": "a"}'),
+        ("<tool_call><function=f><parameter=s>a", True, '{"s": "a'),
+        ("<tool_call><function=f><parameter=i>3", True, '{"i": '),
+    ],
+)
+def test_forgotten_tags_are_forgiven_but_a_cut_call_does_not_look_whole(reply, is_cut, arguments):
+    for pieces in cuts(reply):
+        assert parse(QWEN, pieces, is_cut=is_cut) == ("", [["f", arguments]])
+
+
+def test_a_string_between_tags_is_passed_on_before_it_ends():
+    _, [call] = QWEN.new_parser(FUNCTIONS, parallel=True).feed("<tool_call><function=f><parameter=s>\nab")
+    assert call.arguments == '{"s": "ab'
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in WRITERS
+        if name not in ("llama3_json", "granite-20b-fc", "phi4_mini_json", "xlam") and "pythonic" not in name
+    ],
+)
+def test_a_template_that_writes_a_format_chooses_it(name):
+    assert detect_format(WRITERS[name]([("f", {"s": "a"})])) == CALL_FORMATS[name]
+
+
 def test_only_the_first_call_is_kept_when_calls_may_not_be_parallel():
-    assert parse(LLAMA, F + G, parallel=False) == ("", BOTH[:1])
+    for name, write in WRITERS.items():
+        reply = write([("f", {"i": 1}), ("g", {})])
+        assert parse(CALL_FORMATS[name], reply, parallel=False) == ("", [["f", '{"i": 1}']])
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ class Choice:
     def _split_calls(self, parser: CallParser, delta: Delta) -> None:
         delta.text, delta.calls = parser.feed(delta.text)
         if delta.finish:
-            delta.text += parser.flush()
+            text, calls = parser.flush(is_cut=delta.finish != "stop")
+            delta.text, delta.calls = delta.text + text, delta.calls + calls
             if delta.finish == "stop" and parser.count:
                 delta.finish = "tool_calls"
 

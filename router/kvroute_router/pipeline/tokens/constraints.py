@@ -11,7 +11,9 @@ from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request.openai_schema import ChatRequest, GenerationRequest, Tool, invalid_field
 from kvroute_router.text.model import TextModel
 from kvroute_router.text.reasoning import REASONING_TAGS, ReasoningSplitter
-from kvroute_router.text.tool_calls import CALL_FORMATS, HERMES, CallParser, call_grammar, detect_format
+from kvroute_router.text.tool_calls import CallFormat, CallParser
+from kvroute_router.text.tool_calls.formats import CALL_FORMATS, HERMES, detect_format
+from kvroute_router.text.tool_calls.grammar import call_grammar
 
 MAX_SCHEMA_BYTES = 128 * 1024
 T = TypeVar("T")
@@ -47,6 +49,7 @@ def chat_constraints(request: ChatRequest, card: ModelCard, text: TextModel) -> 
 
     if functions and choice != "none":
         parallel = request.parallel_tool_calls is not False and not isinstance(choice, Tool)
+        call_format: CallFormat
         if choice != "auto" or result.json_schema:
             _within_limit(msgspec.json.encode(functions).decode(), "tools")
             or_schema = _answer_schema(request) if choice == "auto" else None
@@ -57,7 +60,7 @@ def chat_constraints(request: ChatRequest, card: ModelCard, text: TextModel) -> 
         else:
             call_format = detect_format(text.templates.source)
         result.markers = call_format.markers
-        result.new_call_parser = partial(CallParser, call_format, functions, parallel=parallel)
+        result.new_call_parser = partial(call_format.new_parser, functions, parallel=parallel)
 
     # A grammar holds from the first token, which leaves no room to reason.
     is_free = not result.json_schema and not result.grammar

@@ -1,81 +1,54 @@
-"""Pick tool calls out of a reply as it arrives, and build the grammar that forces one."""
+"""Calls written as JSON objects, whose arguments are passed on as they come."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import Literal
 
 import msgspec
 
 from kvroute_router.text.scanner import Scanner
+from kvroute_router.text.tool_calls import CallDelta, CallParser, Functions
 
-
-class CallFormat(msgspec.Struct, frozen=True):
-    # The first one announces calls. All of them may be special tokens.
-    markers: tuple[str, ...]
-    # A reply that starts with a JSON object may be a call without any marker.
-    bare: bool = False
-
-
-HERMES = CallFormat(("<tool_call>", "</tool_call>"))
-LLAMA = CallFormat(("<|python_tag|>",), bare=True)
-MISTRAL = CallFormat(("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"))
-# By the names that engines give their tool-call parsers.
-CALL_FORMATS = {"hermes": HERMES, "qwen25": HERMES, "llama3_json": LLAMA, "mistral": MISTRAL}
-
-_FILLER = re.compile(r"\A(?:</?tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]|[\s,;\[\]])*")
-_CLOSING = re.compile(r"\A\s*(?:</tool_call>|\])?(?:\s*\Z)?")
 _NAME_OUTSIDE = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?")
 _NAME_INSIDE = re.compile(r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_NAME_AS_KEY = re.compile(r'\{\s*"([\w.-]+)"\s*:\s*\{')
 _MAX_GAP_CHARS = 256
 
 
-def detect_format(template_source: str) -> CallFormat:
-    if MISTRAL.markers[0] in template_source:
-        return MISTRAL
-    return LLAMA if "ipython" in template_source and HERMES.markers[0] not in template_source else HERMES
+class JsonFormat(msgspec.Struct, frozen=True, kw_only=True):
+    # Any of these announces one call, or a list of them.
+    openings: tuple[str, ...]
+    closing: str = ""
+    # A reply that starts with one of these characters may be calls without any marker.
+    bare_starts: str = ""
+    # Where else the name may be than in the field `name`: before the arguments, or as their key.
+    name_is: Literal["field", "outside", "key"] = "field"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        others = ("[CALL_ID]", "[ARGS]") if self.name_is == "outside" else ()
+        return tuple(filter(None, (*self.openings, self.closing, *others)))
+
+    def new_parser(self, functions: Functions, *, parallel: bool) -> CallParser:
+        return _JsonParser(self, functions, parallel=parallel)
 
 
-def call_grammar(parameters: Mapping[str, Any], *, parallel: bool, or_schema: Any = None) -> str:
-    """llguidance's Lark for Hermes-style calls of these functions, or else for JSON that fits `or_schema`."""
-
-    def json_rule(schema: Any) -> str:
-        # Free whitespace lets a weak model pad for ever.
-        layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        return "%json " + json.dumps({**schema, "x-guidance": layout})
-
-    # Each schema is a rule of its own, so that its references to `#` still find it.
-    rules = ["start: call" + (' ("\\n" call)*' if parallel else "") + (" | answer" if or_schema else "")]
-    rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(parameters))))
-    for number, (name, schema) in enumerate(parameters.items()):
-        head = json.dumps(f'<tool_call>\n{{"name": "{name}", "arguments": ')
-        rules.append(f'call_{number}: {head} arguments_{number} "}}\\n</tool_call>"')
-        # A schema allows arguments that it does not list by default, but no function takes them.
-        is_listed = "properties" in schema and schema.keys().isdisjoint(("allOf", "anyOf", "oneOf", "$ref"))
-        defaults = {"type": "object", "additionalProperties": not is_listed}
-        rules.append(f"arguments_{number}: {json_rule({**defaults, **schema})}")
-    if or_schema:
-        rules.append(f"answer: {json_rule(or_schema)}")
-    return "\n".join(rules)
-
-
-class CallDelta(msgspec.Struct, gc=False):
-    """More of call number `index`. Only its first delta has a name."""
-
-    index: int
-    name: str | None
-    arguments: str
-
-
-class CallParser:
-    """The result does not depend on how the text is cut. What turns out to be no call stays text."""
-
-    def __init__(self, call_format: CallFormat, names: Collection[str], *, parallel: bool) -> None:
+class _JsonParser:
+    def __init__(self, call_format: JsonFormat, names: Collection[str], *, parallel: bool) -> None:
+        closing = re.escape(call_format.closing)
+        markers = "|".join(map(re.escape, filter(None, (*call_format.openings, call_format.closing))))
+        # What may stand between two calls, and what is dropped after the last.
+        self._filler = re.compile(rf"\A(?:{markers}|[\s,;\[\]])*")
+        self._closing = re.compile(
+            rf"\A\s*\]?(?:\s*{closing})?(?:\s*\Z)?" if closing else r"\A\s*\]?(?:\s*\Z)?"
+        )
+        self._head = _NAME_AS_KEY if call_format.name_is == "key" else _NAME_INSIDE
         self._format = call_format
         self._names = names
         self._parallel = parallel
-        self._scanner: Scanner | None = Scanner(call_format.markers[:1])
-        self._may_be_bare = call_format.bare
+        self._scanner: Scanner | None = Scanner(call_format.openings)
+        self._may_be_bare = bool(call_format.bare_starts)
         # Space that is dropped if a call follows it, and the marker that was seen after it.
         self._lead = ""
         # Text since the marker or the last call, then the object being read, until it proves to be a call.
@@ -96,15 +69,15 @@ class CallParser:
         self._text, self._calls = "", []
         return result
 
-    def flush(self) -> str:
+    def flush(self, *, is_cut: bool) -> tuple[str, list[CallDelta]]:
         if self._scanner:
-            return self._lead + self._scanner.flush()
-        return "" if self._in_call else self._give_up() + self._object
+            return self._lead + self._scanner.flush(), []
+        return "" if self._in_call else self._give_up() + self._object, []
 
     def _read_text(self, scanner: Scanner, text: str) -> str:
         if self._may_be_bare and (start := text.lstrip()):
             self._may_be_bare = False
-            if start[0] == "{":
+            if start[0] in self._format.bare_starts:
                 self._lead += text[: -len(start)]
                 self._scanner = None
                 return start
@@ -126,7 +99,7 @@ class CallParser:
             elif char == "{" and self._open_object():
                 self._read_object(char)
             elif char == "{" or len(self._gap) >= _MAX_GAP_CHARS:
-                gap, self._gap = self._gap if self._lead else _CLOSING.sub("", self._gap), ""
+                gap, self._gap = self._gap if self._lead else self._closing.sub("", self._gap), ""
                 self._text += self._give_up()
                 # The gap may hold the marker of a real call.
                 return gap + text[at:]
@@ -135,8 +108,8 @@ class CallParser:
         return ""
 
     def _open_object(self) -> bool:
-        before = _FILLER.sub("", self._gap)
-        if self._format == MISTRAL and (match := _NAME_OUTSIDE.fullmatch(before)):
+        before = self._filler.sub("", self._gap)
+        if self._format.name_is == "outside" and (match := _NAME_OUTSIDE.fullmatch(before)):
             self._start_call(match[1], "")
             self._arguments_depth = 1
             return True
@@ -165,7 +138,7 @@ class CallParser:
                 self._arguments_depth = 0
         elif not self._in_call:
             self._object += char
-            if opened and (match := _NAME_INSIDE.fullmatch(self._object)) and self._is_callable(match[1]):
+            if opened and (match := self._head.fullmatch(self._object)) and self._is_callable(match[1]):
                 self._start_call(match[1], char)
                 self._arguments_depth = self._depth
             elif not self._depth:
@@ -188,7 +161,7 @@ class CallParser:
 
     def _is_callable(self, name: str) -> bool:
         # Without a marker, only a known name tells a call from an answer in JSON.
-        return name in self._names or not self._format.bare
+        return name in self._names or not self._format.bare_starts
 
     def _start_call(self, name: str, arguments: str) -> None:
         self._calls.append(CallDelta(self.count, name, arguments))
@@ -198,7 +171,7 @@ class CallParser:
 
     def _give_up(self) -> str:
         """Go back to reading text, and return what was held. What closes a call is not text."""
-        held = self._lead + self._gap if self._lead else _CLOSING.sub("", self._gap)
+        held = self._lead + self._gap if self._lead else self._closing.sub("", self._gap)
         self._lead = self._gap = ""
-        self._scanner = Scanner(self._format.markers[:1])
+        self._scanner = Scanner(self._format.openings)
         return held

@@ -1,0 +1,37 @@
+"""Picking tool calls out of a reply as it arrives. `formats` names the ways in which models write them."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import msgspec
+
+# The JSON schema of each function's parameters, by the function's name.
+Functions = Mapping[str, Mapping[str, Any]]
+
+
+class CallDelta(msgspec.Struct, gc=False):
+    """More of call number `index`. Only its first delta has a name."""
+
+    index: int
+    name: str | None
+    arguments: str
+
+
+class CallParser(Protocol):
+    """The result does not depend on how the text is cut. What turns out to be no call stays text."""
+
+    # The calls begun so far.
+    count: int
+
+    def feed(self, text: str) -> tuple[str, list[CallDelta]]: ...
+
+    def flush(self, *, is_cut: bool) -> tuple[str, list[CallDelta]]:
+        """The reply has ended. A call that a limit has cut is not made to look whole."""
+
+
+class CallFormat(Protocol):
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Those of these that are special tokens must reach the parser as text."""
+
+    def new_parser(self, functions: Functions, *, parallel: bool) -> CallParser: ...
