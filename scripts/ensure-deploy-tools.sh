@@ -1,6 +1,6 @@
 #!/bin/sh
 # Puts into $1 the programs that tests/deploy needs and PATH lacks. For Debian with micromamba, after
-# `apt-get update`. Elsewhere, install them yourself: docker compose, prometheus, promtool and wget.
+# `apt-get update`. Elsewhere, install them yourself: docker compose, prometheus, promtool, nginx and wget.
 set -eu
 bin=$(cd "$1" && pwd)
 tools=$(dirname "$bin")/deploy-tools
@@ -28,4 +28,13 @@ if lacks prometheus || lacks promtool; then
         rm "$package"_*.deb
     done
     ln -sf "$PWD/usr/bin/prometheus" "$PWD/usr/bin/promtool" "$bin/"
+fi
+
+if lacks nginx; then
+    mkdir -p "$tools/nginx"
+    cd "$tools/nginx"
+    apt-get -qq -o "APT::Sandbox::User=$(id -un)" download nginx
+    dpkg-deb -x nginx_*.deb .
+    rm nginx_*.deb
+    ln -sf "$PWD/usr/sbin/nginx" "$bin/"
 fi

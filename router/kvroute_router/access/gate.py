@@ -1,16 +1,15 @@
 """Who may call what. A path that is not listed here is an admin route."""
 
 import asyncio
-import ipaddress
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_router.access.keys import ApiKey, KeyFile
+from kvroute_router.access.local import Headers, is_local
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller, HeaderList
@@ -21,9 +20,6 @@ PUBLIC_PATHS = frozenset({"/live", "/health", "/openapi.json", "/docs", "/dashbo
 _INFERENCE_PATHS = frozenset({paths.TOKENIZE, paths.DETOKENIZE, *paths.OUTSIDE_ONLY})
 # Scrapers run on other hosts, so without keys this is open beyond loopback.
 _METRICS_PATH = "/metrics"
-_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-real-ip")
-
-Headers = dict[bytes, bytes]
 
 
 class Access:
@@ -40,9 +36,10 @@ class Access:
             return None
         is_inference = path.startswith("/v1/") or path in _INFERENCE_PATHS
         if self._keys is None:
-            if not is_inference and path != _METRICS_PATH and not _is_local(scope, headers):
+            if not is_inference and path != _METRICS_PATH and not is_local(scope, headers):
                 raise _admin_only(
-                    "Without --api-keys, admin routes answer only on loopback, and not to other sites' pages."
+                    "Without --api-keys, admin routes answer only on loopback, and not to a proxy, "
+                    "another service's account or another site's page."
                 )
             return None
         key = self.authenticate(headers)
@@ -110,26 +107,3 @@ def _worker_id(header: bytes | None) -> int | None:
 
 def _admin_only(message: str) -> RequestError:
     return RequestError(403, message, code="admin_only")
-
-
-def _is_local(scope: Scope, headers: Headers) -> bool:
-    """From this machine, and neither through a proxy nor from another site's page in a browser here."""
-    host = headers.get(b"host", b"").decode("latin-1")
-    try:
-        # A page can point its own name at 127.0.0.1, so the name that was asked for must be ours too.
-        names = [(scope.get("client") or [""])[0], urlsplit(f"//{host}").hostname or ""]
-        origin = urlsplit(headers[b"origin"].decode("latin-1")).netloc if b"origin" in headers else host
-        on_loopback = all(name == "localhost" or _is_own_address(name) for name in names)
-    except ValueError:
-        return False
-    return (
-        on_loopback
-        and origin == host
-        and headers.get(b"sec-fetch-site", b"none") in (b"none", b"same-origin")
-        and not any(name in headers for name in _PROXY_HEADERS)
-    )
-
-
-def _is_own_address(name: str) -> bool:
-    address = ipaddress.ip_address(name.removeprefix("::ffff:"))
-    return address.is_loopback or address.is_unspecified

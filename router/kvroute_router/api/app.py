@@ -1,6 +1,7 @@
 """The HTTP application: one gate in front of every route, and a short way round FastAPI for the busy ones."""
 
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
@@ -10,8 +11,10 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvroute_protocols.errors import UserError
 from kvroute_router.access.gate import Access
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.responses import ErrorReply, error_response
@@ -89,6 +92,15 @@ class App(FastAPI):
         self.include_router(stored_response_routes(pipeline.outside))
         self.include_router(observe_routes(settings.observe, fleet, monitor))
 
+        self._prefix = prefix = settings.http.root_path.rstrip("/")
+        if prefix and any(f"{path}/".startswith(f"{prefix}/") for path in self.openapi()["paths"]):
+            raise UserError(f"--root-path {prefix} is the start of the router's own routes. Choose another.")
+        self._entry: ASGIApp = self._serve
+        if origins := list(map(_as_browsers_send, settings.http.cors_origin)):
+            self._entry = CORSMiddleware(
+                self._serve, origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["*"]
+            )
+
     def _add_json_post(
         self, path: str, handler: Handler, name: str, description: str | None, body_type: Any
     ) -> None:
@@ -116,7 +128,13 @@ class App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await super().__call__(scope, receive, send)
-            return
+        else:
+            await self._entry(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Some proxies strip the prefix, and probes never send it.
+        if self._prefix and scope["path"].startswith(f"{self._prefix}/"):
+            scope["path"] = scope["path"].removeprefix(self._prefix)
         exchange, path, caller = Exchange(scope, receive, send), scope["path"], None
         handler = self._handlers.get(path) if scope["method"] == "POST" else None
         try:
@@ -135,13 +153,26 @@ class App(FastAPI):
             if handler and path in INFERENCE_ROUTES:
                 model = caller.model if caller else ""
                 self._metrics.count_request(model, path, exchange.is_event_stream, exchange.status)
-        await super().__call__({**scope, "kvroute.exchange": exchange}, receive, send)
+        # FastAPI takes the prefix off again, and puts it in the links of /docs.
+        scope = {
+            **scope,
+            "root_path": self._prefix,
+            "path": self._prefix + path,
+            "kvroute.exchange": exchange,
+        }
+        await super().__call__(scope, receive, send)
+
+
+def _as_browsers_send(origin: str) -> str:
+    return re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", origin.lower().rstrip("/"))
 
 
 async def _on_error(request: Request, error: Any) -> Response:
-    request_id, allowed = request.scope["kvroute.exchange"].request_id, {}
+    exchange: Exchange = request.scope["kvroute.exchange"]
+    request_id, path, allowed = exchange.request_id, exchange.scope["path"], {}
     if isinstance(error, HTTPException):
-        message = f"{request.method} {request.scope['path'][:200]!r}: {error.detail}. /docs lists the routes."
+        docs = request.scope["root_path"] + "/docs"
+        message = f"{request.method} {path[:200]!r}: {error.detail}. {docs} lists the routes."
         error, allowed = RequestError(error.status_code, message), dict(error.headers or {})
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]

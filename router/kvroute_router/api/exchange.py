@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Iterable
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from kvroute_router.api.compression import unpacker_for
 from kvroute_router.api.connection import ClientConnection
 from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
 from kvroute_router.api.responses import error_json, error_response
@@ -38,7 +39,7 @@ class Exchange:
         self._chunked: asyncio.Transport | None = None
 
     async def read_body(self, limit_bytes: int) -> bytes | None:
-        """The JSON body, within the limits on size, nesting and time; None if the client left first."""
+        """The JSON body, unpacked, within the limits on size, nesting and time; None if the client left."""
         if self._connection.received is self.scope:
             return await self._read_body(limit_bytes)
         try:
@@ -49,24 +50,27 @@ class Exchange:
             raise RequestError(408, message, code="body_timeout") from None
 
     async def _read_body(self, limit_bytes: int) -> bytes | None:
-        declared = self.headers.get(b"content-length", b"")
-        size, chunks, limits = 0, [], JsonLimits()
-        while max(size, int(declared or 0)) <= limit_bytes:
+        _check_size(int(self.headers.get(b"content-length") or 0), limit_bytes)
+        unpacker = unpacker_for(self.headers.get(b"content-encoding", b""))
+        sent_bytes, size, pieces, limits, is_last = 0, 0, [], JsonLimits(), False
+        while not is_last:
             message = await self._receive()
             if message["type"] == "http.disconnect":
                 return None
             chunk, is_last = message.get("body", b""), not message.get("more_body")
-            if size or not is_last or not is_plainly_small(chunk):
-                limits.feed(chunk)
-            size += len(chunk)
-            chunks.append(chunk)
-            if is_last and size <= limit_bytes:
-                return b"".join(chunks).removeprefix(b"\xef\xbb\xbf")
-        raise RequestError(
-            413,
-            f"The request body is over the limit of {limit_bytes >> 20} MiB (--http-body-limit-mb).",
-            code="body_too_large",
-        )
+            is_whole = is_last and not sent_bytes and not unpacker
+            sent_bytes += len(chunk)
+            _check_size(sent_bytes, limit_bytes)
+            for piece in unpacker.feed(chunk, is_last) if unpacker else (chunk,):
+                size += len(piece)
+                _check_size(size, limit_bytes)
+                if not is_whole or not is_plainly_small(piece):
+                    limits.feed(piece)
+                pieces.append(piece)
+                if unpacker:
+                    # A few kilobytes can unpack to the whole limit, and streams must go on meanwhile.
+                    await asyncio.sleep(0)
+        return b"".join(pieces).removeprefix(b"\xef\xbb\xbf")
 
     async def while_connected(self, work: Awaitable[None]) -> None:
         """Await `work`, which is cancelled if the client leaves. The body must have been read."""
@@ -136,3 +140,9 @@ class Exchange:
             # Clients of these two APIs skip an event that has no name.
             is_named = self.scope["path"].startswith(("/v1/messages", "/v1/responses"))
             await self.end(b"%bdata: %b\n\n" % (b"event: error\n" if is_named else b"", error_json(error)))
+
+
+def _check_size(size: int, limit_bytes: int) -> None:
+    if size > limit_bytes:
+        message = f"The request body is over the limit of {limit_bytes >> 20} MiB (--http-body-limit-mb)."
+        raise RequestError(413, message, code="body_too_large")

@@ -8,6 +8,7 @@ import socket
 import ssl
 from collections.abc import Iterator
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -31,7 +32,37 @@ class ConnectionProtocol(HttpToolsProtocol):
         self._connection = ClientConnection(transport)
         self.app_state = {"connection": self._connection}
 
+    def data_received(self, data: bytes) -> None:
+        """uvicorn's own drops the body of a request that offers an upgrade, as Java's do with h2c."""
+        self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self.send_400_response("Invalid HTTP request received.")
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :] if self._offers_upgrade() else b""
+
+    def _offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def _decline_upgrade(self) -> bytes:
+        """The request's head without the offer, for a fresh parser: this one has skipped the body."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
+
+    def on_headers_complete(self) -> None:
+        if not self._offers_upgrade():
+            super().on_headers_complete()
+
     def on_message_complete(self) -> None:
+        if self._offers_upgrade():
+            return
         super().on_message_complete()
         self._connection.received = self.scope  # type: ignore[assignment]
         # A large body pauses reading, and then nobody would see the client leave.

@@ -150,6 +150,8 @@ async def test_without_keys_admin_routes_refuse_browsers_on_other_sites_and_prox
         ({"sec-fetch-site": "cross-site"}, 403),
         ({"host": "example.com", "origin": "http://example.com"}, 403),
         ({"x-forwarded-for": "127.0.0.1"}, 403),
+        ({"x-forwarded-proto": "https"}, 403),
+        ({"via": "1.1 proxy"}, 403),
     ]:
         assert (await site.post({}, "/admin/audit", headers=headers))[0] == status, headers
 

@@ -10,9 +10,16 @@ _HOP_HEADERS = frozenset(
     b"transfer-encoding upgrade x-request-id".split()
 )
 _NOT_TO_ENGINE = _HOP_HEADERS | set(
-    b"host content-length content-type expect accept-encoding x-data-parallel-rank".split()
+    b"host content-length content-type expect accept-encoding x-data-parallel-rank "
+    b"content-encoding http2-settings origin".split()
 )
-_NOT_TO_CLIENT = _HOP_HEADERS | {b"date", b"server"}
+# Which pages may read a reply is for --cors-origin to say. The engines allow all by default.
+_NOT_TO_CLIENT = _HOP_HEADERS | {
+    b"date",
+    b"server",
+    b"access-control-allow-origin",
+    b"access-control-allow-credentials",
+}
 _KEY_HEADERS = frozenset({b"authorization", b"x-api-key"})
 
 
