@@ -11,10 +11,9 @@ import msgspec
 from kvroute_harness.lines import bad_line, decode_line, read_lines
 from kvroute_harness.workload import MOONCAKE_BLOCK_SIZE, TraceRequest, Workload
 from kvroute_protocols.errors import UserError
-from kvroute_router.observe.recorder import FORMAT_VERSION
+from kvroute_router.observe.recorder import FORMAT_VERSION, MAX_TOKENS
 
 MAX_REQUESTS = 5_000_000
-MAX_TOKENS = 2**24
 # Tried in this order for a trace that does not state its own.
 _USUAL_BLOCK_SIZES = (MOONCAKE_BLOCK_SIZE, 256, 128, 64, 32, 16, 1024)
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,80}")

@@ -78,7 +78,13 @@ class Monitor:
         self.history = History(now)
         if settings.record is not None:
             size, max_bytes = settings.record_block_size, int(settings.record_max_mb * 2**20)
-            self._recorder = Recorder(settings.record, block_size=size, max_bytes=max_bytes, now_s=now)
+            self._recorder = Recorder(
+                settings.record,
+                block_size=size,
+                max_bytes=max_bytes,
+                now_s=now,
+                shared_key=settings.record_key,
+            )
             self.listeners.append(self._recorder)
 
     async def close(self) -> None:

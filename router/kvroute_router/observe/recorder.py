@@ -5,7 +5,9 @@ import os
 import queue
 import secrets
 import threading
+import time
 from contextlib import suppress
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from kvroute_router.pipeline.request.token_request import NO_PROMPT
 from kvroute_router.pipeline.request.trace import RequestTrace
 
 FORMAT_VERSION = 1
+# The longest prompt or reply in a trace.
+MAX_TOKENS = 2**24
 # Requests that end while this much waits for the disk are counted and left out.
 MAX_PENDING_BYTES = 64 * 2**20
 _PENDING_OVERHEAD_BYTES = 1024
@@ -39,16 +43,21 @@ class _Pending(msgspec.Struct, gc=False):
 class Recorder:
     """One of `Monitor.listeners`. A thread hashes and writes, a whole line at a time.
 
-    The hashes' key is never stored, so nobody can test a guessed prompt against a recording.
+    The hashes' key is never stored, so nobody can test a guessed prompt against a recording. Routers
+    with a `shared_key` make the same hashes and count time from 1970, so that their files can be joined.
     """
 
-    def __init__(self, path: str, *, block_size: int, max_bytes: int, now_s: float) -> None:
+    def __init__(
+        self, path: str, *, block_size: int, max_bytes: int, now_s: float, shared_key: str | None = None
+    ) -> None:
         self.path, self._file = _create(Path(path))
         self.recorded = self.dropped = 0
         self._block_size = block_size
         self._max_bytes = max_bytes
-        self._started_at_s = now_s
-        self._key = secrets.token_hex(ID_BYTES)
+        self._origin_s = now_s - time.time() if shared_key else now_s
+        secret = os.fsencode(shared_key) if shared_key else secrets.token_bytes(ID_BYTES)
+        self._key = blake2b(secret, digest_size=ID_BYTES, person=b"hash_ids").hexdigest()
+        self._key_id = blake2b(secret, digest_size=4, person=b"key_id").hexdigest()
         self._stopped = False
         # Each has one writer, the loop or the thread, so they need no lock.
         self._queued_bytes = self._done_bytes = 0
@@ -83,8 +92,8 @@ class Recorder:
         card = trace.decision.worker.card if trace.decision else None
         return {
             "kvroute_trace": FORMAT_VERSION,
-            "timestamp": round(1000 * max(0.0, trace.received_at_s - self._started_at_s), 2),
-            "input_length": trace.request.num_prompt_tokens,
+            "timestamp": round(1000 * max(0.0, trace.received_at_s - self._origin_s), 2),
+            "input_length": min(trace.prompt_tokens or trace.request.num_prompt_tokens, MAX_TOKENS),
             "output_length": trace.output_tokens,
             "opaque": trace.request.opaque,
             "outcome": trace.outcome,
@@ -99,11 +108,15 @@ class Recorder:
             "ended_ms": after_arrival_ms(trace.ended_at_s),
             "pool_tokens": card.num_blocks * card.block_size if card and card.knows_num_blocks else None,
             "step_tokens": card and card.max_num_batched_tokens,
+            "step_requests": card and card.max_num_seqs,
             "block_size": self._block_size,
+            "key_id": self._key_id,
         }
 
     def _hash_ids(self, pending: _Pending) -> list[int]:
-        size, prompt = self._block_size, pending.prompt
+        size, prompt_bytes = self._block_size, pending.fields["input_length"] * TOKEN_BYTES
+        # The engine may have counted more or fewer tokens than the router did.
+        prompt = pending.prompt[:prompt_bytes].ljust(prompt_bytes, b"\xff")
         root = root_id(pending.model, size, self._key + pending.salt)
         ids = hash_blocks(root, prompt, size)
         if tail := prompt[len(ids) // ID_BYTES * size * TOKEN_BYTES :]:

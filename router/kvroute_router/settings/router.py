@@ -99,9 +99,21 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     record_block_size: Annotated[int, option("Tokens to a hash in the recording.", ge=2, le=65536)] = 64
+    record_key: (
+        Annotated[
+            str,
+            option(
+                "A secret of 16 or more characters that routers share, so that their recordings join. "
+                "Its variable keeps it out of `ps`."
+            ),
+        ]
+        | None
+    ) = None
     record_max_mb: Annotated[float, option("The recording ends at this size.", gt=0)] = 1024.0
 
     def __post_init__(self) -> None:
+        if self.record_key is not None and len(self.record_key) < 16:
+            raise ValueError("--record-key is too short to be secret. Make one with `openssl rand -hex 16`.")
         if self.enable_cache_control and self.placement.router_mode != "kv":
             raise ValueError("enable_cache_control needs the router mode kv.")
         if self.durability.router_durable_kv_events:

@@ -11,6 +11,7 @@ from kvroute_router.observe import recorder as recorder_module
 from kvroute_router.observe.recorder import Recorder
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.settings.router import RouterSettings
 from tests.support.engine_site import open_site
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually
@@ -71,6 +72,34 @@ def test_hashes_match_only_within_one_recording_model_and_salt(tmp_path):
     assert max(first["hash_ids"]) < 2**53
     assert "secret" not in (tmp_path / "a").read_text()
     assert (tmp_path / "a").stat().st_mode & 0o077 == 0
+
+
+def test_routers_that_share_a_key_make_recordings_that_join(tmp_path):
+    key, lines = "a secret of both routers", []
+    # Each router's loop has a clock of its own.
+    for name, now_s, shared_key in [("a", 1.0, key), ("b", -9.0, key), ("c", 1.0, key.upper())]:
+        recorder = Recorder(
+            str(tmp_path / name), block_size=16, max_bytes=2**20, now_s=now_s, shared_key=shared_key
+        )
+        recorder(ended(tokens(40)))
+        recorder.close()
+        lines += read(recorder.path)
+    (tmp_path / "both").write_text((tmp_path / "b").read_text() + (tmp_path / "a").read_text())
+    first, second = read_trace(str(tmp_path / "both")).requests
+    assert first.hash_ids == second.hash_ids and second.timestamp_ms == pytest.approx(15_000, abs=5001)
+    assert set(lines[2]["hash_ids"]).isdisjoint(lines[0]["hash_ids"])
+    assert lines[0]["key_id"] == lines[1]["key_id"] != lines[2]["key_id"] and "secret" not in str(lines)
+    with pytest.raises(ValueError, match="--record-key is too short"):
+        RouterSettings(record_key="short")
+
+
+@pytest.mark.parametrize("counted", [20, 70])
+def test_the_engines_count_of_the_prompt_wins_and_the_ids_still_fit(tmp_path, counted):
+    traces = [ended(tokens(40), opaque=True) for _ in range(2)]
+    traces[0].prompt_tokens = counted
+    first, second = record(tmp_path / "a", *traces)
+    assert (first["input_length"], len(first["hash_ids"])) == (counted, -(-counted // 16))
+    assert first["hash_ids"][0] == second["hash_ids"][0]
 
 
 def test_an_existing_file_is_left_alone(tmp_path):

@@ -20,7 +20,16 @@ _KEEP_ALIVE_S = 2.0
 _WATCH_INTERVAL_S = 1.0
 _BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")
 _USAGE = re.compile(
-    rb'"(cached_tokens|cache_read_input_tokens|cache_n|(?:completion|output)_tokens|predicted_n)"\s*:\s*(\d{1,12})'
+    rb'"((?:prompt|completion|output|cached|(?:cache_\w+_)?input)_tokens|(?:prompt|cache|predicted)_n)"'
+    rb"\s*:\s*(\d{1,12})"
+)
+_CACHED = (b"cached_tokens", b"cache_read_input_tokens", b"cache_n")
+_OUTPUT = (b"completion_tokens", b"output_tokens", b"predicted_n")
+# Anthropic's messages and llama.cpp's timings count a prompt's cached part apart from the rest.
+_PROMPT_PARTS = (
+    (b"prompt_tokens",),
+    (b"input_tokens", b"cache_read_input_tokens", b"cache_creation_input_tokens"),
+    (b"prompt_n", b"cache_n"),
 )
 
 logger = logging.getLogger(__name__)
@@ -157,16 +166,19 @@ class EngineClient:
             del self._watches[url]
 
 
-def usage_in(pieces: Iterable[bytes]) -> tuple[int | None, int | None]:
-    """The cached and the output tokens, in any of the APIs' spellings. Later figures beat earlier ones."""
+def usage_in(pieces: Iterable[bytes]) -> tuple[int | None, int | None, int | None]:
+    """The cached, output and prompt tokens, in any API's spellings. Later figures beat earlier ones."""
     cached = output = None
+    counts: dict[bytes, int] = {}
     for piece in pieces:
         for name, count in _USAGE.findall(piece):
-            if name.startswith(b"cache"):
+            counts[name] = int(count)
+            if name in _CACHED:
                 cached = int(count)
-            else:
+            elif name in _OUTPUT:
                 output = int(count)
-    return cached, output
+    prompts = (sum(counts.get(name, 0) for name in parts) for parts in _PROMPT_PARTS if parts[0] in counts)
+    return cached, output, next(prompts, None)
 
 
 def _lost(error: Exception) -> EngineLostError:

@@ -30,7 +30,9 @@ class Attempt(Protocol):
 
     def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None: ...
 
-    def on_usage(self, cached_tokens: int | None, output_tokens: int | None) -> None:
+    def on_usage(
+        self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None
+    ) -> None:
         """An engine's own counts for the whole reply, where it gave them."""
 
     def on_failed(self, failure: AttemptFailure) -> bool:

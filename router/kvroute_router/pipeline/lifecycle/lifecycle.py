@@ -200,10 +200,13 @@ class _Attempt:
         self.seq = seq
         self.lease.on_tokens(count, now)
 
-    def on_usage(self, cached_tokens: int | None, output_tokens: int | None) -> None:
+    def on_usage(
+        self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None
+    ) -> None:
         if self._lifecycle._attempt is self:
             trace = self._lifecycle.trace
             trace.cached_tokens, trace.output_tokens = cached_tokens, output_tokens or trace.output_tokens
+            trace.prompt_tokens = prompt_tokens
 
     def on_failed(self, failure: AttemptFailure) -> bool:
         return self._lifecycle._attempt is not self or self._lifecycle._on_failed(self, failure)

@@ -30,6 +30,8 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     # The worker's own count; None if it gave none.
     cached_tokens: int | None = None
     output_tokens: int = 0
+    # An outside engine's own count, if it gave one.
+    prompt_tokens: int | None = None
     # (worker id, failure kind, output tokens so far) for each attempt that was given up.
     migrations: list[tuple[int, str, int]] = []
     # Attempts made again after a lost message, or because a worker turned the request away.
