@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from kvroute_harness.traces import TraceLine, read_trace_lines
 from kvroute_protocols.errors import UserError
-from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.engines.timing import MockTiming
 
 Floats = NDArray[np.float64]
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]

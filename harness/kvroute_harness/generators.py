@@ -85,13 +85,13 @@ def _sessions(shape: Shape, rng: random.Random, fresh_ids: Iterator[int]) -> Ite
         return ids + tuple(itertools.islice(fresh_ids, length // shape.block - len(ids)))
 
     start_s = 0.0
-    while True:
+    for session in itertools.count():
         first_id = rng.randrange(shape.prefixes) * shape.prefix
         length = shape.prefix + round(about(shape.context))
         history = extended(tuple(range(first_id, first_id + shape.prefix // shape.block)), length)
-        at_s = start_s
+        at_s, pause_s = start_s, 0.0
         for _ in range(shape.turns):
-            for _ in range(shape.siblings):
+            for sibling in range(shape.siblings):
                 input_length = length + math.ceil(about(shape.input))
                 output_length = math.ceil(about(shape.output))
                 ids = extended(history, input_length)
@@ -100,8 +100,11 @@ def _sessions(shape: Shape, rng: random.Random, fresh_ids: Iterator[int]) -> Ite
                     input_length=input_length,
                     output_length=output_length,
                     hash_ids=ids,
+                    session=session,
+                    delay_ms=0.0 if sibling else 1000 * pause_s,
                 )
             length = input_length + output_length
             history = extended(ids, length)
-            at_s += about(shape.pause)
+            pause_s = about(shape.pause)
+            at_s += pause_s
         start_s += rng.expovariate(shape.rate / (shape.turns * shape.siblings))

@@ -67,6 +67,8 @@ class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
     output_tokens_per_s: float
     errors: dict[str, int]
     requests_by_worker: dict[str, int]
+    # It also counts the requests that were still waiting at the end.
+    ttft_max_ms: float | None = None
     # Set by whoever made the run, where they apply.
     hit_rate_ceiling: float | None = None
     speedup: float | None = None
@@ -83,14 +85,32 @@ class Run(msgspec.Struct, kw_only=True):
     results: list[RequestResult]
 
 
-def summarize(policy: str, results: Sequence[RequestResult], slo: Slo) -> Summary:
+def measure_window(
+    policy: str, results: Sequence[RequestResult], slo: Slo, from_s: float, to_s: float
+) -> Run:
+    """Of a run that was cut off at `to_s`: the requests that ended between the two times."""
+    ended = [r for r in results if r.ended_at_s is not None and from_s <= r.ended_at_s <= to_s]
+    summary = summarize(policy, ended, slo, duration_s=max(0.0, to_s - from_s))
+    waits_ms = [
+        1000 * (min(to_s, r.first_token_at_s or to_s) - r.arrived_at_s)
+        for r in results
+        if (r.ended_at_s is None or r.ended_at_s > to_s) and (r.first_token_at_s or to_s) >= from_s
+    ]
+    summary.ttft_max_ms = max(filter(None, [summary.ttft_max_ms, *waits_ms]), default=None)
+    return Run(summary=summary, results=ended)
+
+
+def summarize(
+    policy: str, results: Sequence[RequestResult], slo: Slo, duration_s: float | None = None
+) -> Summary:
     complete = [result for result in results if not result.error]
     ttfts = [ms for result in complete if (ms := result.ttft_ms) is not None]
     tpots = [ms for result in complete if (ms := result.tpot_ms) is not None]
     counted = [result for result in complete if result.cached_tokens is not None]
     prompt_tokens = sum(result.input_tokens for result in counted)
     start_s = min((result.arrived_at_s for result in results), default=0.0)
-    duration_s = max((result.ended_at_s or start_s for result in results), default=0.0) - start_s
+    if duration_s is None:
+        duration_s = max((result.ended_at_s or start_s for result in results), default=0.0) - start_s
     per_s = 1 / duration_s if duration_s > 0 else 0.0
     return Summary(
         policy=policy,
@@ -100,6 +120,7 @@ def summarize(policy: str, results: Sequence[RequestResult], slo: Slo) -> Summar
         ttft_mean_ms=_mean(ttfts),
         ttft_p50_ms=_percentile(ttfts, 50),
         ttft_p99_ms=_percentile(ttfts, 99),
+        ttft_max_ms=max(ttfts, default=None),
         tpot_mean_ms=_mean(tpots),
         tpot_p99_ms=_percentile(tpots, 99),
         duration_s=duration_s,

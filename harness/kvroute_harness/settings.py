@@ -17,6 +17,29 @@ TraceBlockSize = Annotated[
 ]
 
 
+class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
+    agents: (
+        Annotated[
+            int,
+            option(
+                "Closed loop: this many sessions at once, each turn waiting for the last.", ge=1, le=60_000
+            ),
+        ]
+        | None
+    ) = None
+    warm_up: Annotated[float, option("With --agents: seconds at the start that no figure counts.", ge=0)] = (
+        0.0
+    )
+    duration: (
+        Annotated[float, option("With --agents: reuse the sessions for this many seconds in all.", gt=0)]
+        | None
+    ) = None
+
+    def __post_init__(self) -> None:
+        if self.duration is not None and self.warm_up >= self.duration:
+            raise ValueError("--duration includes the warm-up, so it must be above --warm-up.")
+
+
 class ReportSettings(msgspec.Struct, frozen=True, kw_only=True):
     json: Annotated[bool, option("Print one JSON object for each run instead of a table.")] = False
     report: Annotated[Text | None, option("Write a self-contained HTML report with plots to this file.")] = (

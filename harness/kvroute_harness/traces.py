@@ -17,6 +17,7 @@ MAX_REQUESTS = 5_000_000
 # Tried in this order for a trace that does not state its own.
 _USUAL_BLOCK_SIZES = (MOONCAKE_BLOCK_SIZE, 256, 128, 64, 32, 16, 1024)
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,80}")
+_NO_TIMESTAMP = -1.0
 _RECORDED_LINE_START = '{"kvroute_trace":'
 
 
@@ -28,12 +29,18 @@ class TraceLine(msgspec.Struct, kw_only=True, gc=False):
 
 
 class _WorkloadLine(TraceLine, kw_only=True, gc=False):
+    # A turn of a session may have none.
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)] = _NO_TIMESTAMP
     hash_ids: tuple[int | str, ...]
+    session_id: int | str | None = None
+    delay: Annotated[float, msgspec.Meta(ge=0, le=1e15)] | None = None
     # Read only in a recording, since another trace may use these names for anything.
     block_size: Any = None
     outcome: Any = None
 
     def __post_init__(self) -> None:
+        if self.timestamp == _NO_TIMESTAMP and self.session_id is None:
+            raise ValueError("it has neither a `timestamp` nor a `session_id`")
         if str in map(type, self.hash_ids):
             self.hash_ids = tuple(
                 int(id_) if _WHOLE_NUMBER.fullmatch(str(id_)) else id_ for id_ in self.hash_ids
@@ -58,26 +65,33 @@ def read_trace_lines(path: str, line_type: type[L]) -> Iterator[tuple[int, L]]:
 
 
 def read_trace(path: str, block_size: int | None = None) -> Workload:
-    """Time starts at the first request. The order of the lines has no effect, even among equal times."""
+    """Time starts at the first request. If every line has a time, their order has no effect."""
     numbered = list(read_trace_lines(path, _WorkloadLine))
     if not numbered:
         raise UserError(f"{path} has no requests. A trace has one JSON object on each line.")
     block_size = _check_block_size(path, numbered, block_size)
-    lines = sorted((line for _, line in numbered), key=_order)
+    lines = [line for _, line in numbered]
+    if has_timestamps := all(line.timestamp != _NO_TIMESTAMP for line in lines):
+        lines.sort(key=_order)
     # A request that failed had no chance to show its length, but is part of the demand.
     served = [line.output_length for line in lines if not _failed(line)]
     usual_length = statistics.median_low(served) if served else 1
     numbers: dict[int | str, int] = {}
+    sessions: dict[int | str, int] = {}
     requests = [
         TraceRequest(
-            timestamp_ms=line.timestamp - lines[0].timestamp,
+            timestamp_ms=line.timestamp - lines[0].timestamp if has_timestamps else 0.0,
+            session=None if line.session_id is None else sessions.setdefault(line.session_id, len(sessions)),
+            delay_ms=line.delay or 0.0,
             input_length=line.input_length,
             output_length=max(1, line.output_length, usual_length if _failed(line) else 0),
             hash_ids=tuple([numbers.setdefault(hash_id, len(numbers)) for hash_id in line.hash_ids]),
         )
         for line in lines
     ]
-    return Workload(name=Path(path).name, requests=requests, block_size=block_size)
+    return Workload(
+        name=Path(path).name, requests=requests, block_size=block_size, has_timestamps=has_timestamps
+    )
 
 
 def _is_cut_recording(text: str) -> bool:

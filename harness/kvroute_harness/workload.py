@@ -2,6 +2,8 @@
 
 import msgspec
 
+from kvroute_protocols.errors import UserError
+
 MOONCAKE_BLOCK_SIZE = 512
 
 
@@ -15,6 +17,9 @@ class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     tenant: str = ""
     # If not, the router sees the reply only once it is whole, as from an outside engine.
     streamed: bool = True
+    # Requests of one session are its turns. In a closed loop each is sent `delay_ms` after the last ended.
+    session: int | None = None
+    delay_ms: float = 0.0
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +27,12 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     # In order of time, with at least one input and one output token each.
     requests: list[TraceRequest]
     block_size: int = MOONCAKE_BLOCK_SIZE
+    # If not, the requests are in the order of their file, and only a closed loop can send them.
+    has_timestamps: bool = True
+
+    def require_timestamps(self) -> None:
+        if not self.has_timestamps:
+            raise UserError(f"{self.name} has sessions whose turns have no `timestamp`. Give --agents N.")
 
     def hit_rate_ceiling(self) -> float:
         """The share of prompt tokens that one cache of unlimited size would have held."""

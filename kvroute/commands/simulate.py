@@ -7,14 +7,14 @@ import msgspec
 from msgspec.structs import replace
 
 from kvroute_harness.measures import Slo
-from kvroute_harness.settings import WORKLOAD_HELP, ReportSettings, TraceBlockSize
+from kvroute_harness.settings import WORKLOAD_HELP, AgentSettings, ReportSettings, TraceBlockSize
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.options import Text, option
 from kvroute_router.settings.placement import PlacementSettings, PolicyName
 
 if TYPE_CHECKING:
-    from kvroute_worker.engines.mock import MockTiming
+    from kvroute_worker.engines.timing import MockTiming
 
 # Here --policy takes a list, and its names cover the router's modes.
 _Placement: Any = msgspec.defstruct(
@@ -52,6 +52,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         bool, option("TRACE is from `kvroute router --record`: take the fleet's speeds and sizes from it.")
     ] = False
     calibrate_from: Annotated[Text | None, option("Take them from this recording instead.")] = None
+    timing: Annotated[
+        str, option("How long engine steps take. One of mock, h200-llama-8b or a file.", min_length=1)
+    ] = "mock"
+    agents: AgentSettings
     fleet: FleetSpec
     given: _Given
     slo: Slo
@@ -61,6 +65,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.find_capacity and self.find_workers:
             raise ValueError("--find-capacity and --find-workers are separate searches. Give one.")
+        if self.agents.agents and self.find_capacity:
+            raise ValueError("--agents sets its own pace, so --find-capacity has no speed-up to search for.")
+        if not self.agents.agents and self.agents != AgentSettings():
+            raise ValueError("--warm-up and --duration are for a closed loop. Give --agents N as well.")
+        if self.timing != "mock" and (self.calibrate or self.calibrate_from):
+            raise ValueError("--timing and a calibration each give the speeds. Give one.")
         if self.calibrate and self.calibrate_from:
             raise ValueError("--calibrate and --calibrate-from each name a recording. Give one.")
 
@@ -81,12 +91,15 @@ def run(settings: Settings) -> int:
     fleet, timing = _fleet_and_timing(settings)
     runs = []
     for placement in placements:
-        with progress_bar(placement.policy, len(workload.requests)) as show:
+        with progress_bar(
+            placement.policy, None if settings.agents.duration else len(workload.requests)
+        ) as show:
             experiment = Experiment(
                 workload=workload,
                 fleet=fleet,
                 placement=placement,
                 timing=timing,
+                agents=settings.agents,
                 slo=settings.slo,
                 speedup=settings.speedup,
                 goal=settings.goal,
@@ -96,6 +109,8 @@ def run(settings: Settings) -> int:
                 runs.append(experiment.find_capacity())
             else:
                 runs.append(experiment.find_workers() if settings.find_workers else experiment.run())
+        if settings.agents.agents:
+            continue
         # As the hit rate is over complete replies, so is its ceiling.
         outcomes = zip(workload.requests, runs[-1].results, strict=True)
         if served := [request for request, result in outcomes if not result.error]:
@@ -106,11 +121,11 @@ def run(settings: Settings) -> int:
 
 def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming"]:
     from kvroute_harness.calibration import calibrate
-    from kvroute_worker.engines.mock import MockTiming
+    from kvroute_worker.engines.timing import load_timing
 
     recording = settings.trace if settings.calibrate else settings.calibrate_from
     if recording is None:
-        return settings.fleet, MockTiming()
+        return settings.fleet, load_timing(settings.timing)
     calibration, given = calibrate(recording), settings.given
     print(calibration.describe(), file=sys.stderr)
     recorded = {

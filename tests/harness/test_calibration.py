@@ -10,7 +10,8 @@ from kvroute_harness.loadtest.prompts import prompt_json
 from kvroute_harness.sources import load_workload
 from kvroute_protocols.errors import UserError
 from kvroute_router.observe.recorder import Recorder
-from kvroute_worker.engines.mock import MockEngine, MockTiming
+from kvroute_worker.engines.mock import MockEngine
+from kvroute_worker.engines.timing import MockTiming
 from tests.support.fleet import Fleet
 from tests.support.virtual_time import run_virtual
 

@@ -20,7 +20,7 @@ from kvroute_harness.workload import TraceRequest, Workload
 from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.core.placer import POLICIES
 from kvroute_router.settings.placement import PlacementSettings
-from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.engines.timing import MockTiming
 from tests.support.fleet import Fleet, tokens
 from tests.support.virtual_time import on_virtual_time
 
@@ -78,7 +78,7 @@ def test_an_id_matches_only_behind_the_same_ids_and_one_worker_reaches_the_ceili
 def test_skipping_uneventful_steps_changes_nothing(fleet, policy, monkeypatch):
     experiment = Experiment(workload=CHAT, fleet=fleet, placement=PlacementSettings(policy=policy))
     quick = experiment.run()
-    monkeypatch.setattr(SimulatedWorker, "coast", lambda worker, now, until_s: (0, now))
+    monkeypatch.setattr(SimulatedWorker, "coast", lambda worker, now: [])
     assert experiment.run() == quick
 
 

@@ -25,7 +25,8 @@ from kvroute_router.core.load.workers import WorkerTable
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.router import Router
 from kvroute_router.settings.router import RouterSettings
-from kvroute_worker.engines.mock import MockEngine, MockTiming
+from kvroute_worker.engines.mock import MockEngine
+from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.models import builtin_model
 from kvroute_worker.service.worker import Worker

@@ -34,6 +34,8 @@ class LoadTest:
         settings: LoadSettings,
         on_progress: Callable[[int], None] = lambda done: None,
     ) -> None:
+        if settings.rate is None and settings.concurrency is None:
+            workload.require_timestamps()
         self._endpoint = endpoint
         self._settings = settings
         self._on_progress = on_progress

@@ -43,6 +43,7 @@ _FIGURES: dict[str, Callable[[Summary], str]] = {
     "TTFT mean, ms": lambda s: _number(s.ttft_mean_ms),
     "TTFT p50, ms": lambda s: _number(s.ttft_p50_ms),
     "TTFT p99, ms": lambda s: _number(s.ttft_p99_ms),
+    "TTFT max, ms": lambda s: _number(s.ttft_max_ms),
     "Per token mean, ms": lambda s: _number(s.tpot_mean_ms),
     "Per token p99, ms": lambda s: _number(s.tpot_p99_ms),
     "Requests/s": lambda s: _number(s.requests_per_s),

@@ -6,13 +6,14 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from kvroute_harness.measures import Run, Slo, summarize
+from kvroute_harness.measures import Run, Slo, measure_window, summarize
+from kvroute_harness.settings import AgentSettings
 from kvroute_harness.simulator.fleet import MAX_WORKERS, FleetSpec
 from kvroute_harness.simulator.run import TOO_LONG, Simulation
 from kvroute_harness.workload import Workload
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
-from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.engines.timing import MockTiming
 
 MIN_SPEEDUP, MAX_SPEEDUP = 1 / 64, 1024.0
 CAPACITY_PRECISION = 0.02
@@ -24,6 +25,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
     placement: PlacementSettings = PlacementSettings()
     timing: MockTiming = MockTiming()
     weights: Weights = FITTED
+    agents: AgentSettings = AgentSettings()
     slo: Slo = Slo()
     speedup: float = 1.0
     # The share of requests that the searches want in SLO.
@@ -94,16 +96,22 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
             weights=self.weights,
         )
         count, misses = len(self.workload.requests), 0
-        for ended, result in enumerate(simulation.run(), 1):
+        for ended, result in enumerate(simulation.run(self.agents), 1):
             self.on_progress(ended)
             misses += not result.meets(self.slo)
-            if (count - misses) / count < goal:
+            if (count - misses) / count < goal and not self.agents.agents:
                 return None
-        summary = summarize(self.placement.policy, simulation.results, self.slo)
+        policy, results = self.placement.policy, simulation.results
+        if self.agents.agents:
+            end_s = self.agents.duration or max(result.ended_at_s or 0.0 for result in results)
+            run = measure_window(policy, results, self.slo, self.agents.warm_up, end_s)
+        else:
+            run = Run(summary=summarize(policy, results, self.slo), results=results)
+        summary = run.summary
         summary.speedup, summary.workers = self.speedup, self.fleet.workers
         decoders = map(str, range(self.fleet.prefill_workers, self.fleet.workers))
         summary.requests_by_worker = dict.fromkeys(decoders, 0) | summary.requests_by_worker
-        return Run(summary=summary, results=simulation.results)
+        return run if summary.in_slo >= goal else None
 
 
 def _remedy(run: Run) -> str:

@@ -4,7 +4,8 @@ import heapq
 import itertools
 import math
 import random
-from collections import defaultdict
+from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from hashlib import blake2b
@@ -12,7 +13,9 @@ from hashlib import blake2b
 import msgspec
 import numpy as np
 
+from kvroute_harness.agents import PAUSE_AFTER_ERROR_S, start_agents
 from kvroute_harness.measures import RequestResult
+from kvroute_harness.settings import AgentSettings
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.simulator.worker import SimulatedWorker
 from kvroute_harness.workload import TraceRequest, Workload
@@ -27,11 +30,12 @@ from kvroute_router.core.policy.decision import Decision, Refusal
 from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
-from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
 
 _MODEL = "simulated"
 _QUEUE_TICK_S = 0.05
+_OPEN_LOOP = AgentSettings()
 DEFAULT_TIMING = MockTiming()
 TOO_LONG = "context_length_exceeded"
 
@@ -74,32 +78,44 @@ class Simulation:
         self._queue = Queue(self.placer)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
-        self._now = self._next_arrival_s = 0.0
+        self._now = 0.0
         self._ticking = False
         self._legs: dict[Sequence, _Leg] = {}
-        # Legs that will start later: behind a prefill worker, or with their blocks on the way.
-        self._num_pending = 0
         self._fetched: defaultdict[SimulatedWorker, list[tuple[_Leg, list[bytes]]]] = defaultdict(list)
-        self._ended: list[RequestResult] = []
+        self._ended: deque[RequestResult] = deque()
+        # By the identity of an open request's result: its agent's later turns.
+        self._turns_after: dict[int, Iterator[TraceRequest]] = {}
 
-    def run(self) -> Iterator[RequestResult]:
+    def run(self, agents: AgentSettings = _OPEN_LOOP) -> Iterator[RequestResult]:
         """Yields each request as it ends. `results` has them in order of arrival."""
-        requests = self._workload.requests
-        for request in requests:
-            self._next_arrival_s = (request.timestamp_ms - requests[0].timestamp_ms) / 1000 / self._speedup
-            yield from self._catch_up()
-            self._now = self._next_arrival_s
-            self._arrive(request)
-        self._next_arrival_s = math.inf
-        yield from self._catch_up()
-
-    def _catch_up(self) -> Iterator[RequestResult]:
-        events = self._events
-        while events and events[0][0] < self._next_arrival_s:
+        if agents.agents:
+            for start_s, each in start_agents(self._workload, agents):
+                self._at(start_s, partial(self._take_turn, each))
+        else:
+            self._workload.require_timestamps()
+            requests = self._workload.requests
+            for request in requests:
+                at_s = (request.timestamp_ms - requests[0].timestamp_ms) / 1000 / self._speedup
+                self._at(at_s, partial(self._arrive, request))
+        events, end_s = self._events, agents.duration or math.inf
+        while events and events[0][0] <= end_s:
             self._now, _, act = heapq.heappop(events)
             act()
-        yield from self._ended
-        self._ended.clear()
+            while self._ended:
+                result = self._ended.popleft()
+                if turns := self._turns_after.pop(id(result), None):
+                    self._take_turn(turns, PAUSE_AFTER_ERROR_S if result.error else 0.0)
+                yield result
+
+    def _take_turn(self, turns: Iterator[TraceRequest], least_pause_s: float = 0.0) -> None:
+        def send(turn: TraceRequest) -> None:
+            self._arrive(turn)
+            self._turns_after[id(self.results[-1])] = turns
+
+        if turn := next(turns, None):
+            self._at(
+                self._now + max(least_pause_s, turn.delay_ms / 1000 / self._speedup), partial(send, turn)
+            )
 
     def _at(self, time_s: float, act: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time_s, next(self._serial), act))
@@ -135,6 +151,7 @@ class Simulation:
             arrived_at_s=self._now,
             tenant=request.tenant,
         )
+        self._report_coasting(*self.workers)
         self._queue.submit(waiter, self._now)
         if not self._ticking:
             self._schedule_tick()
@@ -145,6 +162,7 @@ class Simulation:
             self._at(self._now + _QUEUE_TICK_S, self._tick)
 
     def _tick(self) -> None:
+        self._report_coasting(*self.workers)
         self._queue.on_tick(self._now)
         self._schedule_tick()
 
@@ -162,10 +180,8 @@ class Simulation:
             sequence = TraceSequence(0, booking.ids, prompt.num_tokens, Sampling(max_tokens=1))
             remote_booking = placer.ledger.book(remote.worker, prompt, remote.cached_tokens, self._now)
             placer.ledger.waive_prefill(booking)
-            self._num_pending += 1
             self._start(_Leg(sequence, remote_booking, leg.result, decode=leg))
         elif decision.pull_from is not None:
-            self._num_pending += 1
             self._fetch(leg, self.workers[decision.pull_from.id], decision.cached_tokens)
         else:
             self._start(leg)
@@ -191,33 +207,53 @@ class Simulation:
     def _wake(self, worker: SimulatedWorker) -> None:
         if not worker.awake:
             worker.awake = True
-            self._at(self._now, partial(self._between_steps, worker))
+            self._plan(worker, self._now)
+        elif worker.coasting_s:
+            # It sees the new work when its present step ends.
+            self._report_coasting(worker)
+            del worker.coasting_s[1:]
+            self._plan(worker, worker.coasting_s[0])
 
-    def _between_steps(self, worker: SimulatedWorker) -> None:
-        now, scheduler, legs, freed = self._now, worker.scheduler, self._legs, False
+    def _plan(self, worker: SimulatedWorker, time_s: float) -> None:
+        worker.plan += 1
+        self._at(time_s, partial(self._between_steps, worker, worker.plan))
+
+    def _between_steps(self, worker: SimulatedWorker, plan: int) -> None:
+        if plan != worker.plan:
+            return
+        now, scheduler, freed = self._now, worker.scheduler, False
+        self._pass_steps(worker, len(worker.coasting_s))
         for sequence in worker.end_step():
-            leg = legs[sequence]
+            leg = self._legs[sequence]
             if sequence.num_output_tokens == 1 or sequence.finish:
                 self._on_first_or_last_token(leg, worker)
                 freed = True
             else:
                 self._on_tokens(leg.booking, 1, now)
-        if freed:
+        if freed and self._queue:
+            self._report_coasting(*self.workers)
             self._queue.release_waiters(now)
         for leg, ids in self._fetched.pop(worker, ()):
             worker.import_blocks(ids)
-            self._num_pending -= 1
             self._start(leg)
-        if not scheduler.running and not scheduler.waiting:
+        if scheduler.running or scheduler.waiting:
+            worker.coasting_s = worker.coast(now)
+            self._plan(worker, worker.coasting_s[-1] if worker.coasting_s else now + worker.begin_step())
+        else:
             worker.awake = False
-            return
-        # Only while nothing can be placed or handed over before the next arrival.
-        if not self._num_pending and not self._queue:
-            steps, now = worker.coast(now, self._next_arrival_s)
-            if steps:
-                for sequence in scheduler.running:
-                    self._on_tokens(legs[sequence].booking, steps, now)
-        self._at(now + worker.begin_step(), partial(self._between_steps, worker))
+
+    def _report_coasting(self, *workers: SimulatedWorker) -> None:
+        """The router hears of skipped steps' tokens only when it is about to decide something."""
+        for worker in workers:
+            self._pass_steps(worker, bisect_left(worker.coasting_s, self._now))
+
+    def _pass_steps(self, worker: SimulatedWorker, steps: int) -> None:
+        if steps:
+            for sequence in worker.scheduler.running:
+                sequence.num_tokens += steps
+                sequence.num_computed_tokens += steps
+                self._on_tokens(self._legs[sequence].booking, steps, worker.coasting_s[steps - 1])
+            del worker.coasting_s[:steps]
 
     def _on_tokens(self, booking: Booking, count: int, now: float) -> None:
         if booking.timed:

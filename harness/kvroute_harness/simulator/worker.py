@@ -2,7 +2,7 @@
 
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.placer import Placer
-from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Sampled
@@ -20,6 +20,9 @@ class SimulatedWorker:
         self.scheduler = Scheduler(SchedulerConfig.from_card(card, _WATERMARK, chunked_prefill=True))
         # From the moment that it has work until it has none.
         self.awake = False
+        # The ends of the steps that it is coasting through, and a count that outdates its pending event.
+        self.coasting_s: list[float] = []
+        self.plan = 0
         self._placer = placer
         self._timing = timing
         self._block_size = card.block_size
@@ -40,30 +43,28 @@ class SimulatedWorker:
         self.scheduler.complete(step, [_TOKEN] * len(step.sampling))
         return step.sampling
 
-    def coast(self, now: float, until_s: float) -> tuple[int, float]:
-        """Skip the steps that leave the scheduler nothing to decide. Returns their number and their end.
+    def coast(self, now: float) -> list[float]:
+        """When the coming steps would end, as far as they leave the scheduler nothing to decide.
 
         In those, every request decodes one token, and none of them ends, fills a block or needs a new one.
         Nor is any of them a step that the router would time.
         """
         running, size = self.scheduler.running, self._block_size
         if self.scheduler.waiting:
-            return 0, now
+            return []
         most, context_tokens = (self.record.tokens_until_sample - 1) // len(running), 0
         for sequence in running:
             length = sequence.num_tokens
             if length - sequence.num_computed_tokens > 1 or length == sequence.num_prompt_tokens:
-                return 0, now
+                return []
             most = min(most, sequence.max_total_tokens - length - 1, -length % size, (1 - length) % size)
             context_tokens += length
-        steps, compute_s = 0, self._timing.compute_s
-        while steps < most and (end_s := now + compute_s(0, context_tokens / self._pool_tokens)) < until_s:
-            steps, now = steps + 1, end_s
+        ends_s = []
+        for _ in range(most):
+            now += self._timing.compute_s(0, context_tokens / self._pool_tokens, len(running), context_tokens)
+            ends_s.append(now)
             context_tokens += len(running)
-        for sequence in running:
-            sequence.num_tokens += steps
-            sequence.num_computed_tokens += steps
-        return steps, now
+        return ends_s
 
     def import_blocks(self, ids: list[bytes]) -> None:
         """Cache a prompt's leading blocks as fetched from a peer, if there is room. Only between steps."""

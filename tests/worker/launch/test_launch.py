@@ -110,13 +110,14 @@ async def test_settings_reach_the_cards_and_the_workers():
 async def test_a_mock_needs_no_weights_and_takes_its_delays_from_the_settings(folder, monkeypatch):
     delays = []
     monkeypatch.setattr(
-        loading, "MockTiming", lambda make=loading.MockTiming, **kw: delays.append(kw) or make(**kw)
+        loading, "MockEngine", lambda make=loading.MockEngine, **kw: delays.append(kw["timing"]) or make(**kw)
     )
     async with running_rig() as rig:
         started = asyncio.get_running_loop().time()
-        group = await start(rig, engine="mock", model=str(folder), startup_time=0.2, kv_transfer_bandwidth=2)
+        settings = {"startup_time": 0.2, "kv_transfer_bandwidth": 2, "timing": "h200-llama-8b"}
+        group = await start(rig, engine="mock", model=str(folder), **settings)
         assert asyncio.get_running_loop().time() - started >= 0.2
-        assert delays == [{"speedup_ratio": 1, "block_copy_s": 64 * 131_072 / 2e9}]
+        assert [(t.step_base_ms, t.block_copy_s) for t in delays] == [(5.86, 64 * 131_072 / 2e9)]
         assert all(1000 <= token < 2000 for token in (await rig.generate(group.workers[0], [2999])).tokens)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvroute_protocols.messages import Sampling
-from kvroute_worker.engines.mock import MockTiming
+from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
 from kvroute_worker.scheduling.step import InvalidRequestError, Sampled

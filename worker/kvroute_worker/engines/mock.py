@@ -3,59 +3,15 @@
 import asyncio
 from zlib import crc32
 
-import msgspec
-
 from kvroute_protocols.blocks import TOKEN_BYTES, Tier, pack_tokens, unpack_tokens
 from kvroute_protocols.messages import TokenLogprobs
 from kvroute_worker.engines.base import Engine
+from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Sampled, Step
 
 # Timers are about this coarse, so up to this much of an overslept step is taken off the next.
 _MAX_CARRY_S = 0.002
-
-
-class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
-    """The time of a step, as pure functions. The default coefficients are those of Dynamo's mocker."""
-
-    # 0 takes no time at all.
-    speedup_ratio: float = 1.0
-    # The time to bring one block from the host tier or from a peer, before the speed-up.
-    block_copy_s: float = 0.0
-    # A polynomial in the tokens that the step prefills.
-    prefill_base_ms: float = 16.50142
-    prefill_linear_ms: float = 1.518344e-2
-    prefill_quadratic_ms: float = 4.209989e-7
-    # A polynomial in the share of the pool that the step's decoding requests read.
-    decode_base_ms: float = 5.74
-    decode_linear_ms: float = 54.01
-    decode_quadratic_ms: float = -25.74
-
-    def step_s(self, step: Step, pool_tokens: int) -> float:
-        prefill_tokens = context_tokens = 0
-        for chunk in step.chunks:
-            sequence, end = chunk.sequence, chunk.end
-            if end == sequence.num_tokens:
-                context_tokens += end
-                if end - chunk.start == 1 and end > sequence.num_prompt_tokens:
-                    continue
-            prefill_tokens += end - chunk.start
-        copy_s = self.sped_up(len(step.swap_in) * self.block_copy_s)
-        return self.compute_s(prefill_tokens, context_tokens / pool_tokens) + copy_s
-
-    def compute_s(self, prefill_tokens: int, used: float) -> float:
-        """One step, in which the requests that get a token hold the share `used` of the pool."""
-        time_ms = 0.0
-        if prefill_tokens:
-            per_token_ms = self.prefill_quadratic_ms * prefill_tokens + self.prefill_linear_ms
-            time_ms += per_token_ms * prefill_tokens + self.prefill_base_ms
-        if used:
-            used = min(1.0, used)
-            time_ms += (self.decode_quadratic_ms * used + self.decode_linear_ms) * used + self.decode_base_ms
-        return self.sped_up(time_ms / 1000)
-
-    def sped_up(self, time_s: float) -> float:
-        return time_s / self.speedup_ratio if self.speedup_ratio else 0.0
 
 
 def certain(sequence: Sequence, token: int, *, stop: bool = False) -> Sampled:

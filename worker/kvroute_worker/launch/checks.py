@@ -5,6 +5,7 @@ from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_worker.settings.worker import WorkerSettings
 
 _ONLY_FOR = {
+    "timing": "mock",
     "speedup_ratio": "mock",
     "startup_time": "mock",
     "kv_transfer_bandwidth": "mock",

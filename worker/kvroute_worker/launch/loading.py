@@ -8,7 +8,8 @@ from kvroute_protocols.cards import ModelCard, TextFiles
 from kvroute_protocols.errors import UserError
 from kvroute_worker.engines.base import Engine
 from kvroute_worker.engines.echo import EchoEngine
-from kvroute_worker.engines.mock import MockEngine, MockTiming
+from kvroute_worker.engines.mock import MockEngine
+from kvroute_worker.engines.timing import load_timing
 from kvroute_worker.models import builtin_model
 from kvroute_worker.models.model import LocalModel, kv_bytes_per_token, load_model
 from kvroute_worker.settings.worker import BUILTIN_MODEL, DEFAULT_MODEL, WorkerSettings
@@ -46,7 +47,9 @@ def load(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
         token_bytes = settings.kv_bytes_per_token
     bytes_per_s = settings.kv_transfer_bandwidth * 1e9
     copy_s = block_size * token_bytes / bytes_per_s if bytes_per_s else 0.0
-    timing = MockTiming(speedup_ratio=settings.speedup_ratio, block_copy_s=copy_s)
+    timing = msgspec.structs.replace(
+        load_timing(settings.timing), speedup_ratio=settings.speedup_ratio, block_copy_s=copy_s
+    )
     engines = [
         MockEngine(
             block_size=block_size,

@@ -130,6 +130,9 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         ),
     ] = 25.0
 
+    timing: Annotated[
+        str, option("Mock engine: how long steps take. One of mock, h200-llama-8b or a file.", min_length=1)
+    ] = "mock"
     speedup_ratio: Annotated[
         float, option("Mock engine: divides every sleep; 0 means no sleeping.", ge=0)
     ] = 1.0
