@@ -1,6 +1,7 @@
 """What a sidecar learns of an engine: its sizes, a cache that was warm before it came, and a hang."""
 
 import asyncio
+import contextlib
 import json
 import signal
 
@@ -45,6 +46,13 @@ async def own_engine(engine_name, own_servers):
     async with StandInEngine(real.kind, model=MODEL, **sizes, **SHORT_REPLAY) as engine:
         engine.root = engine.prompts.tokenizer.name_or_path
         yield engine
+
+
+def signal_all(processes, number):
+    for process in processes:
+        # An engine also starts short-lived helpers.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 async def only_worker(site, **wanted):
@@ -117,16 +125,14 @@ async def test_a_hang_is_noticed_though_health_passes_and_a_long_reply_is_none(o
         # Everything but its HTTP server, and while it is idle, so its own figures never show the request.
         await only_worker(site, running_requests=0)
         children = psutil.Process(own_engine.pid).children(recursive=True)
-        for child in children:
-            child.suspend()
+        signal_all(children, signal.SIGSTOP)
         try:
             waiting = asyncio.create_task(site.post("/v1/completions", {**body, "max_tokens": 1}))
             await only_worker(site, state="stalled")
             async with aiohttp.request("GET", own_engine.url + own_engine.ready_path) as health:
                 assert (health.status, len(stalls)) == (200, 1)
         finally:
-            for child in children:
-                child.resume()
+            signal_all(children, signal.SIGCONT)
         assert (await waiting).status == 200
         await only_worker(site, state="serving")
 
@@ -145,7 +151,7 @@ async def test_llama_server_keeps_its_conversations_and_its_own_count_is_read(si
             reply = await site.post("/v1/chat/completions", body)
             messages.append({"role": "assistant", "content": "Yes."})
             turns.append((reply.worker, reply.predicted, site.traces[-1].cached_tokens))
-            assert site.traces[-1].output_tokens == 3
+            assert (site.traces[-1].output_tokens, site.traces[-1].migrations) == (3, [])
         assert len({worker for worker, _, _ in turns}) == 1
         assert all(96 <= predicted <= cached < predicted + 32 for _, predicted, cached in turns[1:]), turns
     too_long = await site.post("/v1/completions", {"model": MODEL, "prompt": fresh_text(3000)})

@@ -34,6 +34,9 @@ def to_engine(caller: Caller, member: Member, engine_key: str | None) -> list[tu
     headers += [("content-type", "application/json"), ("x-request-id", caller.request_id)]
     if engine_key:
         headers.append(("authorization", f"Bearer {engine_key}"))
+    if member.card.engine == "openai":
+        # llama.cpp closes its connection after a stream, though it says that it will keep it.
+        headers.append(("connection", "close"))
     if (rank := member.card.data_parallel_rank) is not None:
         headers.append(("x-data-parallel-rank", str(rank)))
     return headers
