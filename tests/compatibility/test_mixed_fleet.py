@@ -12,6 +12,7 @@ import pytest
 from tests.compatibility import release
 from tests.support.ports import free_port
 from tests.support.processes import Deployment, stream_text
+from tests.support.stand_in_engine import StandInEngine, byte_model
 from tests.support.waiting import eventually
 
 # The slow worker keeps a stream open for as long as a step needs it, and the fast one finishes it at once.
@@ -68,6 +69,43 @@ async def test_two_versions_work_as_one_fleet(one, other, sources, make_nats, tm
             imported = [line for line in process.log.splitlines() if line.startswith("Imported ")]
             assert len(imported) == 4 and all(f" {sources[version]}/" in line for line in imported), imported
             assert "Refused a message" not in process.log
+
+
+@pytest.mark.parametrize(("one", "other"), [("released", "current"), ("current", "released")])
+async def test_a_router_works_with_the_other_versions_sidecar(one, other, sources, nats, tmp_path):
+    program = release.write_program(tmp_path)
+    as_one, as_other = ({"program": program, "env": release.environment(sources[v])} for v in (one, other))
+    async with StandInEngine(root=byte_model()) as engine:
+        with Deployment(tmp_path, nats.url) as fleet:
+            sidecar = fleet.worker(
+                *("--engine", "vllm", "--engine-url", engine.url, "--heartbeat-interval", 0.1), **as_other
+            )
+            router = fleet.router(*PATIENT, "--stall-timeout", 0.3, **as_one)
+            [worker] = await fleet.ready(router, 1)
+            body = {"model": engine.model, "messages": [{"role": "user", "content": "Hello. " * 20}]}
+            # Neither pair can tell a hang, so neither may take this pause for one.
+            engine.generating.clear()
+            reply = asyncio.create_task(fleet.ask(router, **body))
+            await eventually(lambda: engine.running)
+            assert not (await asyncio.wait([reply], timeout=1))[0]
+            await shows(fleet, router, worker, state="serving")
+            engine.generating.set()
+            await reply
+
+            engine.healthy = False
+
+            async def is_left_out():
+                return not await fleet.workers(router)
+
+            await eventually(is_left_out)
+            engine.healthy = True
+            await fleet.ready(router, 1)
+            await shows(fleet, router, worker, indexed_blocks=len(engine.caches[0].pages))
+            await fleet.ask(router, **body)
+            await fleet.check(router)
+            sidecar.signal(signal.SIGTERM)
+            assert await sidecar.exit_status(10) == 0
+            assert "Refused a message" not in router.log + sidecar.log
 
 
 def chat(topic, max_tokens=4, **nvext):

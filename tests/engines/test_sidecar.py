@@ -108,6 +108,25 @@ async def test_a_restarted_sidecar_predicts_exactly_from_each_conversations_seco
     assert predicted == cached < 320
 
 
+@on_engines("stand-in-vllm", "vllm")
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+async def test_vllm_reports_its_hits_on_every_api(own_engine, site, path):
+    messages = [{"role": "user", "content": fresh_text(200)}]
+    body = (
+        {"input": messages, "max_output_tokens": 16}
+        if "responses" in path
+        else {"messages": messages, "max_tokens": 1}
+    )
+    await ask(own_engine, path, body)
+    for _ in range(SHORT_REPLAY["buffer_steps"]):
+        await ask(own_engine, "/v1/completions", {"prompt": fresh_ids(33), "max_tokens": 1})
+    await site.attach(own_engine)
+    await only_worker(site, index="approximate", indexed_blocks=SHORT_REPLAY["buffer_steps"])
+    hit_blocks = cached_tokens(json.loads((await site.post(path, {"model": MODEL, **body})).body)) // 32
+    assert hit_blocks >= 6
+    await eventually(lambda: site.router.status.workers()[0].indexed_blocks >= 2 + hit_blocks)
+
+
 @on_engines(*REAL)
 async def test_a_hang_is_noticed_though_health_passes_and_a_long_reply_is_none(own_engine, tmp_path):
     async with open_site(tmp_path, stall_timeout=6) as site:

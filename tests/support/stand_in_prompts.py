@@ -189,7 +189,9 @@ class Prompts:
             else:
                 messages.append(turn)
         if self.kind == "sglang":
-            messages = [{**each, "role": each["role"].replace("developer", "system")} for each in messages]
+            messages = [
+                _as_labelled_system(each) if each["role"] == "developer" else each for each in messages
+            ]
         return {"messages": messages, "tools": [{"function": tool} for tool in body.get("tools") or ()]}
 
 
@@ -204,6 +206,14 @@ def _text_of_part(part):
 
 def _call(call_id, name, arguments):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _as_labelled_system(message):
+    first, *rest = _blocks(message["content"])
+    return {
+        "role": "system",
+        "content": [{**first, "text": f"Developer instructions:\n{first['text']}"}, *rest],
+    }
 
 
 def _with_one_system(messages):
