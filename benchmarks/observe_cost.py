@@ -15,7 +15,6 @@ import msgspec
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Heartbeat
-from kvroute_router.observe.overview import take_overview
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.router import Router
@@ -74,9 +73,9 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     tracemalloc.stop()
 
     started_s = perf_counter()
-    await router.monitor.render_metrics()
+    await router.whole.metrics()
     scraped_s = perf_counter()
-    msgspec.json.encode(take_overview(router))
+    msgspec.json.encode(await router.whole.overview())
     print(
         f"{num_workers} workers, {num_cordoned} cordoned, {prompt_tokens:,} tokens: "
         f"{observing_us:.0f} us a request ({observing_us / placing_us:.2f} of placing), "

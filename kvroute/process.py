@@ -37,13 +37,15 @@ _UNFINISHED_STATUS = 130
 class Shutdown:
     """SIGTERM asks for a drain, once the process is serving. Ctrl-C, or a second signal, stops it at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, stops_at_second_signal: bool = True) -> None:
+        self._stops_at_second_signal = stops_at_second_signal
         self.can_drain = False
         self.drain = asyncio.Event()
 
     def watch(self, task: "asyncio.Task[Any]") -> None:
         def on_signal(number: int) -> None:
-            if number == signal.SIGTERM and self.can_drain and not self.drain.is_set():
+            insists = self.drain.is_set() and self._stops_at_second_signal
+            if number == signal.SIGTERM and self.can_drain and not insists:
                 self.drain.set()
             else:
                 task.cancel()
@@ -82,18 +84,22 @@ def run_fleet(
                 await serving.start_router(router)
             if workers is not None:
                 await serving.start_workers(workers, metrics=metrics)
-            # What exists now lives for good, and a full collection need not walk it.
-            gc.freeze()
-            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+            tune_collector()
             shutdown.can_drain = router is None or router.inputs.is_server
-            await serving.run(shutdown.drain, _once_ready(serving, alongside or _announce))
+            await serving.run(shutdown.drain, announce_once_ready(serving, alongside))
         return 0
 
     has_an_end = router is not None and router.inputs.kind in ("stdin", "batch")
     return run_until_signalled(serve(), shutdown, _UNFINISHED_STATUS if has_an_end else 0)
 
 
-async def _once_ready(serving: Serving, action: Alongside) -> None:
+def tune_collector() -> None:
+    # What exists now lives for good, and a full collection need not walk it.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+
+
+async def announce_once_ready(serving: Serving, instead: Alongside | None = None) -> None:
     if serving.router is None or serving.input is None or (url := serving.input.url) is None:
         await asyncio.Event().wait()
         return
@@ -103,7 +109,7 @@ async def _once_ready(serving: Serving, action: Alongside) -> None:
         print(f"Metrics are at {serving.input.http_url}/metrics", flush=True)
     while not serving.router.status.ready:
         await asyncio.sleep(_READY_POLL_S)
-    await action(serving.router, url)
+    await (instead or _announce)(serving.router, url)
 
 
 async def _announce(router: "Router", url: str) -> None:

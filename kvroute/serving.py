@@ -16,6 +16,7 @@ from kvroute_worker.settings.metrics import MetricsSettings
 from kvroute_worker.settings.worker import WorkerSettings
 
 if TYPE_CHECKING:
+    from kvroute_router.api.siblings import Siblings
     from kvroute_router.inputs.base import Input
     from kvroute_router.router import Router
     from kvroute_worker.launch.group import WorkerGroup
@@ -50,18 +51,22 @@ class Serving(AsyncExitStack):
         self.workers: WorkerGroup | None = None
 
     async def start_router(
-        self, settings: RouterSettings, prepare: "Callable[[Router], None] | None" = None
+        self,
+        settings: RouterSettings,
+        prepare: "Callable[[Router], None] | None" = None,
+        siblings: "Siblings | None" = None,
     ) -> None:
         """`prepare` sees the router before any worker or request does."""
         from kvroute_router.router import Router
 
-        self.router = router = Router(settings, self._bus, self._address.namespace)
+        self.router = router = Router(settings, self._bus, self._address.namespace, siblings=siblings)
         self.push_async_callback(router.close)
         self.input = router.open_input()
         self.push_async_callback(self.input.stop)
         if prepare is not None:
             prepare(router)
         await router.start()
+        await router.whole.catch_up()
         await self.input.start()
 
     async def start_workers(

@@ -1,12 +1,13 @@
 """`kvroute router`"""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 
 from kvroute.dynamo_flags import ROUTER_REFUSES
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
+from kvroute_protocols.options import option
 from kvroute_router.settings.router import RouterSettings
 
 
@@ -16,6 +17,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     router: RouterSettings
     bus: BusSettings
     log: LogSettings
+    processes: Annotated[
+        int, option("Processes that share the port and act as one router. Each can fill a core.", ge=1, le=64)
+    ] = 1
+
+    def __post_init__(self) -> None:
+        for conflict, is_given in (
+            ("an --input other than http", self.router.inputs.kind != "http"),
+            ("--no-router-replica-sync", not self.router.router_replica_sync),
+            # Each process would do it, and each replacement again.
+            ("--router-reset-states", self.router.durability.router_reset_states),
+        ):
+            if is_given and self.processes > 1:
+                raise ValueError(f"--processes does not go with {conflict}. Remove one of them.")
 
 
 def run(settings: Settings) -> int:
@@ -23,4 +37,8 @@ def run(settings: Settings) -> int:
 
     settings.bus.require_nats()
     configure_logging(settings.log)
+    if settings.processes > 1:
+        from kvroute.supervisor import run_processes
+
+        return run_processes(settings.processes, settings.bus, settings.router, settings.log)
     return run_fleet(settings.bus, router=settings.router)

@@ -24,6 +24,7 @@ from kvroute_protocols.peer_messages import (
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.access.gate import Access
 from kvroute_router.api.app import App
+from kvroute_router.api.siblings import Siblings, WholeRouter
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.retry import RetryLimits
 from kvroute_router.fleet.catalog import Catalog
@@ -66,12 +67,14 @@ class Router:
         *,
         rng: random.Random | None = None,
         executor: Executor | None = None,
+        siblings: Siblings | None = None,
     ) -> None:
         """Reads the keys and the request template, so it may raise UserError."""
         self.settings = settings
         self.bus = bus
         self.namespace = namespace
         self._executor = executor
+        self._siblings = siblings = siblings or Siblings()
         # Transfer tickets come from this, so it must not be guessable unless a test says so.
         rng = rng or random.SystemRandom()
         self.id = rng.randint(1, MAX_PROCESS_ID)
@@ -106,7 +109,8 @@ class Router:
         confirmations, client = Confirmations(placer), EngineClient(settings, membership)
         fleet_metrics = FleetMetrics(settings, self.status, confirmations, self._readers)
         self.monitor = Monitor(settings, self.status, fleet_metrics, partial(self._publish, peers.operations))
-        self.access = Access(settings.http)
+        self.whole = WholeRouter(self.status, self.monitor, siblings)
+        self.access = Access(settings.http, siblings.key_counts)
         self.leases = Leases(settings, placer, membership, catalog, self.replicas, executor)
         limits = RetryLimits(moves=settings.migration_limit)
         lifecycle = partial(
@@ -121,18 +125,32 @@ class Router:
     @cached_property
     def app(self) -> App:
         return App(
-            self.settings, self.pipeline, self.access, self.monitor, self.status, self.controls, self.indexer
+            self.settings,
+            self.pipeline,
+            self.access,
+            self.monitor,
+            self.status,
+            self.controls,
+            self.indexer,
+            self.whole,
         )
 
     def open_input(self) -> Input:
         return open_input(
-            self.settings, self.app, self.pipeline, self.access, self.monitor, self.status, self._executor
+            self.settings,
+            self.app,
+            self.pipeline,
+            self.access,
+            self.monitor,
+            self.status,
+            self._executor,
+            self._siblings.listener,
         )
 
     async def start(self) -> None:
         now = asyncio.get_running_loop().time
         subjects, peers, replicas = self.subjects, self.peer_subjects, self.replicas
-        self.monitor.start()
+        self.monitor.start(self._siblings.recording, self._siblings.age_s())
         await self._listen(subjects.router(self.id), Frame, self.dispatch.on_frame)
         await self._listen(subjects.router_bulk(self.id), Snapshot | Files, self._on_bulk)
         if self.settings.placement.follows_events:

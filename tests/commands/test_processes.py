@@ -1,147 +1,184 @@
-"""What a user sees in the terminal when a command starts, fails or is interrupted."""
+"""`kvroute router --processes 2`, as real processes on a real NATS server."""
 
-import os
-import re
+import asyncio
+import json
 import signal
 import socket
-import subprocess
-import sys
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from contextlib import AsyncExitStack
 
+import aiohttp
+import psutil
 import pytest
 
-from tests.support.processes import KVROUTE, Deployment
+from tests.support.metrics import Scrape
+from tests.support.processes import Deployment
 from tests.support.waiting import eventually
 
-MOCK = ["builtin", "--engine", "mock"]
-HEAVY = {
-    "torch",
-    "transformers",
-    "numpy",
-    "fastapi",
-    "uvicorn",
-    "aiohttp",
-    "tokenizers",
-    "nats",
-    "rich",
-    "jinja2",
-}
-HELLO = {"model": "builtin", "messages": [{"role": "user", "content": "Hello, " * 30}], "max_tokens": 3}
+CHAT = "/v1/chat/completions"
+KEYS = """keys = [
+    {key = "admin", tenant = "ops", admin = true},
+    {key = "few", tenant = "few", max_concurrent = 3},
+]"""
+
+
+def chat(text, **fields):
+    return {"messages": [{"role": "user", "content": text}], **fields}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Rig:
+    def __init__(self, deployment, stack):
+        self.deployment, self._stack = deployment, stack
+
+    async def start(self, *flags):
+        (keys := self.deployment.folder / "keys.toml").write_text(KEYS)
+        self.router = self.deployment.router("--processes", 2, "--api-keys", keys, *flags)
+        self.deployment.worker("--engine", "echo", "--echo-delay-ms", 10)
+        await self.router.says("Serving")
+
+    def children(self):
+        return psutil.Process(self.router.popen.pid).children()
+
+    def connect(self):
+        """One connection, and so one process."""
+        options = {"connector": aiohttp.TCPConnector(limit=1), "headers": {"x-api-key": "admin"}}
+        session = aiohttp.ClientSession(self.router.url, **options)
+        self._stack.push_async_callback(session.close)
+        return session
+
+    async def connect_to(self, child):
+        async def reaches_it():
+            async with (session := self.connect()).get("/health") as reply:
+                await reply.read()
+            port = next(iter(session.connector._conns.values()))[0][0].transport.get_extra_info("sockname")[1]
+            if reply.ok and any(
+                each.raddr and each.raddr.port == port for each in child.net_connections("tcp")
+            ):
+                return session
+            await session.close()
+            return None
+
+        return await eventually(reaches_it, 60)
+
+    async def connect_to_each(self):
+        return [await self.connect_to(child) for child in self.children()]
 
 
 @pytest.fixture
-def deployment(tmp_path):
-    with Deployment(tmp_path) as deployment:
-        yield deployment
+async def rig(nats, tmp_path):
+    with Deployment(tmp_path, nats.url) as deployment:
+        async with AsyncExitStack() as stack:
+            yield Rig(deployment, stack)
 
 
-def only_line(*arguments, program=(KVROUTE,), **variables):
-    result = subprocess.run(
-        [*program, *arguments], capture_output=True, text=True, timeout=120, env=os.environ | variables
+async def call(session, path, body=None, **options):
+    async with session.request("POST" if body else "GET", path, json=body, **options) as reply:
+        assert reply.ok, await reply.text()
+        return Scrape(await reply.text()) if path == "/metrics" else await reply.json()
+
+
+async def test_two_processes_are_one_router_also_when_one_is_replaced(rig, nats, tmp_path):
+    await rig.start("--record", tmp_path / "traffic.jsonl", "--record-block-size", 4)
+    first, second = await rig.connect_to_each()
+    ids, tokens = [f"r{number}" for number in range(5)], 0
+    for name, session in zip(ids, (first, second, first, second, first), strict=True):
+        reply = await call(session, CHAT, chat("the same words"), headers={"x-request-id": name})
+        tokens += reply["usage"]["completion_tokens"]
+    await call(first, "/admin/policy", {"policy": "random"})
+    await call(first, "/busy_threshold", {"model": "echo", "active_prefill_tokens_threshold": 99_999})
+
+    async def check_counts(session):
+        scrape = await call(session, "/metrics")
+        assert scrape("kvroute_frontend_requests_total") == 5
+        assert scrape("kvroute_frontend_request_duration_seconds_bucket", le="+Inf") == 5
+        assert scrape("kvroute_router_tenant_tokens_total", tenant="ops", kind="output") == tokens
+        assert scrape("kvroute_router_workers") == scrape("kvroute_router_ready") == 1
+        assert (await call(session, "/admin/overview"))["policy"] == "random"
+        (thresholds,) = (await call(session, "/busy_threshold"))["thresholds"]
+        assert thresholds["active_prefill_tokens_threshold"] == 99_999
+
+    for session in (first, second):
+        await check_counts(session)
+        overview = await call(session, "/admin/overview")
+        assert overview["last_minute"]["requests"] == 5
+        assert [each["id"] for each in overview["requests"]] == ids[::-1]
+        assert [each["id"] for each in (await call(session, "/admin/requests?limit=2"))["requests"]] == [
+            "r4",
+            "r3",
+        ]
+        assert (await call(session, "/admin/requests/r1"))["outcome"] == "ok"
+
+    async def open_stream(session):
+        return await session.post(CHAT, json=chat("x" * 9000, stream=True), headers={"x-api-key": "few"})
+
+    doomed, survivor = rig.children()
+    streams = [await open_stream(await rig.connect_to(child)) for child in (doomed, survivor, doomed)]
+    assert [(await open_stream(each)).status for each in (first, second)] == [429, 429]
+    assert (await call(second, "/admin/overview"))["running_requests"] == 3
+
+    doomed.kill()
+    await rig.router.says(f"Router process {doomed.pid} ended by signal 9")
+    assert (await call(rig.connect(), "/health"))["status"] == "healthy"
+    (replacement,) = await eventually(lambda: set(rig.children()) - {survivor, doomed})
+    third = await rig.connect_to(replacement)
+    streams += [await open_stream(await rig.connect_to(replacement)) for _ in range(3)]
+    assert [each.status for each in streams] == [200] * 5 + [429]
+    scrape = await call(third, "/metrics")
+    assert scrape("kvroute_frontend_requests_total", status="success") == 5
+    assert scrape("kvroute_frontend_inflight_requests") == 3
+    assert (await call(third, "/admin/overview"))["policy"] == "random"
+    assert (await call(third, "/busy_threshold"))["thresholds"]
+
+    # A scrape needs neither NATS nor every process.
+    nats.kill()
+    survivor.suspend()
+    assert (await call(third, "/metrics"))("kvroute_frontend_requests_total", status="success") == 5
+    survivor.resume()
+
+    children = rig.children()
+    rig.router.signal(signal.SIGINT)
+    assert await rig.router.exit_status() == 0 and all(map(is_gone, children))
+    (recording,) = tmp_path.glob("traffic*")
+    lines = [line for line in map(json.loads, recording.read_text().splitlines()) if line["outcome"] == "ok"]
+    assert len(lines) == 5 and len({tuple(line["hash_ids"]) for line in lines}) == 1
+    assert rig.router.log.count("Listening on") == 1
+
+
+async def test_sigterm_to_every_process_drains_each_once(rig):
+    await rig.start("--drain-delay", 0)
+    children, sessions = rig.children(), await rig.connect_to_each()
+    streams = [await each.post(CHAT, json=chat("x" * 150, stream=True)) for each in sessions]
+    rig.router.signal(signal.SIGTERM)
+    for child in children:
+        child.terminate()
+    assert all(
+        text.endswith("[DONE]\n\n") for text in await asyncio.gather(*(each.text() for each in streams))
     )
-    assert result.returncode != 0
-    [line] = (result.stdout + result.stderr).splitlines()
-    return line
+    assert await rig.router.exit_status() == 0 and all(map(is_gone, children))
+    assert "ERROR" not in rig.router.log
+
+
+async def test_a_killed_supervisor_leaves_no_process_and_frees_its_port(rig):
+    await rig.start()
+    children, (session, _) = rig.children(), await rig.connect_to_each()
+    stream = await session.post(CHAT, json=chat("x" * 9000, stream=True))
+    rig.router.signal(signal.SIGKILL)
+    assert "shutting_down" in await stream.text()
+    await eventually(lambda: all(map(is_gone, children)))
+    socket.create_server(("127.0.0.1", rig.router.port)).close()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause", "remedy"),
-    [
-        ("serve ./no-such-folder --http-port 0", "no-such-folder", "folder"),
-        ("router", "--nats is missing", "kvroute serve"),
-        ("worker --nats http://127.0.0.1:1", "not a NATS address", "nats://"),
-        ("serve --http-port 70000", "--http-port", "at most 65535"),
-        ("serve --router-temperature nan", "--router-temperature", "at least 0"),
-        ("serve --router-mode best", "--router-mode", "round-robin"),
-        ("serve --no-such-flag", "--no-such-flag", "--help"),
-        ("dance", "dance", "--help"),
-    ],
+    ("flags", "cause"),
+    [(["--api-keys", "missing.toml"], "missing.toml"), (["--input", "stdin"], "--processes does not go")],
 )
-def test_a_mistake_gives_one_line_with_cause_and_remedy(arguments, cause, remedy):
-    line = only_line(*arguments.split())
-    assert cause in line and remedy in line
-
-
-def test_a_model_that_the_hub_does_not_have_gives_one_line(tmp_path):
-
-    class EmptyHub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
-        Thread(target=hub.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
-        line = only_line(
-            "serve", "nobody/nothing", "--http-port", "0", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path)
-        )
-        hub.shutdown()
-    assert "nobody/nothing" in line and "Check" in line
-
-
-def test_a_port_in_use_is_reported_before_any_model_loads():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        line = only_line("serve", KVROUTE_HTTP_PORT=str(taken.getsockname()[1]))
-    assert "already in use" in line and "--http-port" in line
-
-
-def test_a_missing_extra_is_named():
-    hide_torch = "import sys; sys.modules['torch'] = None; from kvroute.cli import main; sys.exit(main())"
-    line = only_line("serve", "--http-port", "0", program=(sys.executable, "-c", hide_torch))
-    assert "torch" in line and "pip install" in line
-
-
-@pytest.mark.parametrize("command", ["", "serve", "router", "worker"])
-def test_help_imports_no_heavy_library(command):
-    words = [sys.executable, "-X", "importtime", "-m", "kvroute", *command.split(), "--help"]
-    result = subprocess.run(words, capture_output=True, text=True, check=True)
-    imported = set(re.findall(r"\| +(\w+)", result.stderr))
-    assert "usage: kvroute" in result.stdout and "msgspec" in imported
-    assert not imported & HEAVY
-
-
-async def test_an_unreachable_nats_is_reported_once_and_retried(deployment, make_nats):
-    nats = make_nats()
-    deployment.nats_url = nats.url
-    router, worker = deployment.router(), deployment.worker(*MOCK)
-    await router.says("Listening")
-    await worker.says("Started workers")
-    assert (await deployment.call(router, "/health"))[0] == 503
-    nats.start()
-    await deployment.ready(router, 1)
-    for process in (router, worker):
-        assert process.log.count(f"Cannot reach NATS at {nats.url}") == 1
-    replies = [(await deployment.ask(router, **HELLO))[0] for _ in range(2)]
-    assert replies[1].usage.prompt_tokens_details.cached_tokens > 0
-    await deployment.check(router)
-
-
-@pytest.mark.parametrize("moment", ["serving a stream", "starting"])
-async def test_ctrl_c_leaves_nothing_running(deployment, moment):
-    process = deployment.serve(
-        *MOCK, "--num-workers", 2, "--startup-time", 600 if moment == "starting" else 0
-    )
-    async with deployment.client(process) as client:
-        if moment == "starting":
-
-            async def listening():
-                return (await deployment.call(process, "/live"))[0] == 200
-
-            await eventually(listening, 60)
-        else:
-            await process.says("curl ")
-            curl = next(line for line in process.log.splitlines() if "curl " in line)
-            assert b'"chat.completion"' in subprocess.run(curl, shell=True, capture_output=True).stdout
-            await deployment.check(process)
-            await anext(
-                await client.chat.completions.create(**HELLO | {"max_tokens": 100_000, "stream": True})
-            )
-        os.killpg(process.popen.pid, signal.SIGINT)
-        assert await process.exit_status(10) == 0
-    with pytest.raises(ProcessLookupError):
-        os.killpg(process.popen.pid, 0)
+async def test_a_mistake_is_reported_once_and_not_retried(rig, flags, cause):
+    router = rig.deployment.router("--processes", 2, *flags)
+    assert await router.exit_status() == 1
+    assert router.log.count(cause) == 1

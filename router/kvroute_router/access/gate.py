@@ -10,6 +10,7 @@ from starlette.types import Scope
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_router.access.keys import ApiKey, KeyFile
 from kvroute_router.access.local import Headers, is_local
+from kvroute_router.access.shared_counts import SharedCounts
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller, HeaderList
@@ -23,7 +24,8 @@ _METRICS_PATH = "/metrics"
 
 
 class Access:
-    def __init__(self, settings: HttpSettings) -> None:
+    def __init__(self, settings: HttpSettings, shared_counts: SharedCounts | None = None) -> None:
+        self._shared_counts = shared_counts
         self._keys = None if settings.api_keys is None else KeyFile(settings.api_keys)
         self._shares_cache = settings.share_cache_between_tenants
         # By the key's text, so that the counts survive a reload.
@@ -82,20 +84,22 @@ class Access:
 
     @contextmanager
     def _open_request(self, key: ApiKey) -> Iterator[None]:
-        if key.max_concurrent is not None and self.open_requests[key.key] >= key.max_concurrent:
-            raise RequestError(
-                429,
-                f"This key may have {key.max_concurrent} requests open at once. Wait for one to end.",
-                code="rate_limit_exceeded",
-                retry_after_s=1,
-            )
-        self.open_requests[key.key] += 1
+        limit, counts, shared = key.max_concurrent, self.open_requests, self._shared_counts
+        counts[key.key] += 1
         try:
+            # Published before the others are read, so that two processes cannot both take the last place.
+            if shared:
+                shared.publish(key.key, counts[key.key])
+            if limit is not None and counts[key.key] + (shared.in_others(key.key) if shared else 0) > limit:
+                message = f"This key may have {limit} requests open at once. Wait for one to end."
+                raise RequestError(429, message, code="rate_limit_exceeded", retry_after_s=1)
             yield
         finally:
-            self.open_requests[key.key] -= 1
-            if not self.open_requests[key.key]:
-                del self.open_requests[key.key]
+            counts[key.key] -= 1
+            if shared:
+                shared.publish(key.key, counts[key.key])
+            if not counts[key.key]:
+                del counts[key.key]
 
 
 def _worker_id(header: bytes | None) -> int | None:

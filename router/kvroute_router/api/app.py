@@ -29,6 +29,7 @@ from kvroute_router.api.routes.inference import INFERENCE_ROUTES, infer
 from kvroute_router.api.routes.observe import explain_route, observe_routes
 from kvroute_router.api.routes.relay import stored_response_routes
 from kvroute_router.api.routes.status import status_routes
+from kvroute_router.api.siblings import WholeRouter
 from kvroute_router.errors import RequestError, as_request_error
 from kvroute_router.fleet.controls import Controls
 from kvroute_router.fleet.indexer import Indexer
@@ -56,6 +57,7 @@ class App(FastAPI):
         fleet: FleetStatus,
         controls: Controls,
         indexer: Indexer,
+        whole: WholeRouter,
     ) -> None:
         super().__init__(
             title="kvroute",
@@ -82,15 +84,15 @@ class App(FastAPI):
         for path, described in INFERENCE_ROUTES.items():
             self._add_json_post(path, partial(infer, pipeline), *described)
         for path, handler, body_type in (
-            ("/busy_threshold", partial(set_busy_threshold, fleet), ThresholdChange),
+            ("/busy_threshold", partial(set_busy_threshold, fleet, whole), ThresholdChange),
             ("/admin/route", partial(explain_route, pipeline, monitor), ChatRequest),
             ("/admin/policy", partial(switch_policy, fleet, controls), PolicyChange),
         ):
             self._add_json_post(path, handler, handler.func.__name__, handler.func.__doc__, body_type)
-        self.include_router(status_routes(fleet))
+        self.include_router(status_routes(fleet, whole))
         self.include_router(admin_routes(fleet, controls, indexer))
         self.include_router(stored_response_routes(pipeline.outside))
-        self.include_router(observe_routes(settings.observe, fleet, monitor))
+        self.include_router(observe_routes(settings.observe, whole, monitor))
 
         self._prefix = prefix = settings.http.root_path.rstrip("/")
         if prefix and any(f"{path}/".startswith(f"{prefix}/") for path in self.openapi()["paths"]):
@@ -151,8 +153,8 @@ class App(FastAPI):
             return
         finally:
             if handler and path in INFERENCE_ROUTES:
-                model = caller.model if caller else ""
-                self._metrics.count_request(model, path, exchange.is_event_stream, exchange.status)
+                model, tenant = (caller.model, caller.tenant) if caller else ("", "")
+                self._metrics.count_request(model, path, exchange.is_event_stream, exchange.status, tenant)
         # FastAPI takes the prefix off again, and puts it in the links of /docs.
         scope = {
             **scope,

@@ -93,15 +93,16 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     """Binds when built, so that a port in use is reported before any model loads."""
 
-    def __init__(self, settings: HttpSettings) -> None:
+    def __init__(self, settings: HttpSettings, listener: socket.socket | None = None) -> None:
+        """`listener` is a socket that the supervisor has bound."""
         self._settings = settings
         self._server: _Uvicorn | None = None
         self._serving: asyncio.Task[None] | None = None
         self._check_tls()
-        self._socket = self._bind()
-        host, port = self._socket.getsockname()[:2]
+        self.listener = listener or self._bind()
+        host, port = self.listener.getsockname()[:2]
         address = ipaddress.ip_address(host)
-        if not address.is_loopback and settings.api_keys is None:
+        if not address.is_loopback and settings.api_keys is None and listener is None:
             logger.warning("Listening on %s with no --api-keys: anyone who can reach it can use it.", host)
         if address.is_unspecified:
             host = "127.0.0.1" if address.version == 4 else "::1"
@@ -130,7 +131,7 @@ class HttpServer:
         )
         config.load()
         self._server = _Uvicorn(config)
-        self._serving = asyncio.create_task(self._server.serve([self._socket]))
+        self._serving = asyncio.create_task(self._server.serve([self.listener]))
         while not self._server.started and not self._serving.done():
             await asyncio.sleep(0)
         if self._serving.done():
@@ -150,7 +151,7 @@ class HttpServer:
                 connection.transport.abort()
             self._server.force_exit = True
             await self._serving
-        self._socket.close()
+        self.listener.close()
 
     def _bind(self) -> socket.socket:
         host, port = self._settings.http_host, self._settings.http_port

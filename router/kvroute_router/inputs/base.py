@@ -1,6 +1,7 @@
 """What every input has in common, and the plainest one."""
 
 import asyncio
+import socket
 
 from kvroute_router.api.app import App
 from kvroute_router.api.uvicorn_server import HttpServer
@@ -26,9 +27,9 @@ class Input:
 
 
 class HttpInput(Input):
-    def __init__(self, settings: HttpSettings, app: App) -> None:
+    def __init__(self, settings: HttpSettings, app: App, listener: socket.socket | None) -> None:
         self._app = app
-        self._server = HttpServer(settings)
+        self._server = HttpServer(settings, listener)
         self.url = self.http_url = self._server.url
 
     async def start(self) -> None:

@@ -1,5 +1,6 @@
 """From settings to an input. Those with libraries of their own are imported only if chosen."""
 
+import socket
 from concurrent.futures import Executor
 
 from kvroute_protocols.errors import UserError
@@ -21,10 +22,11 @@ def open_input(
     monitor: Monitor,
     fleet: FleetStatus,
     executor: Executor | None,
+    listener: socket.socket | None,
 ) -> Input:
     kind = settings.inputs.kind
     if kind == "http":
-        return HttpInput(settings.http, app)
+        return HttpInput(settings.http, app, listener)
     if kind == "batch":
         from kvroute_router.inputs.batch import BatchInput
 

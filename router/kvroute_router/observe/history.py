@@ -1,7 +1,7 @@
 """The last five minutes in short intervals, so that the dashboard has something to show when it opens."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from operator import add
 
@@ -69,6 +69,12 @@ class History:
             if summary.output_tokens > 1 and summary.duration_ms is not None:
                 interval.tpot_ms.append((summary.duration_ms - summary.ttft_ms) / (summary.output_tokens - 1))
 
+    def joined(self, histories: "Iterable[History]") -> "History":
+        """For reading. They must all have started at this one's moment."""
+        whole = History(self._started_at_s)
+        whole._intervals = deque(interval for each in histories for interval in each._intervals)
+        return whole
+
     def last_minute(self, now: float) -> Traffic:
         first = max(0, self._number(now - 60) + 1)
         seconds = now - self._started_at_s - first * INTERVAL_S
@@ -76,9 +82,11 @@ class History:
 
     def series(self, now: float) -> list[Traffic]:
         """Every whole interval, oldest first."""
-        current, by_number = self._number(now), {each.number: [each] for each in self._intervals}
+        current, by_number = self._number(now), defaultdict(list)
+        for each in self._intervals:
+            by_number[each.number].append(each)
         numbers = range(max(0, current - NUM_INTERVALS), current)
-        return [_total(by_number.get(number, []), INTERVAL_S) for number in numbers]
+        return [_total(by_number[number], INTERVAL_S) for number in numbers]
 
     def _number(self, now: float) -> int:
         return int((now - self._started_at_s) // INTERVAL_S)

@@ -1,12 +1,8 @@
 """Prometheus metrics of requests. No label ever holds a client's text."""
 
-import asyncio
-from collections.abc import Iterable
-
 from msgspec.structs import astuple
-from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from kvroute_router.errors import CLIENT_LEFT
 from kvroute_router.observe.explanation import CAUSES, Summary
@@ -16,6 +12,9 @@ from kvroute_router.pipeline.request.trace import RequestTrace
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128
 _OTHER_MODELS = "other"
+# Names come from the key file. Tenants that are first seen after this many share one label.
+MAX_TENANT_LABELS = 256
+_OTHER_TENANTS = "other"
 _MIGRATION_TYPES = ("new_request", "ongoing_request")
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -25,19 +24,12 @@ _SHARES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1)
 _OVERHEAD_MS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 100, 1000)
 
 
-class _Collected(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families
-
-
 class RequestMetrics:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._process = ProcessCollector(registry=None)
         self._models: set[str] = set()
+        self._tenants: set[str] = set()
         self._counters: list[Counter] = []
         self._histograms: list[Histogram] = []
         self._disconnected_clients = 0
@@ -65,6 +57,8 @@ class RequestMetrics:
         self._prefill = histogram(f"{component}_time_to_first_token_seconds", "From placement.", _SECONDS)
         self._hits = counter(f"{own}_hit_tokens", "Prompt tokens that were cached.")
         self._misses = counter(f"{own}_missed_tokens", "Prompt tokens that were not cached.", "cause")
+        self._tenant_calls = counter(f"{own}_tenant_requests", "Calls answered.", "tenant", "status")
+        self._tenant_tokens = counter(f"{own}_tenant_tokens", "Prompt, cached and output.", "tenant", "kind")
         self._hashing = histogram(f"{own}_overhead_block_hashing_ms", "Hashing a prompt.", _OVERHEAD_MS)
         self._scheduling = histogram(f"{own}_overhead_scheduling_ms", "Queueing and placing.", _OVERHEAD_MS)
         self._overhead = histogram(f"{own}_overhead_total_ms", "Hashing and scheduling.", _OVERHEAD_MS)
@@ -83,7 +77,7 @@ class RequestMetrics:
             self._misses.values.update({(model, cause): 0 for cause in CAUSES})
             self._migrations.values.update({(model, kind): 0 for kind in _MIGRATION_TYPES})
 
-    def count_request(self, model: str, path: str, streamed: bool, status: int) -> None:
+    def count_request(self, model: str, path: str, streamed: bool, status: int, tenant: str) -> None:
         """`model` is a served name, or empty if the call did not get that far. `path` is a route's."""
         endpoint = path.removeprefix("/v1").strip("/").replace("/", "_")
         if status == CLIENT_LEFT:
@@ -93,6 +87,8 @@ class RequestMetrics:
             outcome = "success" if status < 400 else "rejected" if status < 500 else "error"
         model = model if model in self._models or not model else _OTHER_MODELS
         self._calls.values[model, endpoint, "stream" if streamed else "unary", outcome] += 1
+        if tenant:
+            self._tenant_calls.values[model, self._tenant_label(tenant), outcome] += 1
 
     def observe(self, trace: RequestTrace, summary: Summary) -> None:
         placed_at_s, first_token_at_s, ended_at_s = (
@@ -129,10 +125,19 @@ class RequestMetrics:
         self._hits.values[key] += summary.prompt_tokens - sum(missed)
         for cause, tokens in zip(CAUSES, missed, strict=True):
             self._misses.values[model, cause] += tokens
+        if summary.tenant:
+            tenant, counts = self._tenant_label(summary.tenant), self._tenant_tokens.values
+            # An outside engine's own count, where the router's is only an estimate.
+            counts[model, tenant, "prompt"] += trace.prompt_tokens or summary.prompt_tokens
+            counts[model, tenant, "cached"] += trace.cached_tokens or 0
+            counts[model, tenant, "output"] += trace.output_tokens
 
-    async def render(self, others: Iterable[Metric]) -> bytes:
-        """The numbers are read on the loop, which owns them, and written out off it."""
+    def collect(self) -> list[Metric]:
         left = f"{self._prefix}_disconnected_clients", "Clients that have left early."
-        families = [*others, GaugeMetricFamily(*left, self._disconnected_clients), *self._process.collect()]
-        families += [*map(Counter.family, self._counters), *map(Histogram.family, self._histograms)]
-        return await asyncio.to_thread(generate_latest, _Collected(families))
+        families = [GaugeMetricFamily(*left, self._disconnected_clients), *self._process.collect()]
+        return [*families, *map(Counter.family, self._counters), *map(Histogram.family, self._histograms)]
+
+    def _tenant_label(self, tenant: str) -> str:
+        if len(self._tenants) < MAX_TENANT_LABELS:
+            self._tenants.add(tenant)
+        return tenant if tenant in self._tenants else _OTHER_TENANTS

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import msgspec
+from prometheus_client import Metric
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.errors import UserError
@@ -23,7 +24,7 @@ from kvroute_router.observe.history import History
 from kvroute_router.observe.metrics import RequestMetrics
 from kvroute_router.observe.past_blocks import PastBlocks
 from kvroute_router.observe.placement import DecisionCapture, Placement
-from kvroute_router.observe.recorder import Recorder
+from kvroute_router.observe.recorder import Recorder, Recording
 from kvroute_router.observe.remote_lookup import RemoteLookup
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
@@ -73,13 +74,13 @@ class Monitor:
         fleet.membership.on_join.append(self._on_worker)
         fleet.membership.on_change.append(self._on_worker)
 
-    def start(self) -> None:
+    def start(self, recording: Recording | None, age_s: float) -> None:
         settings, now = self._settings, self._loop.time()
-        self.history = History(now)
+        self.history = History(now - age_s)
         if settings.record is not None:
             size, max_bytes = settings.record_block_size, int(settings.record_max_mb * 2**20)
             self._recorder = Recorder(
-                settings.record,
+                recording or settings.record,
                 block_size=size,
                 max_bytes=max_bytes,
                 now_s=now,
@@ -118,9 +119,9 @@ class Monitor:
             except Exception:
                 logger.exception("The end of request %r could not be recorded.", trace.request.request_id)
 
-    async def render_metrics(self) -> bytes:
+    def collect_metrics(self) -> list[Metric]:
         self.catch_up()
-        return await self.metrics.render(self._fleet_metrics.collect(self.running))
+        return [*self._fleet_metrics.collect(self.running), *self.metrics.collect()]
 
     async def find(self, request_id: str) -> bytes | None:
         """The explanation as JSON, from whichever router has it."""

@@ -11,7 +11,7 @@ from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
 from kvroute_router.fleet.tokenizers import Tokenizer
 from kvroute_router.observe.explanation import Summary
-from kvroute_router.observe.history import Traffic
+from kvroute_router.observe.history import History, Traffic
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.settings.placement import PolicyName
 
@@ -41,9 +41,30 @@ class Overview(msgspec.Struct, kw_only=True):
     requests: list[Summary]
 
 
-def take_overview(fleet: FleetStatus, monitor: Monitor) -> Overview:
-    now, catalog = asyncio.get_running_loop().time(), fleet.catalog
+class Activity(msgspec.Struct):
+    """The requests of one process."""
+
+    running: int
+    queued: int
+    history: History
+    recent: list[Summary]
+
+
+def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
     monitor.catch_up()
+    queued = sum(len(model.queue) for model in fleet.catalog.all_groups())
+    return Activity(len(monitor.running), queued, monitor.history, monitor.recent(MAX_REQUESTS_SHOWN))
+
+
+def newest(lists: list[list[Summary]], count: int) -> list[Summary]:
+    """From lists that each have the latest to end first."""
+    merged = heapq.merge(*lists, key=lambda each: each.time + (each.duration_ms or 0) / 1000, reverse=True)
+    return list(merged)[:count]
+
+
+def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activity]) -> Overview:
+    now, catalog = asyncio.get_running_loop().time(), fleet.catalog
+    history = monitor.history.joined(each.history for each in activities)
     states = {member: fleet.state_of(member) for member in fleet.membership.members.values()}
 
     def rank(member: Member) -> tuple[bool, bool, int]:
@@ -58,15 +79,15 @@ def take_overview(fleet: FleetStatus, monitor: Monitor) -> Overview:
         loading_models=sum(_is_loading(model.tokenizer) for model in catalog.served()),
         policy=None if fleet.placer.settings.router_mode == "direct" else fleet.placer.policy_name,
         policies=get_args(PolicyName),
-        running_requests=len(monitor.running),
-        queued_requests=sum(len(model.queue) for model in catalog.all_groups()),
-        last_minute=monitor.history.last_minute(now),
-        series=monitor.history.series(now),
+        running_requests=sum(each.running for each in activities),
+        queued_requests=sum(each.queued for each in activities),
+        last_minute=history.last_minute(now),
+        series=history.series(now),
         num_workers=len(states),
         worker_states=Counter(states.values()),
         index_states=Counter(member.index_state for member in states),
         workers=list(map(fleet.describe, shown)),
-        requests=monitor.recent(MAX_REQUESTS_SHOWN),
+        requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
     )
 
 

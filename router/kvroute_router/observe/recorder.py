@@ -1,5 +1,6 @@
 """`--record FILE`: the router's traffic as a Mooncake trace, with lengths, timings and keyed hashes."""
 
+import fcntl
 import logging
 import os
 import queue
@@ -9,7 +10,7 @@ import time
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,6 +34,12 @@ _ID_SHIFT = np.uint64(11)
 logger = logging.getLogger(__name__)
 
 
+class Recording(NamedTuple):
+    path: Path
+    # A descriptor, to which all the processes of a router append.
+    file: int
+
+
 class _Pending(msgspec.Struct, gc=False):
     fields: dict[str, Any]
     model: str
@@ -48,9 +55,15 @@ class Recorder:
     """
 
     def __init__(
-        self, path: str, *, block_size: int, max_bytes: int, now_s: float, shared_key: str | None = None
+        self,
+        path: str | Recording,
+        *,
+        block_size: int,
+        max_bytes: int,
+        now_s: float,
+        shared_key: str | None = None,
     ) -> None:
-        self.path, self._file = _create(Path(path))
+        self.path, self._file = open_recording(path) if isinstance(path, str) else path
         self.recorded = self.dropped = 0
         self._block_size = block_size
         self._max_bytes = max_bytes
@@ -125,42 +138,56 @@ class Recorder:
         return numbers
 
     def _write_pending(self) -> None:
-        size = 0
         try:
             while pending := self._pending.get():
                 line = msgspec.json.encode(pending.fields | {"hash_ids": self._hash_ids(pending)}) + b"\n"
-                if size + len(line) > self._max_bytes:
+                if not self._append(line):
                     logger.warning("The recording %s reached --record-max-mb and has ended.", self.path)
                     break
-                unwritten = memoryview(line)
-                while unwritten:
-                    unwritten = unwritten[os.write(self._file, unwritten) :]
-                size += len(line)
                 self.recorded += 1
                 self._done_bytes += len(pending.prompt) + _PENDING_OVERHEAD_BYTES
         except OSError as error:
             logger.error("The recording %s cannot be written (%s) and has ended.", self.path, error.strerror)
-            with suppress(OSError):
-                os.ftruncate(self._file, size)
         finally:
             self._stopped = True
             self._pending = queue.SimpleQueue()
             os.close(self._file)
 
+    def _append(self, line: bytes) -> bool:
+        """All of it or none. False if the file is full."""
+        # Some network filesystems have no locks. Appending is then still safe, unless the disk fills.
+        with suppress(OSError):
+            fcntl.lockf(self._file, fcntl.LOCK_EX)
+        size = os.fstat(self._file).st_size
+        try:
+            if size + len(line) > self._max_bytes:
+                return False
+            unwritten = memoryview(line)
+            while unwritten:
+                unwritten = unwritten[os.write(self._file, unwritten) :]
+            return True
+        except OSError:
+            os.ftruncate(self._file, size)
+            raise
+        finally:
+            with suppress(OSError):
+                fcntl.lockf(self._file, fcntl.LOCK_UN)
 
-def _create(wanted: Path) -> tuple[Path, int]:
+
+def open_recording(name: str) -> Recording:
     """A taken name gets a number, so that a restarted router neither fails nor overwrites."""
+    wanted = Path(name)
     if os.path.isdir(wanted):
         raise UserError(f"--record needs a file name, but {str(wanted)!r} is a folder.")
     for number in range(_MAX_NAMES):
         path = wanted.with_suffix(f".{number}{wanted.suffix}") if number else wanted
         try:
-            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         except FileExistsError:
             continue
         except OSError as error:
             raise UserError(f"Cannot create {str(path)!r} ({error.strerror}). Check --record.") from None
         if number:
             logger.warning("%s exists and is left alone. This recording goes to %s.", wanted, path)
-        return path, file
+        return Recording(path, file)
     raise UserError(f"{_MAX_NAMES} recordings are named after {str(wanted)!r}. Give --record another name.")

@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import re
+from collections import Counter
 
 import pytest
 
@@ -11,6 +12,7 @@ from kvroute_router.access.keys import KeyFile
 from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.errors import RequestError
 from kvroute_router.settings.http import HttpSettings
+from tests.support.metrics import Scrape
 from tests.support.waiting import eventually
 
 PUBLIC = {"/live", "/health", "/openapi.json", "/docs", "/dashboard"}
@@ -207,3 +209,23 @@ def test_a_key_file_may_state_its_version_and_a_later_one_is_refused(keys):
     keys.write_text("version = 2\n" + KEYS)
     with pytest.raises(UserError, match="version"):
         KeyFile(str(keys))
+
+
+async def test_requests_and_tokens_are_counted_for_a_bounded_number_of_tenants(serve, keys, monkeypatch):
+    monkeypatch.setattr("kvroute_router.observe.metrics.MAX_TENANT_LABELS", 2)
+    site, expected = await serve(api_keys=str(keys)), Counter()
+    for key, tenant in [("odd", "a.b *\r\n>"), ("ab", "ab"), ("a", "other"), ("root", "other"), ("ab", "ab")]:
+        usage = (await site.post(site.body("words " * 20), headers=bearer(f"sk-{key}")))[1]["usage"]
+        expected[tenant, "success"] += 1
+        expected[tenant, "prompt"] += usage["prompt_tokens"]
+        expected[tenant, "cached"] += usage["prompt_tokens_details"]["cached_tokens"]
+        expected[tenant, "output"] += usage["completion_tokens"]
+    assert (await site.post(site.body(n=-1), headers=bearer("sk-ab")))[0] == 400
+    expected["ab", "rejected"] += 1
+    assert (await site.post(site.body(), headers=bearer("no such key")))[0] == 401
+    counted = {
+        (each.labels["tenant"], each.labels.get("kind") or each.labels["status"]): each.value
+        for each in Scrape(await site.router.whole.metrics()).samples
+        if "tenant" in each.labels
+    }
+    assert counted == dict(expected) and expected["ab", "cached"] > 0

@@ -208,7 +208,7 @@ async def test_a_keys_limit_applies_and_calls_are_counted(connect, fleet, tmp_pa
         await client.infer("echo", inputs(), headers=headers)
     frames.deliver_dropped()
     await first
-    metrics = (await fleet.router.monitor.render_metrics()).decode()
+    metrics = (await fleet.router.whole.metrics()).decode()
     for model, status in (("echo", "success"), ("", "rejected")):
         assert (
             f'{{endpoint="completions",model="{model}",request_type="stream",status="{status}"}} 1.0'

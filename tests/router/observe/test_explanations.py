@@ -216,7 +216,7 @@ async def test_a_migration_is_recorded_counted_and_logged(fleet, caplog):
     record = await record_of(router, await read_all(generation))
     assert [move["from_worker"] for move in record["migrations"]] == [dead] == [record["chosen"]]
     assert record["worker"] != dead and record["output_tokens"] == 40
-    assert b'migration_type="ongoing_request",model="m"} 1.0' in await router.monitor.render_metrics()
+    assert b'migration_type="ongoing_request",model="m"} 1.0' in await router.whole.metrics()
     (line,) = [each for each in caplog.records if each.name.endswith("monitor")]
     assert (line.levelno, line.request_id) == (logging.WARNING, record["id"])
 

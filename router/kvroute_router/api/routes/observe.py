@@ -9,10 +9,9 @@ from starlette.datastructures import QueryParams
 from kvroute_router.api.dashboard import load_page
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.responses import json_response
+from kvroute_router.api.siblings import WholeRouter
 from kvroute_router.errors import RequestError
-from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.observe.overview import take_overview
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.openai_schema import decode_request
@@ -25,13 +24,13 @@ class _Messages(msgspec.Struct):
     messages: msgspec.Raw = msgspec.Raw()
 
 
-def observe_routes(settings: ObserveSettings, fleet: FleetStatus, monitor: Monitor) -> APIRouter:
+def observe_routes(settings: ObserveSettings, whole: WholeRouter, monitor: Monitor) -> APIRouter:
     routes = APIRouter(tags=["admin"])
 
     @routes.get("/metrics")
     async def metrics() -> Response:
         """In Prometheus's text format."""
-        return Response(await monitor.render_metrics(), media_type=_PROMETHEUS_TEXT)
+        return Response(await whole.metrics(), media_type=_PROMETHEUS_TEXT)
 
     @routes.get("/dashboard")
     async def dashboard() -> Response:
@@ -42,12 +41,12 @@ def observe_routes(settings: ObserveSettings, fleet: FleetStatus, monitor: Monit
     @routes.get("/admin/overview")
     async def overview() -> Response:
         """All that the dashboard shows."""
-        return json_response(take_overview(fleet, monitor))
+        return json_response(await whole.overview())
 
     @routes.get("/admin/requests")
     async def list_requests(limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
         """The requests that ended last on this router, newest first."""
-        return json_response({"requests": monitor.recent(limit)})
+        return json_response({"requests": await whole.recent(limit)})
 
     @routes.get("/admin/requests/{request_id}")
     async def explain_request(request_id: str) -> Response:

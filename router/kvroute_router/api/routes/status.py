@@ -6,11 +6,12 @@ from fastapi import APIRouter, Response
 
 from kvroute_router.api.openai_format import Json
 from kvroute_router.api.responses import json_response
+from kvroute_router.api.siblings import WholeRouter
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.status import FleetStatus
 
 
-def status_routes(fleet: FleetStatus) -> APIRouter:
+def status_routes(fleet: FleetStatus, whole: WholeRouter) -> APIRouter:
     routes = APIRouter()
     started_at = int(time.time())
 
@@ -45,7 +46,7 @@ def status_routes(fleet: FleetStatus) -> APIRouter:
             for id_, c in cards.items()
         ]
         endpoints = sorted({f"dyn://{c.namespace}.{c.component}.{c.endpoint}" for c in cards.values()})
-        status = "healthy" if fleet.ready else "shutting_down" if fleet.draining else "not_ready"
+        status = "healthy" if await whole.is_ready() else "shutting_down" if fleet.draining else "not_ready"
         body = {"status": status, "endpoints": endpoints, "instances": instances}
         if fleet.bus.refusal:
             body["nats"] = fleet.bus.refusal

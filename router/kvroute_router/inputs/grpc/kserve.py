@@ -148,7 +148,7 @@ class KServe:
             status = error.status
             raise
         finally:
-            self._metrics.count_request(caller.model, paths.COMPLETIONS, True, status)
+            self._metrics.count_request(caller.model, paths.COMPLETIONS, True, status, caller.tenant)
 
     def _check_model(self, name: str, model_version: str) -> None:
         if self._fleet.catalog.find(name) is None:

@@ -1,0 +1,89 @@
+"""One process of `kvroute router --processes N`: an ordinary router, on the supervisor's socket."""
+
+import asyncio
+import socket
+import sys
+import time
+from typing import Any
+
+import msgspec
+
+from kvroute.channel import Channel
+from kvroute.dynamo_flags import Address
+from kvroute.logs import LogSettings, configure_logging
+from kvroute.process import Shutdown, announce_once_ready, run_until_signalled, tune_collector
+from kvroute.serving import Serving, open_bus
+from kvroute_protocols.bus.settings import BusSettings
+from kvroute_protocols.errors import UserError
+from kvroute_router.access.shared_counts import SharedCounts
+from kvroute_router.api.siblings import Siblings, Topic
+from kvroute_router.observe.recorder import Recording
+from kvroute_router.settings.router import RouterSettings
+
+
+class Orders(msgspec.Struct, frozen=True, kw_only=True):
+    bus: BusSettings
+    router: RouterSettings
+    log: LogSettings
+    processes: int
+    # Descriptors, which have the same numbers in every process.
+    listener: int
+    key_counts: int
+    recording: Recording | None
+    # By time.monotonic().
+    started_at_s: float
+    number: int = 0
+    announces: bool = False
+
+
+class _Supervised:
+    def __init__(self, shutdown: Shutdown) -> None:
+        self._shutdown = shutdown
+        self._serving: Serving | None = None
+
+    async def run(self, descriptor: int) -> int:
+        channel = Channel(*await asyncio.open_unix_connection(sock=socket.socket(fileno=descriptor)))
+        listening, task = asyncio.create_task(channel.serve(self._answer)), asyncio.current_task()
+        assert task is not None
+        # The supervisor has been stopped or killed. Either way, nothing may stay behind on its port.
+        listening.add_done_callback(lambda _: task.cancelling() or task.cancel())
+        try:
+            if orders := await channel.ask(("orders",), None):
+                await self._serve(orders, channel)
+        except UserError as error:
+            await channel.ask(("failed", str(error)), None)
+            return 1
+        finally:
+            channel.close()
+        return 0
+
+    async def _serve(self, orders: Orders, channel: Channel) -> None:
+        async def ask(topic: Topic, argument: Any, timeout_s: float) -> list[Any]:
+            return await channel.ask((topic, argument, timeout_s), 2 * timeout_s) or []
+
+        configure_logging(orders.log)
+        siblings = Siblings(
+            listener=socket.socket(fileno=orders.listener),
+            key_counts=SharedCounts(orders.key_counts, orders.processes, orders.number),
+            recording=orders.recording,
+            age_s=lambda: time.monotonic() - orders.started_at_s,
+            ask=ask,
+        )
+        async with open_bus(orders.bus) as bus, Serving(bus, Address(orders.bus.namespace)) as serving:
+            await serving.start_router(orders.router, siblings=siblings)
+            tune_collector()
+            self._serving, self._shutdown.can_drain = serving, True
+            await channel.ask(("started",), None)
+            await serving.run(
+                self._shutdown.drain, *[announce_once_ready(serving)] if orders.announces else []
+            )
+
+    async def _answer(self, topic: Topic, argument: Any) -> Any:
+        router = self._serving and self._serving.router
+        return router.whole.answer(topic, argument) if router else None
+
+
+def main() -> int:
+    # systemd sends SIGTERM to every process, and the supervisor passes on its own: that is one request.
+    shutdown = Shutdown(stops_at_second_signal=False)
+    return run_until_signalled(_Supervised(shutdown).run(int(sys.argv[1])), shutdown)

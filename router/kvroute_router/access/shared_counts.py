@@ -1,0 +1,46 @@
+"""Open requests for each key, in memory that all the processes of one router share."""
+
+import hashlib
+import mmap
+import os
+
+import numpy as np
+
+# Keys with an open request, in each process. The other processes do not see further ones.
+MAX_OPEN_KEYS = 4096
+
+
+class SharedCounts:
+    """Each process writes only its own row. So no lock is needed, and a dead one's row can be wiped."""
+
+    def __init__(self, descriptor: int, processes: int, number: int = 0) -> None:
+        size = 2 * processes * MAX_OPEN_KEYS * 8
+        os.ftruncate(descriptor, size)
+        table = np.frombuffer(mmap.mmap(descriptor, size), np.int64)
+        self._ids, self._counts = table.reshape(2, processes, MAX_OPEN_KEYS)
+        self._number = number
+        self._columns: dict[str, int] = {}
+        self._free = list(range(MAX_OPEN_KEYS))
+
+    def publish(self, key: str, count: int) -> None:
+        """This process's own count."""
+        if key not in self._columns:
+            if not self._free:
+                return
+            self._columns[key] = self._free.pop()
+            self._ids[self._number, self._columns[key]] = _id_of(key)
+        self._counts[self._number, self._columns[key]] = count
+        if not count:
+            self._free.append(self._columns.pop(key))
+
+    def in_others(self, key: str) -> int:
+        places = self._ids == _id_of(key)
+        places[self._number] = False
+        return int(self._counts[places].sum())
+
+    def wipe(self, number: int) -> None:
+        self._counts[number] = 0
+
+
+def _id_of(key: str) -> int:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], signed=True)

@@ -1,0 +1,112 @@
+"""What makes the processes of `--processes` one router to its users. To the fleet, each is a router."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+import msgspec
+
+from kvroute_router.access.shared_counts import SharedCounts
+from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.explanation import Summary
+from kvroute_router.observe.joined_metrics import render
+from kvroute_router.observe.monitor import Monitor
+from kvroute_router.observe.overview import Overview, newest, take_activity, take_overview
+from kvroute_router.observe.recorder import Recording
+from kvroute_router.settings.placement import BusyThresholds
+
+Topic = Literal["metrics", "activity", "recent", "ready", "state", "thresholds"]
+
+# A process that takes longer is left out. A probe's own limit is often a second.
+ANSWER_TIMEOUT_S, PROBE_TIMEOUT_S = 2.0, 0.25
+CATCH_UP_TIMEOUT_S = 10.0
+_CATCH_UP_POLL_S = 0.02
+
+
+class Siblings(msgspec.Struct, frozen=True, kw_only=True):
+    """What the supervisor hands to a process. The defaults are those of a router that is one process."""
+
+    listener: socket.socket | None = None
+    key_counts: SharedCounts | None = None
+    recording: Recording | None = None
+    # How long the router has run, so that all its processes count time from the same moment.
+    age_s: Callable[[], float] = lambda: 0.0
+    # Takes a topic, an argument and a timeout. Gives the answer of each process that serves, oldest first.
+    ask: Callable[[Topic, Any, float], Awaitable[list[Any]]] | None = None
+
+
+class _State(msgspec.Struct):
+    ready_models: set[str]
+    workers: int
+    policy: str
+    thresholds: dict[str, BusyThresholds]
+
+
+class WholeRouter:
+    def __init__(self, fleet: FleetStatus, monitor: Monitor, siblings: Siblings) -> None:
+        self._fleet, self._monitor, self._ask = fleet, monitor, siblings.ask
+
+    async def metrics(self) -> bytes:
+        """The numbers are read on the loop, which owns them, and written out off it."""
+        return await asyncio.to_thread(render, await self._gather("metrics"))
+
+    async def overview(self) -> Overview:
+        return take_overview(self._fleet, self._monitor, await self._gather("activity"))
+
+    async def recent(self, count: int) -> list[Summary]:
+        return newest(await self._gather("recent", count), count)
+
+    async def is_ready(self) -> bool:
+        return self._fleet.ready and all(await self._gather("ready", None, PROBE_TIMEOUT_S))
+
+    async def set_thresholds(self, model: str, thresholds: BusyThresholds) -> None:
+        await self._gather("thresholds", {model: thresholds})
+
+    async def catch_up(self) -> None:
+        """Before taking connections: learn the fleet, and what operators have told the other processes."""
+        loop = asyncio.get_running_loop()
+        deadline_s = loop.time() + CATCH_UP_TIMEOUT_S
+        while True:
+            eldest, own = (await self._gather("state"))[0], self._state()
+            knows_enough = own.ready_models >= eldest.ready_models and own.workers >= eldest.workers
+            if knows_enough or loop.time() >= deadline_s:
+                break
+            await asyncio.sleep(_CATCH_UP_POLL_S)
+        if eldest.policy != own.policy:
+            self._fleet.placer.set_policy(eldest.policy)
+        self.answer("thresholds", eldest.thresholds)
+
+    def answer(self, topic: Topic, argument: Any) -> Any:
+        """For this process alone."""
+        match topic:
+            case "metrics":
+                return self._monitor.collect_metrics()
+            case "activity":
+                return take_activity(self._fleet, self._monitor)
+            case "recent":
+                return self._monitor.recent(argument)
+            case "ready":
+                # If only this one drains, the others carry on.
+                return self._fleet.ready or self._fleet.draining
+            case "state":
+                return self._state()
+            case "thresholds":
+                for model in self._fleet.catalog.all_groups():
+                    model.queue.thresholds = argument.get(model.name, model.queue.thresholds)
+                return True
+
+    async def _gather(
+        self, topic: Topic, argument: Any = None, timeout_s: float = ANSWER_TIMEOUT_S
+    ) -> list[Any]:
+        answers = await self._ask(topic, argument, timeout_s) if self._ask else []
+        return answers or [self.answer(topic, argument)]
+
+    def _state(self) -> _State:
+        fleet, models = self._fleet, list(self._fleet.catalog.served())
+        return _State(
+            {model.name for model in models if model.ready},
+            len(fleet.membership.members),
+            fleet.placer.policy_name,
+            {model.name: model.queue.thresholds for model in models},
+        )
