@@ -45,22 +45,16 @@ def run(settings: Settings) -> int:
 
 async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
     """A signal ends the run early, and what was measured is still reported."""
-    from kvroute_harness.loadtest.driver import LoadTest, schedule_s
+    from kvroute_harness.loadtest.driver import LoadTest
     from kvroute_harness.loadtest.endpoint import open_endpoint
     from kvroute_harness.report.terminal import progress_bar
 
     load = settings.load
     async with open_endpoint(settings.endpoint) as endpoint:
-        if load.concurrency is None:
-            times_s = schedule_s(workload.requests, load)
-            count, pace = len(times_s), f"over {times_s[-1]:,.0f} s"
-        else:
-            count, pace = len(workload.requests[: load.max_requests]), f"{load.concurrency} at a time"
+        count, pace = _plan(workload, load)
+        amount = "prompts" if count is None else f"up to {count:,} prompts"
         target = f"{endpoint.model!r} at {endpoint.url}"
-        print(
-            f"Sending up to {count:,} prompts as {endpoint.dialect.form}, {pace}, to {target}.",
-            file=sys.stderr,
-        )
+        print(f"Sending {amount} as {endpoint.dialect.form}, {pace}, to {target}.", file=sys.stderr)
         name = settings.name or endpoint.url.partition("://")[2].removesuffix("/v1")
         # A full collection over a large workload would be measured as latency.
         gc.freeze()
@@ -72,3 +66,18 @@ async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
             with suppress(asyncio.CancelledError):
                 await task
     return test.outcome(name, settings.slo), task.cancelled()
+
+
+def _plan(workload: Workload, load: LoadSettings) -> tuple[int | None, str]:
+    """The most requests that will be sent, if that is known, and their pace in words."""
+    from kvroute_harness.loadtest.driver import schedule_s
+
+    count = len(workload.requests[: load.max_requests])
+    if load.agents and load.duration:
+        return load.max_requests, f"from {load.agents} agents for {load.duration:,g} s"
+    if load.agents or load.concurrency:
+        return count, f"{load.agents or load.concurrency} at a time"
+    if not load.rate:
+        workload.require_timestamps()
+    times_s = schedule_s(workload.requests, load)
+    return len(times_s), f"over {times_s[-1]:,.0f} s"

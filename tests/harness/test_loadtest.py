@@ -17,7 +17,7 @@ from kvroute_harness.loadtest.driver import LoadTest, schedule_s
 from kvroute_harness.loadtest.endpoint import api_root, open_endpoint
 from kvroute_harness.loadtest.prompts import prompt_json
 from kvroute_harness.loadtest.settings import EndpointSettings, LoadSettings
-from kvroute_harness.loadtest.stream import ReplyReader
+from kvroute_harness.loadtest.stream import ReplyError, ReplyReader
 from kvroute_harness.measures import RequestResult, Slo
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest
@@ -255,6 +255,61 @@ async def test_a_closed_loop_keeps_to_its_limits(server):
     assert (await drive(server.url, load=LoadSettings(concurrency=2, max_requests=5))).summary.requests == 5
     server.reply = lambda body: asyncio.sleep(0.5, TOKEN + DONE)
     assert (await drive(server.url, load=LoadSettings(concurrency=2, duration=0.45))).summary.requests == 2
+
+
+async def test_an_agent_waits_for_its_reply_and_then_for_its_pause(server):
+    server.reply = lambda body: asyncio.sleep(0.02, TOKEN + DONE)
+    load = LoadSettings(agents=1, speedup=2)
+    results = (await drive(server.url, "chat:requests=4,pause=0.1,spread=0", load)).results
+    assert (len(results), server.most_open) == (4, 1)
+    assert all(after.arrived_at_s >= one.ended_at_s + 0.05 for one, after in itertools.pairwise(results))
+    first, second = (body["prompt"] for body in server.bodies[:2])
+    assert second[:1280] == first[:1280]
+    assert (await drive(server.url, load=LoadSettings(agents=2, max_requests=5))).summary.requests == 5
+
+
+async def test_agents_reuse_their_sessions_and_one_that_starves_shows_in_the_longest_wait(server):
+    async def reply(body):
+        await asyncio.sleep(3600 if len(server.bodies) == 1 else 0.002)
+        return TOKEN * 3 + DONE
+
+    server.reply = reply
+    one_session = SMALL.replace("requests=12", "requests=2")
+    run = await drive(server.url, one_session, LoadSettings(agents=2, warm_up=0.25, duration=1))
+    assert 2 < run.summary.requests < len(server.bodies) - 1
+    assert min(result.ended_at_s for result in run.results) >= 0.25
+    assert run.summary.duration_s == pytest.approx(0.75, abs=0.01)
+    assert run.summary.ttft_max_ms > 900 > run.summary.ttft_p99_ms
+    assert not run.summary.errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"agents": 1, "rate": 1}, "Give one of them"),
+        ({"warm_up": 1}, "Give --agents"),
+        ({"agents": 1, "warm_up": 2, "duration": 2}, "above --warm-up"),
+        ({"agents": 5000}, "--agents is above --max-in-flight"),
+    ],
+)
+def test_flags_that_contradict_each_other_are_refused(flags, message):
+    with pytest.raises(ValueError, match=message):
+        LoadSettings(**flags)
+
+
+@pytest.mark.parametrize(
+    ("event", "label"),
+    [
+        ({"type": "error", "error": {"type": "overloaded_error", "message": "Busy."}}, "stream"),
+        ({"type": "error", "code": "server_error", "message": "Busy."}, "stream server_error"),
+        ({"type": "response.failed", "response": {"error": {"code": "a", "message": "Busy."}}}, "stream a"),
+    ],
+)
+def test_a_failed_message_or_response_is_an_error(event, label):
+    reader = ReplyReader(RequestResult(arrived_at_s=0, input_tokens=1))
+    with pytest.raises(ReplyError, match=r"^Busy\.$") as raised:
+        reader.feed(f"data: {json.dumps(event)}\n".encode(), 0)
+    assert raised.value.label == label
 
 
 async def test_a_late_client_counts_its_delay_as_latency_and_says_so(server):

@@ -6,14 +6,16 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
+from kvroute_harness.agents import PAUSE_AFTER_ERROR_S, start_agents
 from kvroute_harness.loadtest.endpoint import Endpoint
 from kvroute_harness.loadtest.settings import LoadSettings
 from kvroute_harness.loadtest.stream import ReplyError
-from kvroute_harness.measures import RequestResult, Run, Slo, Summary, summarize
+from kvroute_harness.measures import RequestResult, Run, Slo, Summary, measure_window, summarize
 from kvroute_harness.workload import TraceRequest, Workload
 
 MAX_ERROR_KINDS = 16
@@ -34,85 +36,121 @@ class LoadTest:
         settings: LoadSettings,
         on_progress: Callable[[int], None] = lambda done: None,
     ) -> None:
-        if settings.rate is None and settings.concurrency is None:
+        if not (settings.rate or settings.concurrency or settings.agents):
             workload.require_timestamps()
         self._endpoint = endpoint
         self._settings = settings
         self._on_progress = on_progress
-        self._block_size = workload.block_size
-        self._requests = workload.requests[: settings.max_requests]
-        self._results: dict[int, RequestResult] = {}
+        self._workload = workload
+        # In the order of sending. A result has an end only once its request has ended.
+        self._results: list[RequestResult] = []
+        self._requests: list[TraceRequest] = []
         self._error_examples: dict[str, str] = {}
         self._send_delays_s: list[float] = []
         self._loop_delays_s: list[float] = []
-        self._in_flight = self._abandoned = 0
-        self._started_at_s = 0.0
+        self._in_flight = self._ended = 0
+        self._started_at_s = self._lasted_s = 0.0
 
     async def run(self) -> None:
+        settings, requests = self._settings, self._workload.requests[: self._settings.max_requests]
         self._started_at_s = time.perf_counter()
         watcher = asyncio.create_task(self._watch_loop())
         try:
+            if settings.agents:
+                await self._run_agents()
+                return
             async with asyncio.TaskGroup() as tasks:
-                if self._settings.concurrency is not None:
-                    numbers = iter(range(len(self._requests)))
-                    for _ in range(self._settings.concurrency):
-                        tasks.create_task(self._send_in_turn(numbers))
+                if settings.concurrency is not None:
+                    unsent = iter(requests)
+                    for _ in range(settings.concurrency):
+                        tasks.create_task(self._send_in_turn(unsent))
                     return
-                for number, due_s in enumerate(schedule_s(self._requests, self._settings)):
-                    await asyncio.sleep(due_s - self._now_s())
-                    # A timer may fire early, which would flatter the latency.
-                    while (wait_s := due_s - self._now_s()) > 0:
-                        await asyncio.sleep(wait_s)
-                    tasks.create_task(self._send(number, due_s))
+                for request, due_s in zip(requests, schedule_s(requests, settings), strict=False):
+                    await self._sleep_until(due_s)
+                    tasks.create_task(self._send(request, due_s))
         finally:
+            self._lasted_s = self._now_s()
             watcher.cancel()
 
     def outcome(self, name: str, slo: Slo) -> Run:
-        numbers = sorted(self._results)
-        results = [self._results[number] for number in numbers]
+        settings, results = self._settings, self._results
         if any(result.cached_tokens for result in results):
             # vLLM and SGLang leave the count out when it is 0.
             results = [replace(result, cached_tokens=result.cached_tokens or 0) for result in results]
-        # As the hit rate is over complete replies, so is its ceiling.
-        served = [self._requests[number] for number in numbers if not self._results[number].error]
-        summary = summarize(name, results, slo)
-        summary.speedup = self._settings.speedup
-        if served:
-            summary.hit_rate_ceiling = Workload(
-                name=name, requests=served, block_size=self._block_size
-            ).hit_rate_ceiling()
-        summary.warnings = [*self._client_warnings(summary), *self._server_warnings(summary, served, results)]
-        return Run(summary=summary, results=results)
+        ended = [result for result in results if result.ended_at_s is not None]
+        served = [
+            request
+            for request, result in zip(self._requests, results, strict=True)
+            if result.ended_at_s is not None and not result.error
+        ]
+        if settings.agents:
+            end_s = min(self._lasted_s, settings.duration or math.inf)
+            run = measure_window(name, results, slo, settings.warm_up, end_s)
+        else:
+            run = Run(summary=summarize(name, ended, slo), results=ended)
+            if served:
+                # As the hit rate is over complete replies, so is its ceiling.
+                run.summary.hit_rate_ceiling = replace(self._workload, requests=served).hit_rate_ceiling()
+        summary = run.summary
+        summary.speedup = settings.speedup
+        summary.warnings = [*self._client_warnings(summary), *self._server_warnings(summary, served, ended)]
+        return run
 
     def _now_s(self) -> float:
         # uvloop's own clock counts whole milliseconds.
         return time.perf_counter() - self._started_at_s
 
-    async def _send_in_turn(self, numbers: Iterator[int]) -> None:
-        duration_s = self._settings.duration or math.inf
-        while (now_s := self._now_s()) < duration_s and (number := next(numbers, None)) is not None:
-            await self._send(number, now_s)
+    async def _sleep_until(self, due_s: float) -> None:
+        await asyncio.sleep(due_s - self._now_s())
+        # A timer may fire early, which would flatter the latency.
+        while (wait_s := due_s - self._now_s()) > 0:
+            await asyncio.sleep(wait_s)
 
-    async def _send(self, number: int, due_s: float) -> None:
-        request = self._requests[number]
-        result = RequestResult(arrived_at_s=due_s, input_tokens=request.input_length)
+    async def _run_agents(self) -> None:
+        """Turns that are open at the end are cut off, since the load would fall while they finished."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.duration), asyncio.TaskGroup() as tasks:
+                for start_s, turns in start_agents(self._workload, self._settings):
+                    tasks.create_task(self._take_turns(start_s, turns))
+
+    async def _take_turns(self, start_s: float, turns: Iterator[TraceRequest]) -> None:
+        await self._sleep_until(start_s)
+        least_pause_s = 0.0
+        for turn in turns:
+            due_s = self._now_s() + max(least_pause_s, turn.delay_ms / 1000 / (self._settings.speedup or 1.0))
+            await self._sleep_until(due_s)
+            if len(self._results) == self._settings.max_requests:
+                return
+            result = await self._send(turn, due_s)
+            least_pause_s = PAUSE_AFTER_ERROR_S if result.error else 0.0
+
+    async def _send_in_turn(self, unsent: Iterator[TraceRequest]) -> None:
+        duration_s = self._settings.duration or math.inf
+        while (now_s := self._now_s()) < duration_s and (request := next(unsent, None)) is not None:
+            await self._send(request, now_s)
+
+    async def _send(self, request: TraceRequest, due_s: float) -> RequestResult:
+        number, result = (
+            len(self._results),
+            RequestResult(arrived_at_s=due_s, input_tokens=request.input_length),
+        )
+        self._requests.append(request)
+        self._results.append(result)
         self._send_delays_s.append(self._now_s() - due_s)
         self._in_flight += 1
         try:
             if self._in_flight > self._settings.max_in_flight:
                 raise ReplyError("max_in_flight", "The client did not send it. Raise --max-in-flight.")
-            await self._endpoint.send(request, self._block_size, number, result, self._now_s)
+            await self._endpoint.send(request, self._workload.block_size, number, result, self._now_s)
         except ReplyError as error:
             known = error.label in self._error_examples or len(self._error_examples) < MAX_ERROR_KINDS
             result.error, result.ended_at_s = error.label if known else "other", self._now_s()
             self._error_examples.setdefault(result.error, str(error))
-        except asyncio.CancelledError:
-            self._abandoned += 1
-            raise
         finally:
             self._in_flight -= 1
-        self._results[number] = result
-        self._on_progress(len(self._results))
+        self._ended += 1
+        self._on_progress(self._ended)
+        return result
 
     async def _watch_loop(self) -> None:
         """A late loop reads tokens late, even in a closed loop, where nothing is sent late."""
@@ -129,8 +167,11 @@ class LoadTest:
                 f"The client was a bottleneck: it ran {delay_ms:.0f} ms late at p99, which the latencies "
                 "include. Give it a core of its own, or lower the load."
             )
-        if self._abandoned:
-            yield f"The run was interrupted, and {self._abandoned} open requests are left out."
+        if self._settings.agents:
+            if not summary.requests:
+                yield "No request ended between the warm-up and the end. Change --warm-up or --duration."
+        elif abandoned := len(self._results) - self._ended:
+            yield f"The run was interrupted, and {abandoned} open requests are left out."
 
     def _server_warnings(
         self, summary: Summary, served: list[TraceRequest], results: list[RequestResult]

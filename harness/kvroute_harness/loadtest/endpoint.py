@@ -34,10 +34,28 @@ _USAGE = b',"stream_options":{"include_usage":true}'
 _FULL_LENGTH = b',"ignore_eos":true'
 
 
+class _Api(msgspec.Struct, frozen=True):
+    path: str
+    # The prompt's JSON goes in here.
+    prompt_field: bytes
+    limit_field: bytes = b"max_tokens"
+
+
+_ONE_MESSAGE = b'"messages":[{"role":"user","content":%b}]'
+_APIS: dict[PromptForm, _Api] = {
+    "ids": _Api("/completions", b'"prompt":%b'),
+    "text": _Api("/completions", b'"prompt":%b'),
+    "chat": _Api("/chat/completions", _ONE_MESSAGE),
+    "messages": _Api("/messages", _ONE_MESSAGE),
+    "responses": _Api("/responses", b'"store":false,"input":%b', b"max_output_tokens"),
+}
+
+
 class Dialect(msgspec.Struct, frozen=True):
     form: PromptForm
     extra_fields: bytes
-    limit_field: bytes = b"max_tokens"
+    # In place of the API's usual one.
+    limit_field: bytes = b""
 
 
 # From the most exact to the most widely accepted.
@@ -47,6 +65,7 @@ _DIALECTS = (
     Dialect("chat", _USAGE + _FULL_LENGTH),
     *(Dialect(form, extra) for extra in (_USAGE, b"") for form in ("ids", "text", "chat")),
     Dialect("chat", _USAGE, b"max_completion_tokens"),
+    *(Dialect(form, extra) for extra in (_FULL_LENGTH, b"") for form in ("responses", "messages")),
 )
 
 
@@ -67,6 +86,10 @@ class Endpoint:
         self._session = session
         self._seed = secrets.randbits(64) if settings.prompt_seed is None else settings.prompt_seed
 
+    @property
+    def path(self) -> str:
+        return _APIS[self.dialect.form].path
+
     async def send(
         self,
         request: TraceRequest,
@@ -76,8 +99,7 @@ class Endpoint:
         now_s: Callable[[], float],
     ) -> None:
         """Fills in `result`, or raises ReplyError."""
-        path = "/chat/completions" if self.dialect.form == "chat" else "/completions"
-        async with self._exchange("POST", path, self._body(request, block_size, number)) as response:
+        async with self._exchange("POST", self.path, self.body(request, block_size, number)) as response:
             worker = response.headers.get(self._settings.worker_header, "")
             result.worker = printable(worker[:_MAX_WORKER_CHARS])
             reader = ReplyReader(result)
@@ -95,7 +117,12 @@ class Endpoint:
                 "Check --api-key." if error.status in (401, 403) else "Check the URL, --model and the server."
             )
             problem = printable(f"{error.label}: {str(error).rstrip('.')}")
-            raise UserError(f"{self.url} does not serve completions ({problem}). {remedy}") from None
+            wanted = (
+                self._settings.prompts
+                if self._settings.prompts in ("messages", "responses")
+                else "completions"
+            )
+            raise UserError(f"{self.url} does not serve {wanted} ({problem}). {remedy}") from None
 
     async def _only_model(self) -> str:
         async with self._exchange("GET", "/models") as response:
@@ -128,18 +155,17 @@ class Endpoint:
         # A missing route says least about what is wrong.
         raise min(refusals, key=lambda error: error.status in (404, 405))
 
-    def _body(self, request: TraceRequest, block_size: int, number: int) -> bytes:
-        dialect = self.dialect
+    def body(self, request: TraceRequest, block_size: int, number: int) -> bytes:
+        dialect, api = self.dialect, _APIS[self.dialect.form]
         prompt = prompt_json(
             request, block_size, seed=self._seed, number=number, as_ids=dialect.form == "ids"
         )
-        field = b'"messages":[{"role":"user","content":%b}]' if dialect.form == "chat" else b'"prompt":%b'
         return b'{"model":%b,"stream":true,"%b":%d%b,%b}' % (
             msgspec.json.encode(self.model),
-            dialect.limit_field,
+            dialect.limit_field or api.limit_field,
             request.output_length,
             dialect.extra_fields,
-            field % prompt,
+            api.prompt_field % prompt,
         )
 
     @asynccontextmanager
@@ -168,6 +194,8 @@ class Endpoint:
 @asynccontextmanager
 async def open_endpoint(settings: EndpointSettings) -> AsyncIterator[Endpoint]:
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
+    if settings.prompts == "messages":
+        headers["anthropic-version"] = "2023-06-01"
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
@@ -195,7 +223,7 @@ def api_root(url: str) -> str:
         usable = False
     if not usable or parts.query or parts.username is not None:
         raise UserError("URL must look like http://127.0.0.1:8000, with no query. A key goes in --api-key.")
-    path = re.sub(r"(/(chat/)?completions|/models)?/*$", "", parts.path, count=1)
+    path = re.sub(r"(/(chat/)?completions|/messages|/responses|/models)?/*$", "", parts.path, count=1)
     return f"{parts.scheme}://{parts.netloc}{path}{'' if re.search(r'/v[0-9]', path) else '/v1'}"
 
 

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from kvroute_harness.settings import AgentSettings
 from kvroute_protocols.options import Text, option
 
-PromptForm = Literal["ids", "text", "chat"]
+PromptForm = Literal["ids", "text", "chat", "messages", "responses"]
 
 
 class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -16,9 +17,10 @@ class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     prompts: Annotated[
-        Literal["auto", "ids", "text", "chat"],
+        Literal["auto", "ids", "text", "chat", "messages", "responses"],
         option(
-            "Completions of token ids or of text, or chats. auto takes the first that the server accepts."
+            "Completions of token ids or of text, chats, /v1/messages or /v1/responses. "
+            "auto takes the first that the server accepts."
         ),
     ] = "auto"
     prompt_seed: (
@@ -31,9 +33,13 @@ class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
     timeout: Annotated[float, option("Seconds that one request may take.", gt=0, le=86400)] = 300.0
 
 
-class LoadSettings(msgspec.Struct, frozen=True, kw_only=True):
+class LoadSettings(AgentSettings, frozen=True, kw_only=True):
     speedup: (
-        Annotated[float, option("Open loop: follow the timestamps, this many times faster.", ge=1e-6)] | None
+        Annotated[
+            float,
+            option("Follow the timestamps, or the pauses of --agents, this many times faster.", ge=1e-6),
+        ]
+        | None
     ) = None
     rate: Annotated[float, option("Open loop: this many Poisson arrivals a second.", ge=1e-6)] | None = None
     concurrency: Annotated[int, option("Closed loop: keep this many requests open.", ge=1)] | None = None
@@ -44,9 +50,13 @@ class LoadSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 4096
 
     def __post_init__(self) -> None:
-        if [self.speedup, self.rate, self.concurrency].count(None) < 2:
-            raise ValueError("--speedup, --rate and --concurrency each set the pace. Give one of them.")
-        if (self.concurrency or 0) > self.max_in_flight:
+        super().__post_init__()
+        if [self.speedup or self.agents, self.rate, self.concurrency].count(None) < 2:
             raise ValueError(
-                f"--concurrency is above --max-in-flight, which is {self.max_in_flight}. Raise that."
+                "--speedup or --agents, --rate and --concurrency each set the pace. Give one of them."
             )
+        if self.warm_up and not self.agents:
+            raise ValueError("--warm-up is for a closed loop over sessions. Give --agents N as well.")
+        if (self.concurrency or self.agents or 0) > self.max_in_flight:
+            flag = "--agents" if self.agents else "--concurrency"
+            raise ValueError(f"{flag} is above --max-in-flight, which is {self.max_in_flight}. Raise that.")

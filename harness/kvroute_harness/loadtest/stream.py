@@ -1,8 +1,9 @@
-"""Reading one streamed reply of OpenAI's, from bytes as they come."""
+"""Reading one streamed completion, chat, message or response, from bytes as they come."""
 
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from kvroute_harness.measures import RequestResult
 
@@ -11,6 +12,7 @@ _MAX_LABEL_CHARS = 40
 _MAX_MESSAGE_CHARS = 300
 # The finish reasons with which vLLM and SGLang end a reply that failed.
 _GIVEN_UP = ("abort", "error")
+_LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 
 
 class ReplyError(Exception):
@@ -56,6 +58,17 @@ class Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
+    # Responses and messages. The input of a message leaves out what was read from the cache or put there.
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: PromptDetails | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+
+class _Whole(msgspec.Struct, gc=False):
+    usage: Usage | None = None
+    error: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -63,6 +76,10 @@ class _Event(msgspec.Struct, gc=False):
     usage: Usage | None = None
     error: Any = None
     object: Any = None
+    # Responses and messages name their events, and some of these hold the whole reply so far.
+    type: Any = None
+    response: _Whole | None = None
+    message: _Whole | str | None = None
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
@@ -74,7 +91,8 @@ class ReplyReader:
     def __init__(self, result: RequestResult) -> None:
         self._result = result
         self._unfinished_line = b""
-        self._usage: Usage | None = None
+        self._usage = Usage()
+        self._last_token_at_s: float | None = None
         self._finished = False
 
     def feed(self, data: bytes, now_s: float) -> None:
@@ -92,11 +110,12 @@ class ReplyReader:
             raise ReplyError("no_tokens", "The reply was not a stream of tokens.")
         if not self._finished:
             raise ReplyError("cut_short", "The stream ended before its reply did.")
-        if usage is not None:
-            result.input_tokens = usage.prompt_tokens or result.input_tokens
-            result.output_tokens = usage.completion_tokens or result.output_tokens
-            if usage.prompt_tokens_details is not None:
-                result.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        apart = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+        result.input_tokens = usage.prompt_tokens or (usage.input_tokens or 0) + apart or result.input_tokens
+        result.output_tokens = usage.completion_tokens or usage.output_tokens or result.output_tokens
+        details = usage.prompt_tokens_details or usage.input_tokens_details
+        result.cached_tokens = details.cached_tokens if details else usage.cache_read_input_tokens
+        result.ended_at_s = self._last_token_at_s
 
     def _on_event(self, data: bytes, now_s: float) -> None:
         if data in (b"[DONE]", b""):
@@ -105,13 +124,29 @@ class ReplyReader:
         try:
             event = _decode_event(data)
         except (ValueError, RecursionError) as error:
-            raise ReplyError("bad_stream", f"An event is not one of OpenAI's: {error}.") from None
-        if event.error or event.object == "error":
+            raise ReplyError("bad_stream", f"An event fits none of the APIs: {error}.") from None
+        whole = event.response or (event.message if isinstance(event.message, _Whole) else None)
+        if event.error or "error" in (event.object, event.type):
             raise ReplyError.from_body(data)
-        self._usage = event.usage or self._usage
-        if not event.choices or self._finished:
+        if event.type == "response.failed":
+            raise ReplyError.from_body(msgspec.json.encode((whole and whole.error) or "The response failed."))
+        if usage := event.usage or (whole and whole.usage):
+            # A message's last event may count only its output.
+            counts = {name: count for name, count in asdict(usage).items() if count is not None}
+            self._usage = replace(self._usage, **counts)
+        if self._finished:
             return
-        choice, result = event.choices[0], self._result
+        if event.choices:
+            self._on_choice(event.choices[0], now_s)
+        elif event.type in _LAST_EVENTS:
+            self._finished = True
+            # It comes after the last token, so it marks a time only if no token had any text.
+            if self._last_token_at_s is None:
+                self._on_output(0, now_s)
+        elif event.type == "content_block_delta" or str(event.type).endswith(".delta"):
+            self._on_output(1, now_s)
+
+    def _on_choice(self, choice: _Choice, now_s: float) -> None:
         if choice.finish_reason in _GIVEN_UP:
             raise ReplyError(f"stream {choice.finish_reason}", "The server gave the request up.")
         delta = choice.delta
@@ -121,7 +156,10 @@ class ReplyReader:
         )
         self._finished = bool(choice.finish_reason)
         if has_output or self._finished:
-            result.output_tokens += has_output
-            result.ended_at_s = now_s
-            if result.first_token_at_s is None:
-                result.first_token_at_s = now_s
+            self._on_output(has_output, now_s)
+
+    def _on_output(self, tokens: int, now_s: float) -> None:
+        self._result.output_tokens += tokens
+        self._last_token_at_s = now_s
+        if self._result.first_token_at_s is None:
+            self._result.first_token_at_s = now_s
