@@ -6,21 +6,29 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 RUN python -m venv /opt/venv
 COPY constraints.txt ./
+# The dependencies are installed before the source is copied, so that an edit does not install them again.
+COPY deploy/dependencies.py ./
 
 FROM build AS build-worker
-# Empty takes pip's usual torch, which on Linux brings CUDA with it. Before the source, so that it stays cached.
+# Empty takes pip's usual torch, which on Linux brings CUDA with it.
 ARG TORCH_INDEX_URL=""
 RUN /opt/venv/bin/pip install ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "$(grep '^torch==' constraints.txt)"
+COPY pyproject.toml ./
+RUN python dependencies.py torch >requirements.txt \
+    && /opt/venv/bin/pip install -c constraints.txt -r requirements.txt
 COPY . ./
-RUN /opt/venv/bin/pip install -c constraints.txt '.[torch]'
+RUN /opt/venv/bin/pip install --no-deps .
 
 FROM build AS build-router
 # Such as otel,grpc.
 ARG EXTRAS=""
-COPY . ./
+COPY pyproject.toml ./
 # Only transformers holds tokenizers below the faster 1.x, and this image has no transformers.
-RUN grep -v '^tokenizers==' constraints.txt >router-constraints.txt \
-    && /opt/venv/bin/pip install -c router-constraints.txt ".${EXTRAS:+[$EXTRAS]}" 'tokenizers>=1,<2'
+RUN python dependencies.py "$EXTRAS" >requirements.txt \
+    && grep -v '^tokenizers==' constraints.txt >router-constraints.txt \
+    && /opt/venv/bin/pip install -c router-constraints.txt -r requirements.txt 'tokenizers>=1,<2'
+COPY . ./
+RUN /opt/venv/bin/pip install --no-deps .
 
 FROM ${PYTHON_IMAGE} AS runtime
 # A new volume takes the owner of the folder that it is first mounted on.

@@ -1,9 +1,10 @@
 # What every variant includes: the secrets, NATS, and with `--profile monitoring` Prometheus and Grafana.
 x-outside: &outside
   restart: unless-stopped
+  stop_grace_period: 30s
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  logging: {driver: local}
+  logging: {driver: json-file, options: {max-size: 20m}}
   # Docker may hand its proxy to containers, and the health checks must not go through it.
   environment: {http_proxy: ""}
   # The group that may read the secrets.

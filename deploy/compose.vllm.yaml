@@ -16,8 +16,9 @@ x-vllm: &vllm
   environment:
     HF_TOKEN:
   restart: unless-stopped
+  stop_grace_period: ${STOP_GRACE_PERIOD:-35s}
   shm_size: 8gb
-  logging: {driver: local}
+  logging: {driver: json-file, options: {max-size: 20m}}
   # Not the volume `models`: this image runs as root, and the sidecar could not write beside its files.
   volumes: ["vllm-cache:/root/.cache"]
 

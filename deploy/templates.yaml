@@ -3,8 +3,10 @@ x-kvroute: &kvroute
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  # Unlike the default driver, this one rotates.
-  logging: {driver: local}
+  # Docker and Podman both have this driver, which keeps everything unless it is given a limit.
+  logging: {driver: json-file, options: {max-size: 20m}}
+  # Each build has its own name, or `up` without --build would run whichever came last.
+  image: ${ROUTER_IMAGE:-kvroute-router}
   build:
     context: ..
     dockerfile: deploy/Dockerfile
@@ -16,6 +18,9 @@ x-server: &server
   restart: unless-stopped
   # Above --drain-delay plus --drain-timeout. Raise them together.
   stop_grace_period: ${STOP_GRACE_PERIOD:-35s}
+
+# Also here, since an image in OCI format loses the Dockerfile's. The start period covers a model's download.
+x-health: &health {interval: 5s, timeout: 5s, start_period: 30m}
 
 services:
   tool: *kvroute
@@ -29,6 +34,9 @@ services:
       # For `docker compose exec router kvroute status`.
       API_KEY_FILE: /secrets/keys/admin.key
       KVROUTE_URL: http://127.0.0.1:8000
+    healthcheck:
+      <<: *health
+      test: [CMD, healthcheck, "127.0.0.1:8000"]
     ports: ["${ROUTER_ADDRESS:-127.0.0.1:8000}:8000"]
     volumes: ["bus:/secrets/bus:ro", "keys:/secrets/keys:ro"]
 
@@ -41,6 +49,7 @@ services:
       NATS_URL_FILE: /secrets/bus/url
       HF_TOKEN:
     healthcheck:
+      <<: *health
       test: [CMD, healthcheck, "127.0.0.1:9400"]
     # Prometheus finds every kind of worker under this one name.
     networks: {default: {aliases: [workers]}}
@@ -48,6 +57,7 @@ services:
 
   torch-worker:
     extends: light-worker
+    image: ${WORKER_IMAGE:-kvroute-worker}
     build: {target: worker}
     environment:
       KVROUTE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -55,6 +65,7 @@ services:
 
   cpu-worker:
     extends: torch-worker
+    image: ${CPU_WORKER_IMAGE:-kvroute-worker-cpu}
     build:
       args: {TORCH_INDEX_URL: "${TORCH_CPU_INDEX_URL:-}"}
     environment:
