@@ -15,6 +15,8 @@ S = TypeVar("S", bound=msgspec.Struct)
 
 # Larger numbers lose digits as floats, and soon overflow the columns and messages that they go into.
 _NUMBER_LIMIT = 2**53
+# What Kubernetes puts into NAME_PORT in every Pod, for each Service NAME of the namespace.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:[0-9]+")
 _TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 
@@ -170,8 +172,7 @@ def read_settings(settings_type: type[S], flags: Mapping[str, Any], environment:
                 values[field.name] = read_settings(field.type, flags, environment)
                 continue
             option = Option(field, settings_type)
-            # An empty variable is how compose files and shells say "unset".
-            variable = next((name for name in option.variables if environment.get(name)), None)
+            variable = next((name for name in option.variables if _is_set(name, environment)), None)
             if flags.get(option.flags[0]) not in (None, []):
                 values[field.name] = option.parse(flags[option.flags[0]], option.flags[0])
             elif variable is not None:
@@ -193,6 +194,12 @@ def build_settings(settings_type: type[S], values: Mapping[str, Any]) -> S:
         elif field.name in values:
             given[field.name] = values[field.name]
     return settings_type(**given)
+
+
+def _is_set(variable: str, environment: Mapping[str, str]) -> bool:
+    """An empty variable is how compose files and shells say "unset", and a service link is not a setting."""
+    text = environment.get(variable, "")
+    return bool(text) and not (variable.endswith("_PORT") and _SERVICE_LINK.fullmatch(text))
 
 
 def _is_group(annotation: Any) -> bool:
