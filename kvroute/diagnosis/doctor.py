@@ -11,6 +11,7 @@ from kvroute.diagnosis.bus_checks import check_nats, namespaces_with_workers
 from kvroute.diagnosis.client import CallError, RouterClient, open_client
 from kvroute.diagnosis.findings import Finding
 from kvroute.diagnosis.settings import DEFAULT_URL, ClientSettings
+from kvroute.diagnosis.status import describe_missing
 from kvroute.diagnosis.worker_checks import WorkerCheck, WorkerList
 from kvroute.dynamo_flags import Address
 from kvroute.serving import Serving
@@ -78,6 +79,8 @@ async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: floa
         remedy = "Start nats-server, or correct the router's --nats. The router's log has the cause."
         yield Finding("failure", "nats", "The router cannot connect to NATS.", remedy)
         return
+    for sentence in describe_missing(overview):
+        yield Finding("warning", "workers", sentence, "Read its log, and the sidecar's.")
     workers = (await client.call("/admin/workers", WorkerList)).workers
     if not workers:
         remedy = "Start one with `kvroute worker`, on the router's --nats and --namespace, or let it load."

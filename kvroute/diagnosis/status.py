@@ -1,10 +1,13 @@
 """A router's overview, for a terminal."""
 
+import time
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from kvroute_harness.report.figures import printable
+from kvroute_protocols.cards import engine_name
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.overview import Overview
 
@@ -37,6 +40,8 @@ def print_status(url: str, overview: Overview) -> None:
         console.print("No workers have joined. `kvroute doctor` looks for the cause.")
     if unlisted := overview.num_workers - len(overview.workers):
         console.print(f"And {unlisted} more; /admin/workers lists them all.")
+    for each in describe_missing(overview):
+        console.print(printable(each), style="red", soft_wrap=True)
     for worker in overview.workers:
         if worker.problem:
             console.print(printable(f"Worker {worker.id} is sidelined: {worker.problem}."), soft_wrap=True)
@@ -57,11 +62,26 @@ def print_status(url: str, overview: Overview) -> None:
         console.print(f"First token: median {minute.ttft_p50_ms:.0f} ms, p99 {minute.ttft_p99_ms:.0f} ms.")
 
 
+def describe_missing(overview: Overview) -> list[str]:
+    """A sentence for each engine that is down, and for each source of engines that fails."""
+
+    def since(seconds: float) -> str:
+        return time.strftime("since %Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+
+    return [
+        f"{engine_name(each.url, each.pod)} has been down {since(each.since)}: {each.reason}."
+        for each in overview.down
+    ] + [f"{each.source} has failed {since(each.since)}: {each.reason}." for each in overview.failing_sources]
+
+
 def _worker_table(workers: list[WorkerStatus]) -> Table:
     table = Table(*_HEADINGS, box=None, pad_edge=False)
     for heading in _NUMBER_HEADINGS:
         table.add_column(heading, justify="right")
+    if has_addresses := any(each.engine_url for each in workers):
+        table.add_column("Address")
     for each in workers:
+        address = Text(printable(engine_name(each.engine_url or "", each.pod)))
         table.add_row(
             str(each.id),
             Text(printable(each.model[:_MAX_NAME_CHARS])),
@@ -72,5 +92,6 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             str(each.running_requests),
             str(each.waiting_requests),
             "-" if each.hit_rate is None else f"{each.hit_rate:.1%}",
+            *[address] * has_addresses,
         )
     return table

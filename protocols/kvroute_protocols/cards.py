@@ -61,6 +61,9 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kv_layout: str = ""
     # Set for an outside engine, which gets the client's own request over HTTP.
     engine_url: str = ""
+    # The Kubernetes Pod behind that URL, if it was discovered there.
+    pod: str = ""
+    pod_uid: str = ""
     # Its position among the ranks behind that URL, which is how a request chooses it.
     data_parallel_rank: int | None = None
     # Further served names (LoRA adapters), each with the `adapter` of its root id.
@@ -74,6 +77,11 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def known_num_blocks(self) -> int | None:
         return self.num_blocks if self.knows_num_blocks else None
+
+
+def engine_name(url: str, pod: str | None) -> str:
+    """How logs and messages name an outside engine."""
+    return f"{url} (Pod {pod})" if pod else url
 
 
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:

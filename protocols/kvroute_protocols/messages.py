@@ -61,6 +61,40 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     problem: str = ""
     # The problem is only that it does not answer its sidecar, so a good reply refutes it.
     is_silent: bool = False
+    # For other sidecars on the same engine: which process speaks, and that it wants one to take over.
+    sidecar: int = 0
+    is_leaving: bool = False
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Of two heartbeats of a worker, the greater is believed."""
+        return self.epoch, self.beat
+
+
+class DownEngine(msgspec.Struct, frozen=True, kw_only=True):
+    url: str
+    pod: str | None = None
+    reason: str
+    # In Unix seconds.
+    since: float
+
+
+class FailingSource(msgspec.Struct, frozen=True, kw_only=True):
+    """An --engine-discovery whose last list stands."""
+
+    source: str
+    reason: str
+    since: float
+
+
+class SidecarReport(Message, tag="SidecarReport", kw_only=True):
+    """All that is amiss for one process of sidecars. Repeated for as long as anything is."""
+
+    sidecar: int
+    namespace: str
+    interval_s: float
+    down: list[DownEngine] = []
+    failing_sources: list[FailingSource] = []
 
 
 class Stored(msgspec.Struct, tag=0, array_like=True, frozen=True, gc=False):

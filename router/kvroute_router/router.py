@@ -12,7 +12,16 @@ from msgspec.structs import replace
 
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.codec import Reader, encode
-from kvroute_protocols.messages import MAX_PROCESS_ID, EventBatch, Files, Frame, Heartbeat, Message, Snapshot
+from kvroute_protocols.messages import (
+    MAX_PROCESS_ID,
+    EventBatch,
+    Files,
+    Frame,
+    Heartbeat,
+    Message,
+    SidecarReport,
+    Snapshot,
+)
 from kvroute_protocols.peer_messages import (
     Answer,
     BookingNews,
@@ -33,6 +42,7 @@ from kvroute_router.fleet.dispatch import Dispatch
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
+from kvroute_router.fleet.missing import MissingEngines
 from kvroute_router.fleet.replicas import Replicas
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.fleet.tokenizers import Tokenizers
@@ -92,7 +102,8 @@ class Router:
         self.indexer = Indexer(self.id, membership, placer, settings.router_event_threads)
         self.dispatch = Dispatch(self.id, membership, bus)
         self.controls = Controls(self.id, partial(self._publish, peers.operations), membership, placer)
-        self.status = FleetStatus(self.id, namespace, bus, placer, membership, catalog)
+        missing = MissingEngines(settings, membership)
+        self.status = FleetStatus(self.id, namespace, bus, placer, membership, catalog, missing)
         self.replicas: Replicas | None = None
         if settings.router_replica_sync:
             self.replicas = Replicas(
@@ -159,6 +170,7 @@ class Router:
             await self._listen(peers.routers, BookingNews, lambda news: replicas.on_news(news, now()))
         await self._listen(peers.operations, Question | Answer | Cordons | PolicySwitch, self._on_operation)
         await self._listen(peers.responses, ResponseStored, self.pipeline.outside.responses.on_news)
+        await self._listen(subjects.sidecars, SidecarReport, self.status.missing.on_report)
         await self._listen(subjects.heartbeats, Heartbeat, self._on_heartbeat)
         if self.durable is not None:
             await self.durable.start()
@@ -192,7 +204,7 @@ class Router:
     def _check_block_size(self, member: Member) -> None:
         if (expected := self.settings.block_size) not in (None, size := member.card.block_size):
             logger.warning(
-                "Worker %d has blocks of %d tokens, not the expected %d.", member.id, size, expected
+                "Worker %s has blocks of %d tokens, not the expected %d.", member.name, size, expected
             )
 
     def _on_bulk(self, message: Snapshot | Files) -> None:

@@ -16,6 +16,7 @@ tests:
       - {series: 'kvroute_frontend_time_to_first_token_seconds_bucket{model="m", le="10"}', values: 0+100x60}
       - {series: 'kvroute_frontend_time_to_first_token_seconds_bucket{model="m", le="+Inf"}', values: 0+100x60}
       - {series: 'kvroute_router_workers{model="m", state="cordoned"}', values: 1x60}
+      - {series: 'kvroute_router_engine_up{engine_url="http://a:8000"}', values: 0x10 1x50}
       - {series: 'kvroute_router_indexes{model="m", state="exact"}', values: 4x60}
       - {series: 'kvroute_router_hit_tokens_total{model="m"}', values: 0+600x60}
       - {series: 'kvroute_router_missed_tokens_total{model="m", cause="new"}', values: 0+300x60}
@@ -126,3 +127,23 @@ tests:
           - {labels: '{alertname="KvrouteIndexNotExact"}', value: 1}
           - {labels: '{alertname="KvroutePredictionsWrong"}', value: 1}
           - {labels: '{alertname="KvrouteCacheTooSmall"}', value: 1}
+
+  - name: A dead engine, and no API server
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvroute-router"}', values: 1x60}
+      - {series: 'kvroute_router_engine_up{engine_url="http://a:8000", engine_pod="vllm-a"}', values: 0x60}
+      - {series: 'kvroute_router_engine_up{engine_url="http://b:8000", engine_pod="vllm-b"}', values: 1x60}
+      - {series: 'kvroute_router_discovery_failing{source="k8s:ml/vllm:8000"}', values: 1x60}
+    promql_expr_test:
+      - expr: count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="KvrouteEngineDown"}', value: 1}
+          - {labels: '{alertname="KvrouteDiscoveryFailing"}', value: 1}
+    alert_rule_test:
+      - alertname: KvrouteEngineDown
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: warning, engine_url: "http://a:8000", engine_pod: vllm-a}
+            exp_annotations: {summary: "The engine http://a:8000 (Pod vllm-a) is out of use."}

@@ -67,7 +67,12 @@ async def test_prometheus_scrapes_the_fleet_and_every_query_has_data(tmp_path, d
                 query = target["expr"].replace("$__rate_interval", "1m")
                 queries += [query.replace("$model", chosen) for chosen in (model["allValue"], "builtin")]
         # A rule on a misspelt name would never fire.
-        queries += {name for rule in RULES for name in re.findall(r"kvroute[_:][\w:]+", rule["expr"])}
+        names = {name for rule in RULES for name in re.findall(r"kvroute[_:][\w:]+", rule["expr"])}
+        # Mock workers give these two no series.
+        about_engines = {"kvroute_router_engine_up", "kvroute_router_discovery_failing"}
+        async with aiohttp.request("GET", f"{url}/api/v1/metadata") as response:
+            assert about_engines <= names & (await response.json())["data"].keys()
+        queries += names - about_engines
         for query in queries:
             await eventually(lambda query=query: has_data(query))
 

@@ -81,7 +81,7 @@ class StandInEngine:
         self.requests, self.running = [], 0
         # The path and body of each request that only asked for tokens.
         self.tokenizations = []
-        self.healthy = True
+        self.host, self.healthy = "127.0.0.1", True
         # Paths that answer with this status instead.
         self.failing = {}
         # Seconds for which GET paths wait, and more entries for its description: labels, or keys of the JSON.
@@ -97,7 +97,7 @@ class StandInEngine:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     async def __aenter__(self):
         return await self.start()
@@ -124,7 +124,7 @@ class StandInEngine:
         app.router.add_post("/{path:.*}", self._infer)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
+        await web.TCPSite(self._runner, self.host, self.port, backlog=1024).start()
         self.port = self._runner.addresses[0][1]
         return self
 
@@ -147,6 +147,7 @@ class StandInEngine:
                     if rank:
                         first = self.publishers[0]
                         publisher.port, publisher.replay_port = first.port + rank, first.replay_port + rank
+                    publisher.host = self.host
                     publisher.open()
                 return
             except zmq.ZMQError:

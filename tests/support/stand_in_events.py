@@ -28,6 +28,7 @@ class Publisher:
         self.topic = topic
         self._replay_topic = [topic] if replay_has_topic else []
         self.dials = dials
+        self.host = "127.0.0.1"
         self._live = None
 
     def open(self):
@@ -41,8 +42,8 @@ class Publisher:
                 self.port = self.dials
                 self._live.connect(f"tcp://127.0.0.1:{self.port}")
             else:
-                self.port = _bind(self._live, self.port)
-            self.replay_port = _bind(self._replay, self.replay_port)
+                self.port = _bind(self._live, self.host, self.port)
+            self.replay_port = _bind(self._replay, self.host, self.replay_port)
         except zmq.ZMQError:
             self._live.close(0)
             self._replay.close(0)
@@ -88,11 +89,11 @@ class Publisher:
                     self._replay.send_multipart([client, b"", *self._replay_topic, seq, payload])
 
 
-def _bind(socket, port):
+def _bind(socket, host, port):
     # A closed socket gives its port back a moment later, in ZeroMQ's own thread.
     for tries_left in reversed(range(50)):
         try:
-            socket.bind(f"tcp://127.0.0.1:{port or '*'}")
+            socket.bind(f"tcp://{host}:{port or '*'}")
             break
         except zmq.ZMQError:
             if not tries_left:

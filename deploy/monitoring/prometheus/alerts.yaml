@@ -49,6 +49,20 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.model }} has workers that are {{ $labels.state }}."}
 
+      - alert: KvrouteEngineDown
+        expr: min by (engine_url, engine_pod) (kvroute_router_engine_up) == 0
+        # A Pod that loads its model counts as down too.
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine {{ $labels.engine_url }}{{ with $labels.engine_pod }} (Pod {{ . }}){{ end }} is out of use."
+
+      - alert: KvrouteDiscoveryFailing
+        expr: max by (source) (kvroute_router_discovery_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.source }} fails, so its engines neither join nor leave."}
+
       - alert: KvrouteRequestsMigrating
         expr: |
           sum by (model) (rate(kvroute_frontend_model_migration_total[5m]))

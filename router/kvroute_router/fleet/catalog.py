@@ -158,9 +158,9 @@ class Catalog:
             model.refresh(self._tokenizers)
         if not before and after and self.is_kept_apart(member):
             logger.warning(
-                "Worker %d has another tokenizer, chat template or kind of engine than those serving %r, "
+                "Worker %s has another tokenizer, chat template or kind of engine than those serving %r, "
                 "so it gets no requests until they are gone. Give it their files, or its own --model-name.",
-                member.id,
+                member.name,
                 member.card.model.name,
             )
         if member.worker.gone or any(not model.members for model in before):

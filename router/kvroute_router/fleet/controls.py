@@ -74,7 +74,7 @@ class Controls:
         cordon = self._cordons.get(member.id)
         if cordon is not None and cordon.cordoned != member.cordoned:
             self._membership.cordon(member, cordon.cordoned)
-            logger.info("Worker %d is %s.", member.id, "cordoned" if cordon.cordoned else "released")
+            logger.info("Worker %s is %s.", member.name, "cordoned" if cordon.cordoned else "released")
 
     def _repeat_cordons(self) -> None:
         self.close()

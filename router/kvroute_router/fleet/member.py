@@ -1,7 +1,7 @@
 """One life of one worker, as a router knows it."""
 
 from kvroute_protocols.bus import Bus
-from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.cards import WorkerCard, engine_name
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import Heartbeat, ToWorker
 from kvroute_protocols.subjects import Subjects
@@ -35,6 +35,12 @@ class Member:
     @property
     def card(self) -> WorkerCard:
         return self.worker.card
+
+    @property
+    def name(self) -> str:
+        """For logs."""
+        card = self.card
+        return f"{self.id} at {engine_name(card.engine_url, card.pod)}" if card.engine_url else str(self.id)
 
     @property
     def state(self) -> str:

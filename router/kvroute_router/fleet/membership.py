@@ -96,7 +96,7 @@ class Membership:
         before = member.state
         member.on_failure(now)
         if member.state != before and not member.worker.gone:
-            logger.warning("Worker %d keeps failing and is sidelined for a while.", member.id)
+            logger.warning("Worker %s keeps failing and is sidelined for a while.", member.name)
             _tell(self.on_change, member)
 
     def cordon(self, member: Member, cordoned: bool) -> None:
@@ -105,14 +105,14 @@ class Membership:
 
     def _is_late(self, heartbeat: Heartbeat) -> bool:
         if member := self.members.get(heartbeat.worker):
-            return _age(heartbeat) <= _age(member.heartbeat)
+            return heartbeat.age <= member.heartbeat.age
         departed = self._departed.get(heartbeat.worker)
-        return departed is not None and _age(heartbeat) <= departed[0]
+        return departed is not None and heartbeat.age <= departed[0]
 
     def _add(self, heartbeat: Heartbeat, now: float) -> Member:
         worker = self._placer.ledger.add_worker(heartbeat.worker, heartbeat.card)
         member = self.members[worker.id] = Member(worker, heartbeat, self._bus, now)
-        logger.info("Worker %d joined with model %r.", member.id, member.card.model.name)
+        logger.info("Worker %s joined with model %r.", member.name, member.card.model.name)
         _tell(self.on_join, member)
         return member
 
@@ -140,7 +140,7 @@ class Membership:
         if (member.state, member.card) != before:
             _tell(self.on_change, member)
         if stalls:
-            logger.warning("Worker %d has work but finishes no step; its requests move.", member.id)
+            logger.warning("Worker %s has work but finishes no step; its requests move.", member.name)
             _tell(self.on_stall, member)
 
     def _has_requests(self, member: Member) -> bool:
@@ -184,8 +184,8 @@ class Membership:
     def _remove(self, member: Member, what_happened: str, now: float) -> None:
         logger.log(
             logging.INFO if what_happened == "left" else logging.WARNING,
-            "Worker %d %s.",
-            member.id,
+            "Worker %s %s.",
+            member.name,
             what_happened,
         )
         del self.members[member.id]
@@ -195,13 +195,9 @@ class Membership:
 
     def _remember(self, heartbeat: Heartbeat, now: float) -> None:
         self._departed.pop(heartbeat.worker, None)
-        self._departed[heartbeat.worker] = _age(heartbeat), now
+        self._departed[heartbeat.worker] = heartbeat.age, now
         if len(self._departed) > MAX_WORKERS:
             del self._departed[next(iter(self._departed))]
-
-
-def _age(heartbeat: Heartbeat) -> tuple[int, int]:
-    return heartbeat.epoch, heartbeat.beat
 
 
 def _tell(listeners: Listeners, member: Member) -> None:

@@ -8,6 +8,7 @@ from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
+from kvroute_router.fleet.missing import MissingEngines
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True):
@@ -16,6 +17,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     adapters: list[str]
     engine: str
     engine_url: str | None
+    pod: str | None = None
     role: str
     namespace: str
     # serving, draining, cordoned, stalled, sidelined or kept_apart.
@@ -59,6 +61,7 @@ class FleetStatus(msgspec.Struct):
     placer: Placer
     membership: Membership
     catalog: Catalog
+    missing: MissingEngines
     # Set first when shutting down, so that load balancers look elsewhere while streams finish.
     draining: bool = False
 
@@ -84,6 +87,7 @@ class FleetStatus(msgspec.Struct):
             adapters=list(card.adapters),
             engine=card.engine,
             engine_url=card.engine_url or None,
+            pod=card.pod or None,
             role=card.role,
             namespace=card.namespace,
             state=self.state_of(member),

@@ -37,7 +37,7 @@ class FleetMetrics:
         fleet.membership.on_leave.append(lambda member: self._of_departed.update(_sync_counts(member)))
 
     def collect(self, running: Iterable[RequestTrace]) -> Iterable[Metric]:
-        return [*self._models(running), *self._workers(), *self._index(), *self._process()]
+        return [*self._models(running), *self._workers(), *self._engines(), *self._index(), *self._process()]
 
     def _models(self, running: Iterable[RequestTrace]) -> Iterator[Metric]:
         fleet = self._fleet
@@ -98,6 +98,22 @@ class FleetMetrics:
             indexes[model, member.index_state] += 1
         yield _gauge("kvroute_router_workers", "Workers by state.", ["model", "state"], states)
         yield _gauge("kvroute_router_indexes", "Workers by their index's state.", ["model", "state"], indexes)
+
+    def _engines(self) -> Iterator[Metric]:
+        """The labels are not `url` and `pod`, since Prometheus gives those of the router that it scrapes."""
+        missing, labels = self._fleet.missing, ["engine_url", "engine_pod"]
+        is_up = {(engine.url, engine.pod or ""): False for engine in missing.down()}
+        names = {}
+        for member in self._fleet.membership.members.values():
+            card = member.card
+            key = card.engine_url, card.pod
+            names[(str(member.id), card.model.name, *key)] = 1
+            if card.engine_url:
+                is_up[key] = is_up.get(key, True) and member.state not in ("stalled", "sidelined")
+        failing = {(each.source,): 1 for each in missing.failing_sources()}
+        yield _gauge("kvroute_router_worker_info", "Names a worker.", ["worker_id", "model", *labels], names)
+        yield _gauge("kvroute_router_engine_up", "0 while down, stalled or sidelined.", labels, is_up)
+        yield _gauge("kvroute_router_discovery_failing", "1 while its last list stands.", ["source"], failing)
 
     def _index(self) -> Iterator[Metric]:
         counts = self._of_departed.copy()

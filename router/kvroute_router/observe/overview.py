@@ -7,6 +7,7 @@ from typing import get_args
 
 import msgspec
 
+from kvroute_protocols.messages import DownEngine, FailingSource
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
 from kvroute_router.fleet.tokenizers import Tokenizer
@@ -38,6 +39,8 @@ class Overview(msgspec.Struct, kw_only=True):
     index_states: dict[str, int]
     # Those in trouble come first.
     workers: list[WorkerStatus]
+    down: list[DownEngine] = []
+    failing_sources: list[FailingSource] = []
     requests: list[Summary]
 
 
@@ -88,6 +91,8 @@ def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activit
         index_states=Counter(member.index_state for member in states),
         workers=list(map(fleet.describe, shown)),
         requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
+        down=fleet.missing.down(),
+        failing_sources=fleet.missing.failing_sources(),
     )
 
 

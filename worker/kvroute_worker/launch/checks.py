@@ -12,7 +12,7 @@ _ONLY_FOR = {
     "kv_bytes_per_token": "mock",
     "extra_engine_args": "mock",
     "echo_delay_ms": "echo",
-    **dict.fromkeys(("engine_url", "chat_template"), "vllm or sglang or openai"),
+    **dict.fromkeys(("engine_url", "engine_discovery", "chat_template"), "vllm or sglang or openai"),
     **dict.fromkeys(("engine_events", "engine_replay"), "vllm or sglang"),
 }
 OUTSIDE_ENGINES = ("vllm", "sglang", "openai")
@@ -20,7 +20,7 @@ OUTSIDE_ENGINES = ("vllm", "sglang", "openai")
 _SIDECAR_SETTINGS = {
     *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),
     *("context_length", "block_size", "num_gpu_blocks", "max_num_batched_tokens", "worker_id"),
-    *("model_name", "heartbeat_interval_s", "drain_timeout_s"),
+    *("model_name", "heartbeat_interval_s", "drain_timeout_s", "engine_discovery"),
 }
 
 

@@ -17,6 +17,7 @@ from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.transfer.network import TcpNetwork
 
 if TYPE_CHECKING:
+    from kvroute_worker.sidecar.launch import Sidecars
     from kvroute_worker.sidecar.rank import Rank
     from kvroute_worker.sidecar.service import Sidecar
 
@@ -26,7 +27,7 @@ class WorkerGroup:
 
     def __init__(self, drain_timeout_s: float) -> None:
         self.own: list[Worker] = []
-        self.sidecars: list[Sidecar] = []
+        self.outside: Sidecars | None = None
         self._drain_timeout_s = drain_timeout_s
 
     @property
@@ -35,8 +36,17 @@ class WorkerGroup:
         return [*self.own, *(rank for sidecar in self.sidecars for rank in sidecar.workers)]
 
     @property
-    def _parts(self) -> "list[Worker | Sidecar]":
-        return [*self.own, *self.sidecars]
+    def sidecars(self) -> "list[Sidecar]":
+        return self.outside.all if self.outside else []
+
+    @property
+    def stands_by(self) -> bool:
+        """Whether it follows some engine for which another process speaks."""
+        return any(rank.stands_by for sidecar in self.sidecars for rank in sidecar.ranks.values())
+
+    @property
+    def _parts(self) -> "list[Worker | Sidecars]":
+        return [self.outside] if self.outside else [*self.own]
 
     async def wait_broken(self) -> None:
         """Returns if any worker breaks down for good, so that the process can exit and be restarted."""
@@ -48,7 +58,9 @@ class WorkerGroup:
                 wait.cancel()
 
     async def drain(self) -> None:
-        await asyncio.gather(*(part.drain(self._drain_timeout_s) for part in self._parts))
+        if self.outside is not None:
+            await self.outside.drain()
+        await asyncio.gather(*(worker.drain(self._drain_timeout_s) for worker in self.own))
 
     async def close(self) -> None:
         await asyncio.gather(*(part.close() for part in self._parts))
@@ -134,9 +146,7 @@ async def _start_own(group: WorkerGroup, settings: WorkerSettings, blank: Worker
 
 async def _start_sidecars(group: WorkerGroup, settings: WorkerSettings, blank: WorkerCard, bus: Bus) -> None:
     # Only now, since aiohttp and ZeroMQ would slow every other worker's start.
-    from kvroute_worker.sidecar.launch import make_sidecars
+    from kvroute_worker.sidecar.launch import Sidecars
 
-    group.sidecars = make_sidecars(settings, blank, bus)
-    async with asyncio.TaskGroup() as starts:
-        for sidecar in group.sidecars:
-            starts.create_task(sidecar.start())
+    group.outside = Sidecars(settings, blank, bus)
+    await group.outside.start()

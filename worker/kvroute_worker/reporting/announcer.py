@@ -25,6 +25,7 @@ from kvroute_protocols.messages import (
 from kvroute_protocols.subjects import Subjects
 
 State = Literal["serving", "draining", "gone"]
+_LEAP = 2**30
 
 
 class BlockSource(Protocol):
@@ -63,6 +64,16 @@ class Announcer:
         self._digest = 0
         self._beats = 0
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def age(self) -> tuple[int, int]:
+        return self.epoch, self._beats
+
+    def take_over(self, latest: Heartbeat) -> None:
+        """Go on with another's life. Routers keep its bookings, see a gap, and ask for a snapshot."""
+        # Past whatever the other may yet send, and by chance, so that two successors cannot tie.
+        leap = _LEAP + secrets.randbelow(_LEAP)
+        self.epoch, self._beats, self.seq = latest.epoch, latest.beat + leap, latest.seq + leap
 
     def announce(self, state: State) -> None:
         """Send a heartbeat now, and more at every interval unless the worker is gone."""

@@ -60,6 +60,8 @@ class Measured(Protocol):
 class Group(Protocol):
     @property
     def workers(self) -> Sequence[Measured]: ...
+    @property
+    def stands_by(self) -> bool: ...
 
 
 class WorkerMetrics(Collector):
@@ -99,13 +101,13 @@ class WorkerMetrics(Collector):
         return web.Response(body=generate_latest(self._registry), headers={"content-type": _CONTENT_TYPE})
 
     async def health(self, _: web.Request) -> web.Response:
-        """200 only when routers can reach some worker here."""
+        """200 only when routers can reach some worker here, or it stands by for another sidecar."""
         if self.group is None:
             status = "starting"
         elif not self._bus.connected:
             status = "no_nats"
         else:
-            status = "healthy" if self._workers() else "no_engine"
+            status = "healthy" if self._workers() or self.group.stands_by else "no_engine"
         body = {"status": status} | ({"nats": self._bus.refusal} if self._bus.refusal else {})
         return web.json_response(body, status=200 if status == "healthy" else 503)
 

@@ -38,6 +38,13 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     engine_url: Annotated[
         tuple[str, ...], option("Address of a server that is already running. Repeatable.")
     ] = ()
+    engine_discovery: Annotated[
+        tuple[str, ...],
+        option(
+            "Where to find such servers as they come and go: file:PATH, dns:NAME:PORT or "
+            "k8s:NAMESPACE/SERVICE:PORT. Repeatable."
+        ),
+    ] = ()
     engine_api_key: Annotated[str, option("Key that those servers ask for.")] | None = None
     engine_events: Annotated[
         tuple[str, ...],

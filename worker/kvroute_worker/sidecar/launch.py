@@ -1,78 +1,228 @@
-"""From settings to sidecars."""
+"""The sidecars of one process: one for each listed engine, started and drained as the lists change."""
 
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection, Coroutine
+from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from kvroute_protocols.bus import Bus
-from kvroute_protocols.cards import WorkerCard
-from kvroute_protocols.errors import UserError
+from kvroute_protocols.cards import WorkerCard, engine_name
+from kvroute_protocols.codec import encode
+from kvroute_protocols.messages import DownEngine, FailingSource, SidecarReport
+from kvroute_protocols.subjects import Subjects
 from kvroute_worker.settings.worker import WorkerSettings
-from kvroute_worker.sidecar.probe import EventSource, is_endpoint
+from kvroute_worker.sidecar.discovery.deletion_cost import write_deletion_costs
+from kvroute_worker.sidecar.discovery.kubernetes import KubernetesSource
+from kvroute_worker.sidecar.discovery.source import Engine
+from kvroute_worker.sidecar.discovery.watch import Watch
+from kvroute_worker.sidecar.engine_flags import EngineFlags
 from kvroute_worker.sidecar.service import Sidecar
+from kvroute_worker.sidecar.standby import OtherSidecars
 from kvroute_worker.sidecar.tokenizers import Tokenizers
 
+# How long the start waits for a source's first answer, which may also come later.
+_FIRST_LIST_WAIT_S = 3.0
+# In heartbeat intervals.
+_LISTEN_FIRST_BEATS, _REPORT_BEATS, _DELETION_COST_BEATS = 1.2, 2, 30
+_HAND_OVER_POLLS = 20
 
-def make_sidecars(settings: WorkerSettings, card: WorkerCard, bus: Bus) -> list[Sidecar]:
-    """One for each URL, not yet started. Each fills in `card` with what it discovers."""
-    urls = [_clean_url(url) for url in settings.engine_url]
-    if not urls:
-        raise UserError(f"--engine {settings.engine} needs a running server. Give it in --engine-url.")
-    if repeated := [url for url in urls if urls.count(url) > 1]:
-        raise UserError(f"--engine-url {repeated[0]} is given twice. Give each engine once.")
-    key = settings.engine_api_key or ""
-    if not (key.isascii() and key.isprintable()):
-        raise UserError("--engine-api-key has a character that an HTTP header cannot hold. Check the key.")
-    if settings.engine_replay and not settings.engine_events:
-        raise UserError("--engine-replay works only together with --engine-events. Give both.")
-    events = _one_each(settings.engine_events, "--engine-events", len(urls))
-    replays = _one_each(settings.engine_replay, "--engine-replay", len(urls))
-    tokenizers = Tokenizers(settings.model, settings.chat_template)
-    sidecars = [
-        Sidecar(
-            settings,
-            position,
-            replace(card, engine_url=url),
-            EventSource(events[position], replays[position]) if events[position] else None,
-            tokenizers,
-            bus,
-        )
-        for position, url in enumerate(urls)
-    ]
-    hosts = {sidecar: urlsplit(sidecar.url).hostname for sidecar in sidecars}
-    for sidecar, host in hosts.items():
-        sidecar.neighbours = [other for other in sidecars if other is not sidecar and hosts[other] == host]
-    return sidecars
+logger = logging.getLogger(__name__)
 
 
-def _clean_url(url: str) -> str:
-    if "@" in url:
-        # It would be shown on the bus and in logs.
-        raise UserError("An --engine-url holds a password. Remove it, and use --engine-api-key.")
-    try:
-        parts = urlsplit(url)
-        is_plain = url.isascii() and url.isprintable() and not set(url) & set(" ?#")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
-            parts.hostname.encode("idna")
-            # Clients are configured with the /v1, so it is often pasted.
-            return url.rstrip("/").removesuffix("/v1")
-    except ValueError:
-        pass
-    raise UserError(f"--engine-url {url!r} is not an HTTP address. Write it like http://host:8000.")
+class Sidecars:
+    """`card` has what is the same for every engine. Bad settings raise UserError."""
+
+    def __init__(self, settings: WorkerSettings, card: WorkerCard, bus: Bus) -> None:
+        self._flags = EngineFlags(settings)
+        self._watches = [Watch(name) for name in dict.fromkeys(settings.engine_discovery)]
+        self._tokenizers = Tokenizers(settings.model, settings.chat_template)
+        self._others = OtherSidecars(bus, card.namespace)
+        self._settings, self._card, self._bus = settings, card, bus
+        # Set if a fault of our own has ended some task.
+        self.broken = asyncio.Event()
+        self._running: dict[Engine, Sidecar] = {}
+        # By URL, the task that last started or drained a sidecar there.
+        self._changes: dict[str, asyncio.Task[None]] = {}
+        self._draining: set[Sidecar] = set()
+        self._unready_since: dict[Engine, float] = {}
+        self._hit_tokens: dict[Engine, int] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._has_reported = False
+
+    @property
+    def all(self) -> list[Sidecar]:
+        """With those that are draining."""
+        return [*self._running.values(), *self._draining]
+
+    async def start(self) -> None:
+        """Returns after a first look at each engine that is listed by then."""
+        interval_s = self._settings.heartbeat_interval_s
+        await self._others.start()
+        if self._watches:
+            # An engine that already has a speaker is left to it.
+            await asyncio.sleep(_LISTEN_FIRST_BEATS * interval_s)
+        self._follow_lists()
+        for watch in self._watches:
+            self._tasks.append(self._spawn(watch.run(self._follow_lists)))
+            if isinstance(watch.source, KubernetesSource):
+                period_s = _DELETION_COST_BEATS * interval_s
+                writing = write_deletion_costs(watch.source, self._tokens_at_stake, period_s)
+                self._tasks.append(self._spawn(writing))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LIST_WAIT_S):
+                for watch in self._watches:
+                    await watch.has_tried.wait()
+        await self._wait_for_changes()
+        self._tasks.append(self._spawn(self._keep_reporting()))
+
+    async def drain(self) -> None:
+        """Engines that another sidecar takes over go on serving. The rest are drained."""
+        await self._stop_tasks()
+        self._others.is_leaving = True
+        ranks = [rank for sidecar in self._running.values() for rank in sidecar.workers]
+        for rank in ranks:
+            rank.announce_again()
+        for _ in range(_HAND_OVER_POLLS):
+            if any(rank.in_fleet for rank in ranks):
+                await asyncio.sleep(self._settings.heartbeat_interval_s / _HAND_OVER_POLLS)
+        self._keep_only([])
+        await self._wait_for_changes()
+        await self.close()
+
+    async def close(self) -> None:
+        self._others.is_leaving = True
+        await self._stop_tasks()
+        await _cancel(list(self._changes.values()))
+        await asyncio.gather(*(sidecar.close() for sidecar in self.all))
+        self._running.clear()
+        self._draining.clear()
+        self._tokenizers.close()
+        await self._others.close()
+        self._report([], [])
+
+    def _follow_lists(self) -> None:
+        listings = [watch.listing for watch in self._watches]
+        found = [*self._flags.engines, *(engine for each in listings for engine in each.ready)]
+        # Of two entries for one address, the one that knows its Pod holds.
+        by_url = {engine.url: engine for engine in sorted(found, key=lambda engine: engine.pod_uid)}
+        unready = [engine for each in listings for engine in each.unready if engine.url not in by_url]
+        self._unready_since = {engine: self._unready_since.get(engine, time.time()) for engine in unready}
+        self._keep_only(by_url.values())
+
+    def _keep_only(self, engines: Collection[Engine]) -> None:
+        for engine in self._running.keys() - engines:
+            logger.info("%s leaves, once its requests have ended.", engine_name(engine.url, engine.pod))
+            self._draining.add(self._running.pop(engine))
+            self._change(engine.url, None)
+        for engine in engines:
+            if engine not in self._running:
+                self._running[engine] = self._make_sidecar(engine)
+                self._change(engine.url, self._running[engine])
+        by_host = defaultdict(list)
+        for sidecar in self._running.values():
+            by_host[urlsplit(sidecar.url).hostname].append(sidecar)
+        for together in by_host.values():
+            for sidecar in together:
+                sidecar.neighbours = [other for other in together if other is not sidecar]
+
+    def _make_sidecar(self, engine: Engine) -> Sidecar:
+        card = replace(self._card, engine_url=engine.url, pod=engine.pod, pod_uid=engine.pod_uid)
+        position, source = self._flags.position(engine.url), self._flags.event_source(engine.url)
+        return Sidecar(self._settings, position, card, source, self._tokenizers, self._others, self._bus)
+
+    def _change(self, url: str, newcomer: Sidecar | None) -> None:
+        """It cuts short the change before it, so that a slow start or drain holds nothing up."""
+        if (earlier := self._changes.get(url)) is not None:
+            earlier.cancel()
+        self._changes[url] = self._spawn(self._replace(url, newcomer, earlier))
+
+    async def _replace(
+        self, url: str, newcomer: Sidecar | None, earlier: "asyncio.Task[None] | None"
+    ) -> None:
+        if earlier is not None:
+            await asyncio.wait([earlier])
+        for former in [each for each in self._draining if each.url == url]:
+            await former.drain(0 if newcomer else self._settings.drain_timeout_s)
+            self._draining.discard(former)
+        if newcomer is not None:
+            await newcomer.start()
+        del self._changes[url]
+
+    async def _wait_for_changes(self) -> None:
+        if self._changes:
+            await asyncio.wait(self._changes.values())
+
+    async def _keep_reporting(self) -> None:
+        while not any(sidecar.broken.is_set() for sidecar in self.all):
+            down = [
+                DownEngine(
+                    url=engine.url, pod=engine.pod or None, reason=each.problem, since=each.problem_since
+                )
+                for engine, each in self._running.items()
+                if each.problem
+            ] + [
+                DownEngine(url=engine.url, pod=engine.pod or None, reason="its Pod is not ready", since=since)
+                for engine, since in self._unready_since.items()
+            ]
+            failing = [
+                FailingSource(source=watch.name, reason=watch.problem, since=watch.problem_since)
+                for watch in self._watches
+                if watch.problem
+            ]
+            self._report(down, failing)
+            await asyncio.sleep(_REPORT_BEATS * self._settings.heartbeat_interval_s)
+        self.broken.set()
+
+    def _report(self, down: list[DownEngine], failing: list[FailingSource]) -> None:
+        if down or failing or self._has_reported:
+            interval_s = _REPORT_BEATS * self._settings.heartbeat_interval_s
+            report = SidecarReport(
+                sidecar=self._others.own_id,
+                namespace=self._card.namespace,
+                interval_s=interval_s,
+                down=down,
+                failing_sources=failing,
+            )
+            self._bus.publish(Subjects(self._card.namespace).sidecars, encode(report))
+        self._has_reported = bool(down or failing)
+
+    def _tokens_at_stake(self) -> dict[Engine, int]:
+        """Those that running requests hold, and those found in the cache since the last call."""
+        before, self._hit_tokens, stakes = self._hit_tokens, {}, {}
+        for engine, sidecar in self._running.items():
+            ranks = list(sidecar.ranks.values())
+            self._hit_tokens[engine] = hits = sum(rank.load.hit_tokens for rank in ranks)
+            if sidecar.problem:
+                stakes[engine] = 0
+            elif sidecar.workers:
+                held = sum(rank.load.active_blocks * rank.card.block_size for rank in ranks)
+                # Even an idle engine is worth more than one that is down.
+                stakes[engine] = 1 + held + max(0, hits - before.get(engine, 0))
+        return stakes
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._on_task_end)
+        return task
+
+    def _on_task_end(self, task: "asyncio.Task[None]") -> None:
+        if not task.cancelled() and (error := task.exception()) is not None:
+            logger.critical("The sidecars broke down.", exc_info=error)
+            self.broken.set()
+
+    async def _stop_tasks(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        await _cancel(tasks)
 
 
-def _one_each(endpoints: tuple[str, ...], flag: str, count: int) -> list[str]:
-    for endpoint in endpoints:
-        if not is_endpoint(endpoint):
-            raise UserError(f"{flag} {endpoint!r} is not a ZeroMQ endpoint. Write it like tcp://*:5557.")
-        if endpoints.count(endpoint) > 1 and not endpoint.startswith("tcp://*:"):
-            raise UserError(f"{flag} {endpoint} is given twice. Give each engine's own.")
-    is_relative = len(endpoints) == 1 and endpoints[0].startswith("tcp://*:")
-    if not endpoints or is_relative:
-        return [endpoints[0] if endpoints else ""] * count
-    if len(endpoints) != count:
-        raise UserError(
-            f"There are {count} engines and {len(endpoints)} of {flag}. Give one for each --engine-url, "
-            "in their order, or one like tcp://*:5557 for that port on every engine's host."
-        )
-    return list(endpoints)
+async def _cancel(tasks: "list[asyncio.Task[None]]") -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)

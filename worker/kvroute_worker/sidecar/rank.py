@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvroute_protocols.bus import Bus, Unsubscribe
-from kvroute_protocols.cards import TextFiles, WorkerCard
+from kvroute_protocols.cards import TextFiles, WorkerCard, engine_name
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import (
     EngineInquiry,
@@ -27,6 +27,7 @@ from kvroute_worker.sidecar.feed import Feed
 from kvroute_worker.sidecar.mirror import Mirror
 from kvroute_worker.sidecar.probe import ProbeError, RankFacts, RankLoad
 from kvroute_worker.sidecar.question import Question
+from kvroute_worker.sidecar.standby import OtherSidecars
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Rank:
         facts: RankFacts,
         event_flags: str,
         is_running: Callable[[], Coroutine[Any, Any, bool]],
+        others: OtherSidecars,
         bus: Bus,
         interval_s: float,
     ) -> None:
@@ -55,6 +57,8 @@ class Rank:
         host = urlsplit(card.engine_url).hostname or ""
         self.feed = Feed(facts.source, host, self.mirror, self._on_events) if facts.source else None
         self.shares_endpoint = False
+        # It would be in the fleet, but another process speaks for the engine.
+        self.stands_by = False
         # As in a heartbeat.
         self.problem, self.is_silent = "", False
         # When an event last came, and when a router last said that it has requests here.
@@ -65,6 +69,8 @@ class Rank:
         self._progress = 1
         self._is_running = Question(is_running)
         self._event_flags = event_flags
+        self._others = others
+        self._state: State = "serving"
         self._bus = bus
         self._interval_s = interval_s
         self._files: TextFiles | None = None
@@ -95,6 +101,7 @@ class Rank:
         return self.mirror.unreadable_events + (self.feed.bad_frames if self.feed else 0)
 
     async def start(self) -> None:
+        self._others.listeners[self.id] = self.announce_again
         self._unsubscribe = await self._bus.subscribe(
             Subjects(self.card.namespace).worker(self.id), self._reader
         )
@@ -111,6 +118,18 @@ class Rank:
         self.mirror.chunks.expire(asyncio.get_running_loop().time())
 
     def announce(self, files: TextFiles | None, state: State) -> None:
+        self._state, url = state, self.card.engine_url
+        if (
+            self._announcer
+            and (other := self._others.latest(self.id, url))
+            and other.age > self._announcer.age
+        ):
+            self._announcer.silence()
+            self._announcer = None
+        is_well = state == "serving" and not self.problem
+        if self._announcer is None and self._others.has_speaker(self.id, url, is_well=is_well):
+            self._files, self.stands_by = files, True
+            return
         if self._announcer is None or files is not self._files:
             self._begin_life(files, state)
         assert self._announcer is not None
@@ -118,7 +137,12 @@ class Rank:
         self._announcer.publish_events()
         self._announcer.announce(state)
 
+    def announce_again(self) -> None:
+        if self.in_fleet or self.stands_by:
+            self.announce(self._files, self._state)
+
     def leave(self) -> None:
+        self.stands_by = False
         announcer, self._announcer = self._announcer, None
         if announcer is not None:
             announcer.announce("gone")
@@ -130,6 +154,7 @@ class Rank:
             self.feed.on_engine_restart()
 
     async def close(self) -> None:
+        self._others.listeners.pop(self.id, None)
         self.leave()
         if self._following is not None:
             self._following.cancel()
@@ -150,7 +175,9 @@ class Rank:
     def _begin_life(self, files: TextFiles | None, state: State) -> None:
         if self._announcer is not None:
             self._announcer.silence()
-        self._files, self._epoch = files, max(self._epoch + 1, time.time_ns() // 1000)
+        other = self._others.latest(self.id, self.card.engine_url)
+        self._epoch = max(self._epoch + 1, other.epoch + 1 if other else 0, time.time_ns() // 1000)
+        self._files = files
         self._announcer = Announcer(
             self._bus,
             self.card,
@@ -161,6 +188,12 @@ class Rank:
             epoch=self._epoch,
             interval_s=self._interval_s,
         )
+        if self.stands_by and other is not None:
+            logger.info("This sidecar now speaks for %s.", engine_name(self.card.engine_url, self.card.pod))
+            # An older release would never give way, and a life keeps its size of blocks.
+            if other.sidecar and other.card.block_size == self.card.block_size:
+                self._announcer.take_over(other)
+        self.stands_by = False
         # Routers take a worker's events only once they have heard from it.
         self._announcer.announce(state)
         self.mirror.blocks.retell()
@@ -181,21 +214,22 @@ class Rank:
             self._announcer.publish_events()
 
     def _on_message(self, message: ToWorker) -> None:
-        if self._announcer is None:
+        if self._announcer is None and not self.stands_by:
             return
         match message:
-            case SnapshotRequest() | FilesRequest():
+            case SnapshotRequest() | FilesRequest() if self._announcer is not None:
                 self._announcer.answer(message)
             case PromptSent():
                 self.mirror.recent_prompts.add(message.prompt, message.salt)
             case EngineInquiry():
                 if message.has_requests:
                     self.in_use_at_s = asyncio.get_running_loop().time()
-                if message.wants_probe:
+                if message.wants_probe and self.in_fleet:
                     self._is_running.ask()
 
     def _report(self, heartbeat: Heartbeat) -> None:
         doubt = self.doubt()
+        heartbeat.sidecar, heartbeat.is_leaving = self._others.own_id, self._others.is_leaving
         heartbeat.load, heartbeat.progress = self.load, self._progress
         heartbeat.approximate_reason, heartbeat.approximate_remedy = doubt.reason, doubt.remedy
         heartbeat.trust_events, heartbeat.has_gap = doubt.trust_events, doubt.has_gap

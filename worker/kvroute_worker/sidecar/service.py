@@ -10,7 +10,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from kvroute_protocols.bus import Bus
-from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard
+from kvroute_protocols.cards import ModelCard, TextFiles, WorkerCard, engine_name
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_worker.reporting.announcer import State
 from kvroute_worker.settings.worker import WorkerSettings
@@ -31,6 +31,7 @@ from kvroute_worker.sidecar.probe import (
 from kvroute_worker.sidecar.question import Question
 from kvroute_worker.sidecar.rank import Rank
 from kvroute_worker.sidecar.sglang import SglangProbe
+from kvroute_worker.sidecar.standby import OtherSidecars
 from kvroute_worker.sidecar.tokenizers import Tokenizers
 from kvroute_worker.sidecar.vllm import VllmProbe
 
@@ -65,9 +66,11 @@ class Sidecar:
         card: WorkerCard,
         source: EventSource | None,
         tokenizers: Tokenizers,
+        others: OtherSidecars,
         bus: Bus,
     ) -> None:
         self.url = card.engine_url
+        self._name = engine_name(self.url, card.pod)
         self.ranks: dict[int, Rank] = {}
         # The process's other sidecars whose engines are on the same host.
         self.neighbours: list[Sidecar] = []
@@ -80,6 +83,7 @@ class Sidecar:
         self._card = card
         self._source = source
         self._tokenizers = tokenizers
+        self._others = others
         self._bus = bus
         key = settings.engine_api_key
         session = aiohttp.ClientSession(
@@ -129,7 +133,6 @@ class Sidecar:
         if self._watching is not None:
             self._watching.cancel()
             await asyncio.wait([self._watching])
-        self._tokenizers.close()
         await self._close_ranks()
         await self._drop_questions()
         await self._probe.close()
@@ -144,7 +147,7 @@ class Sidecar:
                 await self._poll()
                 took_s = loop.time() - started_s
         except Exception:
-            logger.critical("The sidecar of %s broke down.", self.url, exc_info=True)
+            logger.critical("The sidecar of %s broke down.", self._name, exc_info=True)
             await self._close_ranks()
             self.broken.set()
 
@@ -180,7 +183,7 @@ class Sidecar:
                 self._last_complaint = complaint
         if (status := self._ask_status.take()) is not None:
             if status.follows_restart(self._status):
-                logger.warning("%s has restarted.", self.url)
+                logger.warning("%s has restarted.", self._name)
                 self._is_up = False
                 for rank in self.ranks.values():
                     rank.on_engine_restart()
@@ -245,7 +248,7 @@ class Sidecar:
         if not self._is_up:
             await asyncio.wait([loading], timeout=_TOKENIZER_WAIT_S)
             await self._wait_for_events()
-            logger.info("%s serves %r.", self.url, base.id)
+            logger.info("%s serves %r.", self._name, base.id)
             self._is_up = True
         files = loading.result() if loading.done() else None
         if files is not self._files:
@@ -288,17 +291,18 @@ class Sidecar:
             replace(own, page_size=page_size, source=source),
             self._probe.event_flags,
             lambda: self._probe.is_running(position, base.id),
+            self._others,
             self._bus,
             settings.heartbeat_interval_s,
         )
 
     def _worker_id(self, rank: int) -> int:
-        """The same after any restart, so that a stored response can still be found."""
+        """The same after any restart in one Pod, so that a stored response can still be found."""
         settings = self._settings
         if settings.worker_id is not None:
             number = settings.worker_id + self._position + rank * len(settings.engine_url)
         else:
-            name = f"{self._card.namespace} {self.url} {rank}".encode(errors="replace")
+            name = f"{self._card.namespace} {self.url}{self._card.pod_uid} {rank}".encode(errors="replace")
             number = int.from_bytes(blake2b(name, digest_size=8).digest())
         return number % (MAX_PROCESS_ID + 1)
 
@@ -319,7 +323,7 @@ class Sidecar:
 
     def _set_problem(self, problem: str, warning: str) -> None:
         if problem and problem != self.problem:
-            logger.warning(warning, self.url, problem)
+            logger.warning(warning, self._name, problem)
         if not self.problem:
             self.problem_since = time.time()
         self.problem = problem

@@ -134,7 +134,7 @@ function workerRows(worker) {
   const action = worker.state === "cordoned" ? "release" : "cordon";
   const row = el("tr",
     workerId(worker.id), name(worker.model),
-    el("td.dim", worker.role === "agg" ? worker.engine : `${worker.engine}, ${worker.role}`),
+    el("td.dim", [worker.engine, worker.role !== "agg" && worker.role, worker.engine_url, worker.pod].filter(Boolean).join(", ")),
     el("td", pill(worker.state)), el("td", pill(worker.index)),
     el("td", bar("div.bar", { "in-use": inUse, cached }, worker.num_blocks)),
     number(count(worker.num_blocks && worker.num_blocks * worker.block_size)), number(count(worker.running_requests)),
@@ -144,13 +144,16 @@ function workerRows(worker) {
   return worker.index_reason ? [row, note(`${worker.index_reason} ${worker.index_remedy}`)] : [row];
 }
 
-function showWorkers({ workers, num_workers: total }) {
+function showWorkers({ workers, num_workers: total, down, failing_sources: failing }) {
+  const since = (each) => `since ${new Date(1000 * each.since).toLocaleString()}: ${each.reason}.`;
   $("worker-note").replaceChildren(
     el("span.key.in-use", "in use"), el("span.key.cached", "cached"),
     el("span", workers.length < total ? `${workers.length} of ${count(total)}, those in trouble first` : ""));
   $("workers").replaceChildren(
     headings("Worker", "Model", "Engine", "State", "Index", "Pool", "#Pool tokens", "#Running", "#Waiting",
       "#Prefill due", "#Hit rate", "#Repairs", ""),
+    ...failing.map((each) => note(`${each.source} has failed ${since(each)}`)),
+    ...down.map((each) => note(`${each.url}${each.pod ? ` (Pod ${each.pod})` : ""} has been down ${since(each)}`)),
     ...(total ? workers.flatMap(workerRows) : [note("No worker has joined. `kvroute doctor` looks for the cause.")]));
 }
 

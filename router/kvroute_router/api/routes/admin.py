@@ -28,7 +28,9 @@ def admin_routes(fleet: FleetStatus, controls: Controls, indexer: Indexer) -> AP
 
     @routes.get("/admin/workers")
     async def list_workers() -> Response:
-        return json_response({"workers": fleet.workers()})
+        """`down` has the engines that are known but left out."""
+        down, failing = fleet.missing.down(), fleet.missing.failing_sources()
+        return json_response({"workers": fleet.workers(), "down": down, "failing_sources": failing})
 
     @routes.post("/admin/audit")
     async def audit_index() -> Response:

@@ -1,0 +1,68 @@
+"""What the flags say of each engine."""
+
+from kvroute_protocols.errors import UserError
+from kvroute_worker.settings.worker import WorkerSettings
+from kvroute_worker.sidecar.discovery.source import Engine, clean_url
+from kvroute_worker.sidecar.probe import EventSource, is_endpoint
+
+_ON_EVERY_HOST = "tcp://*:"
+
+
+class EngineFlags:
+    """Raises UserError if they cannot be used."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        try:
+            self._urls = urls = [clean_url(url) for url in settings.engine_url]
+        except ValueError as error:
+            raise UserError(f"--engine-url: {error}.") from None
+        if not urls and not settings.engine_discovery:
+            raise UserError(
+                f"--engine {settings.engine} needs a running server. Give it in --engine-url, "
+                "or say where to find it in --engine-discovery."
+            )
+        if repeated := [url for url in urls if urls.count(url) > 1]:
+            raise UserError(f"--engine-url {repeated[0]} is given twice. Give each engine once.")
+        if settings.engine_discovery and settings.worker_id is not None:
+            raise UserError("Discovered engines have no order for --worker-id to count in. Remove it.")
+        key = settings.engine_api_key or ""
+        if not (key.isascii() and key.isprintable()):
+            raise UserError(
+                "--engine-api-key has a character that an HTTP header cannot hold. Check the key."
+            )
+        if settings.engine_replay and not settings.engine_events:
+            raise UserError("--engine-replay works only together with --engine-events. Give both.")
+        self._settings = settings
+        self._check_endpoints(settings.engine_events, "--engine-events")
+        self._check_endpoints(settings.engine_replay, "--engine-replay")
+        self.engines = [Engine(url) for url in urls]
+
+    def position(self, url: str) -> int:
+        """Among the --engine-url flags. Discovered engines are all at 0."""
+        return self._urls.index(url) if url in self._urls else 0
+
+    def event_source(self, url: str) -> EventSource | None:
+        def own(endpoints: tuple[str, ...]) -> str:
+            return endpoints[min(self.position(url), len(endpoints) - 1)] if endpoints else ""
+
+        events = own(self._settings.engine_events)
+        return EventSource(events, own(self._settings.engine_replay)) if events else None
+
+    def _check_endpoints(self, endpoints: tuple[str, ...], flag: str) -> None:
+        for endpoint in endpoints:
+            if not is_endpoint(endpoint):
+                raise UserError(f"{flag} {endpoint!r} is not a ZeroMQ endpoint. Write it like tcp://*:5557.")
+            if endpoints.count(endpoint) > 1 and not endpoint.startswith(_ON_EVERY_HOST):
+                raise UserError(f"{flag} {endpoint} is given twice. Give each engine's own.")
+        if not endpoints or (len(endpoints) == 1 and endpoints[0].startswith(_ON_EVERY_HOST)):
+            return
+        if self._settings.engine_discovery:
+            raise UserError(
+                f"With --engine-discovery, give one {flag} like tcp://*:5557, for that port on every "
+                "engine's host."
+            )
+        if len(endpoints) != len(self._urls):
+            raise UserError(
+                f"There are {len(self._urls)} engines and {len(endpoints)} of {flag}. Give one for each "
+                "--engine-url, in their order, or one like tcp://*:5557 for that port on every engine's host."
+            )
