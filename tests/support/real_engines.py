@@ -25,6 +25,8 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
+    # Compiling their modules is much of the cost of a start, so the first start keeps the result.
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 
 
