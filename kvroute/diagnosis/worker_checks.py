@@ -81,6 +81,8 @@ class WorkerCheck:
     async def _probe(self) -> list[Finding]:
         prompt = self._body(prompt=self._fresh_text())
         chat = self._body(messages=[{"role": "user", "content": self._fresh_text()}])
+        if self._worker.engine == "openai":
+            return [await self._check_repeat(chat)]
         if difference := await self._compare_counts(prompt, "tokenizer"):
             return [difference]
         findings = []
@@ -104,6 +106,17 @@ class WorkerCheck:
             message = f"{self._name} has an approximate index. {self._worker.index_reason}"
             findings.append(Finding("warning", "events", message, self._worker.index_remedy, self._worker.id))
         return [*findings, await self._check_prediction(prompt)]
+
+    async def _check_repeat(self, chat: dict[str, Any]) -> Finding:
+        """For a server that has no events to check, and whose tokens therefore need not be ours."""
+        await self._send(chat)
+        cached = ((await self._send(chat)).prompt_tokens_details or PromptDetails()).cached_tokens
+        if not cached:
+            message = f"{self._name} serves, but reports no cached tokens for a repeated prompt."
+            remedy = "Turn on its prompt cache, if it has one. Without one, placing by prefix gains nothing."
+            return Finding("warning", "prediction", message, remedy, self._worker.id)
+        message = f"{self._name} serves, and had {cached} tokens of a repeated prompt cached."
+        return Finding("ok", "prediction", message, worker=self._worker.id)
 
     async def _compare_counts(self, body: dict[str, Any], check: str) -> Finding | None:
         ours = await self._dry_run(body)

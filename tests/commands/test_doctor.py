@@ -131,6 +131,14 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
     [
         ({}, None, TEMPLATE, None, ""),
         ({"dialect": "sglang", "page_size": 1, "num_pages": 65536}, None, TEMPLATE, None, ""),
+        ({"dialect": "openai", "events": False}, "Lowercase", TEMPLATE, None, "repeated prompt cached"),
+        (
+            {"dialect": "openai", "events": False, "reports_cached": False},
+            None,
+            TEMPLATE,
+            ("warning", "prediction"),
+            "prompt cache",
+        ),
         ({"events": False}, None, TEMPLATE, ("failure", "events"), "--kv-events-config"),
         ({"reports_cached": False}, None, TEMPLATE, ("warning", "prediction"), "--enable-prompt-tokens"),
         ({}, "NFD", TEMPLATE, ("failure", "tokenizer"), "tokens where the router made"),
@@ -147,6 +155,8 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
     ids=[
         "vllm",
         "sglang",
+        "openai",
+        "openai with no count",
         "no events",
         "no count",
         "more tokens",
