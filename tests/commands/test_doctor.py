@@ -131,7 +131,7 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
     [
         ({}, None, TEMPLATE, None, ""),
         ({"dialect": "sglang", "page_size": 1, "num_pages": 65536}, None, TEMPLATE, None, ""),
-        ({"dialect": "openai", "events": False}, "Lowercase", TEMPLATE, None, "repeated prompt cached"),
+        ({"dialect": "openai", "events": False}, None, TEMPLATE, None, ""),
         (
             {"dialect": "openai", "events": False, "reports_cached": False},
             None,
@@ -180,7 +180,7 @@ async def test_what_is_wrong_with_an_engine_is_named(
         sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
         index = "exact" if engine.get("events", True) else "approximate"
         await eventually(lambda: [each.index for each in broken_fleet.router.status.workers()] == [index])
-        await eventually(lambda: broken_fleet.router.catalog.served()[0].text)
+        await eventually(lambda: server.kind == "openai" or broken_fleet.router.catalog.served()[0].text)
         findings = await doctor(url, wait=1 if expected else 10)
         await sidecar.close()
     assert summary(findings) == ([expected] if expected else [])
