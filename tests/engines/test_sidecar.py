@@ -12,8 +12,9 @@ import pytest
 from kvroute_worker.sidecar import service
 from tests.support.any_engine import REAL, ask, cached_tokens, fresh_ids, fresh_text, on_engines
 from tests.support.engine_site import open_site
-from tests.support.random_model import MODEL
-from tests.support.real_engines import POOL_TOKENS, SERVERS
+from tests.support.ports import free_port
+from tests.support.random_model import MODEL, random_model_folder
+from tests.support.real_engines import POOL_TOKENS, SERVERS, VllmServer
 from tests.support.stand_in_engine import StandInEngine
 from tests.support.waiting import eventually
 
@@ -188,3 +189,51 @@ async def test_a_frozen_llama_server_is_sidelined_and_returns(own_engine, site, 
     await only_worker(site, state="sidelined")
     own_engine.send_signal(signal.SIGCONT)
     await only_worker(site, state="serving")
+
+
+@pytest.fixture
+def hybrid_ranks(tmp_path):
+    """Two ranks of a model with one sliding-window layer and one of full attention."""
+    layers = {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 64,
+    }
+    kind = {"model_type": "ministral", "architectures": ["MistralForCausalLM"], "head_dim": 64}
+    root = random_model_folder("random-hybrid", **kind, **layers)
+    # The second rank takes the port after each of these.
+    ports = [free_port() for _ in range(4)]
+    events = {"endpoint": f"tcp://*:{ports[0]}", "replay_endpoint": f"tcp://127.0.0.1:{ports[2]}"}
+    with (tmp_path / "engine.log").open("wb") as log:
+        flags = ("--data-parallel-size", "2", "--max-model-len", "512")
+        server = VllmServer(None, *flags, root=root, events=events, log=log).start()
+        try:
+            yield server.wait_ready()
+        finally:
+            server.kill()
+
+
+@on_engines("vllm")
+async def test_each_rank_of_a_hybrid_model_is_a_worker_whose_prediction_is_an_upper_bound(hybrid_ranks, site):
+    await site.attach(hybrid_ranks)
+    await eventually(lambda: len(site.router.status.workers()) == 2, 60)
+    holders = set()
+    for rank in "01":
+        prompt = fresh_ids(200)
+        body, headers = {"model": MODEL, "prompt": prompt, "max_tokens": 1}, {"x-data-parallel-rank": rank}
+        async with site.http.post(f"{hybrid_ranks.url}/v1/completions", json=body, headers=headers) as direct:
+            assert direct.status == 200
+        await eventually(
+            lambda: sum(each.indexed_blocks >= 6 for each in site.router.status.workers()) > len(holders)
+        )
+        reply = await site.complete(prompt, model=MODEL, max_tokens=1)
+        assert 0 < reply.cached <= reply.predicted == 192
+        holders.add(reply.worker)
+    assert len(holders) == 2
+    await eventually(
+        lambda: all("upper bound" in str(each.index_reason) for each in site.router.status.workers())
+    )
+    # The two groups of layers share each rank's blocks, so it holds fewer tokens than its blocks would.
+    assert all(
+        512 <= each.num_blocks * each.block_size < POOL_TOKENS for each in site.router.status.workers()
+    )
