@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from kvroute_router.api.compression import unpacker_for
 from kvroute_router.api.connection import ClientConnection
 from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
-from kvroute_router.api.responses import error_json, error_response
+from kvroute_router.api.responses import error_event, error_response
 from kvroute_router.errors import CLIENT_LEFT, RequestError, unavailable
 from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, json_headers
 from kvroute_router.pipeline.request.caller import Caller, request_id_in
@@ -137,9 +137,7 @@ class Exchange:
         if not self._started:
             await error_response(error, self.request_id)(self.scope, self._receive, self._send)
         elif self.is_event_stream and not self._ended:
-            # Clients of these two APIs skip an event that has no name.
-            is_named = self.scope["path"].startswith(("/v1/messages", "/v1/responses"))
-            await self.end(b"%bdata: %b\n\n" % (b"event: error\n" if is_named else b"", error_json(error)))
+            await self.end(error_event(error, self.scope["path"]))
 
 
 def _check_size(size: int, limit_bytes: int) -> None:

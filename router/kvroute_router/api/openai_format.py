@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from kvroute_router.pipeline.forward.continuation.events import on_one_line
 from kvroute_router.pipeline.request.delta import Delta, ScoredToken
 from kvroute_router.text.detokenizer import Pieces
 
@@ -21,15 +22,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def event(value: object) -> bytes:
-    return _on_one_line(b"data: %b\n\n" % _encode(value))
-
-
-def _on_one_line(data: bytes) -> bytes:
-    # Valid in JSON and in an event, but clients that use Python's splitlines would cut there.
-    if not data.isascii():
-        data = data.replace(b"\xc2\x85", rb"\u0085")
-        data = data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
-    return data
+    return on_one_line(b"data: %b\n\n" % _encode(value))
 
 
 class Formatter(abc.ABC):
@@ -56,7 +49,7 @@ class Formatter(abc.ABC):
             return self._event([self._streamed(delta)], extra)
         if (text := delta.text).isascii():
             return _encode(text).join(around) if text else b""
-        return _on_one_line(_encode(text)).join(around)
+        return on_one_line(_encode(text)).join(around)
 
     def closing_chunk(self, extra: Json) -> bytes:
         return self._event([], extra)
@@ -71,7 +64,7 @@ class Formatter(abc.ABC):
 
     def _event(self, choices: list[Json], extra: Json | None = None) -> bytes:
         rest = b"," + _encode(extra)[1:] if extra else b"}"
-        return _on_one_line(b"%b%b%b\n\n" % (self._start, _encode(choices), rest))
+        return on_one_line(b"%b%b%b\n\n" % (self._start, _encode(choices), rest))
 
     def _opening(self, index: int) -> bytes:
         return b""

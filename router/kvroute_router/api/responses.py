@@ -4,6 +4,8 @@ import msgspec
 from starlette.responses import Response
 
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.forward.continuation.events import encode_event
+from kvroute_router.pipeline.request import paths
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -22,6 +24,19 @@ class ErrorReply(msgspec.Struct):
 def error_json(error: RequestError) -> bytes:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     return msgspec.json.encode(ErrorReply(ErrorDetail(error.message, kind, error.param, error.code)))
+
+
+def error_event(error: RequestError, path: str) -> bytes:
+    """The last event of a stream that has failed, as that route's clients know it."""
+    event = msgspec.json.decode(error_json(error))
+    if path.startswith(paths.MESSAGES):
+        event["type"] = "error"
+        if error.status >= 500:
+            event["error"]["type"] = "overloaded_error" if error.status == 503 else "api_error"
+    elif path.startswith(paths.RESPONSES):
+        # The API has the fields at the top, but its client raises only if it finds them under `error`.
+        event |= event["error"] | {"type": "error"}
+    return encode_event(event)
 
 
 def error_response(error: RequestError, request_id: str) -> Response:

@@ -14,9 +14,13 @@ FailureKind = Literal[
     "missing",
     "transfer",
     "gone",
+    "unreachable",
+    "no_sockets",
+    "diverged",
     "engine",
 ]
-Budget = Literal["retries", "moves", "none"]
+# With "time", the request pauses and tries again until the failover timeout.
+Budget = Literal["retries", "moves", "time", "none"]
 Blame = Literal["never", "now", "if_another_succeeds"]
 
 
@@ -32,6 +36,8 @@ class AttemptFailure(msgspec.Struct, frozen=True):
 class RetryLimits(msgspec.Struct, frozen=True, kw_only=True):
     moves: int
     retries: int = 8
+    # From a failure to the next token.
+    failover_timeout_s: float = 30.0
 
 
 class Rule(msgspec.Struct, frozen=True):
@@ -42,6 +48,8 @@ class Rule(msgspec.Struct, frozen=True):
     keeps_worker: bool = False
     # Its name in explanations and error codes, if that is not its kind.
     reported_as: str = ""
+    # The worker has no room, which a reply that has begun waits for.
+    is_refusal: bool = False
 
 
 _RULES: dict[FailureKind, Rule] = {
@@ -50,15 +58,20 @@ _RULES: dict[FailureKind, Rule] = {
     # The bus lost a message, so the worker, which has the cache, is still the best place.
     "lost": Rule("retries", keeps_worker=True),
     # Our worker turned the request away; or it began the reply and then had to stop.
-    "busy": Rule("retries"),
-    "draining": Rule("retries"),
+    "busy": Rule("retries", is_refusal=True),
+    "draining": Rule("retries", is_refusal=True),
     "handed_over": Rule("moves", reported_as="draining"),
     # An outside engine turned the request away; or lacks the stored response that it continues.
-    "overloaded": Rule("moves", reported_as="busy"),
+    "overloaded": Rule("moves", reported_as="busy", is_refusal=True),
     "missing": Rule("none"),
     "transfer": Rule("moves"),
     # It went silent, or its connection broke.
     "gone": Rule("moves", "now"),
+    "unreachable": Rule("moves", "now", reported_as="gone"),
+    # This router could not open a connection, which is no fault of the engine's.
+    "no_sockets": Rule("time", keeps_worker=True),
+    # One way of continuing a reply did not work. The carrier may know another.
+    "diverged": Rule("retries", keeps_worker=True),
     # It reported an error. So would every worker, if the request is the cause.
     "engine": Rule("moves", "if_another_succeeds"),
 }
@@ -73,12 +86,22 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def after_failure(
-    failure: AttemptFailure, retries: int, moves: int, limits: RetryLimits, *, has_fallback: bool = False
+    failure: AttemptFailure,
+    retries: int,
+    moves: int,
+    limits: RetryLimits,
+    *,
+    has_begun: bool,
+    was_tried: bool,
+    has_fallback: bool,
 ) -> Verdict:
     """`has_fallback` is for a prefill worker's failure, when the decode worker may do the prefill itself."""
     rule = _RULES[failure.kind]
     budget = "retries" if has_fallback else rule.budget
-    has_budget = {"retries": retries < limits.retries, "moves": moves < limits.moves, "none": True}[budget]
+    # Knocking again at a closed port only means that no other worker is left.
+    if (has_begun and rule.is_refusal) or (was_tried and failure.kind == "unreachable"):
+        budget = "time"
+    has_budget = {"retries": retries < limits.retries, "moves": moves < limits.moves}.get(budget, True)
     # Where nothing may move, no other worker ever gets to show whose fault it was.
     is_sole_witness = rule.blame != "never" and not limits.moves and not failure.has_answer
     return Verdict(

@@ -66,6 +66,9 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     migrations: list[Migration]
     # Attempts repeated after a lost message or a refusal.
     retries: int
+    # How a reply that had begun went on after each move: by ids, restart or text. Or why it could not.
+    continuations: list[str] = []
+    unmovable: str | None = None
     trace_id: str | None
 
 
@@ -140,6 +143,8 @@ def summarize(
         duration_ms=_ms(arrived_at_s, trace.ended_at_s),
         migrations=[Migration(*each) for each in trace.migrations],
         retries=trace.retries,
+        continuations=list(trace.continuations),
+        unmovable=trace.unmovable,
         trace_id=trace_id,
     )
 

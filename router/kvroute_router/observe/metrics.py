@@ -1,5 +1,7 @@
 """Prometheus metrics of requests. No label ever holds a client's text."""
 
+from typing import get_args
+
 from msgspec.structs import astuple
 from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -7,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from kvroute_router.errors import CLIENT_LEFT
 from kvroute_router.observe.explanation import CAUSES, Summary
 from kvroute_router.observe.instruments import Counter, Histogram
-from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace, Way
 
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128
@@ -59,6 +61,8 @@ class RequestMetrics:
         self._misses = counter(f"{own}_missed_tokens", "Prompt tokens that were not cached.", "cause")
         self._tenant_calls = counter(f"{own}_tenant_requests", "Calls answered.", "tenant", "status")
         self._tenant_tokens = counter(f"{own}_tenant_tokens", "Prompt, cached and output.", "tenant", "kind")
+        self._continued = counter(f"{own}_continued_streams", "Begun replies that went on elsewhere.", "way")
+        self._unmovable = counter(f"{own}_unmovable_streams", "Begun replies that could not.", "reason")
         self._hashing = histogram(f"{own}_overhead_block_hashing_ms", "Hashing a prompt.", _OVERHEAD_MS)
         self._scheduling = histogram(f"{own}_overhead_scheduling_ms", "Queueing and placing.", _OVERHEAD_MS)
         self._overhead = histogram(f"{own}_overhead_total_ms", "Hashing and scheduling.", _OVERHEAD_MS)
@@ -75,6 +79,8 @@ class RequestMetrics:
             for counter in (self._output_tokens, self._placed, self._hits):
                 counter.values[model,] = 0
             self._misses.values.update({(model, cause): 0 for cause in CAUSES})
+            self._continued.values.update({(model, way): 0 for way in get_args(Way)})
+            self._unmovable.values[model, "not_repeatable"] = 0
             self._migrations.values.update({(model, kind): 0 for kind in _MIGRATION_TYPES})
 
     def count_request(self, model: str, path: str, streamed: bool, status: int, tenant: str) -> None:
@@ -106,6 +112,10 @@ class RequestMetrics:
         self._duration.observe(key, (summary.duration_ms or 0.0) / 1000)
         for _, _, output_tokens in trace.migrations:
             self._migrations.values[model, _MIGRATION_TYPES[output_tokens > 0]] += 1
+        for way in trace.continuations:
+            self._continued.values[model, way] += 1
+        if trace.unmovable is not None:
+            self._unmovable.values[model, trace.unmovable] += 1
         if trace.hashing_s is not None and trace.scheduling_s is not None:
             self._hashing.observe(key, 1000 * trace.hashing_s)
             self._scheduling.observe(key, 1000 * trace.scheduling_s)

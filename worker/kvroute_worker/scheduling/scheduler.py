@@ -17,6 +17,8 @@ from kvroute_worker.blocks.block_cache import BlockCache
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, Step
 
+# A stream that another worker began goes before new requests of its priority.
+_RESUMED_HEAD_START = 2**60
 _rank = attrgetter("rank")
 
 
@@ -99,7 +101,8 @@ class Scheduler:
             sequence.finish = "length"
             return
         sequence.max_total_tokens = limit
-        sequence.rank = (sequence.priority, next(self._arrivals))
+        head_start = _RESUMED_HEAD_START if sequence.num_output_tokens else 0
+        sequence.rank = (sequence.priority, next(self._arrivals) - head_start)
         insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:

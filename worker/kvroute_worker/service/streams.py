@@ -129,9 +129,11 @@ class Streams:
         if self._announcer.state != "serving":
             return _SHUTTING_DOWN
         # Requests that the next step will take in are not in line.
-        free_seats = max(0, self._scheduler.config.max_num_seqs - len(self._scheduler.running))
+        free_places = max(0, self._scheduler.config.max_num_seqs - len(self._scheduler.running))
         in_line = len(self._scheduler.waiting) + len(self.preparing)
-        if in_line >= self._max_waiting + free_seats:
+        # A stream that has begun has a client waiting in mid-sentence, so the line has more room for those.
+        reserved = self._scheduler.config.max_num_seqs if request.output else 0
+        if in_line >= self._max_waiting + free_places + reserved:
             return Failure("busy", f"The worker already has {in_line} requests waiting.")
         return None
 

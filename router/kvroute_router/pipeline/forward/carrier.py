@@ -4,20 +4,25 @@ import asyncio
 import logging
 import re
 
+from kvroute_protocols.blocks import pack_tokens
 from kvroute_router.core.retry import AttemptFailure, FailureKind
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError, usage_in
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.continuation.apis import StreamError, api_of, error_in_answer
+from kvroute_router.pipeline.forward.continuation.splice import DivergedError
+from kvroute_router.pipeline.forward.continuation.stream import ClientStream
+from kvroute_router.pipeline.forward.continuation.ways import Continuation, Plan
 from kvroute_router.pipeline.forward.headers import to_client, to_engine
 from kvroute_router.pipeline.forward.relearn import help_relearn
 from kvroute_router.pipeline.forward.request import ForwardedRequest
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
-from kvroute_router.pipeline.lifecycle.carrier import Attempt
+from kvroute_router.pipeline.lifecycle.carrier import Attempt, Unmovable
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
-from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import HeaderList
-from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
+from kvroute_router.pipeline.request.trace import RequestTrace, Way, placement_headers
 
 # Another engine may do better. If none does, the client gets the last one's answer as it is.
 _FAILURES: dict[int, FailureKind] = {
@@ -25,8 +30,7 @@ _FAILURES: dict[int, FailureKind] = {
     **dict.fromkeys((500, 502, 504), "engine"),
 }
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([!#-\[\]-~]{1,256})"')
-# Clients hang up on seeing these, without waiting for the end of the body.
-_LAST_EVENTS = re.compile(rb'^data: ?\[DONE]|"(message_stop|response\.(in)?completed?)"', re.MULTILINE)
+_PARTLY_SENT = Unmovable("unreadable", "It is not a stream, and part of it has been sent.")
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +47,7 @@ class ForwardCarrier:
         responses: StoredResponses,
         confirmations: Confirmations,
     ) -> None:
+        self._model = model
         self._forwarded = forwarded
         self._client = client
         self._responses = responses
@@ -54,10 +59,17 @@ class ForwardCarrier:
         self._attempt: Attempt | None = None
         self._call: Call | None = None
         self._woken = asyncio.Event()
-        # In an event with text, and in none of those that come before the prefill.
-        self._token_mark = b'"text"' if forwarded.path in (paths.COMPLETIONS, paths.GENERATE) else b'"delta"'
-        # The first and the latest piece that may hold usage, and the latest of all.
-        self._first_usage = self._last_usage = self._last_piece = b""
+        self._stream = ClientStream(api := api_of(forwarded.path))
+        self._continuation = Continuation(
+            forwarded.request, forwarded.path, forwarded.body, api, client.seeds
+        )
+        self._engine = ""
+        # How this attempt continues the reply, and whether it has yet to add to it.
+        self._way: Way | None = None
+        self._is_behind = False
+        self._is_stream = False
+        self._response_id: str | None = None
+        self._stored_on: Member | None = None
 
     async def __aenter__(self) -> "ForwardCarrier":
         await self.lifecycle.start()
@@ -66,24 +78,45 @@ class ForwardCarrier:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Exception):
             self._close(RequestError(500, str(error), code=getattr(error, "code", "internal_error")))
-        elif not self.ended:
-            self._close(is_whole=bool(_LAST_EVENTS.search(self._last_piece)))
+        else:
+            # Clients hang up at the last event, without waiting for the end of the body.
+            self._close(is_whole=self._stream.is_whole)
 
     async def read(self) -> bytes:
+        stream = self._stream
         while True:
-            attempt = self._attempt or await self._next_attempt()
-            try:
-                piece = await (self._call.read() if self._call else self._first_piece(attempt))
-            except EngineLostError as error:
-                request_id, url = self._forwarded.request.request_id, attempt.member.card.engine_url
-                logger.info("Request %s failed on %s. %s", request_id, url, error)
-                attempt.on_failed(AttemptFailure("gone", str(error)))
+            attempt, call = self._attempt or await self._next_attempt(), self._call
+            if call is not None and stream.failure is not None:
+                self._on_stream_failure(attempt, stream.failure)
                 continue
-            if piece is not None:
-                return self._pass_on(attempt, piece)
+            try:
+                if call is None and (call := await self._open(attempt)) is None:
+                    continue
+                piece, is_last = await call.read(), call.ended
+            except EngineLostError as error:
+                if not stream.is_whole:
+                    self._on_lost(attempt, error)
+                    continue
+                piece, is_last = b"", True
+            if call is None or (call.is_event_stream and call.status == 200):
+                piece = stream.feed(piece, is_last)
+                if stream.num_tokens or self._is_behind:
+                    self._on_tokens(attempt)
+                if not piece and (stream.failure or not is_last):
+                    continue
+            elif not self._is_passed_on(attempt, call, piece):
+                continue
+            if not self.status or self._forwarded.is_stored:
+                self._before_passing_on(attempt, piece)
+            if is_last and stream.failure is None:
+                # Before the client has the end, so that its next request finds the books up to date.
+                self.ended = True
+                self._close(is_whole=True)
+            return piece
 
     def send(self, attempt: Attempt) -> None:
         self._attempt = attempt
+        self._engine = attempt.member.card.engine
         if not self._forwarded.is_timed:
             attempt.expect_no_tokens()
         self._woken.set()
@@ -93,8 +126,14 @@ class ForwardCarrier:
         if call is not None:
             call.close()
 
-    def output_so_far(self) -> bytes | None:
-        return None if self.status else b""
+    def output_so_far(self) -> bytes | Unmovable:
+        if self.status and not self._is_stream:
+            return _PARTLY_SENT
+        if not self._stream.has_output:
+            return b""
+        if isinstance(plan := self._next_plan(), Unmovable):
+            return plan
+        return b"" if self._forwarded.request.opaque else pack_tokens(plan.output)
 
     def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
         self._woken.set()
@@ -109,42 +148,89 @@ class ForwardCarrier:
             await self._woken.wait()
         return self._attempt
 
-    async def _first_piece(self, attempt: Attempt) -> bytes | None:
-        """None if the engine's answer has made the request move."""
-        forwarded, member, trace = self._forwarded, attempt.member, self.lifecycle.trace
-        call = self._call = Call(self._client, member.card.engine_url)
-        headers = to_engine(forwarded.caller, member, self._client.key)
-        body = help_relearn(member, forwarded.request, forwarded.path, forwarded.body)
-        await call.send("POST", forwarded.caller.target(forwarded.path), headers, body)
-        piece = await call.read()
-        kind = "missing" if call.status == 404 and forwarded.may_be_elsewhere else _FAILURES.get(call.status)
-        if kind and attempt.on_failed(AttemptFailure(kind, f"It answered {call.status}.", has_answer=True)):
-            return None
-        if not call.is_event_stream:
-            attempt.expect_no_tokens()
-        if forwarded.is_stored and call.status == 200 and (found := _RESPONSE_ID.search(piece)):
-            self._responses.add(found[1].decode(), member.id, trace.request.tenant)
-        self.status = call.status
-        self.headers = to_client(call) + placement_headers(member.id, trace.predicted_cached_tokens)
-        return piece
+    def _next_plan(self) -> Plan | Unmovable:
+        return self._continuation.next(self._engine, self._stream, self._model.text)
 
-    def _pass_on(self, attempt: Attempt, piece: bytes) -> bytes:
-        """On the path of every token, so nothing is parsed."""
+    async def _open(self, attempt: Attempt) -> Call | None:
+        """Returns once the engine's headers are here. None if the attempt is over."""
+        forwarded, member, stream = self._forwarded, attempt.member, self._stream
+        if not stream.has_output:
+            plan = self._continuation.first(self._engine, self._client.rng)
+        elif isinstance(following := self._next_plan(), Unmovable):
+            # The lifecycle has picked another kind of engine than the last.
+            attempt.on_failed(AttemptFailure("diverged", "The next engine is of another kind."))
+            return None
+        else:
+            self._continuation.adopt(plan := following, stream)
+        self._way, self._is_behind = plan.way, plan.way is not None
+        stream.begin(plan.splice, hides_ids=plan.hides_ids)
+        call = self._call = Call(self._client, member)
+        headers = to_engine(forwarded.caller, member, self._client.key)
+        body = help_relearn(member, forwarded.request, forwarded.path, plan.body)
+        await call.send("POST", forwarded.caller.target(forwarded.path), headers, body)
+        return call
+
+    def _on_tokens(self, attempt: Attempt) -> None:
+        """With none, if the engine is only repeating what the client has."""
+        attempt.on_tokens(count := self._stream.num_tokens)
+        if self._way and self._is_behind and (count or self._stream.is_whole):
+            attempt.on_continued(self._way)
+            self._is_behind = False
+
+    def _is_passed_on(self, attempt: Attempt, call: Call, piece: bytes) -> bool:
+        """For an answer that is not a stream."""
+        if self._is_stream:
+            self._on_stream_failure(attempt, error_in_answer(call.status, piece))
+            return False
+        if not self.status:
+            is_missing = call.status == 404 and self._forwarded.may_be_elsewhere
+            kind = "missing" if is_missing else _FAILURES.get(call.status)
+            if kind and attempt.on_failed(
+                AttemptFailure(kind, f"It answered {call.status}.", has_answer=True)
+            ):
+                return False
+            attempt.expect_no_tokens()
+        self._stream.note_usage(piece)
+        return True
+
+    def _before_passing_on(self, attempt: Attempt, piece: bytes) -> None:
         assert self._call is not None
-        self._last_piece = piece
-        if b'_tokens"' in piece or b'"cache_n"' in piece:
-            self._first_usage, self._last_usage = self._first_usage or piece, piece
-        if self._call.is_event_stream and (count := piece.count(self._token_mark)):
-            attempt.on_tokens(count)
-        if self._call.ended:
-            # Before the client has the end, so that its next request finds the books up to date.
-            self.ended = True
-            self._close(is_whole=True)
-        return piece
+        call, member, trace = self._call, attempt.member, self.lifecycle.trace
+        if not self.status:
+            self.status, self._is_stream = call.status, call.is_event_stream and call.status == 200
+            self.headers = to_client(call) + placement_headers(member.id, trace.predicted_cached_tokens)
+        if self._forwarded.is_stored and self.status == 200 and member is not self._stored_on:
+            if self._response_id is None and (found := _RESPONSE_ID.search(piece)):
+                self._response_id = found[1].decode()
+            if self._response_id is not None:
+                self._stored_on = member
+                self._responses.add(self._response_id, member.id, trace.request.tenant)
+
+    def _on_lost(self, attempt: Attempt, error: EngineLostError) -> None:
+        request_id, url = self._forwarded.request.request_id, attempt.member.card.engine_url
+        logger.info("Request %s failed on %s. %s", request_id, url, error)
+        attempt.on_failed(AttemptFailure(error.kind, str(error)))
+
+    def _on_stream_failure(self, attempt: Attempt, error: StreamError | DivergedError) -> None:
+        """It is too late for the engine's own status, or there is none."""
+        if isinstance(error, DivergedError) or (
+            self._is_behind and error.status < 500 and error.status != 429
+        ):
+            assert self._way is not None
+            self._continuation.rule_out(self._way)
+            attempt.on_failed(
+                AttemptFailure("diverged", str(error) if isinstance(error, Exception) else error.message)
+            )
+            return
+        kind = _FAILURES.get(error.status, "engine" if error.status >= 500 else None)
+        if not (kind and attempt.on_failed(AttemptFailure(kind, error.message, not self._stream.has_output))):
+            self._close(RequestError(error.status, error.message, code="engine_error"))
 
     def _close(self, error: RequestError | None = None, *, is_whole: bool = False) -> None:
         if self._attempt is not None:
-            self._attempt.on_usage(*usage_in((self._first_usage, self._last_usage)))
+            cached_tokens, *counts = usage_in(self._stream.usage_events)
+            # A later engine's hits say nothing of the placement that is on record.
+            self._attempt.on_usage(None if self._stream.splice else cached_tokens, *counts)
         if is_whole and self.status >= 300:
             error = RequestError(self.status, "The engine refused the request.", code="engine_error")
         self.lifecycle.close("error" if error else "ok" if is_whole else "cancelled", error)

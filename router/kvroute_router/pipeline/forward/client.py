@@ -1,13 +1,17 @@
 """HTTP to outside engines: one pool of connections, and replies read in pieces that can be passed on."""
 
 import asyncio
+import errno
 import logging
+import os
+import random
 import re
 from collections.abc import Iterable
 
 import aiohttp
 from yarl import URL
 
+from kvroute_router.core.retry import FailureKind
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.settings.router import RouterSettings
@@ -18,6 +22,7 @@ MAX_HELD_BYTES = 4 * 2**20
 # The engines close idle connections after 5 s, and a request must not cross that on the wire.
 _KEEP_ALIVE_S = 2.0
 _WATCH_INTERVAL_S = 1.0
+_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 _BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")
 _USAGE = re.compile(
     rb'"((?:prompt|completion|output|cached|(?:cache_\w+_)?input)_tokens|(?:prompt|cache|predicted)_n)"'
@@ -38,17 +43,22 @@ logger = logging.getLogger(__name__)
 class EngineLostError(Exception):
     """The connection failed or broke. The text names no address, since a client may see it."""
 
+    def __init__(self, kind: FailureKind, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
 
 class Call:
     """One request to one engine. Always `close` it: if the reply is unfinished, that stops the engine."""
 
-    def __init__(self, client: "EngineClient", url: str) -> None:
+    def __init__(self, client: "EngineClient", member: Member) -> None:
+        self.member = member
         self.status = 0
         self.headers: tuple[tuple[bytes, bytes], ...] = ()
         self.is_event_stream = False
         self.ended = False
         self._client = client
-        self._url = url
+        self._url = member.card.engine_url
         self._response: aiohttp.ClientResponse | None = None
         self._held = bytearray()
         self._deadline: asyncio.Timeout | None = None
@@ -113,7 +123,8 @@ class Call:
 
 
 class EngineClient:
-    def __init__(self, settings: RouterSettings, membership: Membership) -> None:
+    def __init__(self, settings: RouterSettings, membership: Membership, rng: random.Random) -> None:
+        self.seeds, self.rng = settings.engines.engine_seeds, rng
         self.key = settings.engines.engine_api_key
         # Open calls, by the engine's URL.
         self.calls: dict[str, set[Call]] = {}
@@ -121,6 +132,7 @@ class EngineClient:
         self._session: aiohttp.ClientSession | None = None
         self._watches: dict[str, asyncio.Task[None]] = {}
         membership.on_leave.append(self._on_leave)
+        membership.on_stall.append(self._on_stall)
 
     @property
     def session(self) -> aiohttp.ClientSession:
@@ -133,6 +145,11 @@ class EngineClient:
                 skip_auto_headers=("accept", "accept-encoding", "user-agent"),
             )
         return self._session
+
+    def _on_stall(self, member: Member) -> None:
+        for call in self.calls.get(member.card.engine_url, ()):
+            if call.member is member:
+                call.abort()
 
     def _on_leave(self, member: Member) -> None:
         """Perhaps only its sidecar has gone, so open calls are left alone while the engine still answers."""
@@ -183,7 +200,11 @@ def usage_in(pieces: Iterable[bytes]) -> tuple[int | None, int | None, int | Non
 
 def _lost(error: Exception) -> EngineLostError:
     if isinstance(error, TimeoutError):
-        return EngineLostError("It stopped answering.")
+        return EngineLostError("gone", "It stopped answering.")
+    if isinstance(error, OSError) and error.errno in _OUR_SHORTAGES:
+        return EngineLostError(
+            "no_sockets", f"The router cannot open a connection: {os.strerror(error.errno)}."
+        )
     if isinstance(error, aiohttp.ClientConnectorError):
-        return EngineLostError("It could not be reached.")
-    return EngineLostError("Its connection broke.")
+        return EngineLostError("unreachable", "It could not be reached.")
+    return EngineLostError("gone", "Its connection broke.")

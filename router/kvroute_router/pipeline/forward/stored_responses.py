@@ -98,7 +98,7 @@ class StoredResponseCall:
         target, was_lost = self._caller.target(f"{paths.RESPONSES}/{self._id}{self._action}"), False
         for member in self._members:
             self.close()
-            call = self._call = Call(self._client, member.card.engine_url)
+            call = self._call = Call(self._client, member)
             try:
                 await call.send(self._method, target, to_engine(self._caller, member, self._client.key), b"")
                 piece = await call.read()

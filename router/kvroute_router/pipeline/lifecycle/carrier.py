@@ -6,11 +6,20 @@ books, counts tries, blames or records.
 
 from typing import Protocol
 
+import msgspec
+
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.policy.decision import Decision
 from kvroute_router.core.retry import AttemptFailure
 from kvroute_router.fleet.member import Member
-from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.pipeline.request.trace import RequestTrace, Way
+
+
+class Unmovable(msgspec.Struct, frozen=True):
+    """Why a reply cannot go on elsewhere: one of a few words, and a sentence for the client."""
+
+    reason: str
+    message: str
 
 
 class Attempt(Protocol):
@@ -30,6 +39,9 @@ class Attempt(Protocol):
 
     def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None: ...
 
+    def on_continued(self, way: Way) -> None:
+        """This attempt has added to the output of an earlier one."""
+
     def on_usage(
         self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None
     ) -> None:
@@ -45,8 +57,8 @@ class Carrier(Protocol):
     def abort(self) -> None:
         """The attempt is over. Stop its worker, if that is still at work."""
 
-    def output_so_far(self) -> bytes | None:
-        """The packed token ids that another attempt would follow on from; None if the reply cannot move."""
+    def output_so_far(self) -> bytes | Unmovable:
+        """The packed token ids that would join the prompt in another attempt."""
 
     def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
         """The last call. `attempt` is the one that was under way, if any was."""

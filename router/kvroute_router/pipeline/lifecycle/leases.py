@@ -97,9 +97,17 @@ class Leases:
         started_s = perf_counter()
         prompt = await hash_prompt(model, trace.request, self._executor)
         trace.hashing_s = perf_counter() - started_s
+        await self._give_way(model)
         lease = await self.acquire(model, trace.request, prompt)
         trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
         return lease
+
+    async def _give_way(self, model: ServedModel) -> None:
+        """A stream that has begun gets the next place that an engine has."""
+        now = asyncio.get_running_loop().time
+        deadline_s = now() + self._settings.failover_timeout
+        while (wait_s := min(model.held_until_s, deadline_s) - now()) > 0:
+            await asyncio.sleep(wait_s)
 
     async def preview(self, model: ServedModel, request: TokenRequest) -> Decision:
         return self.decide(model, request, await hash_prompt(model, request, self._executor))
@@ -144,12 +152,29 @@ class Leases:
             raise _error_for(result)
         return result
 
+    async def pause(
+        self, model: ServedModel, seconds: float, tried: Collection[int], *, goes_first: bool
+    ) -> None:
+        """Wait before asking again, if every worker has been tried. New requests may be held meanwhile."""
+        if (
+            all(self.placer.table[row].id in tried for row in model.eligible.decode_rows.tolist())
+            or not tried
+        ):
+            if goes_first:
+                # Long enough to cover the next try too.
+                model.held_until_s = asyncio.get_running_loop().time() + 3 * seconds
+            await asyncio.sleep(seconds)
+
     async def reacquire(
-        self, model: ServedModel, request: TokenRequest, output: bytes, tried: Collection[int]
+        self,
+        model: ServedModel,
+        request: TokenRequest,
+        output: bytes,
+        tried: Collection[int],
+        deadline_s: float,
     ) -> Lease:
-        """An interrupted request's next lease. It waits for a worker until the failover timeout."""
+        """An interrupted request's next lease. It waits for a worker until the deadline."""
         loop = asyncio.get_running_loop()
-        deadline_s = loop.time() + self._settings.failover_timeout
         hashed_for, has_waited = None, False
         while True:
             # The worker that turns up may have another block size.

@@ -4,7 +4,6 @@ It is driven by plain calls, and has a task of its own only while it waits for a
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 
 from kvroute_router.core.retry import AttemptFailure, RetryLimits, Verdict, after_failure
@@ -12,12 +11,13 @@ from kvroute_router.errors import RequestError, as_request_error, unavailable
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
-from kvroute_router.pipeline.lifecycle.carrier import Carrier, Observer
+from kvroute_router.pipeline.lifecycle.carrier import Carrier, Observer, Unmovable
 from kvroute_router.pipeline.lifecycle.leases import Lease, Leases
 from kvroute_router.pipeline.request.token_request import TokenRequest
-from kvroute_router.pipeline.request.trace import Outcome, RequestTrace
+from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, Way
 
-logger = logging.getLogger(__name__)
+# Before asking again when there was no room.
+PAUSE_S = 0.1
 
 
 class Lifecycle:
@@ -43,9 +43,11 @@ class Lifecycle:
         # What the client is to be told, if the request has failed.
         self.error: RequestError | None = None
         self._attempt: _Attempt | None = None
-        self._tried: list[int] = []
+        self._tried: set[int] = set()
         # They reported an error, which is theirs only if another worker then succeeds.
         self._suspects: list[Member] = []
+        # When the wait for a worker ends, and the output that it was set at.
+        self._deadline_s, self._deadline_tokens = 0.0, -1
         self._moving: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -101,45 +103,64 @@ class Lifecycle:
             self._carrier.send(attempt)
 
     def _on_failed(self, attempt: "_Attempt", failure: AttemptFailure) -> bool:
-        trace, member = self.trace, attempt.prefill_member or attempt.member
-        has_fallback = attempt.prefill_member is not None and not self._leases.enforces_disaggregation
-        moves = len(trace.migrations)
-        verdict = after_failure(failure, trace.retries, moves, self._limits, has_fallback=has_fallback)
+        trace, member, now = self.trace, attempt.prefill_member or attempt.member, self._loop.time()
+        verdict = after_failure(
+            failure,
+            trace.retries,
+            len(trace.migrations),
+            self._limits,
+            has_begun=trace.output_tokens > 0,
+            was_tried=member.id in self._tried,
+            has_fallback=attempt.prefill_member is not None and not self._leases.enforces_disaggregation,
+        )
         if verdict.blame == "now":
-            self._membership.blame(member, self._loop.time())
+            self._membership.blame(member, now)
         elif verdict.blame == "if_another_succeeds":
             self._suspects.append(member)
         if not verdict.keeps_worker:
-            self._tried.append(member.id)
+            self._tried.add(member.id)
+        if verdict.budget != "time" or trace.output_tokens != self._deadline_tokens:
+            self._deadline_s, self._deadline_tokens = (
+                now + self._limits.failover_timeout_s,
+                trace.output_tokens,
+            )
 
-        output = self._carrier.output_so_far()
-        if not verdict.tries_again or output is None:
-            if not failure.has_answer:
-                self.close("error", _error_for(failure, verdict, member, can_move=output is not None))
-            return not failure.has_answer
-        decision = None
         if failure.has_answer:
             # The client can have that answer at once, so it is not made to wait for a better one.
-            decision = self._leases.decide_elsewhere(
-                self._model, trace.request, attempt.booking.prompt, self._tried
+            leases, prompt = self._leases, attempt.booking.prompt
+            decision = verdict.tries_again and leases.decide_elsewhere(
+                self._model, trace.request, prompt, self._tried
             )
-            if decision is None:
+            if not decision:
                 return False
-        if verdict.budget == "moves":
-            trace.migrations.append((member.id, verdict.reason, trace.output_tokens))
+            self._give_up_attempt(member, verdict)
+            self._begin(leases.take(decision))
+        elif not verdict.tries_again or (verdict.budget == "time" and now >= self._deadline_s):
+            self.close("error", _error_for(failure, verdict, member))
+        elif isinstance(output := self._carrier.output_so_far(), Unmovable):
+            trace.unmovable = output.reason
+            message = (
+                f"The engine failed in mid-reply. {failure.message} The reply cannot move. {output.message}"
+            )
+            self.close("error", RequestError(502, message, code=f"worker_{verdict.reason}"))
         else:
-            trace.retries += 1
-        self._end_attempt()
-        if decision is not None:
-            self._begin(self._leases.take(decision))
-        else:
-            self._moving = self._loop.create_task(self._move(output))
+            self._give_up_attempt(member, verdict)
+            self._moving = self._loop.create_task(self._move(output, pauses=verdict.budget == "time"))
         return True
 
-    async def _move(self, output: bytes) -> None:
-        request = self.trace.request
+    def _give_up_attempt(self, member: Member, verdict: Verdict) -> None:
+        if verdict.budget == "moves":
+            self.trace.migrations.append((member.id, verdict.reason, self.trace.output_tokens))
+        elif verdict.budget != "time":
+            self.trace.retries += 1
+        self._end_attempt()
+
+    async def _move(self, output: bytes, *, pauses: bool) -> None:
+        request, leases = self.trace.request, self._leases
         try:
-            self._begin(await self._leases.reacquire(self._model, request, output, self._tried))
+            if pauses:
+                await leases.pause(self._model, PAUSE_S, self._tried, goes_first=self.trace.output_tokens > 0)
+            self._begin(await leases.reacquire(self._model, request, output, self._tried, self._deadline_s))
         except RequestError as error:
             message = f"The request's worker failed, and no other could take over. {error.message}"
             self.close("error", unavailable(message, "no_workers"))
@@ -192,13 +213,16 @@ class _Attempt:
         if lifecycle._attempt is not self:
             return
         trace, now = lifecycle.trace, lifecycle._loop.time()
-        if trace.first_token_at_s is None:
+        if trace.first_token_at_s is None and count:
             trace.first_token_at_s = now
             if trace.cached_tokens is None:
                 trace.cached_tokens = cached_tokens
         trace.output_tokens += count
         self.seq = seq
         self.lease.on_tokens(count, now)
+
+    def on_continued(self, way: Way) -> None:
+        self._lifecycle.trace.continuations.append(way)
 
     def on_usage(
         self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None
@@ -212,11 +236,9 @@ class _Attempt:
         return self._lifecycle._attempt is not self or self._lifecycle._on_failed(self, failure)
 
 
-def _error_for(failure: AttemptFailure, verdict: Verdict, member: Member, *, can_move: bool) -> RequestError:
+def _error_for(failure: AttemptFailure, verdict: Verdict, member: Member) -> RequestError:
     code = f"worker_{verdict.reason}"
     if failure.kind == "invalid":
         return RequestError(400, failure.message)
-    if not can_move:
-        return RequestError(502, f"The engine failed in mid-reply. {failure.message}", code=code)
     message = f"Worker {member.id} could not finish the request, and it may not move again."
     return unavailable(f"{message} {failure.message}", code)

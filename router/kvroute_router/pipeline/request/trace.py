@@ -8,6 +8,8 @@ from kvroute_router.core.policy.decision import Decision
 from kvroute_router.pipeline.request.token_request import TokenRequest
 
 Outcome = Literal["ok", "cancelled", "error"]
+# How a reply that had begun went on with another worker.
+Way = Literal["ids", "restart", "text"]
 
 
 class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
@@ -36,6 +38,9 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     migrations: list[tuple[int, str, int]] = []
     # Attempts made again after a lost message, or because a worker turned the request away.
     retries: int = 0
+    continuations: list[Way] = []
+    # Why a reply that had begun could not move.
+    unmovable: str | None = None
     outcome: Outcome | None = None
     error_code: str | None = None
 

@@ -160,6 +160,8 @@ class TokenCarrier:
         if (count := len(output.tokens) - repeated) > 0:
             if not tokens:
                 self.prompt_logprobs = output.prompt_logprobs
+            elif not self._attempt.booking.output_tokens:
+                self._attempt.on_continued("ids")
             tokens += output.tokens[repeated:]
             if output.logprobs:
                 self.logprobs += output.logprobs[repeated:]

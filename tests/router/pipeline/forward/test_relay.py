@@ -203,11 +203,12 @@ async def test_an_engine_that_died_unnoticed_costs_one_migration(make_site, limi
     assert str(dead.port).encode() not in reply.body
 
 
-async def test_after_its_first_byte_a_stream_ends_with_an_error_that_every_client_raises(site):
+async def test_a_stream_that_cannot_move_ends_with_an_error_that_every_client_raises(make_site):
+    site = await make_site(engine_seeds="never")
     engines = await site.serve(2)
     for engine in engines:
         engine.script = stream(EVENT + EVENT[:30], then_dies=True)
-    chunks = await site.client.chat.completions.create(model="m", messages=HELLO, stream=True)
+    chunks = await site.client.chat.completions.create(model="m", messages=HELLO, stream=True, n=2)
     assert (await anext(chunks)).choices[0].delta.content == "hi"
     with pytest.raises(openai.APIError, match="mid-reply"):
         await anext(chunks)
@@ -245,7 +246,7 @@ async def test_a_stream_outlives_its_engines_sidecar(make_site):
     (engine,) = await site.serve()
     engine.generating.clear()
     reply = await site.http.post("/v1/completions", json={"prompt": "x", "stream": True})
-    await site.groups[0].drain()
+    await site.groups[0].close()
     await site.sees()
     engine.generating.set()
     assert (await reply.read()).endswith(b"[DONE]\n\n")

@@ -15,6 +15,7 @@ from kvroute_router.pipeline.request.caller import Caller
 from kvroute_worker.engines.mock import MockEngine
 from tests.support.engine_site import open_site
 from tests.support.fleet import Fleet, tokens
+from tests.support.stand_in_writer import PROMPT_END, Writer
 from tests.support.tap import Tap, drop
 from tests.support.waiting import eventually
 
@@ -112,9 +113,9 @@ class OutsideEngines(Rig):
 
     async def remove(self, worker):
         engine, sidecar = self.workers[worker]
-        await sidecar.drain()
-        await eventually(lambda: worker not in self.router.membership.members)
         await engine.stop()
+        await sidecar.close()
+        await eventually(lambda: worker not in self.router.membership.members)
 
     def attempts(self):
         return sum(len(engine.requests) for engine in self.site.engines)
@@ -228,21 +229,18 @@ async def test_the_only_worker_is_tried_again_unless_it_has_answered(rig):
     assert (rig.attempts(), rig.error.status) == ((3, 503) if isinstance(rig, OwnWorkers) else (1, 500))
 
 
-async def test_a_failure_in_mid_reply_moves_what_can_go_on(rig):
+async def test_a_failure_in_mid_reply_moves_it(rig):
     await rig.add(), await rig.add()
-    if isinstance(rig, OutsideEngines):
-        for engine in rig.site.engines:
-            engine.generating.clear()
-    async with aclosing(rig.stream(prompt=tokens(100), max_tokens=300)) as deltas:
-        await anext(deltas)
+    for engine in rig.site.engines if isinstance(rig, OutsideEngines) else ():
+        engine.script = Writer("vllm", engine.prompts.tokens_of, token_s=0.001, num_words=100)
+    fields = {"prompt": "x" * 100 + PROMPT_END, "max_tokens": 300, "temperature": 0}
+    async with aclosing(rig.stream(**fields)) as deltas:
+        first = await anext(deltas)
         [trace] = rig.router.monitor.running
         await rig.remove(trace.worker_id)
-        if isinstance(rig, OwnWorkers):
-            assert [delta.finish async for delta in deltas][-1] == "length"
-            assert (len(trace.migrations), trace.output_tokens) == (1, 300)
-        else:
-            with pytest.raises(RequestError, match="mid-reply"):
-                await anext(deltas)
+        text = first.text + "".join([delta.text async for delta in deltas])
+    assert (len(trace.migrations), trace.continuations) == (1, ["ids"])
+    assert text == "".join([delta.text async for delta in rig.stream(**fields)])
 
 
 async def test_a_finished_prompt_counts_as_cached_before_its_events_come(rig):

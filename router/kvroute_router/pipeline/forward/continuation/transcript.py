@@ -1,0 +1,78 @@
+"""What a client has been sent of a stream. It is only kept, until a failure makes it worth reading."""
+
+import zlib
+from collections import Counter
+
+import msgspec
+
+from kvroute_router.pipeline.forward.continuation.apis import Api, Key
+from kvroute_router.pipeline.forward.continuation.events import Json, data_of, split_events
+
+# Events are so alike that they shrink to about a twentieth, for far less than it costs to parse them.
+MAX_PLAIN_BYTES = 64 * 1024
+MAX_COMPRESSED_BYTES = 2 * 2**20
+
+
+class Transcript(msgspec.Struct):
+    first: Json = {}
+    texts: dict[Key, str] = {}
+    list_lengths: Counter[Key] = msgspec.field(default_factory=Counter)
+    # Each with the event that it came in.
+    marks: dict[Key, Json] = {}
+    token_ids: list[int] = []
+    next_sequence_number: int = 0
+
+
+class SentEvents:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._transcript = Transcript()
+        self._plain: list[bytes] = []
+        self._compressed: list[bytes] = []
+        self._plain_bytes = self._compressed_bytes = 0
+
+    @property
+    def is_too_long(self) -> bool:
+        return self._compressed_bytes > MAX_COMPRESSED_BYTES
+
+    def add(self, events: bytes) -> None:
+        self._plain.append(events)
+        self._plain_bytes += len(events)
+        if self._plain_bytes < MAX_PLAIN_BYTES:
+            return
+        if self.is_too_long:
+            self._compressed.clear()
+        else:
+            self._compressed.append(zlib.compress(b"".join(self._plain), 1))
+            self._compressed_bytes += len(self._compressed[-1])
+        self._plain, self._plain_bytes = [], 0
+
+    def read(self) -> Transcript:
+        """Unless `is_too_long`. Events that the API does not have raise one of MISSHAPEN."""
+        transcript, texts = self._transcript, dict[Key, list[str]]()
+        for at in range(len(self._compressed) + 1):
+            batch = (
+                b"".join(self._plain)
+                if at == len(self._compressed)
+                else zlib.decompress(self._compressed[at])
+            )
+            for data in filter(None, map(data_of, split_events(batch))):
+                self._add_event(msgspec.json.decode(data), texts)
+        for key, pieces in texts.items():
+            transcript.texts[key] = transcript.texts.get(key, "") + "".join(pieces)
+        self._plain, self._compressed, self._plain_bytes = [], [], 0
+        return transcript
+
+    def _add_event(self, event: Json, texts: dict[Key, list[str]]) -> None:
+        transcript = self._transcript
+        transcript.first = transcript.first or event
+        transcript.next_sequence_number = event.get("sequence_number", -1) + 1
+        for choice in event.get("choices") or ():
+            transcript.token_ids += choice.get("token_ids") or ()
+        for part in self._api.parts_of(event):
+            if part.is_mark:
+                transcript.marks[part.key] = event
+            elif isinstance(value := part.holder[part.name], str):
+                texts.setdefault(part.key, []).append(value)
+            else:
+                transcript.list_lengths[part.key] += len(value)

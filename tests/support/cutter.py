@@ -1,0 +1,63 @@
+"""A TCP proxy that breaks a stream of events on its way from an engine."""
+
+import asyncio
+from contextlib import suppress
+
+
+class Cutter:
+    """Stands for `engine` wherever that is attached. Cutters that share `plan` break streams in turn.
+
+    Each number in `plan` is how many events one stream passes before its connection is cut, in mid-event.
+    """
+
+    def __init__(self, engine, plan):
+        self.kind, self._port, self.plan = engine.kind, engine.port, plan
+        self._tasks = set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _serve(self, from_client, to_client):
+        self._tasks.add(task := asyncio.current_task())
+        try:
+            with suppress(OSError, asyncio.CancelledError):
+                from_engine, to_engine = await asyncio.open_connection("127.0.0.1", self._port)
+                upward = asyncio.create_task(self._copy(from_client, to_engine))
+                try:
+                    await self._copy(from_engine, to_client, cuts=True)
+                finally:
+                    upward.cancel()
+                    to_engine.close()
+        finally:
+            to_client.close()
+            self._tasks.discard(task)
+
+    async def _copy(self, source, sink, cuts=False):
+        left = None
+        with suppress(OSError):
+            while data := await source.read(2**16):
+                if cuts and data.startswith(b"HTTP/"):
+                    left = self.plan.pop(0) if self.plan and b"text/event-stream" in data[:500] else None
+                if left is not None:
+                    events = data.split(b"\n\n")
+                    if len(events) - 1 > left:
+                        sink.write(b"\n\n".join([*events[:left], events[left][:-5]]))
+                        await self._let_it_be_read(sink)
+                        break
+                    left -= len(events) - 1
+                sink.write(data)
+        sink.close()
+
+    async def _let_it_be_read(self, sink):
+        """aiohttp drops what it has not handed on when a connection breaks. The router shares this loop."""
+        await sink.drain()
+        for _ in range(10):
+            await asyncio.sleep(0)
