@@ -24,6 +24,7 @@ test-install: install nats-server
 
 chaos: install nats-server
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
+	$(BIN)/python -m tests.faults.engine_chaos $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)

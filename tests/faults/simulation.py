@@ -173,7 +173,7 @@ def simulate(seed):
         return runner.run(Simulation(seed).run())
 
 
-if __name__ == "__main__":
+def run_seeds(simulate):
     logging.disable(logging.WARNING)
     first, count = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 1
     totals = Counter()
@@ -184,3 +184,7 @@ if __name__ == "__main__":
             print(f"Seed {seed} failed.", file=sys.stderr)
             raise
     print(f"{count} seeds passed: {dict(totals)}")
+
+
+if __name__ == "__main__":
+    run_seeds(simulate)

@@ -5,6 +5,8 @@ import pytest
 from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.fleet.dispatch import Dispatch
+from kvroute_router.pipeline.forward.continuation.splice import Splice
+from tests.faults import engines
 from tests.faults.simulation import simulate
 
 
@@ -48,3 +50,15 @@ def test_breaking_the_repair_or_the_release_is_noticed(monkeypatch, owner, name,
     with pytest.raises((AssertionError, TimeoutError)):
         for seed in range(50):
             simulate(seed)
+
+
+def test_every_reply_of_an_outside_engine_is_whole():
+    totals = sum(map(engines.simulate, range(40)), Counter())
+    assert totals["served"] > 5 * totals["explicit error"]
+    assert totals["ids"] and totals["restart"] and totals["text"] and totals["disconnected"]
+
+
+def test_a_splice_that_repeats_text_is_caught(monkeypatch):
+    monkeypatch.setattr(Splice, "_keep_what_is_new", lambda splice, part: splice._repeated.clear() or True)
+    with pytest.raises(AssertionError):
+        list(map(engines.simulate, range(40)))

@@ -17,7 +17,7 @@ import zlib
 
 from aiohttp import web
 
-ASSISTANT = 258
+END, USER, ASSISTANT = 256, 257, 258
 # A completion's prompt ends with this.
 PROMPT_END = "###"
 NUM_WORDS = 6
@@ -32,14 +32,23 @@ def is_whole(text, count=NUM_WORDS):
     return re.fullmatch(words(count).replace("?", "[a-z]"), text) is not None
 
 
+def byte_tokens(path, body):
+    """A prompt as the byte model's template writes it, for those who cannot wait for transformers."""
+    given = body.get("prompt") or body.get("messages") or body["input"]
+    if path == "/v1/completions":
+        return list(given.encode()) if isinstance(given, str) else given
+    [message] = [{"content": given}] if isinstance(given, str) else given
+    return [USER, *message["content"].encode(), END, ASSISTANT]
+
+
 class Writer:
-    def __init__(self, kind, tokens_of, *, token_s=0.0, num_words=NUM_WORDS):
+    def __init__(self, kind, tokens_of, *, token_s=0.0, num_words=NUM_WORDS, rng=None):
+        self._rng = rng or random.Random()
         self._is_vllm, self._tokens_of, self._token_s = kind == "vllm", tokens_of, token_s
         self._num_words = num_words
         # Cleared, it holds every reply. Set `aborts` to end them all as an engine's shutdown does.
         self.stepping, self.aborts = asyncio.Event(), False
         self.stepping.set()
-        self.num_tokens = 0
 
     async def __call__(self, request, body):
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
@@ -87,7 +96,7 @@ class Writer:
         limits = (body.get(name) for name in ("max_completion_tokens", "max_output_tokens", "max_tokens"))
         limit = next(filter(None, limits), 16 if path == "/v1/completions" else 10**6)
         takes_seed = path != "/v1/messages" and (self._is_vllm or path != "/v1/responses")
-        seed = body.get("seed") if takes_seed and body.get("seed") is not None else secrets.randbits(64)
+        seed = body.get("seed") if takes_seed and body.get("seed") is not None else self._rng.getrandbits(64)
         # As in vLLM, a seeded generator starts with the request.
         rng = random.Random(seed)
         while len(said) < len(script) and made < limit:
@@ -101,7 +110,7 @@ class Writer:
                 penalty = made if body.get("frequency_penalty") else 0
                 noise = 0 if body.get("temperature") == 0 else rng.randrange(26)
                 token = ord("a") + (zlib.crc32(asked + bytes(said)) + penalty + noise) % 26
-            said, made, self.num_tokens = [*said, token], made + 1, self.num_tokens + 1
+            said, made = [*said, token], made + 1
             yield token
         yield "length" if made == limit else "stop"
 

@@ -103,7 +103,7 @@ class Continuation:
         return plan or (_DIVERGED if self._failed_ways else _NOT_REPEATABLE)
 
     def adopt(self, plan: Plan, stream: ClientStream) -> None:
-        self._has_ids = plan.way == "ids"
+        self._has_ids = plan.hides_ids
         stream.sent.read().token_ids = list(plan.output)
 
     def rule_out(self, way: Way) -> None:
@@ -146,7 +146,10 @@ class Continuation:
         if self._path == paths.RESPONSES and fields.get("store") is not False and engine != "openai":
             # So that it is stored under the id that the client has.
             fields["request_id"] = sent.first["response"]["id"]
-        return Plan(body=msgspec.json.encode(fields), way="restart", splice=Splice(self._api, sent))
+        # With nothing to compare, the reply is as free to move later as a new one.
+        if hides_ids := self._has_ids and not sent.texts and (engine, self._path) in _STREAMS_IDS:
+            fields["return_token_ids"] = True
+        return Plan(body=msgspec.json.encode(fields), way="restart", splice=Splice(self._api, sent), hides_ids=hides_ids)
 
     def _by_ids(self, traits: Traits, sent: Transcript, prompt: list[int], text: TextModel) -> Plan | None:
         content, reasoning = (

@@ -1,0 +1,207 @@
+"""A stream that is cut after any event, once or twice, against the same request undisturbed. No sockets."""
+
+import json
+import random
+
+import pytest
+
+from kvroute_protocols.blocks import pack_tokens
+from kvroute_router.pipeline.forward.continuation import transcript
+from kvroute_router.pipeline.forward.continuation.apis import api_of
+from kvroute_router.pipeline.forward.continuation.splice import DivergedError
+from kvroute_router.pipeline.forward.continuation.stream import ClientStream
+from kvroute_router.pipeline.forward.continuation.ways import Continuation
+from kvroute_router.pipeline.lifecycle.carrier import Unmovable
+from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.text.model import TextModel
+from kvroute_worker.models import builtin_model
+from tests.support.stand_in_writer import PROMPT_END, Writer, byte_tokens, is_whole
+
+TEXT = TextModel(builtin_model.FILES)
+CHAT, COMPLETIONS, MESSAGES, RESPONSES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/messages",
+    "/v1/responses",
+)
+
+
+def body_for(path, prompt="Hello.", limit=200, **fields):
+    messages = [{"role": "user", "content": prompt}]
+    given = {COMPLETIONS: {"prompt": prompt + PROMPT_END}, RESPONSES: {"input": prompt, "store": False}}
+    limits = {"max_output_tokens" if path == RESPONSES else "max_tokens": limit}
+    usage = {"stream_options": {"include_usage": True}}
+    return {"stream": True, **given.get(path, {"messages": messages}), **limits, **usage, **fields}
+
+
+async def run(kind, path, body, cuts=(), alter=lambda body: body):
+    """The events that the client gets and the ways used, or why there are no more."""
+    request = TokenRequest(request_id="r", prompt=pack_tokens(byte_tokens(path, body)))
+    stream, got, ways = ClientStream(api := api_of(path)), b"", []
+    continuation = Continuation(request, path, json.dumps(body).encode(), api, "needed")
+    for cut in [*cuts, None, None]:
+        if not stream.has_output:
+            plan = continuation.first(kind, random.Random(cut))
+        elif isinstance(plan := continuation.next(kind, stream, TEXT), Unmovable):
+            return plan.reason, ways
+        else:
+            continuation.adopt(plan, stream)
+            ways.append(plan.way)
+        stream.begin(plan.splice, hides_ids=plan.hides_ids)
+        asked = alter(json.loads(plan.body)) if ways else json.loads(plan.body)
+        for event in [each async for each in Writer(kind, byte_tokens).stream(path, asked)][:cut]:
+            got += stream.feed(event, False)
+            if isinstance(stream.failure, DivergedError):
+                continuation.rule_out(plan.way)
+                break
+        if stream.is_whole:
+            return [json.loads(line[6:]) for line in got.splitlines() if line.startswith(b"data: {")], ways
+    raise AssertionError("it never ended")
+
+
+def outline(events):
+    """The texts by their fields; and the rest, with each id as the number of its first appearance."""
+    texts, rest, ids = {}, [], {}
+
+    def visit(value, name=""):
+        if isinstance(value, dict):
+            return {
+                key: visit(each, key)
+                for key, each in value.items()
+                if key not in ("sequence_number", "logprobs")
+            }
+        if isinstance(value, list):
+            return [visit(each, name) for each in value]
+        return ids.setdefault(value, len(ids)) if name.endswith(("id", "created", "created_at")) else value
+
+    for number, event in enumerate(events):
+        assert event.get("sequence_number", number) == number
+        event, holders = visit(event), []
+        for choice in event.get("choices", ()):
+            calls = choice.get("delta", {}).pop("tool_calls", [])
+            rest += [call["id"] for call in calls if "id" in call]
+            holders += [choice, choice.pop("delta", {}), *(call["function"] for call in calls)]
+        if "choices" not in event and "delta" in event and event["type"] != "message_delta":
+            delta = event.pop("delta")
+            holders.append(delta if isinstance(delta, dict) else {event["type"]: delta})
+        for holder in holders:
+            for name in [
+                key
+                for key, value in holder.items()
+                if isinstance(value, str) and key not in ("type", "finish_reason")
+            ]:
+                texts[name] = texts.get(name, "") + holder.pop(name)
+        if event not in rest:
+            rest.append(event)
+    return {name: text for name, text in texts.items() if text}, rest
+
+
+def without_letters(value):
+    """For sampled replies. Only a sampled letter comes before an é."""
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return "".join("?" if after == "é" else each for each, after in zip(text, text[1:] + " ", strict=True))
+
+
+REPEATABLE = [
+    (kind, path, prompt, fields)
+    for kind in ("vllm", "sglang")
+    for path in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)
+    for prompt, fields in [("Hello.", {"temperature": 0}), ("THINK and CALL", {"temperature": 0})]
+]
+REPEATABLE += [
+    ("vllm", CHAT, "Hello.", {"temperature": 0, "stop": ["4 no", " 5"]}),
+    ("vllm", CHAT, "Hello.", {"temperature": 0, "frequency_penalty": 1}),
+    ("vllm", CHAT, "Hello.", {"temperature": 0, "limit": 14}),
+    ("vllm", CHAT, "THINK", {"seed": 3}),
+    ("vllm", RESPONSES, "CALL", {"seed": 3, "store": True}),
+]
+
+
+@pytest.mark.parametrize(("kind", "path", "prompt", "fields"), REPEATABLE)
+async def test_a_repeatable_reply_comes_out_as_it_would_have(kind, path, prompt, fields):
+    body, rng = body_for(path, prompt, **fields), random.Random(0)
+    whole, _ = await run(kind, path, body)
+    for cut in range(0, len(whole) + 1, 1 + len(whole) // 30):
+        events, _ = await run(kind, path, body, [cut, rng.randrange(len(whole))])
+        assert outline(events) == outline(whole), cut
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "prompt", "fields", "way"),
+    [
+        ("vllm", CHAT, "Hello.", {}, "ids"),
+        ("vllm", CHAT, "THINK", {}, "ids"),
+        ("vllm", CHAT, "Hello.", {"stop": ["4 no", " 5"]}, "ids"),
+        ("vllm", CHAT, "Hello.", {"frequency_penalty": 1}, "restart"),
+        ("sglang", COMPLETIONS, "Hello.", {"limit": 14}, "ids"),
+        ("sglang", CHAT, "Hello.", {}, "text"),
+        ("sglang", CHAT, "Hello.", {"limit": 14}, "text"),
+        ("vllm", MESSAGES, "Hello.", {}, "text"),
+        ("vllm", MESSAGES, "Hello.", {"limit": 14}, "text"),
+        ("vllm", RESPONSES, "Hello.", {}, "text"),
+        ("vllm", RESPONSES, "Hello.", {"limit": 14}, "text"),
+        ("vllm", RESPONSES, "Hello.", {"store": True}, "restart"),
+    ],
+)
+async def test_a_sampled_reply_goes_on_with_no_gap_or_repeat(kind, path, prompt, fields, way):
+    body, rng, used = body_for(path, prompt, **fields), random.Random(0), set()
+    whole, _ = await run(kind, path, body)
+    for cut in range(len(whole) + 1):
+        events, ways = await run(kind, path, body, [cut, rng.randrange(len(whole))])
+        assert without_letters(outline(events)) == without_letters(outline(whole)), cut
+        used.update(ways)
+    assert way in used
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+async def test_a_sampled_reply_can_go_on_with_a_call_but_not_from_inside_one(path):
+    body = body_for(path, "CALL")
+    whole, _ = await run("vllm", path, body)
+    replies = [(await run("vllm", path, body, [cut]))[0] for cut in range(len(whole))]
+    moved = [events for events in replies if events != "not_repeatable"]
+    assert 25 < len(moved) < len(replies)
+    assert {without_letters(outline(events)) for events in moved} == {without_letters(outline(whole))}
+
+
+async def test_a_restart_that_differs_is_given_up():
+    def penalised(body):
+        return body | {"frequency_penalty": 1}
+
+    assert await run("sglang", CHAT, body_for(CHAT, temperature=0), [20], penalised) == (
+        "diverged",
+        ["restart"],
+    )
+
+
+async def test_an_engine_that_ignores_the_ids_is_noticed_and_given_text():
+    def older(body):
+        return {name: value for name, value in body.items() if name != "kv_transfer_params"}
+
+    events, ways = await run("vllm", CHAT, body_for(CHAT), [12], older)
+    assert (is_whole(outline(events)[0]["content"]), ways) == (True, ["ids", "text"])
+    assert await run("vllm", MESSAGES, body_for(MESSAGES), [12], older) == ("diverged", ["text"])
+
+
+async def test_a_stop_string_across_the_seam_is_not_missed():
+    def without_stops(body):
+        return body | {"stop": None}
+
+    body = body_for(CHAT, stop="é 2")
+    events, _ = await run("sglang", CHAT, without_stops(body), [11])
+    assert is_whole(outline(events)[0]["content"])
+    stream = ClientStream(api := api_of(CHAT))
+    stream.feed(b'data: {"choices":[{"index":0,"delta":{"content":"1a\\u00e9"}}]}\n\n', False)
+    request = TokenRequest(request_id="r", prompt=b"1234")
+    plan = Continuation(request, CHAT, json.dumps(body).encode(), api, "never").next("sglang", stream, TEXT)
+    stream.begin(plan.splice, hides_ids=False)
+    assert stream.feed(b'data: {"choices":[{"index":0,"delta":{"content":" 2b"}}]}\n\n', False) == b""
+    assert "stop string" in str(stream.failure)
+
+
+async def test_a_long_reply_is_kept_compressed_and_only_up_to_a_limit(monkeypatch):
+    monkeypatch.setattr(transcript, "MAX_PLAIN_BYTES", 500)
+    body = body_for(CHAT, "THINK")
+    assert is_whole(outline((await run("vllm", CHAT, body, [70]))[0])[0]["content"])
+    monkeypatch.setattr(transcript, "MAX_COMPRESSED_BYTES", 500)
+    assert (await run("vllm", CHAT, body, [70]))[0] == "too_long"
+    assert is_whole(outline((await run("vllm", CHAT, body))[0])[0]["content"])
