@@ -140,7 +140,7 @@ class Simulation:
         await asyncio.wait_for(
             asyncio.gather(*faults, *(self.client(router) for _ in range(NUM_REQUESTS))), HANG_S
         )
-        check_router_is_idle(router)
+        await eventually(lambda: check_router_is_idle(router) is None, 5)
         assert not any(engine.responses for engine in self.engines)
         for sidecar in sidecars:
             sidecar.cancel()
@@ -176,7 +176,7 @@ class Simulation:
         )
         sampling = rng.choice(({"temperature": 0}, {"seed": 1}, {}, {"frequency_penalty": 1}))
         fields, text, leaves_after = (
-            {"max_tokens": 100, **given, **sampling},
+            {"model": MODEL, "max_tokens": 100, **given, **sampling},
             "",
             rng.choice((5, 100, 100, 100)),
         )

@@ -281,7 +281,7 @@ def _item(kind, item_id, text):
         if kind == "content"
         else {"type": "reasoning", "summary": []}
     )
-    return {"id": item_id, "content": [part], **rest}
+    return {"id": item_id, "status": "completed", "content": [part], **rest}
 
 
 def _place(items):

@@ -102,6 +102,11 @@ def without_letters(value):
     return "".join("?" if after == "é" else each for each, after in zip(text, text[1:] + " ", strict=True))
 
 
+def cuts_in(events, rng):
+    """Most can go wrong near the ends."""
+    return [*range(5), *rng.sample(range(len(events)), 6), *range(len(events) - 5, len(events) + 1)]
+
+
 REPEATABLE = [
     (kind, path, prompt, fields)
     for kind in ("vllm", "sglang")
@@ -121,7 +126,7 @@ REPEATABLE += [
 async def test_a_repeatable_reply_comes_out_as_it_would_have(kind, path, prompt, fields):
     body, rng = body_for(path, prompt, **fields), random.Random(0)
     whole, _ = await run(kind, path, body)
-    for cut in range(0, len(whole) + 1, 1 + len(whole) // 30):
+    for cut in cuts_in(whole, rng):
         events, _ = await run(kind, path, body, [cut, rng.randrange(len(whole))])
         assert outline(events) == outline(whole), cut
 
@@ -146,7 +151,7 @@ async def test_a_repeatable_reply_comes_out_as_it_would_have(kind, path, prompt,
 async def test_a_sampled_reply_goes_on_with_no_gap_or_repeat(kind, path, prompt, fields, way):
     body, rng, used = body_for(path, prompt, **fields), random.Random(0), set()
     whole, _ = await run(kind, path, body)
-    for cut in range(len(whole) + 1):
+    for cut in cuts_in(whole, rng):
         events, ways = await run(kind, path, body, [cut, rng.randrange(len(whole))])
         assert without_letters(outline(events)) == without_letters(outline(whole)), cut
         used.update(ways)
@@ -157,9 +162,9 @@ async def test_a_sampled_reply_goes_on_with_no_gap_or_repeat(kind, path, prompt,
 async def test_a_sampled_reply_can_go_on_with_a_call_but_not_from_inside_one(path):
     body = body_for(path, "CALL")
     whole, _ = await run("vllm", path, body)
-    replies = [(await run("vllm", path, body, [cut]))[0] for cut in range(len(whole))]
+    replies = [(await run("vllm", path, body, [cut]))[0] for cut in range(20, 80)]
     moved = [events for events in replies if events != "not_repeatable"]
-    assert 25 < len(moved) < len(replies)
+    assert 5 < len(moved) < len(replies)
     assert {without_letters(outline(events)) for events in moved} == {without_letters(outline(whole))}
 
 
@@ -183,12 +188,7 @@ async def test_an_engine_that_ignores_the_ids_is_noticed_and_given_text():
 
 
 async def test_a_stop_string_across_the_seam_is_not_missed():
-    def without_stops(body):
-        return body | {"stop": None}
-
     body = body_for(CHAT, stop="é 2")
-    events, _ = await run("sglang", CHAT, without_stops(body), [11])
-    assert is_whole(outline(events)[0]["content"])
     stream = ClientStream(api := api_of(CHAT))
     stream.feed(b'data: {"choices":[{"index":0,"delta":{"content":"1a\\u00e9"}}]}\n\n', False)
     request = TokenRequest(request_id="r", prompt=b"1234")

@@ -149,7 +149,12 @@ class Continuation:
         # With nothing to compare, the reply is as free to move later as a new one.
         if hides_ids := self._has_ids and not sent.texts and (engine, self._path) in _STREAMS_IDS:
             fields["return_token_ids"] = True
-        return Plan(body=msgspec.json.encode(fields), way="restart", splice=Splice(self._api, sent), hides_ids=hides_ids)
+        return Plan(
+            body=msgspec.json.encode(fields),
+            way="restart",
+            splice=Splice(self._api, sent),
+            hides_ids=hides_ids,
+        )
 
     def _by_ids(self, traits: Traits, sent: Transcript, prompt: list[int], text: TextModel) -> Plan | None:
         content, reasoning = (
