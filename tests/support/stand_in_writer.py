@@ -14,6 +14,7 @@ import random
 import re
 import secrets
 import zlib
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -53,9 +54,10 @@ class Writer:
     async def __call__(self, request, body):
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
-        async for event in self.stream(request.path, body):
-            await response.write(event)
-        await response.write_eof()
+        with suppress(ConnectionResetError):
+            async for event in self.stream(request.path, body):
+                await response.write(event)
+            await response.write_eof()
         return response
 
     async def stream(self, path, body):
