@@ -7,7 +7,7 @@ import msgspec
 from kvroute_protocols.options import Text, option
 
 WORKLOAD_HELP = (
-    "A trace in Mooncake's format, or a generator: shared-prefix, chat, agents or bursts, "
+    "A trace's file, or a generator: shared-prefix, chat, agents or bursts, "
     "with any changes after a colon, as in chat:requests=200,turns=4."
 )
 

@@ -3,7 +3,7 @@
 import os
 
 from kvroute_harness.generators import SHAPES, generate, parse_shape
-from kvroute_harness.traces import read_trace
+from kvroute_harness.traces.reader import read_trace
 from kvroute_harness.workload import Workload
 from kvroute_protocols.errors import UserError
 

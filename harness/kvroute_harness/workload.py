@@ -29,10 +29,12 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int = MOONCAKE_BLOCK_SIZE
     # If not, the requests are in the order of their file, and only a closed loop can send them.
     has_timestamps: bool = True
+    # What its reader had to assume.
+    warnings: list[str] = []
 
     def require_timestamps(self) -> None:
         if not self.has_timestamps:
-            raise UserError(f"{self.name} has sessions whose turns have no `timestamp`. Give --agents N.")
+            raise UserError(f"{self.name} has requests with no `timestamp`. Give --agents N.")
 
     def hit_rate_ceiling(self) -> float:
         """The share of prompt tokens that one cache of unlimited size would have held."""

@@ -37,7 +37,7 @@ def run(settings: Settings) -> int:
     workload = load_workload(settings.workload, settings.trace_block_size)
     allow_more_open_files()
     outcome, interrupted = uvloop.run(_drive(settings, workload))
-    reporter.publish(workload.name, [outcome])
+    reporter.publish(workload.name, [outcome], workload.warnings)
     if interrupted:
         raise KeyboardInterrupt
     return 0 if any(not result.error for result in outcome.results) else 1

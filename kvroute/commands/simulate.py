@@ -34,6 +34,7 @@ class _Given(msgspec.Struct, frozen=True, kw_only=True):
     workers: int | None = None
     pool_tokens: int | None = None
     max_num_batched_tokens: int | None = None
+    max_num_seqs: int | None = None
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,6 +53,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         bool, option("TRACE is from `kvroute router --record`: take the fleet's speeds and sizes from it.")
     ] = False
     calibrate_from: Annotated[Text | None, option("Take them from this recording instead.")] = None
+    save_timing: Annotated[Text | None, option("Write the calibrated speeds to this file, for --timing.")] = (
+        None
+    )
     timing: Annotated[
         str, option("How long engine steps take. One of mock, h200-llama-8b or a file.", min_length=1)
     ] = "mock"
@@ -71,6 +75,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError("--warm-up and --duration are for a closed loop. Give --agents N as well.")
         if self.timing != "mock" and (self.calibrate or self.calibrate_from):
             raise ValueError("--timing and a calibration each give the speeds. Give one.")
+        if self.save_timing and not (self.calibrate or self.calibrate_from):
+            raise ValueError(
+                "--save-timing saves a calibration. Give --calibrate or --calibrate-from as well."
+            )
         if self.calibrate and self.calibrate_from:
             raise ValueError("--calibrate and --calibrate-from each name a recording. Give one.")
 
@@ -88,7 +96,7 @@ def run(settings: Settings) -> int:
         raise UserError(str(error)) from error
     reporter = Reporter(settings.report, settings.slo)
     workload = load_workload(settings.trace, settings.trace_block_size)
-    fleet, timing = _fleet_and_timing(settings)
+    fleet, timing, doubts = _fleet_and_timing(settings)
     runs = []
     for placement in placements:
         with progress_bar(
@@ -115,23 +123,28 @@ def run(settings: Settings) -> int:
         outcomes = zip(workload.requests, runs[-1].results, strict=True)
         if served := [request for request, result in outcomes if not result.error]:
             runs[-1].summary.hit_rate_ceiling = replace(workload, requests=served).hit_rate_ceiling()
-    reporter.publish(workload.name, runs)
+    reporter.publish(workload.name, runs, [*workload.warnings, *doubts])
     return 0
 
 
-def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming"]:
-    from kvroute_harness.calibration import calibrate
-    from kvroute_worker.engines.timing import load_timing
+def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming", list[str]]:
+    """Also the warnings of a calibration."""
+    from kvroute_harness.calibration.calibrate import calibrate
+    from kvroute_harness.report.reporter import check_target, write_target
+    from kvroute_worker.engines.timing import FILE_OPENING, encode_timing, load_timing
 
     recording = settings.trace if settings.calibrate else settings.calibrate_from
     if recording is None:
-        return settings.fleet, load_timing(settings.timing)
+        return settings.fleet, load_timing(settings.timing), []
+    if settings.save_timing:
+        check_target(settings.save_timing, "--save-timing", FILE_OPENING)
     calibration, given = calibrate(recording), settings.given
     print(calibration.describe(), file=sys.stderr)
     recorded = {
         "workers": given.workers or calibration.workers + settings.fleet.prefill_workers,
-        "pool_tokens": given.pool_tokens or calibration.pool_tokens,
-        "max_num_batched_tokens": given.max_num_batched_tokens or calibration.step_tokens,
+        "pool_tokens": given.pool_tokens or calibration.limits.pool_tokens,
+        "max_num_batched_tokens": given.max_num_batched_tokens or calibration.limits.step_tokens,
+        "max_num_seqs": given.max_num_seqs or calibration.limits.step_requests,
     }
     try:
         fleet = msgspec.convert(msgspec.structs.asdict(settings.fleet) | recorded, FleetSpec)
@@ -139,4 +152,8 @@ def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming"]:
         raise UserError(
             f"The fleet of {recording} cannot be simulated: {error}. Set that by its flag."
         ) from None
-    return fleet, calibration.timing(fleet.pool_tokens)
+    timing = calibration.timing(fleet.pool_tokens)
+    if settings.save_timing:
+        write_target(settings.save_timing, "wb", encode_timing(timing))
+        print(f"Wrote {settings.save_timing}", file=sys.stderr)
+    return fleet, timing, calibration.warnings()

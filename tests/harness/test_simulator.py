@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvroute.cli import main
+from kvroute_harness.calibration.timeline import Limits
 from kvroute_harness.measures import RequestResult, Slo, summarize
 from kvroute_harness.report.figures import figure_rows
 from kvroute_harness.simulator.experiment import CAPACITY_PRECISION, Experiment
@@ -240,10 +241,10 @@ def test_the_command_prints_a_line_for_each_policy(capsys):
 
 
 def test_a_recording_supplies_the_speeds_and_whichever_sizes_were_left_out(monkeypatch, capsys):
-    sizes = {"workers": 3, "pool_tokens": 65_536, "step_tokens": 512}
+    sizes = {"workers": 3, "limits": Limits(pool_tokens=65_536, step_tokens=512, step_requests=8)}
     slow = MockTiming(speedup_ratio=0.1)
-    fit = SimpleNamespace(**sizes, describe=lambda: "", timing=lambda pool_tokens: slow)
-    monkeypatch.setattr("kvroute_harness.calibration.calibrate", lambda path: fit)
+    fit = SimpleNamespace(**sizes, describe=str, warnings=list, timing=lambda pool_tokens: slow)
+    monkeypatch.setattr("kvroute_harness.calibration.calibrate.calibrate", lambda path: fit)
     for flags in ("", "--calibrate-from file", "--calibrate-from file --workers 8"):
         assert main(f"simulate chat:requests=10,rate=0.1,output=5 --json {flags}".split()) == 0
     plain, fitted, resized = map(json.loads, capsys.readouterr().out.splitlines())

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from kvroute.cli import main
 from kvroute_harness.sources import load_workload
 from kvroute_protocols.errors import UserError
 
@@ -120,6 +121,118 @@ def test_a_failed_request_of_a_recording_asks_for_the_usual_length(load):
     recorded = {"kvroute_trace": 1, "block_size": 512, "outcome": "ok"}
     lines = [line | recorded for line in LINES[:3]] + [LINES[3] | recorded | {"outcome": "error"}]
     assert [request.output_length for request in load(text(lines)).requests] == [7, 3, 4, 4]
+
+
+def bailian(scale=1):
+    chats = [(7, -1, 0.25, [1]), (8, -1, 1.5, [2]), (9, 7, 7.332, [1, 3]), (10, 7, 9.0, [1, 4])]
+    return [
+        {"chat_id": chat, "parent_chat_id": parent, "timestamp": round(scale * at_s, 3), "hash_ids": ids}
+        | {"input_length": 16 * len(ids), "output_length": 20, "type": "text", "turn": len(ids)}
+        for chat, parent, at_s, ids in chats
+    ]
+
+
+@pytest.mark.parametrize("scale", [1, 1000], ids=["as published", "converted to milliseconds"])
+def test_bailians_trace_counts_seconds_and_names_each_turns_parent(load, scale):
+    workload = load(text(bailian(scale)))
+    turns = [(r.timestamp_ms, r.session, r.delay_ms) for r in workload.requests]
+    assert turns == [(0, 0, 0), (1250, 1, 0), (7082, 0, 7082), (8750, 2, 0)]
+    assert (workload.block_size, workload.warnings) == (16, [])
+
+
+@pytest.mark.parametrize(
+    ("start", "gap", "warns"), [(0, 1.1, True), (1.7e9, 60, True), (0, 1100, False), (0, 0, False)]
+)
+def test_times_that_look_like_seconds_get_a_warning(load, start, gap, warns):
+    workload = load(text(LINES[0] | {"timestamp": start + gap * number} for number in range(30)))
+    assert ["count seconds" in warning for warning in workload.warnings] == [True] * warns
+
+
+def test_a_trace_of_times_and_lengths_is_replayed_with_nothing_shared(tmp_path, capsys):
+    path = tmp_path / "trace.jsonl"
+    path.write_text(text({"timestamp": 1000 * n, "input_length": 2048, "output_length": 2} for n in range(5)))
+    assert main(["simulate", str(path), "--json", "--policy", "latency,dynamo"]) == 0
+    output = capsys.readouterr()
+    for run in map(json.loads, output.out.splitlines()):
+        assert (run["requests"], run["hit_rate"], run["errors"], len(run["warnings"])) == (5, 0, {}, 1)
+    assert output.err.count("the hit rate is 0") == 1
+
+
+def test_aiperfs_turns_of_only_new_tokens_get_their_history(load):
+    def session(*lengths):
+        return load(text({"session_id": "a", "input_length": n, "output_length": 100} for n in lengths), 100)
+
+    added = session(1050, 200, 300)
+    assert [(r.input_length, len(r.hash_ids)) for r in added.requests] == [(1050, 10), (1350, 13), (1750, 17)]
+    assert added.hit_rate_ceiling() == (1000 + 1300) / 4150 and "as in AIPerf" in added.warnings[0]
+    whole = session(1050, 1350)
+    assert [r.input_length for r in whole.requests] == [1050, 1350] and "whole prompt" in whole.warnings[0]
+
+
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+AZURE += "2023-11-16 23:59:59.7500000,374,44\n2023-11-17 00:00:01.25,90,7\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        AZURE,
+        AZURE.replace(".7500000", ".75+00:00").replace("00:00:01.25", "01:00:01.25+01:00"),
+        AZURE.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
+        "Exported on Monday\n\n" + AZURE.replace(",", "\t").lower() + "\t\t\n",
+        "Timestamp,Model,Request tokens,Response tokens\n5,GPT-4,374,44\n6.5,GPT-4,90,7\n",
+        'arrived_at,num_prefill_tokens,num_decode_tokens\n"1.5",90.0,7\n0,3.74E+02,44\n',
+    ],
+    ids=itertools.count(),
+)
+def test_a_table_gives_times_in_its_own_unit_and_lengths(load, content):
+    requests = load(content).requests
+    assert [(r.timestamp_ms, r.input_length, r.output_length) for r in requests] == [
+        (0, 374, 44),
+        (1500, 90, 7),
+    ]
+
+
+def test_burstgpt_has_sessions_and_failures(load):
+    workload = load(
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "100.0,a,4,GPT-4,900,40,940,Conversation log\n101.0,,0,ChatGPT,0,0,0,API log\n"
+        "102.0,,1,ChatGPT,50,0,50,API log\n110.0,a,2,GPT-4,300,40,340,Conversation log\n"
+    )
+    turns = [(r.session, r.delay_ms, r.input_length, r.output_length) for r in workload.requests]
+    assert turns == [(0, 0, 900, 40), (None, 0, 50, 40), (0, 6000, 300, 40)]
+    assert "1 of its rows have no prompt" in workload.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (AZURE.replace("2023-11-17", "11/17/2023"), "line 3: `TIMESTAMP` is '11/17/2023"),
+        (AZURE.replace("374", "1.000"), "line 2: `ContextTokens` is '1.000'"),
+        (AZURE.replace("374", "1,374"), "line 2: it has 4 cells"),
+        ("time,prompt,reply\n1,2,3\n", "none of the known headers.*ContextTokens"),
+        (
+            json.dumps([{"id": "a", "conversations": [{"from": "human", "value": "Hi"}]}], indent=2),
+            "ShareGPT",
+        ),
+        (json.dumps({"id": "a", "block_size": 64, "hash_id_scope": "local", "requests": []}), "WEKA"),
+        (text([{"timestamp": 0, "text_input": "Hi", "output_length": 5}]), "AIPerf"),
+        (text([{"custom_id": "a", "body": {"messages": []}}]), "OpenAI's batch"),
+        (text([{"messages": []}]), "holds text and no token counts"),
+        ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"PAR1\x15\x04\xff", "Parquet"),
+    ],
+    ids=itertools.count(),
+)
+def test_what_cannot_be_read_rightly_is_refused_by_name(load, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content)
+
+
+def test_recordings_under_different_keys_do_not_join_silently(load):
+    lines = [line | {"kvroute_trace": 1, "block_size": 512, "key_id": "a"} for line in LINES]
+    assert not load(text(lines)).warnings
+    assert "--record-key" in load(text([*lines, lines[0] | {"key_id": "b"}])).warnings[0]
 
 
 def test_an_unknown_workload_lists_the_generators(tmp_path):

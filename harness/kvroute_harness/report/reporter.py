@@ -27,19 +27,24 @@ class Reporter:
                 raise UserError("--report needs matplotlib. Install kvroute with its `harness` extra.")
             if settings.save and Path(settings.save).resolve() == Path(settings.report).resolve():
                 raise UserError("--report and --save name the same file. Give each its own.")
-            _check_target(settings.report, "--report", OPENING.encode())
+            check_target(settings.report, "--report", OPENING.encode())
         if settings.save is not None:
-            _check_target(settings.save, "--save", b'{"format_version":')
+            check_target(settings.save, "--save", b'{"format_version":')
 
-    def publish(self, workload: str, runs: Sequence[Run]) -> None:
+    def publish(self, workload: str, runs: Sequence[Run], warnings: Sequence[str] = ()) -> None:
+        """`warnings` hold for all of the runs."""
         settings, slo = self._settings, self._slo
+        for run in runs:
+            run.summary.warnings = [*run.summary.warnings, *warnings]
         new = [SavedRun(run, workload, slo) for run in runs]
         shown = [*self._earlier, *new]
-        warnings = [
+        own = [
             f"{saved.run.summary.policy}: {text}"
             for saved in shown
             for text in _warnings(saved, workload, slo)
+            if text not in warnings
         ]
+        warnings = [*warnings, *own]
         caption = f"In SLO means {_describe(slo)}."
         try:
             if settings.json:
@@ -52,10 +57,12 @@ class Reporter:
         finally:
             # A closed pipe must not cost the runs.
             if settings.save is not None:
-                _write(settings.save, "a+b", b"".join(encode_run(saved, with_results=True) for saved in new))
+                write_target(
+                    settings.save, "a+b", b"".join(encode_run(saved, with_results=True) for saved in new)
+                )
             if settings.report is not None:
                 page = render_page(workload, caption, warnings, [saved.run for saved in shown], slo)
-                _write(settings.report, "wb", page.encode(errors="replace"))
+                write_target(settings.report, "wb", page.encode(errors="replace"))
                 print(f"Wrote {settings.report}", file=sys.stderr)
 
 
@@ -71,7 +78,7 @@ def _describe(slo: Slo) -> str:
     return f"a first token within {slo.slo_ttft_ms:g} ms and at most {slo.slo_tpot_ms:g} ms per later token"
 
 
-def _check_target(name: str, flag: str, own_opening: bytes) -> None:
+def check_target(name: str, flag: str, own_opening: bytes) -> None:
     path = Path(name)
     try:
         with path.open("r+b") as file:
@@ -84,7 +91,7 @@ def _check_target(name: str, flag: str, own_opening: bytes) -> None:
         raise UserError(f"Cannot write {name}: {error.strerror or error}. Check {flag}.") from None
 
 
-def _write(name: str, mode: str, data: bytes) -> None:
+def write_target(name: str, mode: str, data: bytes) -> None:
     try:
         with open(name, mode) as file:
             # An editor, or a write that was cut, may have left the last line unfinished.

@@ -74,6 +74,7 @@ class Simulation:
         self._workload = workload
         self._fleet = fleet
         self._speedup = speedup
+        self._request_s = timing.sped_up(timing.request_ms / 1000)
         self._prefill_rows, self._decode_rows = np.split(np.arange(fleet.workers), [fleet.prefill_workers])
         self._queue = Queue(self.placer)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -183,6 +184,8 @@ class Simulation:
             self._start(_Leg(sequence, remote_booking, leg.result, decode=leg))
         elif decision.pull_from is not None:
             self._fetch(leg, self.workers[decision.pull_from.id], decision.cached_tokens)
+        elif self._request_s:
+            self._at(self._now + self._request_s, partial(self._start, leg))
         else:
             self._start(leg)
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from kvroute_harness.traces import read_trace
+from kvroute_harness.traces.reader import read_trace
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.errors import UserError
 from kvroute_router.observe import recorder as recorder_module

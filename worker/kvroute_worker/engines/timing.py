@@ -8,6 +8,7 @@ from kvroute_protocols.user_files import open_text
 from kvroute_worker.scheduling.step import Step
 
 FORMAT_VERSION = 1
+FILE_OPENING = b'{\n  "kvroute_timing":'
 _MAX_FILE_CHARS = 65_536
 
 
@@ -30,10 +31,13 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
     step_base_ms: float = 0.0
     step_free_tokens: float = 0.0
     step_token_ms: float = 0.0
-    # Each token of a decoding request's context.
+    # Each decoding request, and each token of its context.
+    decode_request_ms: float = 0.0
     decode_context_ms: float = 0.0
     # Each pair of a prefilled token and one before it.
     prefill_attention_ms: float = 0.0
+    # Not of a step: a request's way to the scheduler, which holds up no other. Only the simulator adds it.
+    request_ms: float = 0.0
 
     def step_s(self, step: Step, pool_tokens: int) -> float:
         prefill_tokens = read_tokens = decoding = context_tokens = 0
@@ -54,7 +58,9 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
         self, prefill_tokens: int, used: float, decoding: int = 0, context_tokens: int = 0, pairs: float = 0.0
     ) -> float:
         """One step, in which the requests that get a token hold the share `used` of the pool."""
-        time_ms = self.step_base_ms + self.decode_context_ms * context_tokens
+        time_ms = (
+            self.step_base_ms + self.decode_request_ms * decoding + self.decode_context_ms * context_tokens
+        )
         if prefill_tokens + decoding > self.step_free_tokens:
             time_ms += self.step_token_ms * (prefill_tokens + decoding - self.step_free_tokens)
         if prefill_tokens:

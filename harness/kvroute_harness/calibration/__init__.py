@@ -1,0 +1,1 @@
+"""Fitting the timing of an engine's steps to a recording."""

@@ -1,0 +1,69 @@
+"""The coefficients that best explain a recording's equations."""
+
+import itertools
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvroute_harness.calibration.timeline import COLUMNS, FREE_TOKENS, TOKEN_TERMS, Floats
+from kvroute_worker.engines.timing import NO_TIME, TERMS, MockTiming
+
+# An equation counts for less if it is off by more than this share, and by more than so many typical misses:
+# its request was preempted or stalled. Where all are noisy none is discounted, so that their mean is fitted.
+_OUTLIER_SHARE, _OUTLIER_MISSES = 0.15, 5.0
+_REWEIGHTINGS = 6
+# A term must cut the error by this share, since one that fits only noise extrapolates wildly.
+_WORTHWHILE_GAIN = 0.03
+# A fit has at most one term of each of these.
+_ALTERNATIVES = (
+    ("step_base_ms", "decode_base_ms"),
+    (None, "prefill_linear_ms", *TOKEN_TERMS),
+    *((None, term) for term in ("prefill_base_ms", "prefill_attention_ms", "prefill_quadratic_ms")),
+    *((None, term) for term in ("decode_request_ms", "decode_context_ms", "curve", "request_ms")),
+)
+_SUBSETS = np.array(
+    [
+        [name in terms for name in COLUMNS]
+        for terms in itertools.product(*_ALTERNATIVES)
+        # Every step must take time, also one that only prefills a few tokens.
+        if {"step_base_ms", "prefill_base_ms", "prefill_linear_ms"} & set(terms)
+    ]
+)
+# No engine prefills for nothing, so that term need not earn its place.
+_HANDICAPS = (1 - _WORTHWHILE_GAIN) ** -(_SUBSETS & (np.array(COLUMNS) != "prefill_linear_ms")).sum(axis=1)
+
+
+def fit_terms(work: Floats, duration_ms: Floats) -> Floats:
+    """Robust least squares in relative errors, with no negative coefficient. All subsets are tried."""
+    scales = np.maximum((work / duration_ms[:, None]).max(axis=0), 1e-300)
+    work, weights = work / scales, 1 / duration_ms**2
+    for _ in range(_REWEIGHTINGS):
+        best = _best_subset(
+            (work.T * weights) @ work, (work.T * weights) @ duration_ms, float(weights @ duration_ms**2)
+        )
+        # Relative to the prediction, since errors relative to what was seen would favour the quick replies.
+        predicted_ms = np.maximum(work @ best, duration_ms / 100)
+        misses = abs(duration_ms / predicted_ms - 1)
+        tolerance = max(_OUTLIER_SHARE, _OUTLIER_MISSES * float(np.median(misses)))
+        weights = 1 / (1 + (misses / tolerance) ** 2) / predicted_ms**2
+    fit: Floats = best / scales
+    return fit
+
+
+def _best_subset(gram: Floats, target: Floats, total: float) -> Floats:
+    # The ridge settles terms that a recording cannot tell apart, and holds those left out at 0.
+    grams = gram * _SUBSETS[:, :, None] * _SUBSETS[:, None, :] + np.diag(1e-9 * np.diag(gram) + 1e-12)
+    solutions = np.linalg.solve(grams, (target * _SUBSETS)[:, :, None])[:, :, 0]
+    losses = np.maximum(total - solutions @ target, 1e-6 * total) * _HANDICAPS
+    best: Floats = solutions[np.where(solutions.min(axis=1) >= 0, losses, np.inf).argmin()]
+    return best
+
+
+def as_timing(fit: Floats) -> MockTiming:
+    values = dict(zip(COLUMNS, fit.tolist(), strict=True))
+    terms = {name: value for name, value in values.items() if name in TERMS}
+    terms |= {"decode_linear_ms": values["curve"], "decode_quadratic_ms": -values["curve"] / 2}
+    for free, name in zip(FREE_TOKENS, TOKEN_TERMS, strict=True):
+        if values[name]:
+            terms |= {"step_free_tokens": free, "step_token_ms": values[name]}
+    return replace(NO_TIME, **terms)
