@@ -20,6 +20,8 @@ class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     # Requests of one session are its turns. In a closed loop each is sent `delay_ms` after the last ended.
     session: int | None = None
     delay_ms: float = 0.0
+    # The simulated client leaves if its reply is not whole by then.
+    patience_s: float | None = None
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):

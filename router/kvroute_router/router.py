@@ -119,10 +119,16 @@ class Router:
 
         confirmations, client = Confirmations(placer), EngineClient(settings, membership, rng)
         fleet_metrics = FleetMetrics(settings, self.status, confirmations, self._readers)
-        self.monitor = Monitor(settings, self.status, fleet_metrics, partial(self._publish, peers.operations))
+        self.leases = Leases(settings, placer, membership, catalog, self.replicas, executor)
+        self.monitor = Monitor(
+            settings,
+            self.status,
+            fleet_metrics,
+            partial(self._publish, peers.operations),
+            self.leases.waiting,
+        )
         self.whole = WholeRouter(self.status, self.monitor, siblings)
         self.access = Access(settings.http, siblings.key_counts)
-        self.leases = Leases(settings, placer, membership, catalog, self.replicas, executor)
         limits = RetryLimits(moves=settings.migration_limit, failover_timeout_s=settings.failover_timeout)
         lifecycle = partial(
             Lifecycle, leases=self.leases, membership=membership, limits=limits, observer=self.monitor

@@ -16,7 +16,7 @@ from tests.support.fleet import Fleet, tokens
 from tests.support.traffic import expected_reply
 
 FAULTS_LAST_S = 5.0
-NUM_REQUESTS = 16
+NUM_CLIENTS = 12
 # Beyond every timeout that a request can meet, several times over.
 HANG_S = 300.0
 SETTLE_S = 60.0
@@ -36,6 +36,7 @@ class Simulation:
         self.router_settings = {
             "router_queue_threshold": rng.choice((None, 0.5)),
             "min_remote_prefill_tokens": 24,
+            "admission_timeout_secs": rng.choice((2.0, 20.0)),
             "stall_timeout": 2.0,
             "failover_timeout": 5.0,
         }
@@ -44,6 +45,7 @@ class Simulation:
             "num_blocks": rng.choice((32, 128)),
             "num_host_blocks": rng.choice((0, 32)),
             "max_num_batched_tokens": 64,
+            "max_num_seqs": rng.choice((1, 256)),
             "speedup": 0.25,
         }
         self.roles = rng.choice((["agg"] * 3, ["agg"] * 2, ["prefill", "decode", "decode"]))
@@ -57,7 +59,7 @@ class Simulation:
             await self.start_router()
         await self.fleet.discovered()
         self.fleet.bus.faults, self.network.faults = self.weather, self.damage
-        requests = [asyncio.create_task(self.client(number)) for number in range(NUM_REQUESTS)]
+        requests = [asyncio.create_task(self.client(number)) for number in range(NUM_CLIENTS)]
         await asyncio.gather(
             asyncio.sleep(FAULTS_LAST_S), *(self.fault() for _ in range(self.rng.randint(0, 4)))
         )
@@ -68,6 +70,7 @@ class Simulation:
         assert not self.errors, self.errors[0]
         self.outcomes["migrations"] = sum(len(trace.migrations) for trace in self.fleet.traces)
         self.outcomes["retries"] = sum(trace.retries for trace in self.fleet.traces)
+        self.outcomes.update(f"waited for {each.waiter.reason}" for each in self.fleet.traces if each.waiter)
         return self.outcomes
 
     async def settle(self):
@@ -138,11 +141,17 @@ class Simulation:
     async def client(self, number):
         rng = self.rng
         await asyncio.sleep(rng.uniform(0, FAULTS_LAST_S))
+        prompt = tokens(rng.choice((0, 16, 48)), rng.randrange(3)) + tokens(rng.randint(1, 30), 10 + number)
+        # Quick further turns make a conversation that is worth holding room for.
+        for _ in range(rng.choice((1, 1, 3))):
+            await self.take_turn(prompt := prompt + tokens(4, number))
+
+    async def take_turn(self, prompt):
+        rng = self.rng
         if not self.clients:
             self.outcomes["no router"] += 1
             return
         router = rng.choice(list(self.clients))
-        prompt = tokens(rng.choice((0, 16, 48)), rng.randrange(3)) + tokens(rng.randint(1, 30), 10 + number)
         connection = router.bus.run(self.ask(router, prompt, rng.randint(1, 30)))
         self.clients[router].append(connection)
         await asyncio.wait([connection], timeout=rng.expovariate(3) if rng.random() < 0.2 else None)

@@ -27,9 +27,9 @@ def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(8)] == [simulate(seed) for seed in range(8)]
 
 
-def release_only_what_began(placer, booking, seq=0, release=Ledger.release):
+def release_only_what_began(placer, booking, now, seq=0, release=Ledger.release):
     if booking.first_token_at_s is not None:
-        release(placer, booking, seq)
+        release(placer, booking, now, seq)
 
 
 def ignore_differences(sync, resync=IndexSync.resync):

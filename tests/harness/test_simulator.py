@@ -224,7 +224,7 @@ def test_a_tenant_flooding_at_five_times_capacity_hardly_delays_another():
         assert len(results) == 30 and not any(result.error for result in results)
         return statistics.median(result.ttft_ms for result in results) / alone_ms
 
-    assert slowdown(router_queue_threshold=0.01, router_queue_size=256) <= 3 < slowdown()
+    assert slowdown(router_queue_threshold=0.01, router_queue_size=256) <= 3 < slowdown(admission="off")
 
 
 def test_the_command_prints_a_line_for_each_policy(capsys):

@@ -15,7 +15,7 @@ from collections import Counter
 import msgspec
 
 import kvroute_router
-from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens
+from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens, split_ids
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.bus.nats import NatsBus
 from kvroute_protocols.bus.settings import BusSettings
@@ -271,12 +271,20 @@ class Fleet:
         gc.unfreeze()
 
 
+def check_working_set(ledger):
+    for row, admitted in ledger.sessions.admitted.items():
+        distinct = {block for session in admitted for block in split_ids(session.held.chain())}
+        assert ledger.table.working_blocks[row] == len(distinct) + sum(each.reply_blocks for each in admitted)
+
+
 def check_router_is_idle(router):
     placer = router.placer
     for column in _BOOKED_COLUMNS:
         assert not getattr(placer.table, column).any(), column
     assert not any(placer.ledger.bookings.values())
     assert placer.ledger.in_flight.num_entries == 0
-    assert (router.leases.num_open, router.leases.num_waiting, router.dispatch.num_attempts) == (0, 0, 0)
+    assert not any(session.open_requests for session in placer.ledger.sessions._by_path.values())
+    check_working_set(placer.ledger)
+    assert (router.leases.num_open, len(router.leases.waiting), router.dispatch.num_attempts) == (0, 0, 0)
     assert not any(len(model.queue) for model in router.catalog.all_groups())
     assert not passing_tasks(kvroute_router), "leaked tasks"

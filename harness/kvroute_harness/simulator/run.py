@@ -23,7 +23,8 @@ from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Sampling
-from kvroute_router.core.admission.queue import Placed, Queue, Waiter
+from kvroute_router.core.admission.line import Placed, Waiter
+from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
@@ -34,10 +35,13 @@ from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
 
 _MODEL = "simulated"
-_QUEUE_TICK_S = 0.05
+_TICK_S = 0.1
+# The shortest wait of an event loop's timer.
+_TIMER_S = 0.001
 _OPEN_LOOP = AgentSettings()
 DEFAULT_TIMING = MockTiming()
 TOO_LONG = "context_length_exceeded"
+GAVE_UP = "timeout"
 
 
 class _Leg(msgspec.Struct, eq=False):
@@ -73,6 +77,7 @@ class Simulation:
         self.results: list[RequestResult] = []
         self._workload = workload
         self._fleet = fleet
+        self._reports_load = not all(request.streamed for request in workload.requests)
         self._speedup = speedup
         self._request_s = timing.sped_up(timing.request_ms / 1000)
         self._prefill_rows, self._decode_rows = np.split(np.arange(fleet.workers), [fleet.prefill_workers])
@@ -80,9 +85,10 @@ class Simulation:
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
         self._now = 0.0
-        self._ticking = False
+        self._tick_at_s = math.inf
         self._legs: dict[Sequence, _Leg] = {}
         self._fetched: defaultdict[SimulatedWorker, list[tuple[_Leg, list[bytes]]]] = defaultdict(list)
+        self._cancelled: defaultdict[SimulatedWorker, list[Sequence]] = defaultdict(list)
         self._ended: deque[RequestResult] = deque()
         # By the identity of an open request's result: its agent's later turns.
         self._turns_after: dict[int, Iterator[TraceRequest]] = {}
@@ -154,18 +160,31 @@ class Simulation:
         )
         self._report_coasting(*self.workers)
         self._queue.submit(waiter, self._now)
-        if not self._ticking:
-            self._schedule_tick()
+        self._plan_tick()
+        if request.patience_s is not None:
+            self._at(self._now + request.patience_s, partial(self._give_up, waiter, sequence, result))
 
-    def _schedule_tick(self) -> None:
-        self._ticking = len(self._queue) > 0
-        if self._ticking:
-            self._at(self._now + _QUEUE_TICK_S, self._tick)
+    def _plan_tick(self) -> None:
+        due_s = min(self._now + _TICK_S, max(self._now + _TIMER_S, self._queue.pacing.ready_at_s))
+        if self._queue and due_s < self._tick_at_s:
+            self._tick_at_s = due_s
+            self._at(due_s, self._tick)
 
     def _tick(self) -> None:
-        self._report_coasting(*self.workers)
-        self._queue.on_tick(self._now)
-        self._schedule_tick()
+        if self._now == self._tick_at_s:
+            self._tick_at_s = math.inf
+            self._report_coasting(*self.workers)
+            self._queue.on_tick(self._now)
+            self._plan_tick()
+
+    def _give_up(self, waiter: Waiter, sequence: Sequence, result: RequestResult) -> None:
+        if result.ended_at_s is None:
+            self._refuse(result, GAVE_UP)
+            self._queue.withdraw(waiter)
+            if leg := self._legs.get(sequence):
+                self.placer.ledger.release(leg.booking, self._now)
+                self._cancelled[worker := self.workers[leg.booking.worker.id]].append(sequence)
+                self._wake(worker)
 
     def _refuse(self, result: RequestResult, reason: str) -> None:
         result.error, result.ended_at_s = reason, self._now
@@ -228,14 +247,22 @@ class Simulation:
         self._pass_steps(worker, len(worker.coasting_s))
         for sequence in worker.end_step():
             leg = self._legs[sequence]
+            if leg.result.error:
+                continue
             if sequence.num_output_tokens == 1 or sequence.finish:
                 self._on_first_or_last_token(leg, worker)
                 freed = True
             else:
                 self._on_tokens(leg.booking, 1, now)
+        if self._reports_load:
+            worker.report_load(now)
         if freed and self._queue:
             self._report_coasting(*self.workers)
             self._queue.release_waiters(now)
+            self._plan_tick()
+        for sequence in self._cancelled.pop(worker, ()):
+            scheduler.remove(sequence)
+            self._legs.pop(sequence, None)
         for leg, ids in self._fetched.pop(worker, ()):
             worker.import_blocks(ids)
             self._start(leg)
@@ -275,7 +302,7 @@ class Simulation:
         self.placer.ledger.on_finished(
             leg.booking, sequence.cached_tokens, sequence.num_output_tokens, self._now
         )
-        self.placer.ledger.release(leg.booking)
+        self.placer.ledger.release(leg.booking, self._now)
         if leg.decode is not None:
             self._fetch(leg.decode, worker, sequence.num_prompt_tokens - 1)
         else:

@@ -1,6 +1,7 @@
 """A simulated worker: the real scheduler, with a timing model in place of the engine."""
 
 from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.messages import Load
 from kvroute_router.core.placer import Placer
 from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerConfig
@@ -9,6 +10,7 @@ from kvroute_worker.scheduling.step import Sampled
 
 _TOKEN = Sampled(0)
 _WATERMARK = 0.01
+_REPORT_S = 1.0
 _WHOLE_BATCH_BLOCKS = 2**62
 
 
@@ -23,6 +25,7 @@ class SimulatedWorker:
         # The ends of the steps that it is coasting through, and a count that outdates its pending event.
         self.coasting_s: list[float] = []
         self.plan = 0
+        self._report_at_s = 0.0
         self._placer = placer
         self._timing = timing
         self._block_size = card.block_size
@@ -65,6 +68,13 @@ class SimulatedWorker:
             ends_s.append(now)
             context_tokens += len(running)
         return ends_s
+
+    def report_load(self, now: float) -> None:
+        """As an outside engine's sidecar does."""
+        if now >= self._report_at_s:
+            self._report_at_s = now + _REPORT_S
+            load = Load(running=len(self.scheduler.running), waiting=len(self.scheduler.waiting))
+            self._placer.ledger.on_outside_load(self.record, load, now)
 
     def import_blocks(self, ids: list[bytes]) -> None:
         """Cache a prompt's leading blocks as fetched from a peer, if there is room. Only between steps."""

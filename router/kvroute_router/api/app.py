@@ -1,6 +1,5 @@
 """The HTTP application: one gate in front of every route, and a short way round FastAPI for the busy ones."""
 
-import logging
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -44,8 +43,6 @@ from kvroute_router.settings.router import RouterSettings
 # Gets the body within its limits, may raise RequestError, and is cancelled if the client leaves.
 Handler = Callable[[Exchange, bytes], Awaitable[None]]
 
-logger = logging.getLogger(__name__)
-
 
 class App(FastAPI):
     def __init__(
@@ -75,10 +72,6 @@ class App(FastAPI):
         self._body_limit_bytes = settings.http.http_body_limit_mb << 20
         self._handlers: dict[str, Handler] = {}
         self._body_types: dict[str, Any] = {}
-        if settings.http.api_keys is not None and settings.placement.router_queue_threshold is None:
-            logger.info(
-                "Tenants take turns only in the queue, which is off. --router-queue-threshold turns it on."
-            )
 
         # A new route is an admin route unless access/gate.py says otherwise.
         for path, described in INFERENCE_ROUTES.items():

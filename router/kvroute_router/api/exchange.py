@@ -1,7 +1,8 @@
 """One request and its reply on raw ASGI, which costs a fraction of the framework's objects."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import msgspec
 from starlette.types import Receive, Scope, Send
@@ -18,6 +19,9 @@ HeaderList = Iterable[tuple[bytes, bytes]]
 
 # For the whole body, so that a client cannot hold a connection, and its key's place, by trickling.
 BODY_TIMEOUT_S = 120.0
+# Proxies commonly cut a reply that is silent for 60 s. Until it begins, a stream can get a real status.
+KEEP_ALIVE_AFTER_S = 50.0
+KEEP_ALIVE_EVERY_S = 15.0
 
 
 class Exchange:
@@ -31,6 +35,7 @@ class Exchange:
         # For metrics: how the reply ended.
         self.status = CLIENT_LEFT
         self.is_event_stream = False
+        self._keeping_alive: asyncio.Task[None] | None = None
         self._receive = receive
         self._send = send
         self._connection: ClientConnection = scope["state"]["connection"]
@@ -96,7 +101,35 @@ class Exchange:
             if self._connection.on_lost is on_lost:
                 self._connection.on_lost = None
 
+    @contextmanager
+    def kept_alive(self, is_streamed: Callable[[], bool]) -> Iterator[None]:
+        """A stream that is long in starting is begun early, and gets comments until its answer comes."""
+
+        async def comment() -> None:
+            await self._start(200, EVENT_STREAM_HEADERS)
+            while True:
+                await self.write(b": waiting\n\n")
+                await asyncio.sleep(KEEP_ALIVE_EVERY_S)
+
+        def begin() -> None:
+            if not self._started and is_streamed():
+                self._keeping_alive = asyncio.create_task(comment())
+
+        timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_AFTER_S, begin)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if self._keeping_alive is not None:
+                self._keeping_alive.cancel()
+
     async def start(self, status: int, headers: HeaderList) -> None:
+        if self._keeping_alive is not None:
+            self._keeping_alive.cancel()
+        if not self._started:
+            await self._start(status, headers)
+
+    async def _start(self, status: int, headers: HeaderList) -> None:
         headers = [*headers, (b"x-request-id", self.request_id.encode())]
         self._started, self.status = True, status
         self.is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")

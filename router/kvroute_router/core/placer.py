@@ -49,6 +49,11 @@ class Placer:
             self.settings, self._weights, self.table, self.ledger.deadlines, self._rng
         )
         self.policy_name = name
+        admission = self.settings.admission
+        self.admits = self.ledger.tracks_sessions = admission == "on" or (admission, name) == (
+            "auto",
+            "latency",
+        )
 
     def advance_index(self, worker: Worker, budget_blocks: int) -> int:
         """Apply what the worker's IndexSync has taken in, and return what is left of the budget."""

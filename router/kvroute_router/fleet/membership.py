@@ -70,7 +70,7 @@ class Membership:
             self._update(member, heartbeat, now)
         self._judge_cache_knowledge(member)
         if heartbeat.card.engine_url:
-            self._placer.ledger.on_outside_load(member.worker, heartbeat.load)
+            self._placer.ledger.on_outside_load(member.worker, heartbeat.load, now)
         _tell(self.on_beat, member)
 
     def on_tick(self, now: float, paused_s: float) -> None:

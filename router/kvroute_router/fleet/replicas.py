@@ -91,14 +91,14 @@ class Replicas:
         for number in ended:
             peer.unbooked.pop(number, None)
             if number in peer.bookings:
-                self._placer.ledger.release(peer.bookings.pop(number))
+                self._placer.ledger.release(peer.bookings.pop(number), now)
 
     def on_tick(self, now: float, paused_s: float) -> None:
         for router_id, peer in list(self.peers.items()):
             peer.heard_at_s += paused_s
             if now - peer.heard_at_s > self._timeout_s:
                 for booking in self.peers.pop(router_id).bookings.values():
-                    self._placer.ledger.release(booking)
+                    self._placer.ledger.release(booking, now)
         if now >= self._beat_at_s:
             self._beat_at_s = now + self._timeout_s / BEATS_PER_TIMEOUT
             self._beat()

@@ -4,6 +4,7 @@ from bisect import bisect_right
 
 import msgspec
 
+from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
@@ -45,7 +46,7 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     time: float
     model: str
     tenant: str
-    # running, ok, cancelled, error or dry_run.
+    # waiting, running, ok, cancelled, error or dry_run.
     outcome: str
     error: str | None
     # The worker that decoded last.
@@ -61,6 +62,8 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     match_end: MatchEnd | None
     tokenize_ms: float | None
     queue_ms: float | None
+    # What it last waited for in the router, if anything.
+    waited_for: WaitReason | None = None
     ttft_ms: float | None
     duration_ms: float | None
     migrations: list[Migration]
@@ -127,7 +130,7 @@ def summarize(
         time=round(epoch_s + arrived_at_s, 3),
         model=trace.model,
         tenant=request.tenant,
-        outcome="dry_run" if dry_run else trace.outcome or "running",
+        outcome="dry_run" if dry_run else trace.outcome or ("running" if trace.decision else "waiting"),
         error=trace.error_code,
         worker=trace.worker_id,
         prompt_tokens=prompt_tokens,
@@ -139,6 +142,7 @@ def summarize(
         match_end=match_end,
         tokenize_ms=_ms(request.arrived_at_s, trace.received_at_s),
         queue_ms=_ms(trace.received_at_s, trace.placed_at_s),
+        waited_for=trace.waiter.reason if trace.waiter else None,
         ttft_ms=_ms(arrived_at_s, trace.first_token_at_s),
         duration_ms=_ms(arrived_at_s, trace.ended_at_s),
         migrations=[Migration(*each) for each in trace.migrations],

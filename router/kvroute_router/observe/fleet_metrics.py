@@ -43,8 +43,10 @@ class FleetMetrics:
         fleet = self._fleet
         models = {model.name: model for model in fleet.catalog.served()}
         queued = Counter(dict.fromkeys(models, 0))
+        by_reason: Counter[tuple[str, str]] = Counter()
         for group in fleet.catalog.all_groups():
             queued[group.name] += len(group.queue)
+            by_reason.update({(group.name, reason): len(line) for reason, line in group.queue.lines.items()})
         inflight, waiting = queued.copy(), queued.copy()
         for trace in running:
             inflight[trace.model] += 1
@@ -56,6 +58,9 @@ class FleetMetrics:
         yield by_model(f"{self._prefix}_inflight_requests", "Requests that have not ended.", inflight)
         yield by_model(f"{self._prefix}_queued_requests", "Requests with no first token yet.", waiting)
         yield by_model("kvroute_router_queue_length", "Requests waiting in the router's queue.", queued)
+        yield _gauge(
+            "kvroute_router_waiting_requests", "The same, by reason.", ["model", "reason"], by_reason
+        )
         cards = {name: [member.card for member in model.members.values()] for name, model in models.items()}
         for name, text, field in (
             ("total_kv_blocks", "Blocks in a worker's pool", "known_num_blocks"),
@@ -85,6 +90,11 @@ class FleetMetrics:
             (f"{self._prefix}_worker_active_decode_blocks", "Blocks booked.", table.active_blocks(rows)),
             (f"{self._prefix}_worker_active_prefill_tokens", "Prefill booked.", table.prefill_tokens[rows]),
             ("kvroute_router_worker_active_requests", "Requests booked.", table.requests[rows]),
+            (
+                "kvroute_router_worker_working_blocks",
+                "Blocks of admitted sessions.",
+                table.working_blocks[rows],
+            ),
             ("kvroute_router_worker_indexed_blocks", "Blocks that the index credits.", indexed),
         ):
             values = dict(zip(keys, column.tolist(), strict=True))

@@ -13,7 +13,7 @@ Labels = tuple[str, ...]
 class Counter:
     def __init__(self, name: str, text: str, labels: Labels) -> None:
         self._name, self._text, self._labels = name, text, labels
-        self.values: defaultdict[Labels, int] = defaultdict(int)
+        self.values: defaultdict[Labels, float] = defaultdict(int)
 
     def family(self) -> Metric:
         family = CounterMetricFamily(self._name, self._text, labels=self._labels)

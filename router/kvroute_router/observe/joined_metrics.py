@@ -8,7 +8,15 @@ from prometheus_client.samples import Sample
 
 # Gauges, by the ends of their names. Any other describes the fleet, which each process sees whole.
 _COUNTING = ("_disconnected_clients",)
-_ADDED = ("_inflight_requests", "_queued_requests", "_queue_length", "_memory_bytes", "_fds", *_COUNTING)
+_ADDED = (
+    "_inflight_requests",
+    "_queued_requests",
+    "_queue_length",
+    "_waiting_requests",
+    "_memory_bytes",
+    "_fds",
+    *_COUNTING,
+)
 _LEAST = ("_router_ready", "_router_bus_connected", "_start_time_seconds")
 
 

@@ -63,6 +63,8 @@ class RequestMetrics:
         self._tenant_tokens = counter(f"{own}_tenant_tokens", "Prompt, cached and output.", "tenant", "kind")
         self._continued = counter(f"{own}_continued_streams", "Begun replies that went on elsewhere.", "way")
         self._unmovable = counter(f"{own}_unmovable_streams", "Begun replies that could not.", "reason")
+        self._waits = counter(f"{own}_waits", "Requests that waited in the router.", "reason", "outcome")
+        self._waited = counter(f"{own}_waited_seconds", "The time that they waited.", "reason")
         self._hashing = histogram(f"{own}_overhead_block_hashing_ms", "Hashing a prompt.", _OVERHEAD_MS)
         self._scheduling = histogram(f"{own}_overhead_scheduling_ms", "Queueing and placing.", _OVERHEAD_MS)
         self._overhead = histogram(f"{own}_overhead_total_ms", "Hashing and scheduling.", _OVERHEAD_MS)
@@ -102,9 +104,15 @@ class RequestMetrics:
             trace.first_token_at_s,
             trace.ended_at_s,
         )
+        model = trace.model if trace.model in self._models else _OTHER_MODELS
+        if summary.waited_for is not None and ended_at_s is not None:
+            outcome = "placed" if placed_at_s is not None else trace.error_code or "cancelled"
+            self._waits.values[model, summary.waited_for, outcome] += 1
+            self._waited.values[model, summary.waited_for] += (
+                placed_at_s or ended_at_s
+            ) - trace.received_at_s
         if placed_at_s is None or ended_at_s is None:
             return
-        model = trace.model if trace.model in self._models else _OTHER_MODELS
         key = (model,)
         self._placed.values[key] += 1
         self._input.observe(key, summary.prompt_tokens)

@@ -6,7 +6,7 @@ import logging
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -53,6 +53,7 @@ class Monitor:
         fleet: FleetStatus,
         fleet_metrics: FleetMetrics,
         publish: Callable[[Message], None],
+        waiting: Iterable[RequestTrace],
     ) -> None:
         self._settings = settings
         self._router_id = fleet.router_id
@@ -61,6 +62,7 @@ class Monitor:
         self._past = PastBlocks(settings.observe.remembered_blocks)
         self._capture = DecisionCapture(fleet.placer, fleet.membership, fleet.catalog, self._past)
         self.running: dict[RequestTrace, Placement] = {}
+        self._waiting = waiting
         self._unfiled: list[tuple[RequestTrace, Placement | None]] = []
         self._ended: OrderedDict[str, tuple[Summary, Placement | None]] = OrderedDict()
         self.metrics = RequestMetrics(settings.observe.metrics_prefix)
@@ -142,7 +144,7 @@ class Monitor:
     def _find_here(self, request_id: str) -> bytes | None:
         self.catch_up()
         # A client may use an id again, and then the latest request has it.
-        for trace, placement in reversed(self.running.items()):
+        for trace, placement in reversed((dict.fromkeys(self._waiting) | self.running).items()):
             if trace.request.request_id == request_id:
                 epoch_s = time.time() - self._loop.time()
                 summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))

@@ -8,6 +8,7 @@ from typing import get_args
 import msgspec
 
 from kvroute_protocols.messages import DownEngine, FailingSource
+from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
 from kvroute_router.fleet.tokenizers import Tokenizer
@@ -32,6 +33,8 @@ class Overview(msgspec.Struct, kw_only=True):
     policies: tuple[str, ...]
     running_requests: int
     queued_requests: int
+    # Those by what they wait for: cache or compute.
+    queued_for: dict[WaitReason, int] = {}
     last_minute: Traffic
     series: list[Traffic]
     num_workers: int
@@ -48,14 +51,15 @@ class Activity(msgspec.Struct):
     """The requests of one process."""
 
     running: int
-    queued: int
+    queued_for: dict[WaitReason, int]
     history: History
     recent: list[Summary]
 
 
 def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
     monitor.catch_up()
-    queued = sum(len(model.queue) for model in fleet.catalog.all_groups())
+    queues = [model.queue for model in fleet.catalog.all_groups()]
+    queued = {reason: sum(len(queue.lines[reason]) for queue in queues) for reason in get_args(WaitReason)}
     return Activity(len(monitor.running), queued, monitor.history, monitor.recent(MAX_REQUESTS_SHOWN))
 
 
@@ -68,6 +72,9 @@ def newest(lists: list[list[Summary]], count: int) -> list[Summary]:
 def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activity]) -> Overview:
     now, catalog = asyncio.get_running_loop().time(), fleet.catalog
     history = monitor.history.joined(each.history for each in activities)
+    queued_for = {
+        reason: sum(each.queued_for[reason] for each in activities) for reason in get_args(WaitReason)
+    }
     states = {member: fleet.state_of(member) for member in fleet.membership.members.values()}
 
     def rank(member: Member) -> tuple[bool, bool, int]:
@@ -83,9 +90,10 @@ def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activit
         policy=None if fleet.placer.settings.router_mode == "direct" else fleet.placer.policy_name,
         policies=get_args(PolicyName),
         running_requests=sum(each.running for each in activities),
-        queued_requests=sum(each.queued for each in activities),
+        queued_requests=sum(queued_for.values()),
         last_minute=history.last_minute(now),
         series=history.series(now),
+        queued_for=queued_for,
         num_workers=len(states),
         worker_states=Counter(states.values()),
         index_states=Counter(member.index_state for member in states),

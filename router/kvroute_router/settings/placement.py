@@ -9,6 +9,9 @@ from kvroute_protocols.options import option
 RouterMode = Literal["kv", "round-robin", "random", "direct"]
 PolicyName = Literal["latency", "dynamo", "affinity", "lmetric", "least-loaded", "round-robin", "random"]
 
+_QUEUE_SIZE, _QUEUE_TIMEOUT_S = 1024, 60.0
+_ADMISSION_SIZE = 16_384
+
 
 class BusyThresholds(msgspec.Struct, frozen=True, kw_only=True):
     """A worker over any of these gets no new request. When all are, the answer is 503."""
@@ -71,6 +74,13 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     router_peer_pull: Annotated[
         bool, option("Let one of our workers fetch a cached prefix from a peer instead of computing it.")
     ] = False
+    admission: Annotated[
+        Literal["auto", "on", "off"],
+        option("Hold requests back when the caches or the workers are full. auto is on with `latency` only."),
+    ] = "auto"
+    admission_timeout_secs: Annotated[
+        float, option("Longest wait for admission, unless the queue's flags set another.", gt=0)
+    ] = 600.0
     router_queue_threshold: (
         Annotated[
             float,
@@ -78,13 +88,24 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    router_queue_size: Annotated[int, option("Most requests that may wait, per model.", ge=1)] = 1024
-    router_queue_timeout_secs: Annotated[float, option("Longest wait in the queue.", gt=0)] = 60.0
+    router_queue_size: Annotated[int, option("Most requests that may wait, per model.", ge=1)] = _QUEUE_SIZE
+    router_queue_timeout_secs: Annotated[float, option("Longest wait in the queue.", gt=0)] = _QUEUE_TIMEOUT_S
     busy: BusyThresholds = BusyThresholds()
 
     def __post_init__(self) -> None:
         if self.router_track_output_blocks and not self.router_track_active_blocks:
             raise ValueError("router_track_output_blocks needs router_track_active_blocks.")
+
+    @property
+    def queue_limits(self) -> tuple[int, float]:
+        """Length and seconds. The queue's defaults go with its threshold, and would refuse a batch job."""
+        size, timeout_s = self.router_queue_size, self.router_queue_timeout_secs
+        if self.router_queue_threshold is not None:
+            return size, timeout_s
+        return (
+            _ADMISSION_SIZE if size == _QUEUE_SIZE else size,
+            self.admission_timeout_secs if timeout_s == _QUEUE_TIMEOUT_S else timeout_s,
+        )
 
     @property
     def follows_events(self) -> bool:

@@ -59,9 +59,9 @@ async def test_a_client_that_leaves_while_queued_frees_its_place(serve, stream):
     first = asyncio.create_task(site.chat())
     await eventually(lambda: frames.seen)
     _, writer = await site.open_socket(site.body(stream=stream))
-    await eventually(lambda: site.router.leases.num_waiting)
+    await eventually(lambda: site.router.leases.waiting)
     writer.close()
-    await eventually(lambda: not site.router.leases.num_waiting, 1)
+    await eventually(lambda: not site.router.leases.waiting, 1)
     frames.deliver_dropped()
     assert (await first).choices[0].message.content == "hello" and len(site.sent) == 1
 

@@ -55,7 +55,7 @@ class Rig:
         for _ in range(50):
             self.placer.ledger.on_tokens(booking, 1, self.now)
             self.now += step_s
-        self.placer.ledger.release(booking)
+        self.placer.ledger.release(booking, self.now)
 
 
 def worked_example(**settings):
@@ -129,7 +129,7 @@ def test_outside_load_and_replicas_bookings_count(load):
     if load is None:
         rig.book(0, 1000, own=False)
     else:
-        rig.placer.ledger.on_outside_load(rig.workers[0], load)
+        rig.placer.ledger.on_outside_load(rig.workers[0], load, rig.now)
     first, second = rig.choose().costs
     assert first > second
 
@@ -149,7 +149,7 @@ def test_new_prompts_on_an_idle_fleet_fill_the_pools_evenly():
     rig = Rig(3)
     for seed in range(30):
         worker = rig.placer.choose(prompt_of(200_000, seed), np.arange(3), 0.0).worker
-        rig.placer.ledger.release(rig.book(worker.row, 200_000, seed))
+        rig.placer.ledger.release(rig.book(worker.row, 200_000, seed), rig.now)
     assert rig.table.last_booking.min() == 28
     assert rig.table.turnover.mean() == pytest.approx(1 - np.exp(-2), rel=0.05)
 
@@ -166,7 +166,7 @@ def test_the_risk_to_running_requests_agrees_with_asking_each_of_them(seed):
         for booking in (live[-1], rng.choice(live)):
             rig.placer.ledger.on_tokens(booking, rng.randrange(1, 30), rig.now)
         if rng.random() < 0.4:
-            rig.placer.ledger.release(live.pop(rng.randrange(len(live))))
+            rig.placer.ledger.release(live.pop(rng.randrange(len(live))), rig.now)
 
     def misses(row, resume_at_s, step_s):
         watched = [each for each in booked[row][-WATCHED_REQUESTS:] if not each.released]
@@ -223,7 +223,7 @@ def test_a_tiny_prompt_does_not_make_a_worker_look_slow():
         probe = rig.book(0, 8)
         rig.now += 0.2
         rig.placer.ledger.on_tokens(probe, 1, rig.now)
-        rig.placer.ledger.release(probe)
+        rig.placer.ledger.release(probe, rig.now)
         rig.serve(1, 2e-5, 0.001)
     assert rig.table.prefill_token_s.tolist() == pytest.approx([2e-5] * 2, rel=0.1)
 
@@ -256,7 +256,7 @@ def test_both_speeds_are_learned_from_replies_that_come_all_at_once():
         ledger.expect_no_tokens(booking := rig.book(row, tokens), rig.now)
         rig.now += (1 + 2 * row) * (tokens // 2 * 2e-4 + output * 0.02)
         ledger.on_finished(booking, tokens // 2, output, rig.now)
-        ledger.release(booking)
+        ledger.release(booking, rig.now)
     assert rig.table.prefill_token_s.tolist() == pytest.approx([2e-4, 6e-4], rel=0.15)
     assert rig.table.idle_step_s.tolist() == pytest.approx([0.02, 0.06], rel=0.15)
 
@@ -267,7 +267,7 @@ def test_the_prefill_of_a_reply_that_is_not_streamed_ends_when_predicted():
     for rig.now, wait_s in ((0.75, 0.25), (60.0, 0.0)):
         decision = rig.choose()
         assert (decision.terms["wait"][0], decision.candidates.requests[0]) == (pytest.approx(wait_s), 1)
-    rig.placer.ledger.release(booking)
+    rig.placer.ledger.release(booking, rig.now)
     assert rig.table.prefill_tokens[0] == rig.table.prefilling_requests[0] == 0
 
 

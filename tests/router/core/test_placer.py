@@ -9,7 +9,8 @@ import pytest
 from kvroute_protocols.blocks import ID_BYTES, Run, Tier, hash_blocks, pack_tokens
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
-from kvroute_router.core.admission.queue import Placed, Queue, Waiter
+from kvroute_router.core.admission.line import Placed, Waiter
+from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Refusal
@@ -122,7 +123,7 @@ def test_how_blocks_that_running_requests_share_are_counted(settings, blocks):
     assert rig.placer.table.prefill_tokens.tolist() == [320]
     assert rig.cached(prompt_of(161)) == [10]
     for booking in bookings * 2:
-        rig.placer.ledger.release(booking)
+        rig.placer.ledger.release(booking, 0.0)
     assert rig.active_blocks() == rig.placer.table.prefill_tokens.tolist() == [0]
 
 
@@ -135,14 +136,14 @@ def test_output_blocks_add_load_and_fade_near_the_expected_end(tracked, expected
     for _ in range(33):
         rig.placer.ledger.on_tokens(booking, 1, 0.0)
     assert rig.active_blocks() == [blocks]
-    rig.placer.ledger.release(booking)
+    rig.placer.ledger.release(booking, 0.0)
     assert rig.active_blocks() == [0]
 
 
 def test_without_events_a_placement_is_believed_until_its_ttl_and_renewed_by_another():
     rig, prompt = Rig(1, use_kv_events=False, router_ttl_secs=10), prompt_of(161)
-    rig.placer.ledger.release(rig.load(0, prompt))
-    rig.placer.ledger.release(rig.load(0, prompt_of(81), now=5))
+    rig.placer.ledger.release(rig.load(0, prompt), 0.0)
+    rig.placer.ledger.release(rig.load(0, prompt_of(81), now=5), 0.0)
     assert [rig.cached(prompt, now) for now in (9.9, 10, 14.9, 15)] == [[10], [5], [5], [0]]
     assert rig.placer.unconfirmed.trie.num_entries == 0
 
@@ -153,7 +154,7 @@ def test_without_events_a_placement_is_believed_until_its_ttl_and_renewed_by_ano
 def test_pruning_takes_the_earliest_expiry_and_the_deepest_block_first(limit, ratio, left):
     rig = Rig(1, use_kv_events=False, router_max_tree_size=limit, router_prune_target_ratio=ratio)
     for seed in range(3):
-        rig.placer.ledger.release(rig.load(0, prompt_of(161, seed), now=seed))
+        rig.placer.ledger.release(rig.load(0, prompt_of(161, seed), now=seed), 0.0)
     assert [rig.cached(prompt_of(161, seed), 3)[0] for seed in range(3)] == left
 
 
@@ -163,14 +164,14 @@ def test_a_workers_row_is_clean_for_its_successor():
     rig.placer.ledger.remove_worker(rig.workers[0])
     rig.placer.ledger.add_worker(9, CARD)
     rig.placer.ledger.on_tokens(booking, 1, 0.0)
-    rig.placer.ledger.release(booking)
+    rig.placer.ledger.release(booking, 0.0)
     assert rig.cached(prompt_of(161)) == rig.active_blocks() == rig.placer.table.requests.tolist() == [0]
 
 
 def test_only_load_beyond_our_bookings_counts_as_outside_load():
     rig = Rig(1)
-    rig.placer.ledger.release(rig.load(0, prompt_of(16)))
-    rig.placer.ledger.on_outside_load(rig.workers[0], Load(running=4, active_blocks=40))
+    rig.placer.ledger.release(rig.load(0, prompt_of(16)), 0.0)
+    rig.placer.ledger.on_outside_load(rig.workers[0], Load(running=4, active_blocks=40), 0.0)
     assert (rig.placer.table.outside_requests.tolist(), rig.active_blocks()) == ([3], [30])
 
 
@@ -194,7 +195,7 @@ class QueueRig(Rig):
 
     def finish_all(self):
         while bookings := [booking for row in self.placer.ledger.bookings.values() for booking in row]:
-            self.placer.ledger.release(bookings[0])
+            self.placer.ledger.release(bookings[0], 0.0)
             self.queue.release_waiters(0.0)
         return [name for name, answer in self.answers.items() if isinstance(answer, Placed)]
 
@@ -223,7 +224,7 @@ def test_a_waiter_is_placed_by_the_overlap_at_its_release():
     rig.submit("a"), rig.submit("b"), rig.submit("c")
     rig.cache(1, prompt_of(201, "c"), 12)
     for name in "ab":
-        rig.placer.ledger.release(rig.answers[name].booking)
+        rig.placer.ledger.release(rig.answers[name].booking, 0.0)
     rig.queue.release_waiters(0.0)
     assert (rig.answers["c"].decision.worker.id, rig.answers["c"].decision.cached_tokens) == (1, 192)
 

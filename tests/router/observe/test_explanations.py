@@ -227,7 +227,7 @@ async def test_a_refused_request_has_a_record_and_its_wait(fleet):
     await fleet.add_mock_workers(1)
     first = await fleet.start(tokens(2000))
     waiting = asyncio.create_task(explained(fleet, tokens(100, seed=1)))
-    await eventually(lambda: router.leases.num_waiting)
+    await eventually(lambda: router.leases.waiting)
     with pytest.raises(RequestError):
         await fleet.start(tokens(100, seed=2))
     (refused,) = router.monitor.recent(5)

@@ -2,12 +2,16 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.openai_format import DONE, ChatFormatter, CompletionFormatter, Formatter, Json
 from kvroute_router.api.routes.relay import pass_on
+from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.entry import DryRun, Pipeline
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.delta import Delta
@@ -18,6 +22,7 @@ from kvroute_router.pipeline.request.openai_schema import (
     GenerationRequest,
     StreamOptions,
     TokenizeRequest,
+    decode_request,
 )
 from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
 from kvroute_router.pipeline.tokens.prepare import Plan
@@ -43,15 +48,26 @@ INFERENCE_ROUTES: dict[str, tuple[str, str, Any]] = {
 
 
 async def infer(pipeline: Pipeline, exchange: Exchange, body: bytes) -> None:
-    async with await pipeline.open(exchange.scope["path"], body, exchange.caller) as answer:
-        if isinstance(answer, Reply):
-            await _reply(exchange, answer)
-        elif isinstance(answer, DryRun):
-            await _dry_run(exchange, answer)
-        elif isinstance(answer, dict):
-            await exchange.reply_json(answer)
-        else:
-            await pass_on(exchange, answer)
+    with exchange.kept_alive(lambda: _asks_for_stream(body)):
+        async with await pipeline.open(exchange.scope["path"], body, exchange.caller) as answer:
+            if isinstance(answer, Reply):
+                await _reply(exchange, answer)
+            elif isinstance(answer, DryRun):
+                await _dry_run(exchange, answer)
+            elif isinstance(answer, dict):
+                await exchange.reply_json(answer)
+            else:
+                await pass_on(exchange, answer)
+
+
+class _StreamField(msgspec.Struct):
+    stream: Any = None
+
+
+def _asks_for_stream(body: bytes) -> bool:
+    with suppress(RequestError):
+        return decode_request(body, _StreamField).stream is True
+    return False
 
 
 def _formatter_for(plan: Plan, request_id: str) -> Formatter:

@@ -4,14 +4,20 @@ from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.errors import as_request_error
+from kvroute_router.errors import RequestError, as_request_error
 from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.forward.relay import Relay
 from kvroute_router.pipeline.request import paths
 
+_MAX_QUOTED_BYTES = 2048
+
 
 async def pass_on(exchange: Exchange, relay: Relay) -> None:
     piece = await relay.read()
+    if exchange.is_event_stream and relay.status >= 300:
+        # It was kept alive, so it is too late for the engine's status.
+        message = f"The engine answered {relay.status}: {piece[:_MAX_QUOTED_BYTES].decode(errors='replace')}"
+        raise RequestError(relay.status, message, code="engine_error")
     await exchange.start(relay.status, relay.headers)
     while not relay.ended:
         if exchange.can_write_now():

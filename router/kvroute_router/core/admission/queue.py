@@ -1,117 +1,202 @@
-"""One model's waiting line, bounded in length and time and fair between tenants."""
+"""One model's admission: a request is placed at once, waits for cache room or for compute, or is refused."""
 
-import bisect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import msgspec
-
-from kvroute_router.core.index.chains import Ints
-from kvroute_router.core.load.booking import Booking, Prompt
+from kvroute_router.core.admission.flood import Flood
+from kvroute_router.core.admission.line import Line, Placed, Waiter, WaitReason
+from kvroute_router.core.admission.pacing import Pacing, backlogged
+from kvroute_router.core.admission.room import TURN_AFTER_S, home_row, needs_room, rows_with_room
+from kvroute_router.core.index.chains import Flags, Ints
+from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.placer import Placer
-from kvroute_router.core.policy.decision import Decision, Refusal
+from kvroute_router.core.policy.decision import Refusal
 from kvroute_router.settings.placement import BusyThresholds
 
-
-class Placed(msgspec.Struct):
-    decision: Decision
-    booking: Booking
-
-
-class Waiter(msgspec.Struct, kw_only=True, eq=False):
-    prompt: Prompt
-    # Asked again at each try, since workers come and go meanwhile.
-    rows: Callable[[], Ints]
-    # Called exactly once, unless the waiter is withdrawn first. It must not call back into the queue.
-    deliver: Callable[[Placed | Refusal], None]
-    arrived_at_s: float
-    tenant: str = ""
-    # Counts as having arrived this much earlier, among its own tenant's requests.
-    head_start_s: float = 0.0
-
-
-class _Line(msgspec.Struct):
-    # Prefill tokens granted. A line starts from an equal share of all so far: idling earns no credit.
-    served_tokens: float
-    waiters: list[Waiter]
+# In a flood the newest go first, and one that has not gone in this time is refused.
+FLOOD_WAIT_S = 2.0
+# Past this share of its time limit a prompt stops waiting for room: a slow reply is better than none.
+ROOM_WAIT_SHARE = 0.85
+# How far down the line to look for a prompt that fits the room there is.
+LOOKAHEAD = 16
+_NO_THRESHOLDS = BusyThresholds()
 
 
 class Queue:
+    """While anyone waits, call `on_tick` regularly, and `release_waiters` when a prefill or a request has
+    ended and at `pacing.ready_at_s`.
+    """
+
     def __init__(self, placer: Placer) -> None:
-        self._placer = placer
+        self._placer, self._ledger, self._table = placer, placer.ledger, placer.table
         self.thresholds = placer.settings.busy
-        self._saturation = BusyThresholds(
-            active_prefill_tokens_threshold_frac=placer.settings.router_queue_threshold
-        )
-        self._lines: dict[str, _Line] = {}
-        self._served_tokens = 0.0
-        self._length = 0
+        # With this, the user says when there is a backlog, and nothing is paced.
+        self._threshold = placer.settings.router_queue_threshold
+        self._max_length, self._max_wait_s = placer.settings.queue_limits
+        self.lines: dict[WaitReason, Line] = {"cache": Line(), "compute": Line()}
+        self.pacing = Pacing(placer.table)
+        self._flood = Flood()
+        self._num_holds = 0
 
     def __len__(self) -> int:
-        return self._length
+        return len(self.lines["cache"]) + len(self.lines["compute"])
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Nothing is placed meanwhile, as when a request that lost its worker waits for a place."""
+        self._num_holds += 1
+        try:
+            yield
+        finally:
+            self._num_holds -= 1
 
     def submit(self, waiter: Waiter, now: float) -> None:
-        if not self._length and self._try_to_place(waiter, now) is not None:
-            return
-        line = self._lines.setdefault(waiter.tenant, _Line(self._served_tokens, []))
-        bisect.insort(line.waiters, waiter, key=lambda w: w.arrived_at_s - max(0.0, w.head_start_s))
-        self._length += 1
-        self.release_waiters(now)
-        if self._length > self._placer.settings.router_queue_size:
-            # The longest line pays, so that a flood cannot push other tenants out.
-            longest = max(line, *self._lines.values(), key=lambda each: len(each.waiters))
-            self._refuse(longest.waiters[-1], Refusal("queue_full"))
+        rows = waiter.rows()
+        self._ledger.end_unseen_prefills(now)
+        if self._placer.admits:
+            waiter.session = self._ledger.sessions.open(waiter.prompt, now)
+        if self._is_hopeless(rows):
+            self._place(waiter, rows, now)
+        elif (
+            self.lines["cache"]
+            and not self._num_holds
+            and len(home := home_row(waiter, self._not_busy(rows)))
+        ):
+            # There is no room to move to, and its turn is cheap as long as it does not wait to be evicted.
+            self._place(waiter, home, now)
+        elif not len(with_room := self._with_room(waiter, rows, now)):
+            self._join("cache", waiter, now)
+        elif self.lines["compute"] or self._num_holds or self._is_backlogged(rows, now):
+            self._join("compute", waiter, now)
+        else:
+            self._place(waiter, with_room, now)
 
     def withdraw(self, waiter: Waiter) -> None:
-        line = self._lines.get(waiter.tenant)
-        if line is not None and waiter in line.waiters:
-            line.waiters.remove(waiter)
-            self._length -= 1
-            if not line.waiters:
-                del self._lines[waiter.tenant]
+        if waiter.reason is not None and self.lines[waiter.reason].remove(waiter):
+            self._ledger.sessions.close(waiter.session)
+            if waiter.reason == "compute":
+                self._flood.on_lost()
 
     def release_waiters(self, now: float) -> None:
-        """Call when a prefill or request has ended. Each waiter is matched anew and booked in turn."""
-        while self._lines:
-            line = min(self._lines.values(), key=lambda each: each.served_tokens)
-            waiter = line.waiters[0]
-            tokens = self._try_to_place(waiter, now)
-            if tokens is None:
-                return
-            self._served_tokens += tokens / len(self._lines)
-            line.served_tokens += tokens
-            self.withdraw(waiter)
+        """Each waiter is matched anew and booked in turn."""
+        self.pacing.end_batches()
+        if not self._num_holds:
+            self._ledger.end_unseen_prefills(now)
+            self._ledger.sessions.expire(now)
+            self._release_for_compute(now)
+            self._release_for_cache(now)
 
     def on_tick(self, now: float) -> None:
-        timeout_s = self._placer.settings.router_queue_timeout_secs
-        for waiter in [each for each in self._waiters() if now - each.arrived_at_s >= timeout_s]:
-            self._refuse(waiter, Refusal("queue_timeout"))
+        waiters = [waiter for line in self.lines.values() for waiter in line]
+        for waiter in waiters:
+            if now - waiter.arrived_at_s >= self._max_wait_s:
+                self._refuse(waiter, Refusal("queue_timeout"))
+        if self.lines["compute"] and self._placer.admits:
+            self._flood.on_tick(now)
+            self._shed(now)
         self.release_waiters(now)
 
-    def _waiters(self) -> Iterator[Waiter]:
-        for line in self._lines.values():
-            yield from line.waiters
+    def _release_for_cache(self, now: float) -> None:
+        line = self.lines["cache"]
+        for waiter in list(itertools.islice(line, LOOKAHEAD)):
+            if not self._is_hopeless(rows := waiter.rows()):
+                rows = self._with_room(waiter, rows[~backlogged(self._table, rows, now)], now)
+                if not len(rows):
+                    if now - waiter.arrived_at_s >= TURN_AFTER_S:
+                        # Smaller prompts would otherwise take each bit of room as it comes.
+                        return
+                    continue
+            booking = self._place(waiter, rows, now)
+            line.grant(waiter, booking.prefill_tokens if booking else 0)
+
+    def _release_for_compute(self, now: float) -> None:
+        line = self.lines["compute"]
+        while line:
+            waiter = (lane := line.next_lane())[0]
+            if self._flood.is_from(waiter.tenant):
+                waiter = max(lane, key=lambda each: each.arrived_at_s + each.head_start_s)
+            rows, is_owed, booking = waiter.rows(), line.is_owed(waiter), None
+            if self._is_hopeless(rows):
+                self._place(waiter, rows, now)
+            elif not len(rows := self._with_room(waiter, rows, now)):
+                line.remove(waiter)
+                self._flood.on_served(waiter.tenant)
+                waiter.reason, waiter.lane = "cache", (waiter.tenant, 0)
+                self.lines["cache"].add(waiter)
+                continue
+            elif (closed := self._closed(waiter, rows, is_owed, now)).all():
+                return
+            elif booking := self._place(waiter, rows, now, closed):
+                has_rivals = any(tenant != waiter.tenant for tenant, _ in line.lanes)
+                self.pacing.on_booked(booking, alone=is_owed and has_rivals)
+            line.grant(waiter, booking.prefill_tokens if booking else 0)
+            self._flood.on_served(waiter.tenant)
+
+    def _shed(self, now: float) -> None:
+        """Those who were in line before the flood keep their places, and so do enough to feed each worker."""
+        for (tenant, _), lane in list(self.lines["compute"].lanes.items()):
+            if self._flood.is_from(tenant):
+                for waiter in lane[: -len(lane[0].rows())]:
+                    if self._flood.since_s <= waiter.arrived_at_s <= now - FLOOD_WAIT_S:
+                        self._refuse(waiter, Refusal("overloaded"))
+
+    def _with_room(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
+        can_wait = self._placer.admits and now - waiter.arrived_at_s < ROOM_WAIT_SHARE * self._max_wait_s
+        if can_wait and needs_room(self._ledger, waiter):
+            return rows_with_room(self._ledger, waiter, self._not_busy(rows), now)
+        return rows
+
+    def _is_hopeless(self, rows: Ints) -> bool:
+        """With no worker, or only busy ones, the refusal comes at once."""
+        return not len(self._not_busy(rows))
+
+    def _not_busy(self, rows: Ints) -> Ints:
+        return rows if self.thresholds == _NO_THRESHOLDS else rows[~self._placer.busy(rows, self.thresholds)]
+
+    def _is_backlogged(self, rows: Ints, now: float) -> bool:
+        if self._threshold is not None:
+            return bool(self._over_threshold(rows).all())
+        # The first test is quick, and nearly always settles it.
+        prefilling = self._table.prefilling_requests[rows].all() or self._table.unseen_until_s.max() > now
+        return self._placer.admits and bool(prefilling and backlogged(self._table, rows, now).all())
+
+    def _closed(self, waiter: Waiter, rows: Ints, is_owed: bool, now: float) -> Flags:
+        if self._threshold is not None:
+            return self._over_threshold(rows)
+        return ~self.pacing.takers(rows, waiter.uncached_tokens, is_owed, now)
+
+    def _over_threshold(self, rows: Ints) -> Flags:
+        return self._placer.busy(rows, BusyThresholds(active_prefill_tokens_threshold_frac=self._threshold))
+
+    def _join(self, reason: WaitReason, waiter: Waiter, now: float) -> None:
+        waiter.reason, waiter.lane = reason, (waiter.tenant, 0)
+        if reason == "compute":
+            self._flood.on_arrived(waiter.tenant, now)
+            if self._threshold is None:
+                tokens = int(self._placer.survey(waiter.prompt, waiter.rows(), now).work_tokens.min())
+                # Sizes within a factor of 4 share a lane, as do all below 512 tokens.
+                waiter.uncached_tokens, waiter.lane = (
+                    tokens,
+                    (waiter.tenant, max(4, tokens.bit_length() // 2)),
+                )
+        (line := self.lines[reason]).add(waiter)
+        if line.lanes[waiter.lane][0] is waiter or self._threshold is not None:
+            self.release_waiters(now)
+        if len(self) > self._max_length:
+            self._refuse(max(self.lines.values(), key=len).last_of_longest(), Refusal("queue_full"))
 
     def _refuse(self, waiter: Waiter, refusal: Refusal) -> None:
         self.withdraw(waiter)
         waiter.deliver(refusal)
 
-    def _try_to_place(self, waiter: Waiter, now: float) -> int | None:
-        """The prefill tokens booked (0 for a refusal), or None if it must wait."""
-        placer, rows = self._placer, waiter.rows()
-        placer.ledger.end_unseen_prefills(now)
-        saturated = (
-            None if placer.settings.router_queue_threshold is None else placer.busy(rows, self._saturation)
-        )
-        # With no worker, or only busy ones, the refusal comes at once.
-        if saturated is not None and saturated.all() and not placer.busy(rows, self.thresholds).all():
-            return None
-        # Once there is a line, a request goes to the worker that has made room, not into a second line.
-        decision = placer.choose(
-            waiter.prompt, rows, now, self.thresholds, saturated if self._length else None
-        )
+    def _place(self, waiter: Waiter, rows: Ints, now: float, closed: Flags | None = None) -> Booking | None:
+        """Delivers its answer."""
+        decision, booking = self._placer.choose(waiter.prompt, rows, now, self.thresholds, closed), None
         if isinstance(decision, Refusal):
             waiter.deliver(decision)
-            return 0
-        booking = placer.ledger.book(decision.worker, waiter.prompt, decision.cached_tokens, now)
-        waiter.deliver(Placed(decision, booking))
-        return booking.prefill_tokens
+        else:
+            booking = self._ledger.book(decision.worker, waiter.prompt, decision.cached_tokens, now)
+            waiter.deliver(Placed(decision, booking))
+        self._ledger.sessions.close(waiter.session)
+        return booking

@@ -75,6 +75,16 @@ class PromptTrie:
             node = node.parent
         return blocks
 
+    def descend(self, ids: bytes) -> tuple[Path, int]:
+        """The node in which a prompt parts from all others, and the blocks that it shares up to there."""
+        node, position = self._root, 0
+        while child := node.children.get(ids[position : position + ID_BYTES]):
+            node, length = child, common_bytes(child.ids, 0, ids, position)
+            position += length
+            if length < len(node.ids):
+                break
+        return node, position // ID_BYTES
+
     def match(self, ids: bytes) -> Spans:
         """How many leading blocks of a prompt each row has."""
         spans: Spans = []

@@ -4,6 +4,7 @@ import msgspec
 
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.index.prompt_trie import Path
+from kvroute_router.core.load.pauses import Pause
 from kvroute_router.core.load.workers import Worker
 
 # Workers that agree on (base model, block size, adapter) give a prompt the same block ids.
@@ -28,6 +29,25 @@ class Prompt(msgspec.Struct, kw_only=True):
         return self.chains.get(chain_key(worker.card, self.model), b"")
 
 
+class Session(msgspec.Struct, kw_only=True, eq=False):
+    """A conversation. `Sessions` keeps it."""
+
+    # Its requests that wait or run.
+    open_requests: int
+    has_returned: bool = False
+    # Its latest prompt: the worker, the length, and the handles among all known and in the working set.
+    row: int = 0
+    num_blocks: int = 0
+    known: Path | None = None
+    held: Path | None = None
+    # What it added to the working set: the blocks that no other had there, and those of its reply.
+    own_blocks: int = 0
+    reply_blocks: int = 0
+    admitted_at_s: float = 0.0
+    held_until_s: float = 0.0
+    pause: Pause | None = None
+
+
 class Booking(msgspec.Struct, kw_only=True, eq=False):
     """A request's load on a worker, from its placement to its release."""
 
@@ -38,8 +58,9 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     booked_at_s: float
     cached_tokens: int
     prefill_tokens: int
-    # The worker's `prefilled_tokens` when this was booked.
+    # The worker's `prefilled_tokens` when this was booked, and whether it has this one's yet.
     prefilled_before: int
+    is_prefill_counted: bool = False
     # False for a replica's request, whose timing this router does not see.
     own: bool = True
     # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.
@@ -49,4 +70,5 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     deadline_cell: int | None = None
     output_tokens: int = 0
     output_milliblocks: int = 0
+    session: Session | None = None
     released: bool = False

@@ -11,12 +11,14 @@ from kvroute_router.core.index.prompt_trie import PromptTrie
 from kvroute_router.core.index.unconfirmed import UnconfirmedPrefixes
 from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.load.deadlines import TokenDeadlines
+from kvroute_router.core.load.sessions import Sessions
 from kvroute_router.core.load.speeds import Speeds
 from kvroute_router.core.load.workers import Worker, WorkerTable
 from kvroute_router.settings.placement import PlacementSettings
 
 LATEST_PROMPTS = 64
 _STEPS_PER_SAMPLE = 16
+_STEP_TOKENS = 8192
 
 
 class Ledger:
@@ -29,6 +31,8 @@ class Ledger:
         self.speeds = Speeds(table)
         self.deadlines = TokenDeadlines((settings.target_tpot_ms or 0.0) / 1000)
         self.in_flight = PromptTrie()
+        self.sessions = Sessions(table)
+        self.tracks_sessions = False
         # By row. Dictionaries as ordered sets, so that a seeded run repeats.
         self.bookings: dict[int, dict[Booking, None]] = {}
         self.latest_ids: deque[bytes] = deque(maxlen=LATEST_PROMPTS)
@@ -46,7 +50,8 @@ class Ledger:
     def remove_worker(self, worker: Worker) -> None:
         """Its bookings are released with it; releasing them again does nothing."""
         for booking in list(self.bookings[worker.row]):
-            self.release(booking)
+            self.release(booking, booking.booked_at_s)
+        self.sessions.remove_worker(worker.row)
         del self.bookings[worker.row]
         self.unconfirmed.forget(worker.row)
         self.speeds.remove_worker(worker)
@@ -82,6 +87,8 @@ class Ledger:
         worker.peak_requests = max(worker.peak_requests, len(self.bookings[row]))
         if worker.approximate or prompt.opaque:
             self.unconfirmed.remember(row, ids, now + self.settings.router_ttl_secs)
+        if self.tracks_sessions:
+            self.sessions.on_booked(booking, now)
         return booking
 
     def waive_prefill(self, booking: Booking) -> None:
@@ -99,7 +106,8 @@ class Ledger:
 
     def end_unseen_prefills(self, now: float) -> None:
         while self._untimed and self._untimed[0][0] <= now:
-            self.on_tokens(heapq.heappop(self._untimed)[2], 0, now)
+            due_s, _, booking = heapq.heappop(self._untimed)
+            self.on_tokens(booking, 0, max(due_s, self.table.prefill_since_s.item(booking.worker.row)))
 
     def on_tokens(self, booking: Booking, count: int, now: float) -> None:
         if booking.released:
@@ -124,8 +132,9 @@ class Ledger:
         """The engine's usage. If the reply came all at once, its total time is all there is to learn from."""
         if booking.timed or booking.released or not output_tokens:
             return
-        self.on_tokens(booking, 0, now)
+        self.on_tokens(booking, output_tokens, now)
         worker, table = booking.worker, self.table
+        self._count_prefill(booking)
         # It waited for every prefill there since it was booked, or was stalled by it.
         tokens = worker.prefilled_tokens - booking.prefilled_before
         tokens += 0 if cached_tokens is None else booking.cached_tokens - cached_tokens
@@ -137,7 +146,7 @@ class Ledger:
                 worker.row, max(1, tokens), output_tokens, now - booking.booked_at_s, now
             )
 
-    def release(self, booking: Booking, seq: int = 0) -> None:
+    def release(self, booking: Booking, now: float, seq: int = 0) -> None:
         """The prompt goes on counting as cached until the index has the worker's event batch `seq`."""
         if booking.released:
             return
@@ -147,13 +156,14 @@ class Ledger:
             self._end_prefill(booking)
         del self.bookings[row][booking]
         self.deadlines.forget(booking)
+        self.sessions.on_released(booking, now)
         table.requests[row] -= 1
         table.prompt_blocks[row] -= self._counted_blocks(ids, self.in_flight.remove(row, booking.path))
         table.output_milliblocks[row] -= booking.output_milliblocks
         if seq > worker.sync.seq and self.settings.follows_events:
             self.unconfirmed.await_events(row, ids, seq)
 
-    def on_outside_load(self, worker: Worker, load: Load) -> None:
+    def on_outside_load(self, worker: Worker, load: Load, now: float) -> None:
         """Whatever an engine reports beyond our bookings came by another way."""
         table, row = self.table, worker.row
         reported = load.running + load.waiting
@@ -164,6 +174,22 @@ class Ledger:
         table.outside_waiting[row] = round(load.waiting * share)
         table.outside_blocks[row] = round(load.active_blocks * share)
         worker.peak_requests = int(table.requests[row])
+        self._correct_unseen_prefills(worker, load, now)
+
+    def _correct_unseen_prefills(self, worker: Worker, load: Load, now: float) -> None:
+        """A busy engine says which of them have begun. One that fits a step is then as good as done."""
+        table, row, overdue_tokens = self.table, worker.row, 0
+        waiting = load.waiting - table.outside_waiting.item(row)
+        for place, booking in enumerate(reversed(self.bookings[row]) if load.running else ()):
+            if booking.timed:
+                continue
+            if place < waiting:
+                overdue_tokens += booking.prefill_tokens * (booking.first_token_at_s is not None)
+                continue
+            self._count_prefill(booking)
+            if booking.first_token_at_s is None and booking.prefill_tokens <= _STEP_TOKENS:
+                self.on_tokens(booking, 0, now)
+        table.unseen_until_s[row] = now + overdue_tokens * table.prefill_token_s.item(row)
 
     def _on_first_token(self, booking: Booking, seen: bool, now: float) -> None:
         table, row = self.table, booking.worker.row
@@ -172,6 +198,11 @@ class Ledger:
         elif booking.prefill_tokens and not table.outside_waiting[row]:
             elapsed_s = now - max(booking.booked_at_s, table.prefill_since_s.item(row))
             self.speeds.on_prefill(row, booking.prefill_tokens, elapsed_s, now)
+        if booking.timed:
+            self._count_prefill(booking)
+        if seen:
+            prefill_s = booking.prefill_tokens * table.prefill_token_s.item(row)
+            table.last_wait_s[row] = now - booking.booked_at_s - prefill_s
         if booking.prefill_tokens:
             table.prefill_since_s[row] = now
         self._end_prefill(booking)
@@ -185,10 +216,17 @@ class Ledger:
         if count and not stalled:
             self.speeds.on_decode(worker.row, count, now - booking.last_token_at_s, now)
 
+    def _count_prefill(self, booking: Booking) -> None:
+        """On evidence only: speeds that were learned from predictions would confirm themselves."""
+        if not booking.is_prefill_counted:
+            booking.is_prefill_counted = True
+            booking.worker.prefilled_tokens += booking.prefill_tokens
+
     def _end_prefill(self, booking: Booking) -> None:
-        booking.worker.prefilled_tokens += booking.prefill_tokens
         self.table.prefilling_requests[booking.worker.row] -= 1
         self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
+        if not self.table.prefilling_requests[booking.worker.row]:
+            self.table.last_wait_s[booking.worker.row] = 0.0
 
     def _counted_blocks(self, ids: bytes, distinct_blocks: int) -> int:
         if not self.settings.router_track_active_blocks:

@@ -23,7 +23,8 @@ class Worker:
         self.gone = False
         # The most requests booked at once since the worker last reported its load.
         self.peak_requests = 0
-        self.tokens_until_sample = self.prefilled_tokens = 0
+        self.tokens_until_sample = 0
+        self.prefilled_tokens = 0
 
 
 class WorkerTable:
@@ -32,6 +33,8 @@ class WorkerTable:
     index_slot: Ints
     block_size: Ints
     num_blocks: Ints
+    # With the host tier.
+    cache_blocks: Ints
     token_budget: Ints
     # How many requests run at once. Others wait.
     max_num_seqs: Ints
@@ -46,10 +49,16 @@ class WorkerTable:
     # In thousandths, since output blocks fade as a reply nears its expected end.
     output_milliblocks: Ints
     last_booking: Ints
+    # What the admitted conversations need, running or idle.
+    working_blocks: Ints
     # How much of its pool a worker was given to fill, lately. Its model's workers average 1 once warm.
     turnover: Floats
     # When the prefill at the head of the line began.
     prefill_since_s: Floats
+    # How long the latest prefill waited to begin, while others still wait.
+    last_wait_s: Floats
+    # When it will have done the prefills that were predicted to be done, but that it reports as waiting.
+    unseen_until_s: Floats
     # Learned: the time to prefill one token, and that of a decode step with next to no load.
     prefill_token_s: Floats
     idle_step_s: Floats
@@ -90,6 +99,7 @@ class WorkerTable:
         self._pools.clear()
         self.block_size[row] = card.block_size
         self.num_blocks[row] = card.num_blocks
+        self.cache_blocks[row] = card.num_blocks + card.num_host_blocks
         self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_LIMIT
         self.max_num_seqs[row] = card.max_num_seqs or UNREPORTED_LIMIT
         self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)

@@ -1,13 +1,15 @@
 """Getting a worker for a request. A lease is the one owner of its booking."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from time import perf_counter
 
 import numpy as np
 
-from kvroute_router.core.admission.queue import Placed, Waiter
+from kvroute_router.core.admission.line import Placed, Waiter
+from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.index.chains import Ints
 from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
@@ -23,12 +25,16 @@ from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
 
 _WAIT_FOR_WORKER_S = 0.1
+# The router's tick sees to anything later.
+_SHORTEST_TIMER_S, _LONGEST_TIMER_S = 0.002, 0.2
+_OVERLOADED_RETRY_S = 5
 
 _REFUSALS = {
     "no_workers": "No worker is ready for this request.",
     "busy": "Every worker is over a busy threshold.",
     "queue_full": "The router's queue is full.",
     "queue_timeout": "No worker had room within the queue's time limit.",
+    "overloaded": "Requests are arriving faster than the workers can serve them.",
 }
 
 
@@ -65,7 +71,7 @@ class Lease:
         self._released = True
         leases = self._leases
         leases.num_open -= 1
-        leases.placer.ledger.release(self.booking, seq)
+        leases.placer.ledger.release(self.booking, asyncio.get_running_loop().time(), seq)
         if leases.replicas is not None:
             leases.replicas.on_released(self.booking)
         leases.wake_queues()
@@ -87,7 +93,10 @@ class Leases:
         self.membership = membership
         self.replicas = replicas
         self.num_open = 0
-        self.num_waiting = 0
+        # A dictionary as an ordered set.
+        self.waiting: dict[RequestTrace, None] = {}
+        self._outages_since_s: dict[ServedModel, float] = {}
+        self._timer_at_s = 0.0
         self._catalog = catalog
         self._executor = executor
         self._waking = False
@@ -98,7 +107,7 @@ class Leases:
         prompt = await hash_prompt(model, trace.request, self._executor)
         trace.hashing_s = perf_counter() - started_s
         await self._give_way(model)
-        lease = await self.acquire(model, trace.request, prompt)
+        lease = await self.acquire(model, trace, prompt)
         trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
         return lease
 
@@ -112,11 +121,11 @@ class Leases:
     async def preview(self, model: ServedModel, request: TokenRequest) -> Decision:
         return self.decide(model, request, await hash_prompt(model, request, self._executor))
 
-    async def acquire(self, model: ServedModel, request: TokenRequest, prompt: Prompt) -> Lease:
+    async def acquire(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
         """A new request's lease, by way of the busy thresholds and the queue."""
-        settings = self.placer.settings
+        request, settings = trace.request, self.placer.settings
         is_named = request.worker_id is not None or settings.router_mode == "direct"
-        if is_named or settings.router_queue_threshold is None:
+        if is_named or (settings.router_queue_threshold is None and not self.placer.admits):
             return self.take(self.decide(model, request, prompt))
         self._require_fitting(model, model.eligible.decode_rows, prompt)
         loop = asyncio.get_running_loop()
@@ -126,7 +135,7 @@ class Leases:
             if not answer.cancelled():
                 answer.set_result(result if isinstance(result, Refusal) else Lease(self, result))
             elif isinstance(result, Placed):
-                self.placer.ledger.release(result.booking)
+                self.placer.ledger.release(result.booking, loop.time())
 
         waiter = Waiter(
             prompt=prompt,
@@ -137,7 +146,9 @@ class Leases:
             head_start_s=request.latency_sensitivity_s,
         )
         model.queue.submit(waiter, waiter.arrived_at_s)
-        self.num_waiting += 1
+        if not answer.done():
+            trace.waiter, self.waiting[trace] = waiter, None
+            self._set_timer(model.queue)
         try:
             result = await answer
         except asyncio.CancelledError:
@@ -147,7 +158,7 @@ class Leases:
                 granted.release()
             raise
         finally:
-            self.num_waiting -= 1
+            self.waiting.pop(trace, None)
         if isinstance(result, Refusal):
             raise _error_for(result)
         return result
@@ -266,20 +277,37 @@ class Leases:
         return Lease(self, Placed(decision, booking))
 
     def on_tick(self, now: float) -> None:
-        if self.num_waiting:
-            for model in self._catalog.all_groups():
-                model.queue.on_tick(now)
+        self._outages_since_s = {
+            model: self._outages_since_s.get(model, now)
+            for model in (self._catalog.all_groups() if self.waiting else ())
+            if not len(model.eligible.decode_rows)
+        }
+        if self.waiting:
+            self._run_queues(Queue.on_tick)
 
     def wake_queues(self) -> None:
-        if self.num_waiting and not self._waking:
+        if self.waiting and not self._waking:
             self._waking = True
-            asyncio.get_running_loop().call_soon(self._release_waiters)
+            asyncio.get_running_loop().call_soon(self._run_queues)
 
-    def _release_waiters(self) -> None:
+    def _run_queues(self, step: Callable[[Queue, float], None] = Queue.release_waiters) -> None:
         self._waking = False
         now = asyncio.get_running_loop().time()
         for model in self._catalog.all_groups():
-            model.queue.release_waiters(now)
+            if model.queue:
+                # Those in line sit out a short outage, as they would have on a worker.
+                outage_s = now - self._outages_since_s.get(model, now)
+                sits_out = not len(model.eligible.decode_rows) and outage_s < self._settings.failover_timeout
+                with model.queue.held() if sits_out or now < model.held_until_s else nullcontext():
+                    step(model.queue, now)
+                self._set_timer(model.queue)
+
+    def _set_timer(self, queue: Queue) -> None:
+        loop = asyncio.get_running_loop()
+        due_s, now = queue.pacing.ready_at_s, loop.time()
+        if due_s < now + _LONGEST_TIMER_S and not now < self._timer_at_s <= due_s:
+            self._timer_at_s = max(due_s, now + _SHORTEST_TIMER_S)
+            loop.call_at(self._timer_at_s, self.wake_queues)
 
     def _named(self, model: ServedModel, worker_id: int, field: str) -> Ints:
         member = model.members.get(worker_id)
@@ -316,4 +344,7 @@ def _tokens_needed(prompt: Prompt) -> int:
 
 
 def _error_for(refusal: Refusal) -> RequestError:
-    return unavailable(f"{_REFUSALS[refusal.reason]} Try again shortly.", refusal.reason)
+    error = unavailable(f"{_REFUSALS[refusal.reason]} Try again shortly.", refusal.reason)
+    if refusal.reason == "overloaded":
+        error.retry_after_s = _OVERLOADED_RETRY_S
+    return error

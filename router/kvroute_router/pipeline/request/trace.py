@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.policy.decision import Decision
 from kvroute_router.pipeline.request.token_request import TokenRequest
 
@@ -24,6 +25,8 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     # Stopwatch readings for the overhead metrics, since the loop's clock is too coarse. They decide nothing.
     hashing_s: float | None = None
     scheduling_s: float | None = None
+    # Its place in the queue, if it had to wait.
+    waiter: Waiter | None = None
     # The placement whose worker did the prefill; `predicted_cached_tokens` is its prediction.
     decision: Decision | None = None
     worker_id: int | None = None

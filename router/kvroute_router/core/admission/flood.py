@@ -1,0 +1,66 @@
+"""Tells a flood, whose backlog keeps growing, from a burst or a closed loop, whose backlog will be served."""
+
+import math
+from collections import Counter
+
+# A flood is growth in this many periods in a row. A period lasts until it has seen a few requests.
+PERIODS = 5
+PERIOD_S = 3.0
+# The newest go first well before that, which refuses no one and spares the workers requests that go stale.
+NEWEST_FIRST_PERIODS = 2
+PERIOD_REQUESTS = 4
+# Growth is this many times more arrivals than are served, or any more while clients give up.
+GROWTH = 1.25
+# A tenant with no more arrivals than this for each one served has no part in the flood.
+STEADY = 1.1
+
+
+class Flood:
+    def __init__(self) -> None:
+        # Infinite while there is none.
+        self.since_s = math.inf
+        self._grown_periods = 0
+        self._period_began_s = self._active_at_s = -math.inf
+        # In this period, and by tenant since the growth began.
+        self._arrived = self._served = self._lost = 0
+        self._arrived_of: Counter[str] = Counter()
+        self._served_of: Counter[str] = Counter()
+
+    def on_arrived(self, tenant: str, now: float) -> None:
+        if now - self._active_at_s > 2 * PERIOD_S:
+            self._end_period(now, has_grown=False)
+        self._active_at_s = now
+        self._arrived += 1
+        self._arrived_of[tenant] += 1
+
+    def on_served(self, tenant: str) -> None:
+        self._served += 1
+        self._served_of[tenant] += 1
+
+    def on_lost(self) -> None:
+        """A client gave up, or was refused."""
+        self._lost += 1
+
+    def on_tick(self, now: float) -> None:
+        """Call while there is a line."""
+        self._active_at_s = now
+        if now - self._period_began_s >= PERIOD_S and self._arrived + self._served >= PERIOD_REQUESTS:
+            is_losing = self._lost > 0 and (self._arrived > self._served or self.since_s <= now)
+            self._end_period(now, has_grown=is_losing or self._arrived > GROWTH * self._served + 1)
+
+    def is_from(self, tenant: str) -> bool:
+        """Whether the backlog is growing, and this tenant has a part in that."""
+        if self._grown_periods < NEWEST_FIRST_PERIODS:
+            return False
+        served = self._served_of[tenant]
+        return not served or self._arrived_of[tenant] > STEADY * served + 2
+
+    def _end_period(self, now: float, has_grown: bool) -> None:
+        self._period_began_s, self._arrived, self._served, self._lost = now, 0, 0, 0
+        self._grown_periods = self._grown_periods + 1 if has_grown else 0
+        if self._grown_periods == PERIODS:
+            self.since_s = now
+        elif not has_grown:
+            self.since_s = math.inf
+            self._arrived_of.clear()
+            self._served_of.clear()

@@ -1,0 +1,94 @@
+"""When requests must wait for compute, and when a worker is ready for more of them.
+
+A backlog inside the workers cannot be reordered or refused. So it is kept in the router, and each worker gets
+a batch just before its present prefills end.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from kvroute_router.core.index.chains import Flags, Floats, Ints
+from kvroute_router.core.load.booking import Booking
+from kvroute_router.core.load.workers import WorkerTable
+
+# A line forms once a new prefill would wait this long on every worker.
+BACKLOG_S = 2.0
+# Large enough to prefill efficiently, and small enough not to hold up another tenant for long.
+BATCH_TOKENS = 4096
+BATCH_REQUESTS = 32
+# A batch is sent this share of its own time ahead.
+LEAD_SHARE = 0.2
+# By this time after one step's tokens, a worker has begun the next.
+STEP_START_S = 0.002
+
+
+def backlogged(table: WorkerTable, rows: Ints, now: float) -> Flags:
+    wait_s = np.maximum(_prefill_left_s(table, rows, now), table.last_wait_s[rows])
+    return (wait_s > BACKLOG_S) | (_fullness(table, rows) >= 2)
+
+
+class Pacing:
+    def __init__(self, table: WorkerTable) -> None:
+        self._table = table
+        # When a worker will next be ready, if nothing happens before.
+        self.ready_at_s = math.inf
+        # By row: the tokens that its batch has room for, and a prefill that is to have a step to itself.
+        self._batches: dict[int, int] = {}
+        self._alone: dict[int, Booking] = {}
+
+    def end_batches(self) -> None:
+        self.ready_at_s = math.inf
+        self._batches.clear()
+        self._alone = {
+            row: each
+            for row, each in self._alone.items()
+            if each.first_token_at_s is None and not each.released
+        }
+
+    def takers(self, rows: Ints, tokens: int, is_owed: bool, now: float) -> Flags:
+        """A lane that is owed its share need not wait for a batch."""
+        table = self._table
+        size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
+        batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)
+        if is_owed:
+            return batches_booked <= 2
+        has_space = (_fullness(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
+        is_kept_apart = self._flags(self._alone)[rows]
+        is_next = has_space & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
+        early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
+        early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
+        self.ready_at_s = now + early_s.min(where=is_next & (early_s > 0), initial=math.inf)
+        is_filling = self._flags(row for row, left in self._batches.items() if left >= tokens)[rows]
+        return (is_next & (early_s <= 0)) | (has_space & is_filling)
+
+    def on_booked(self, booking: Booking, *, alone: bool) -> None:
+        row = booking.worker.row
+        if alone:
+            self._alone[row] = booking
+        else:
+            size = min(self._table.token_budget.item(row), BATCH_TOKENS)
+            self._batches[row] = self._batches.get(row, size) - booking.prefill_tokens
+
+    def _flags(self, rows: Iterable[int]) -> Flags:
+        flags = np.zeros(len(self._table.by_row), np.bool_)
+        flags[list(rows)] = True
+        return flags
+
+
+def _prefill_left_s(table: WorkerTable, rows: Ints, now: float) -> Floats:
+    booked = table.prefill_tokens[rows]
+    left_s: Floats = (booked * table.prefill_token_s[rows] - (now - table.prefill_since_s[rows])) * (
+        booked > 0
+    )
+    return left_s + np.maximum(table.unseen_until_s[rows] - now, 0.0)
+
+
+def _fullness(table: WorkerTable, rows: Ints) -> Floats:
+    """Above 1, requests wait there for others to end. Only what routers have booked counts."""
+    seats, pool = (
+        table.requests[rows] / table.max_num_seqs[rows],
+        table.prompt_blocks[rows] / table.num_blocks[rows],
+    )
+    return np.maximum(seats, pool)

@@ -1,0 +1,61 @@
+"""Which workers have room in their caches for another conversation."""
+
+from itertools import takewhile
+
+from kvroute_router.core.admission.line import Waiter
+from kvroute_router.core.index.chains import Ints, spans_at
+from kvroute_router.core.load.ledger import Ledger
+from kvroute_router.core.load.sessions import FULL_SHARE
+
+# Newcomers fill a cache up to this share. The rest lets conversations grow.
+ADMITTED_SHARE = 0.9
+# After this wait, a prompt takes the place of conversations that have had their turn.
+TURN_AFTER_S = 100.0
+LEAST_STAY_S = 150.0
+# A prompt this many times smaller than a worker's largest conversation does not wait for room there.
+SHORT_RATIO = 16
+
+
+def home_row(waiter: Waiter, rows: Ints) -> Ints:
+    """If the prompt is the next turn of an admitted conversation: its worker, if that is among `rows`."""
+    session = waiter.session
+    if session is None or session.held is None or session.open_requests > 1:
+        return rows[:0]
+    home: Ints = rows[rows == session.row]
+    return home
+
+
+def needs_room(ledger: Ledger, waiter: Waiter) -> bool:
+    """Not if its conversation has room already, or if prompts of its kind are not worth holding any for."""
+    session = waiter.session
+    if session is not None and session.held is not None:
+        return False
+    return ledger.sessions.pauses[waiter.prompt.model, session is not None].hold_s > 0
+
+
+def rows_with_room(ledger: Ledger, waiter: Waiter, rows: Ints, now: float) -> Ints:
+    table, sessions, prompt = ledger.table, ledger.sessions, waiter.prompt
+    used, capacity = table.working_blocks[rows], table.cache_blocks[rows]
+    shared = [span for ids in prompt.chains.values() for span in sessions.working_set.match(ids)]
+    added = prompt.num_tokens // table.block_size[rows] + 1 - spans_at(shared, len(table.by_row), rows)
+    fits = (used + added <= ADMITTED_SHARE * capacity) | (used == 0)
+    if fits.all():
+        return rows
+    lacking = used + added - FULL_SHARE * capacity
+    if waiter.reason is None and waiter.session is not None:
+        # It has only just lost its room, and its blocks may well be there still.
+        fits |= (rows == waiter.session.row) & (lacking <= 0)
+    if not fits.any():
+        is_due = now - waiter.arrived_at_s >= TURN_AFTER_S
+        for position, row in enumerate(rows.tolist()):
+            admitted = sessions.admitted[row]
+            if waiter.reason != "cache":
+                fits[position] = SHORT_RATIO * added[position] <= max(each.own_blocks for each in admitted)
+            elif is_due:
+                # Only the longest idle can make way, since theirs are the blocks that the worker will evict.
+                yielding = takewhile(
+                    lambda each: now - each.admitted_at_s >= LEAST_STAY_S, sessions.idle(row)
+                )
+                fits[position] = lacking[position] <= sum(each.own_blocks for each in yielding)
+    with_room: Ints = rows[fits]
+    return with_room

@@ -1,0 +1,173 @@
+"""Conversations, told from their prefixes, and the working set: the blocks that the admitted ones need.
+
+It follows from the bookings alone, so routers that share their bookings agree on it.
+"""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kvroute_protocols.blocks import ID_BYTES
+from kvroute_router.core.index.prompt_trie import Path, PromptTrie
+from kvroute_router.core.load.booking import Booking, Prompt, Session
+from kvroute_router.core.load.pauses import Pauses
+from kvroute_router.core.load.workers import WorkerTable
+
+# A working set that grows past this share of the cache loses its longest idle conversation.
+FULL_SHARE = 0.97
+# Conversations without room are remembered only within these limits.
+MAX_REMEMBERED = 8192
+MAX_REMEMBERED_BLOCKS = 2**21
+
+
+class Sessions:
+    def __init__(self, table: WorkerTable) -> None:
+        self._table = table
+        # Each session's latest prompt, all on row 0.
+        self._known = PromptTrie()
+        self._by_path: dict[Path, Session] = {}
+        # Those of the admitted sessions, on their workers' rows.
+        self.working_set = PromptTrie()
+        # By row, and longest idle first. Dictionaries as ordered sets.
+        self.admitted: defaultdict[int, dict[Session, None]] = defaultdict(dict)
+        self._remembered: dict[Session, None] = {}
+        self._remembered_blocks = 0
+        self._holds: list[tuple[float, int, Session]] = []
+        self._serial = itertools.count()
+        # By model, and by whether the prompt continued another: most first prompts may never return.
+        self.pauses: defaultdict[tuple[str, bool], Pauses] = defaultdict(Pauses)
+
+    def open(self, prompt: Prompt, now: float) -> Session | None:
+        """The session that the prompt continues. It is neither idle nor forgotten until `close`."""
+        self.expire(now)
+        for ids in prompt.chains.values():
+            if session := self._find(ids):
+                if not session.open_requests and session.pause is not None:
+                    session.pause.length_s = min(session.pause.length_s, now - session.pause.since_s)
+                self._stop_remembering(session)
+                session.open_requests += 1
+                return session
+        return None
+
+    def close(self, session: Session | None) -> None:
+        if session is None:
+            return
+        session.open_requests -= 1
+        if not session.open_requests:
+            if session.held is None:
+                self._remember(session)
+            else:
+                heapq.heappush(self._holds, (session.held_until_s, next(self._serial), session))
+
+    def on_booked(self, booking: Booking, now: float) -> None:
+        ids, worker = booking.ids, booking.worker
+        if not ids or worker.card.role == "prefill":
+            return
+        if session := self.open(booking.prompt, now):
+            self._forget(session)
+            session.has_returned = True
+        else:
+            session = Session(open_requests=1)
+        if session.held is None:
+            session.admitted_at_s = now
+        self._give_up_room(session)
+        session.row, session.num_blocks, booking.session = worker.row, len(ids) // ID_BYTES, session
+        session.known = self._known.add(0, ids)[0]
+        self._by_path[session.known] = session
+        session.held, session.own_blocks = self.working_set.add(worker.row, ids)
+        self.admitted[worker.row][session] = None
+        self._table.working_blocks[worker.row] += session.own_blocks
+        self._trim(worker.row)
+
+    def on_released(self, booking: Booking, now: float) -> None:
+        if (session := booking.session) is None:
+            return
+        table, row = self._table, session.row
+        if session.held is not None:
+            pauses = self.pauses[booking.prompt.model, session.has_returned]
+            refill_s = (
+                table.cache_blocks.item(row) * table.block_size.item(row) * table.prefill_token_s.item(row)
+            )
+            session.pause = pauses.begin(now, refill_s)
+            session.held_until_s = now + pauses.hold_s
+            # The reply is cached too, and the next turn will most likely start with it.
+            reply_blocks = -(-booking.output_tokens // table.block_size.item(row))
+            table.working_blocks[row] += reply_blocks - session.reply_blocks
+            session.reply_blocks = reply_blocks
+            self.admitted[row][session] = self.admitted[row].pop(session)
+        self.close(session)
+        self._trim(row)
+
+    def expire(self, now: float) -> None:
+        while self._holds and self._holds[0][0] <= now:
+            session = heapq.heappop(self._holds)[2]
+            if session.held is not None and not session.open_requests and session.held_until_s <= now:
+                self._pause(session)
+
+    def remove_worker(self, row: int) -> None:
+        for session in list(self.admitted[row]):
+            self._pause(session)
+
+    def idle(self, row: int) -> Iterator[Session]:
+        """In the order in which the worker would evict them."""
+        return (session for session in self.admitted[row] if not session.open_requests)
+
+    def _find(self, ids: bytes) -> Session | None:
+        """A prompt continues one that it starts with. It may have rewritten the other's end, if it is the
+        longer, and keeps most of what the other shares with no one: a common system prompt is not enough.
+        """
+        node, blocks = self._known.descend(ids)
+        if node.counts.get(0) == 1:
+            last = node
+            while last.children:
+                (last,) = last.children.values()
+            session, own_blocks = self._by_path[last], self._known.unshared_blocks(0, last)
+            lost_blocks = session.num_blocks - blocks
+            if not lost_blocks or (
+                2 * lost_blocks <= own_blocks and len(ids) > session.num_blocks * ID_BYTES
+            ):
+                return session
+        while node.parent is not None:
+            if (whole := self._by_path.get(node)) and whole.num_blocks <= blocks:
+                return whole
+            node = node.parent
+        return None
+
+    def _trim(self, row: int) -> None:
+        table = self._table
+        while table.working_blocks.item(row) > FULL_SHARE * table.cache_blocks.item(row):
+            if (session := next(self.idle(row), None)) is None:
+                return
+            self._pause(session)
+
+    def _pause(self, session: Session) -> None:
+        self._give_up_room(session)
+        if not session.open_requests:
+            self._remember(session)
+
+    def _give_up_room(self, session: Session) -> None:
+        if session.held is not None:
+            freed = self.working_set.remove(session.row, session.held) + session.reply_blocks
+            self._table.working_blocks[session.row] -= freed
+            del self.admitted[session.row][session]
+            session.held, session.reply_blocks = None, 0
+
+    def _remember(self, session: Session) -> None:
+        self._remembered[session] = None
+        self._remembered_blocks += session.num_blocks
+        while len(self._remembered) > MAX_REMEMBERED or self._remembered_blocks > MAX_REMEMBERED_BLOCKS:
+            oldest = next(iter(self._remembered))
+            self._stop_remembering(oldest)
+            self._forget(oldest)
+
+    def _stop_remembering(self, session: Session) -> None:
+        if session in self._remembered:
+            del self._remembered[session]
+            self._remembered_blocks -= session.num_blocks
+
+    def _forget(self, session: Session) -> None:
+        assert session.known is not None
+        del self._by_path[session.known]
+        self._known.remove(0, session.known)
+        session.known = None

@@ -1,0 +1,96 @@
+"""Admission in running routers, on a virtual clock."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+
+from kvroute_router.errors import RequestError
+from kvroute_router.observe.overview import take_activity
+from tests.support.fleet import MODEL, Fleet, tokens
+from tests.support.virtual_time import on_virtual_time
+from tests.support.waiting import eventually
+
+
+async def turns_of_agents(routers, **settings):
+    """Twelve agents with room for six. Each turn goes through the next router."""
+    async with Fleet() as fleet:
+        fleet.excuse_predictions("the pools overflow")
+        ways_in = itertools.cycle([await fleet.add_router(**settings) for _ in range(routers)])
+        await fleet.add_mock_workers(2, block_size=256, num_blocks=30, speedup=0.05)
+        seeds, loop = itertools.count(), asyncio.get_running_loop()
+        began_s = loop.time()
+
+        async def agent():
+            while True:
+                prompt = tokens(2000, next(seeds))
+                for _ in range(12):
+                    await fleet.ask(prompt := prompt + tokens(8), 1, router=next(ways_in))
+                    await asyncio.sleep(0.5)
+
+        agents = [asyncio.create_task(agent()) for _ in range(12)]
+        await asyncio.sleep(50)
+        for task in agents:
+            task.cancel()
+        await asyncio.wait(agents)
+        assert "error" not in {trace.outcome for trace in fleet.traces}
+        return sum(trace.outcome == "ok" and trace.ended_at_s > began_s + 15 for trace in fleet.traces)
+
+
+@pytest.mark.parametrize("routers", [1, 2])
+@on_virtual_time
+async def test_routers_together_admit_one_fleets_worth_of_agents(routers):
+    assert await turns_of_agents(routers) > 1.6 * await turns_of_agents(routers, policy="affinity")
+
+
+async def backlog(fleet, count):
+    """Long prompts, of which all but the first wait in the router."""
+    asking = [asyncio.create_task(fleet.ask(tokens(8000, seed), 1)) for seed in range(count)]
+    await eventually(lambda: fleet.router.leases.waiting)
+    return asking
+
+
+@on_virtual_time
+async def test_a_wait_shows_with_its_reason_and_has_a_limit():
+    async with Fleet() as fleet:
+        router = await fleet.add_router(admission_timeout_secs=3)
+        await fleet.add_mock_workers(speedup=0.1, block_size=256)
+        asking = await backlog(fleet, 20)
+        count, last_id = len(router.leases.waiting), list(router.leases.waiting)[-1].request.request_id
+        record = json.loads(await router.monitor.find(last_id))
+        assert (record["outcome"], record["waited_for"]) == ("waiting", "compute")
+        assert take_activity(router.status, router.monitor).queued_for == {"cache": 0, "compute": count}
+        gauge = f'kvroute_router_waiting_requests{{model="{MODEL}",reason="compute"}} {count}.0'
+        assert gauge in (await router.whole.metrics()).decode()
+        *_, refusal = await asyncio.gather(*asking, return_exceptions=True)
+        assert (refusal.status, refusal.code, refusal.retry_after_s) == (503, "queue_timeout", 1)
+        counter = f'kvroute_router_waits_total{{model="{MODEL}",outcome="queue_timeout",reason="compute"}}'
+        assert counter in (await router.whole.metrics()).decode()
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+@on_virtual_time
+async def test_those_in_line_sit_out_a_short_outage(comes_back):
+    async with Fleet() as fleet:
+        await fleet.add_router(failover_timeout=10)
+        [worker] = await fleet.add_mock_workers(speedup=0.1, block_size=256)
+        asking = await backlog(fleet, 14)
+        fleet.workers.remove(worker)
+        await worker.drain(0)
+        await asyncio.sleep(5)
+        if comes_back:
+            await fleet.add_mock_workers(block_size=256)
+        ends = await asyncio.wait_for(asyncio.gather(*asking, return_exceptions=True), 30)
+        assert [isinstance(end, RequestError) for end in ends] == [not comes_back] * 14
+
+
+@on_virtual_time
+async def test_those_in_line_wait_behind_a_stream_that_is_looking_for_a_place():
+    async with Fleet() as fleet:
+        router = await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0.1, block_size=256)
+        asking, count = await backlog(fleet, 14), len(router.leases.waiting)
+        await router.leases.pause(router.catalog.get(MODEL), 20, (), goes_first=True)
+        assert (router.leases.num_open, len(router.leases.waiting)) == (0, count)
+        await asyncio.gather(*asking)
