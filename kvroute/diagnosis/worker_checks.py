@@ -2,6 +2,7 @@
 
 All goes through the router. Block ids come from an engine's own tokens, so a prompt that turns up in the
 index was tokenized alike on both sides, token for token.
+An outside engine is tried on each of its APIs.
 """
 
 import asyncio
@@ -13,25 +14,18 @@ import msgspec
 
 from kvroute.diagnosis.client import CallError, RouterClient
 from kvroute.diagnosis.findings import Finding
-from kvroute_harness.loadtest.stream import PromptDetails, Usage
+from kvroute_harness.loadtest.stream import PromptDetails
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.explanation import Explanation
+from kvroute_router.pipeline.forward.prompts.trust import RENDER_REMEDY
+from kvroute_router.pipeline.request import paths
 
 # With the kinds of text on which tokenizers differ.
 _WORDS = (
-    "the",
-    "cache",
-    "Router",
-    "naïve",
-    "2048",
-    "3.14",
-    "don't",
-    "x_y",
-    "(ok)",
-    "größer",
-    "  two",
-    "end.\n",
+    *("the", "cache", "Router", "naïve", "2048", "3.14", "don't", "x_y"),
+    *("(ok)", "größer", "  two", "end.\n", "Rules:\n\n1.", "x   42"),
 )
+_OTHER_APIS = (paths.MESSAGES, paths.RESPONSES)
 _REPLY_TIMEOUT_S = 60.0
 _POLL_S = 0.05
 _DIFFERENCES = {
@@ -44,8 +38,33 @@ class WorkerList(msgspec.Struct):
     workers: list[WorkerStatus]
 
 
+class _Usage(msgspec.Struct):
+    """The engine's own counts, in any API's words."""
+
+    prompt_tokens: int = 0
+    input_tokens: int = 0
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    prompt_tokens_details: PromptDetails | None = None
+    input_tokens_details: PromptDetails | None = None
+
+    @property
+    def length(self) -> int:
+        apart = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        return self.prompt_tokens or self.input_tokens + apart
+
+    @property
+    def cached(self) -> int | None:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return details.cached_tokens if details else self.cache_read_input_tokens
+
+
 class _Reply(msgspec.Struct):
-    usage: Usage
+    usage: _Usage
+
+
+def _check_of(path: str) -> str:
+    return "tokenizer" if path == paths.COMPLETIONS else "chat_template"
 
 
 class WorkerCheck:
@@ -56,6 +75,7 @@ class WorkerCheck:
         where = f" ({worker.engine_url})" if worker.engine_url else ""
         self._name = f"Worker {worker.id}{where}"
         self._headers = {"x-worker-instance-id": str(worker.id)}
+        self._lacks_counts = False
 
     async def run(self) -> list[Finding]:
         worker = self._worker
@@ -79,57 +99,80 @@ class WorkerCheck:
             return [self._failure("workers", message, "Read its log and the router's.")]
 
     async def _probe(self) -> list[Finding]:
-        prompt = self._body(prompt=self._fresh_text())
-        chat = self._body(messages=[{"role": "user", "content": self._fresh_text()}])
-        if self._worker.engine == "openai":
-            return [await self._check_repeat(chat)]
-        if difference := await self._compare_counts(prompt, "tokenizer"):
-            return [difference]
-        findings = []
-        try:
-            difference = await self._compare_counts(chat, "chat_template")
-        except CallError as error:
-            if error.status != 400:
-                raise
-            remedy = "Chats need a model with a chat template."
-            message = f"{self._name} refused a chat. {error.cause}"
-            findings, chat = [Finding("warning", "chat_template", message, remedy, self._worker.id)], prompt
-        if difference:
-            return [difference]
-        if not await self._reaches_the_index(prompt):
-            return [*findings, await self._explain_missing_blocks()]
-        if not await self._reaches_the_index(chat):
-            return [
-                self._differs("chat_template", "a plain prompt's blocks are as expected, but not a chat's")
-            ]
-        if self._worker.index_reason:
-            message = f"{self._name} has an approximate index. {self._worker.index_reason}"
-            findings.append(Finding("warning", "events", message, self._worker.index_remedy, self._worker.id))
-        return [*findings, await self._check_prediction(prompt)]
+        worker = self._worker
+        if worker.engine == "openai":
+            return [await self._check_repeat(paths.CHAT, self._trial(paths.CHAT))]
+        findings: list[Finding] = []
+        proved: list[str] = []
+        hit = ""
+        for path in (paths.COMPLETIONS, paths.CHAT, *(_OTHER_APIS if worker.engine_url else ())):
+            try:
+                finding = await self._check_api(path, body := self._trial(path))
+            except CallError as error:
+                if path == paths.COMPLETIONS or error.status not in (400, 404, 405, 501):
+                    raise
+                remedy = "It needs a model with a chat template, and an engine that has this route."
+                findings.append(self._warning("chat_template", f"refused {path}. {error.cause}", remedy))
+                continue
+            if finding.level == "failure":
+                return [*findings, finding]
+            if finding.level == "ok":
+                proved, hit = [*proved, path], hit or finding.message
+            elif finding not in findings:
+                findings.append(finding)
+            findings += await self._check_cost(path, body, findings)
+        if worker.index_reason:
+            message = f"has an approximate index. {worker.index_reason}"
+            findings.append(self._warning("events", message, worker.index_remedy))
+        if proved:
+            message = f"{self._name}: tokens agree, events arrive, and {hit}. Tried on {', '.join(proved)}."
+            findings.append(Finding("ok", "prediction", message, worker=worker.id))
+        return findings
 
-    async def _check_repeat(self, chat: dict[str, Any]) -> Finding:
+    async def _check_api(self, path: str, body: dict[str, Any]) -> Finding:
+        check = _check_of(path)
+        ours = await self._dry_run(path, body)
+        theirs = (await self._send(path, body)).length
+        if ours.tokens == "estimate":
+            return self._failure(check, f"is only estimated on {path}.", ours.tokens_note or "")
+        if ours.prompt_tokens != theirs:
+            return self._differs(path, f"it made {theirs} tokens where the router made {ours.prompt_tokens}")
+        if await self._reaches_the_index(path, body):
+            return await self._check_prediction(path, body)
+        if path == paths.COMPLETIONS:
+            return await self._explain_missing_blocks()
+        return self._differs(path, "a plain prompt's blocks are as expected, but not a chat's")
+
+    async def _check_cost(self, path: str, body: dict[str, Any], so_far: list[Finding]) -> list[Finding]:
+        """Asking the engine is exact, but for a plain prompt or chat it should not be needed."""
+        if path in _OTHER_APIS or any(each.check == "tokenizer" for each in so_far):
+            return []
+        route = await self._dry_run(path, body)
+        if route.tokens != "engine" or not route.tokens_note:
+            return []
+        check = _check_of(path)
+        what, remedy = _DIFFERENCES[check]
+        message = (
+            f"has a different {what} than the router, which therefore asks it for each request's tokens."
+        )
+        return [self._warning(check, message, remedy)]
+
+    async def _check_repeat(self, path: str, body: dict[str, Any]) -> Finding:
         """For a server that has no events to check, and whose tokens therefore need not be ours."""
-        await self._send(chat)
-        cached = ((await self._send(chat)).prompt_tokens_details or PromptDetails()).cached_tokens
-        if not cached:
-            message = f"{self._name} serves, but reports no cached tokens for a repeated prompt."
+        await self._send(path, body)
+        if not (cached := (await self._send(path, body)).cached):
             remedy = "Turn on its prompt cache, if it has one. Without one, placing by prefix gains nothing."
-            return Finding("warning", "prediction", message, remedy, self._worker.id)
+            return self._warning(
+                "prediction", "serves, but reports no cached tokens for a repeated prompt.", remedy
+            )
         message = f"{self._name} serves, and had {cached} tokens of a repeated prompt cached."
         return Finding("ok", "prediction", message, worker=self._worker.id)
 
-    async def _compare_counts(self, body: dict[str, Any], check: str) -> Finding | None:
-        ours = await self._dry_run(body)
-        theirs = (await self._send(body)).prompt_tokens
-        if ours.prompt_tokens == theirs:
-            return None
-        return self._differs(check, f"it made {theirs} tokens where the router made {ours.prompt_tokens}")
-
-    async def _reaches_the_index(self, body: dict[str, Any]) -> bool:
+    async def _reaches_the_index(self, path: str, body: dict[str, Any]) -> bool:
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + self._wait_s
         while True:
-            route = await self._dry_run(body)
+            route = await self._dry_run(path, body)
             if route.candidates[0].indexed_tokens + self._worker.block_size >= route.prompt_tokens:
                 return True
             if loop.time() >= deadline_s:
@@ -141,7 +184,7 @@ class WorkerCheck:
         now = next((each for each in workers if each.id == self._worker.id), self._worker)
         if now.event_batches > self._worker.event_batches and not now.index_reason:
             return self._differs(
-                "tokenizer", "its events have other tokens than ours, or lack the tenant's salt"
+                paths.COMPLETIONS, "its events have other tokens than ours, or lack the tenant's salt"
             )
         remedy = now.index_remedy or (
             "Check that prefix caching is on, and that an engine's event publisher is on and can be reached."
@@ -149,42 +192,54 @@ class WorkerCheck:
         message = f"sent no cache events that match a fresh prompt. {now.index_reason or ''}".rstrip()
         return self._failure("events", message, remedy)
 
-    async def _check_prediction(self, body: dict[str, Any]) -> Finding:
-        predicted = (await self._dry_run(body)).predicted_cached_tokens
-        cached = ((await self._send(body)).prompt_tokens_details or PromptDetails()).cached_tokens
-        if cached is None:
-            message = f"{self._name} does not report cached tokens, so predictions cannot be checked."
+    async def _check_prediction(self, path: str, body: dict[str, Any]) -> Finding:
+        predicted = (await self._dry_run(path, body)).predicted_cached_tokens
+        cached = (await self._send(path, body)).cached
+        # Without those flags, /v1/responses says 0 where the others say nothing.
+        if cached is None or (path == paths.RESPONSES and not cached and self._lacks_counts):
+            self._lacks_counts = True
             remedy = "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report."
-            return Finding("warning", "prediction", message, remedy, self._worker.id)
+            message = "does not report cached tokens, so predictions cannot be checked."
+            return self._warning("prediction", message, remedy)
         # An engine that matches token by token finds a little more than the whole blocks.
         if not predicted or not 0 <= cached - predicted <= self._worker.block_size:
-            message = f"had {cached} tokens of a repeated prompt cached, but {predicted} were predicted."
+            message = f"had {cached} tokens of a repeat on {path} cached, but {predicted} were predicted."
             remedy = "Check its block size, and run POST /admin/audit. A full pool may have evicted them."
             return self._failure("prediction", message, remedy)
-        message = (
-            f"{self._name}: tokens agree, events arrive, and {cached} tokens hit ({predicted} predicted)."
-        )
-        return Finding("ok", "prediction", message, worker=self._worker.id)
+        return Finding("ok", "prediction", f"{cached} tokens hit ({predicted} predicted)")
 
-    async def _dry_run(self, body: dict[str, Any]) -> Explanation:
-        return await self._client.call("/admin/route", Explanation, body, headers=self._headers)
+    async def _dry_run(self, path: str, body: dict[str, Any]) -> Explanation:
+        return await self._client.call(f"/admin/route?path={path}", Explanation, body, headers=self._headers)
 
-    async def _send(self, body: dict[str, Any]) -> Usage:
-        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    async def _send(self, path: str, body: dict[str, Any]) -> _Usage:
         reply = await self._client.call(path, _Reply, body, headers=self._headers, timeout_s=_REPLY_TIMEOUT_S)
         return reply.usage
 
-    def _body(self, **fields: Any) -> dict[str, Any]:
-        return {"model": self._worker.model, "max_tokens": 1, "temperature": 0, **fields}
+    def _trial(self, path: str) -> dict[str, Any]:
+        body, text = {"model": self._worker.model, "temperature": 0}, self._fresh_text()
+        if path == paths.RESPONSES:
+            return body | {"input": text, "max_output_tokens": 16, "store": False}
+        prompt = (
+            {"prompt": text}
+            if path == paths.COMPLETIONS
+            else {"messages": [{"role": "user", "content": text}]}
+        )
+        return {**body, **prompt, "max_tokens": 1}
 
     def _fresh_text(self) -> str:
         """Every word is at least one token, so this fills a block in any tokenizer."""
         words = [*_WORDS, *random.choices(_WORDS, k=self._worker.block_size)]
         return " ".join([secrets.token_hex(8), *words])
 
-    def _differs(self, check: str, evidence: str) -> Finding:
+    def _differs(self, path: str, evidence: str) -> Finding:
+        check = _check_of(path)
         what, remedy = _DIFFERENCES[check]
+        if path in _OTHER_APIS:
+            what, remedy = f"way to write prompts on {path}", RENDER_REMEDY
         return self._failure(check, f"has a different {what} than the router uses: {evidence}.", remedy)
+
+    def _warning(self, check: str, predicate: str, remedy: str | None) -> Finding:
+        return Finding("warning", check, f"{self._name} {predicate}", remedy, self._worker.id)
 
     def _failure(self, check: str, predicate: str, remedy: str) -> Finding:
         return Finding("failure", check, f"{self._name} {predicate}", remedy, self._worker.id)

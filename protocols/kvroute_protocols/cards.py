@@ -24,8 +24,13 @@ class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
     # By name; "default" serves plain chat and "tool_use", if present, requests with tools.
     chat_templates: dict[str, str] = {}
 
+    # Entries of tokenizer.json that transformers replaces when it loads the model. They are no part of the
+    # digest, so that workers that do not send them can serve beside those that do.
+    rebuilt_parts_json: bytes | msgspec.UnsetType = msgspec.UNSET
+
     def digest(self) -> str:
-        return blake2b(msgspec.msgpack.encode(self, order="sorted"), digest_size=16).hexdigest()
+        written = msgspec.structs.replace(self, rebuilt_parts_json=msgspec.UNSET)
+        return blake2b(msgspec.msgpack.encode(written, order="sorted"), digest_size=16).hexdigest()
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):

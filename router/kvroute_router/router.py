@@ -53,6 +53,7 @@ from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.forward.client import EngineClient
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.leases import Leases
@@ -117,8 +118,10 @@ class Router:
                 settings, bus, namespace, membership, self.indexer, placer.index
             )
 
-        confirmations, client = Confirmations(placer), EngineClient(settings, membership, rng)
-        fleet_metrics = FleetMetrics(settings, self.status, confirmations, self._readers)
+        responses = StoredResponses(membership.members, partial(self._publish, peers.responses))
+        confirmations, client = Confirmations(placer, responses), EngineClient(settings, membership, rng)
+        tokens = EngineTokens(catalog, client, executor)
+        fleet_metrics = FleetMetrics(settings, self.status, confirmations, tokens, self._readers)
         self.leases = Leases(settings, placer, membership, catalog, self.replicas, executor)
         self.monitor = Monitor(
             settings,
@@ -133,9 +136,8 @@ class Router:
         lifecycle = partial(
             Lifecycle, leases=self.leases, membership=membership, limits=limits, observer=self.monitor
         )
-        responses = StoredResponses(membership.members, partial(self._publish, peers.responses))
         own = OwnWorkers(settings, lifecycle, self.dispatch, rng, executor)
-        outside = OutsideEngines(lifecycle, client, responses, confirmations, executor)
+        outside = OutsideEngines(lifecycle, client, responses, confirmations, tokens)
         self.pipeline = Pipeline(settings, catalog, self.leases, own, outside)
         membership.on_join.append(self._check_block_size)
 
@@ -188,6 +190,7 @@ class Router:
         while self._subscriptions:
             await self._subscriptions.pop()()
         self.controls.close()
+        await self.pipeline.outside.tokens.close()
         await self.pipeline.outside.client.close()
         if self.durable is not None:
             await self.durable.close()
@@ -234,6 +237,7 @@ class Router:
         if self.durable is None or not self.durable.catching_up:
             self.indexer.on_tick(now)
         self.tokenizers.on_tick(now)
+        self.pipeline.outside.tokens.on_tick(now)
         self.monitor.catch_up()
         self.placer.unconfirmed.expire(now)
         if self.replicas is not None:

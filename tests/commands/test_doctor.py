@@ -141,16 +141,18 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
         ),
         ({"events": False}, None, TEMPLATE, ("failure", "events"), "--kv-events-config"),
         ({"reports_cached": False}, None, TEMPLATE, ("warning", "prediction"), "--enable-prompt-tokens"),
-        ({}, "NFD", TEMPLATE, ("failure", "tokenizer"), "tokens where the router made"),
-        ({}, "Lowercase", TEMPLATE, ("failure", "tokenizer"), "other tokens"),
-        ({}, None, "Hello" + TEMPLATE, ("failure", "chat_template"), "tokens where the router made"),
+        ({}, "NFD", TEMPLATE, ("warning", "tokenizer"), "asks it"),
+        ({}, None, "Hello" + TEMPLATE, ("warning", "chat_template"), "--chat-template"),
+        ({"tokenizes": False}, "NFD", TEMPLATE, ("failure", "tokenizer"), "tokens where the router made"),
+        ({"tokenizes": False}, "Lowercase", TEMPLATE, ("failure", "tokenizer"), "other tokens"),
         (
-            {},
+            {"tokenizes": False},
             None,
             TEMPLATE.replace("message.role if", '"tool" if'),
             ("failure", "chat_template"),
             "not a chat's",
         ),
+        ({"own_preamble": "Knowledge cutoff"}, None, TEMPLATE, ("failure", "chat_template"), "scale-out"),
     ],
     ids=[
         "vllm",
@@ -159,10 +161,12 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
         "openai with no count",
         "no events",
         "no count",
+        "asked for tokens",
+        "asked for chats",
         "more tokens",
         "other tokens",
-        "longer chat",
         "other chat",
+        "hidden chats",
     ],
 )
 async def test_what_is_wrong_with_an_engine_is_named(
@@ -178,7 +182,7 @@ async def test_what_is_wrong_with_an_engine_is_named(
     async with StandInEngine(root=str(root), tokenizer=byte_model(), **engine) as server:
         settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
         sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
-        index = "exact" if engine.get("events", True) else "approximate"
+        index = "exact" if engine.get("events", True) and "own_preamble" not in engine else "approximate"
         await eventually(lambda: [each.index for each in broken_fleet.router.status.workers()] == [index])
         await eventually(lambda: server.kind == "openai" or broken_fleet.router.catalog.served()[0].text)
         findings = await doctor(url, wait=1 if expected else 10)

@@ -66,7 +66,8 @@ class Front:
                 each.index_reason for each in self.router.status.workers()
             ]
             tokenizers = [model.tokenizer for model in self.router.catalog.served() if model.tokenizer]
-            return all(each.text or each.error for each in tokenizers)
+            are_loaded = all(each.text or each.error for each in tokenizers)
+            return are_loaded and self.router.pipeline.outside.tokens.is_settled
 
         await eventually(check)
 

@@ -159,6 +159,7 @@ class VllmRenderServer(VllmServer):
         return [
             *("python", "-m", "vllm.entrypoints.launchers.render.entry", "--model", self.root),
             *("--served-model-name", self.model, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+            "--trust-request-chat-template",
         ]
 
 
@@ -178,6 +179,7 @@ class SglangServer(RealEngine):
             *f"--max-total-tokens {self.pool_tokens} --context-length {self.pool_tokens}".split(),
             *f"--max-running-requests {self.max_seqs} --page-size {self.page_size}".split(),
             *("--enable-cache-report", "--enable-metrics", "--tool-call-parser", "qwen"),
+            "--enable-response-store",
             *(("--kv-events-config", events) if events else ()),
         ]
 

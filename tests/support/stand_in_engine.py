@@ -48,6 +48,7 @@ class StandInEngine:
     """`publishing` are a Publisher's options. Set `script` to an async handler to answer some other way.
 
     `renders` is vLLM's --enable-scale-out. `tokenizer` is a folder to use in place of the one that it names.
+    `own_preamble` starts every chat but for /tokenize, as when vLLM writes gpt-oss's prompts itself.
     """
 
     def __init__(
@@ -64,6 +65,8 @@ class StandInEngine:
         reports_cached=True,
         key=None,
         renders=False,
+        tokenizes=True,
+        own_preamble="",
         tokenizer=None,
         **publishing,
     ):
@@ -77,6 +80,7 @@ class StandInEngine:
         self.kind, self.port = self.caches[0].kind, 0
         self.page_size, self.pool_tokens = page_size, page_size * num_pages
         self.script, self.renders = None, renders
+        self._tokenizes, self._own_preamble = tokenizes, own_preamble
         # Each inference request, as it came; and those still open.
         self.requests, self.running = [], 0
         # The path and body of each request that only asked for tokens.
@@ -88,8 +92,10 @@ class StandInEngine:
         self.delays, self.facts = {}, {}
         # The count of steps that it shows, and its first rank's number in a data-parallel group.
         self.steps = self.first_rank = 0
-        # Cleared, they hold every route, and every reply after its first token.
+        # Cleared, they hold every route, every reply after its first token, and every tokenization.
         self.awake, self.generating = asyncio.Event(), asyncio.Event()
+        self.tokenizing = asyncio.Event()
+        self.tokenizing.set()
         self.awake.set()
         self.generating.set()
         self._says_where, self._reports_cached = says_where, reports_cached
@@ -108,7 +114,7 @@ class StandInEngine:
     async def start(self):
         """Cold, and on the same ports as before."""
         # Importing transformers takes seconds, which would stall whatever shares this loop.
-        self.prompts = await asyncio.to_thread(Prompts, self.kind, self._tokenizer)
+        self.prompts = await asyncio.to_thread(Prompts, self.kind, self._tokenizer, self._own_preamble)
         self.queried = self.hits = 0
         self._histories = {}
         self.stored, self._started_at = {}, time.time()
@@ -260,11 +266,15 @@ class StandInEngine:
         return web.json_response(response)
 
     async def _tokenize(self, request):
-        if self.script:
+        if self.script and "x-request-id" in request.headers:
+            # A client's own call, which a router has passed on.
             return await self._infer(request)
         path, body = request.path, await request.json()
         self.tokenizations.append(SimpleNamespace(path=path, body=body, headers=request.headers))
+        await self.tokenizing.wait()
         if path.endswith("/render") and not (self.kind == "vllm" and self.renders):
+            raise web.HTTPForbidden if self.kind == "vllm" else web.HTTPNotFound
+        if not self._tokenizes:
             raise web.HTTPNotFound
         if body.get("previous_response_id"):
             raise PromptError("previous_response_id cannot be rendered.")
@@ -304,6 +314,7 @@ class StandInEngine:
         self.queried, self.hits = self.queried + len(tokens), self.hits + cached
         whole, events = _reply(request.path, len(tokens), cached if self._reports_cached else None)
         if request.path == "/v1/responses":
+            whole["id"] = events[0]["response"]["id"] = body.get("request_id") or whole["id"]
             self.stored[whole["id"]] = whole
             history = self.prompts.chat_of_response(body, earlier)["messages"]
             self._histories[whole["id"]] = [*history, {"role": "assistant", "content": " ok" * 3}]
@@ -344,9 +355,13 @@ def _reply(path, prompt_tokens, cached):
         ]
     if path == "/v1/responses":
         usage = {"input_tokens": prompt_tokens, "input_tokens_details": details, "output_tokens": 3}
-        whole = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "output": [], "usage": usage}
+        content = [{"type": "output_text", "text": " ok" * 3, "annotations": []}]
+        output = [
+            {"type": "message", "id": "msg", "role": "assistant", "status": "completed", "content": content}
+        ]
+        whole = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "output": output, "usage": usage}
         return whole, [
-            {"type": "response.created", "response": {**whole, "usage": None}},
+            {"type": "response.created", "response": {**whole, "output": [], "usage": None}},
             *[{"type": "response.output_text.delta", "delta": " ok"}] * 3,
             {"type": "response.completed", "response": whole},
         ]

@@ -35,17 +35,18 @@ def load_tokenizer(kind, folder):
 
 
 class Prompts:
-    def __init__(self, kind, folder):
+    def __init__(self, kind, folder, own_preamble=""):
         self.kind, self.tokenizer = kind, load_tokenizer(kind, folder)
+        self._preamble = self.tokenizer.encode(own_preamble, add_special_tokens=False)
 
     def tokens_of(self, path, body, earlier=()):
         """`earlier` are the chat messages of a stored response that this one continues."""
         if path.startswith("/v1/messages"):
-            return self._of_chat(self._chat_of_messages(body))
+            return self._preamble + self._of_chat(self._chat_of_messages(body))
         if path.startswith("/v1/responses"):
-            return self._of_chat(self.chat_of_response(body, earlier))
+            return self._preamble + self._of_chat(self.chat_of_response(body, earlier))
         if "messages" in body:
-            return self._of_chat(body)
+            return self._preamble * (path != "/tokenize") + self._of_chat(body)
         prompt = next((body[name] for name in ("prompt", "input_ids", "text", "input") if body.get(name)), "")
         if isinstance(prompt, list) and isinstance(prompt[0], int):
             return prompt
@@ -76,22 +77,25 @@ class Prompts:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _tools(self, body):
-        """Both engines read a tool into a class of their own, which sets the order of its keys."""
+        """Both engines read a tool into a class of their own, which has nulls for what is missing."""
         if not body.get("tools") or (self.kind == "sglang" and body.get("tool_choice") == "none"):
             return None
         tools = []
         for tool in body["tools"]:
             name, description, parameters = map(tool["function"].get, ("name", "description", "parameters"))
             if self.kind == "sglang":
-                strict = tool["function"].get("strict") or False
+                # It keeps the order that the client gave.
                 function = {
-                    "description": description,
+                    **tool["function"],
                     "name": name,
+                    "description": description,
                     "parameters": parameters,
-                    "strict": strict,
                 }
             else:
                 function = {"name": name, "description": description, "parameters": parameters}
+                function |= (
+                    {"strict": strict} if (strict := tool["function"].get("strict")) is not None else {}
+                )
             tools.append({"type": "function", "function": function})
         return tools
 
@@ -157,7 +161,14 @@ class Prompts:
             if len(turn) > 1:
                 messages.append(turn)
         tools = [
-            {"function": {**tool, "parameters": tool.get("input_schema")}} for tool in body.get("tools") or ()
+            {
+                "function": {
+                    "name": each["name"],
+                    "description": each.get("description"),
+                    "parameters": each["input_schema"],
+                }
+            }
+            for each in body.get("tools") or ()
         ]
         return {"messages": messages, "tools": tools}
 
@@ -192,7 +203,11 @@ class Prompts:
             messages = [
                 _as_labelled_system(each) if each["role"] == "developer" else each for each in messages
             ]
-        return {"messages": messages, "tools": [{"function": tool} for tool in body.get("tools") or ()]}
+        names = ("name", "description", "parameters", "strict")
+        functions = [{name: tool.get(name) for name in names} for tool in body.get("tools") or ()]
+        if self.kind == "sglang":
+            functions = [{**each, "strict": bool(each["strict"])} for each in functions]
+        return {"messages": messages, "tools": [{"function": each} for each in functions]}
 
 
 def _blocks(content):

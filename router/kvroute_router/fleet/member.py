@@ -26,6 +26,8 @@ class Member:
         self.cordoned = False
         # Why its cache cannot be known and what would help, if so.
         self.approximate: tuple[str, str] | None = None
+        # The same, where it is an outside engine's tokens that cannot be known.
+        self.token_doubt: tuple[str, str] | None = None
         self.sidelined_until_s: float | None = None
         self._failures = 0
         self._sideline_s = FIRST_SIDELINE_S

@@ -180,6 +180,8 @@ class Membership:
             member.approximate = None
         is_followed = self._settings.placement.follows_events and self._bus.connected
         member.worker.approximate = bool(member.approximate) and not (is_followed and heartbeat.trust_events)
+        # Its events are still followed, and a prompt that they do not show is remembered.
+        member.approximate = member.approximate or member.token_doubt
 
     def _remove(self, member: Member, what_happened: str, now: float) -> None:
         logger.log(

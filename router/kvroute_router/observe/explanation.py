@@ -73,6 +73,9 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     continuations: list[str] = []
     unmovable: str | None = None
     trace_id: str | None
+    # Who made the prompt's tokens: router, engine, unchecked or estimate; and why, with what would help.
+    tokens: str = "router"
+    tokens_note: str | None = None
 
 
 class Explanation(Summary, kw_only=True):
@@ -150,6 +153,8 @@ def summarize(
         continuations=list(trace.continuations),
         unmovable=trace.unmovable,
         trace_id=trace_id,
+        tokens=request.tokens,
+        tokens_note=request.tokens_note or None,
     )
 
 

@@ -12,6 +12,7 @@ from kvroute_protocols.codec import Reader
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
 
@@ -25,10 +26,12 @@ class FleetMetrics:
         settings: RouterSettings,
         fleet: FleetStatus,
         confirmations: Confirmations,
+        tokens: EngineTokens,
         readers: list[Reader[Any]],
     ) -> None:
         self._fleet = fleet
         self._confirmations = confirmations
+        self._tokens = tokens
         self._readers = readers
         self._migration_limit = settings.migration_limit
         self._prefix = settings.observe.metrics_prefix
@@ -145,6 +148,14 @@ class FleetMetrics:
             "Prompts that an outside engine served, but whose blocks its events never showed.",
             self._confirmations.unconfirmed,
         )
+        prompts = CounterMetricFamily(
+            "kvroute_router_outside_prompts",
+            "Prompts for outside engines, by who made their tokens.",
+            labels=["tokens"],
+        )
+        for source, number in self._tokens.counts.items():
+            prompts.add_metric([source], number)
+        yield prompts
         blocks = self._fleet.placer.index.num_blocks
         yield GaugeMetricFamily("kvroute_router_index_blocks", "Distinct blocks in the index.", blocks)
 

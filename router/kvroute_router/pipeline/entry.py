@@ -13,6 +13,7 @@ from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.forward.relay import Relay, deltas_in
 from kvroute_router.pipeline.lifecycle.leases import Leases
 from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.request.billing_line import without_billing_line
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.delta import Delta
 from kvroute_router.pipeline.request.openai_schema import Name, RequestTemplate, decode_request
@@ -63,6 +64,7 @@ class Pipeline:
         """Reads the request. Entering the result admits and sends it, and leaving stops what still runs."""
         if self.template is not None and path == paths.CHAT:
             body = self.template.fill(body)
+        body = without_billing_line(body)
         model, own = self._model_named_in(body, caller), self.own
         if self.chat_engine is not None and path == paths.CHAT:
             return self.chat_engine(model, body, caller)
@@ -93,6 +95,7 @@ class Pipeline:
 
     async def dry_run(self, path: str, body: bytes, caller: Caller) -> tuple[TokenRequest, Decision]:
         """Where a request would go now. Nothing is sent or booked."""
+        body = without_billing_line(body)
         model = self._model_named_in(body, caller)
         if model.outside:
             request = (await self.outside.plan(model, path, body, caller)).request

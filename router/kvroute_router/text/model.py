@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.cards import TextFiles
@@ -90,11 +91,13 @@ class TextModel:
         configured = msgspec.convert(
             config.get("added_tokens_decoder") or {}, dict[int, AddedToken], str_keys=True
         )
-        self.tokenizer = Tokenizer(files.tokenizer_json, configured)
+        self.tokenizer = Tokenizer(files.tokenizer_json, configured, files.rebuilt_parts_json or b"{}")
+        parts = _rebuilt_parts(config)
+        self._rebuilt_files = replace(files, rebuilt_parts_json=parts) if parts else None
         named = _named_tokens(config)
         self.templates = ChatTemplates(files.chat_templates or _configured_templates(config), named)
         self.pieces = Pieces(self.tokenizer)
-        markup = "\n".join([self.templates.source, *named.values()])
+        self.markup = markup = "\n".join([self.templates.source, *named.values()])
         self._segments = SegmentCache(self.tokenizer, markup)
         # Apart, so that one-off questions, which are cheap to tokenize again, push out no conversation.
         self._short_segments = SegmentCache(self.tokenizer, markup, _SHORT_CACHE_BYTES)
@@ -129,14 +132,7 @@ class TextModel:
     ) -> ChatPrompt:
         """As `encode_text`, through the chat template, which may raise TemplateError."""
         off_loop = partial(asyncio.get_running_loop().run_in_executor, executor)
-        if (
-            len(chat.messages) + len(chat.tools or ()) > _INLINE_MESSAGES
-            or sum([len(message["content"]) for message in chat.messages]) > _INLINE_RENDER_CHARS
-            or (not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS)
-        ):
-            text = await off_loop(self.templates.render, chat)
-        else:
-            text = self.templates.render(chat)
+        text = await self.render(chat, executor)
         if len(text) > _INLINE_RENDER_CHARS:
             await off_loop(self._refuse_if_far_too_long, text, limit)
             segments = await off_loop(self._segments.split, text)
@@ -154,6 +150,19 @@ class TextModel:
             else:
                 encoded = await off_loop(self._segments.encode, segments, salt)
         return ChatPrompt(b"".join(encoded), chat, text, segments, encoded)
+
+    async def render(self, chat: Chat, executor: Executor | None) -> str:
+        if (
+            len(chat.messages) + len(chat.tools or ()) > _INLINE_MESSAGES
+            or sum([len(message["content"]) for message in chat.messages]) > _INLINE_RENDER_CHARS
+            or (not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS)
+        ):
+            return await asyncio.get_running_loop().run_in_executor(executor, self.templates.render, chat)
+        return self.templates.render(chat)
+
+    def as_rebuilt(self) -> "TextModel | None":
+        """As transformers may load it, where we know of a difference. It blocks, and it is only a guess."""
+        return TextModel(self._rebuilt_files) if self._rebuilt_files else None
 
     def detokenizer(self, context: Sequence[int] = (), shown: Collection[str] = ()) -> Detokenizer:
         """For text that continues `context`. Special tokens are left out, except those in `shown`."""
@@ -173,6 +182,18 @@ class TextModel:
             if len(self.tokenizer.encode(text[:probe_chars])) // TOKEN_BYTES > limit + _CUT_SLACK_TOKENS:
                 raise PromptTooLongError
             probe_chars *= 2
+
+
+def _rebuilt_parts(config: dict[str, Any]) -> bytes | None:
+    """For this class transformers splits text in GPT-2's way, whatever tokenizer.json says."""
+    if config.get("tokenizer_class") not in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+        return None
+    options = {
+        "add_prefix_space": bool(config.get("add_prefix_space")),
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    return msgspec.json.encode({"normalizer": None, "pre_tokenizer": {"type": "ByteLevel", **options}})
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -9,8 +9,12 @@ following one (stripped spaces, or SentencePiece's space at the very start only)
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
+import numpy as np
+
+from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_router.text.tokenizer import Tokenizer
 
 CACHE_BYTES = 64 * 2**20
@@ -42,8 +46,9 @@ class SegmentCache:
     def __init__(self, tokenizer: Tokenizer, markup: str, capacity_bytes: int = CACHE_BYTES) -> None:
         """Cuts only at tokens that `markup` mentions, since searching for thousands would be slow."""
         self._tokenizer = tokenizer
-        cuts = [re.escape(token) for token in safe_cuts(tokenizer) if token in markup]
-        self._cuts = re.compile("|".join(cuts)) if cuts else None
+        cuts = [token for token in safe_cuts(tokenizer) if token in markup]
+        self._cuts = re.compile("|".join(map(re.escape, cuts))) if cuts else None
+        self._cut_ids = [each for each, token in tokenizer.added_tokens.items() if token.content in cuts]
         self._capacity_bytes = capacity_bytes
         self._entries: OrderedDict[tuple[str, str], bytes] = OrderedDict()
         self._lock = threading.Lock()
@@ -63,12 +68,29 @@ class SegmentCache:
             return [self._tokenizer.encode(segment) for segment in segments]
         return [self._encode_one((salt, segment)) for segment in segments]
 
+    async def encode_elsewhere(
+        self, segments: list[str], salt: str, tokenize: Callable[[str], Awaitable[bytes]]
+    ) -> list[bytes]:
+        """With at most one call, for all that is new. ValueError if its ids do not cut as the text does."""
+        known = {segment: self._find((salt, segment)) for segment in segments}
+        if new := [segment for segment, ids in known.items() if not ids]:
+            packed = await tokenize("".join(new))
+            cuts = np.flatnonzero(np.isin(np.frombuffer(packed, np.uint32), self._cut_ids)) * TOKEN_BYTES
+            starts = sorted({0, *cuts.tolist(), len(packed)})
+            for segment, (start, end) in list(zip(new, pairwise(starts), strict=True)):
+                known[segment] = self._keep((salt, segment), packed[start:end])
+        return [known[segment] for segment in segments]
+
     def _encode_one(self, key: tuple[str, str]) -> bytes:
+        return self._find(key) or self._keep(key, self._tokenizer.encode(key[1]))
+
+    def _find(self, key: tuple[str, str]) -> bytes:
         with self._lock:
-            if (ids := self._entries.get(key)) is not None:
+            if ids := self._entries.get(key, b""):
                 self._entries.move_to_end(key)
-                return ids
-        ids = self._tokenizer.encode(key[1])
+        return ids
+
+    def _keep(self, key: tuple[str, str], ids: bytes) -> bytes:
         size_bytes = _entry_bytes(key, ids)
         with self._lock:
             # One huge segment must not push out everyone's conversations.

@@ -29,6 +29,8 @@ class Chat(msgspec.Struct, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     add_generation_prompt: bool = True
     variables: dict[str, Any] = {}
+    # Otherwise `developer` becomes `system` for a template that does not know it.
+    keeps_roles: bool = False
 
     def is_plain(self) -> bool:
         """Whether it is only roles and their texts."""
@@ -143,7 +145,7 @@ class ChatTemplates:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.source = "\n".join(sources.values())
         self._special_tokens = special_tokens
-        self._knows_developer = "'developer'" in self.source or '"developer"' in self.source
+        self.knows_developer = "'developer'" in self.source or '"developer"' in self.source
         self._compiled: dict[str, jinja2.Template] = {}
         # A broken template must not take plain completions down with it.
         self._problem = "This model has no chat template. Use /v1/completions, or give the worker one."
@@ -160,7 +162,7 @@ class ChatTemplates:
         if name not in self._compiled:
             raise TemplateError(self._problem)
         messages = chat.messages
-        if not self._knows_developer:
+        if not (self.knows_developer or chat.keeps_roles):
             messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
         try:
             return self._compiled[name].render(

@@ -34,9 +34,18 @@ class _Outline(msgspec.Struct):
 class Tokenizer:
     """Safe to share between threads. Encoding releases the GIL, and never truncates or pads."""
 
-    def __init__(self, tokenizer_json: bytes, configured_tokens: Mapping[int, AddedToken]) -> None:
-        """Like transformers, this adds the `configured_tokens` that only tokenizer_config.json lists."""
+    def __init__(
+        self, tokenizer_json: bytes, configured_tokens: Mapping[int, AddedToken], parts_json: bytes = b"{}"
+    ) -> None:
+        """Like transformers, this adds the `configured_tokens` that only tokenizer_config.json lists.
+
+        `parts_json` holds entries that take the place of the file's own, such as its `pre_tokenizer`.
+        """
         source = tokenizer_json.decode("utf-8-sig")
+        if parts := msgspec.json.decode(parts_json):
+            source = msgspec.json.encode(
+                msgspec.json.decode(source, type=dict[str, msgspec.Raw]) | parts
+            ).decode()
         outline = msgspec.json.decode(source, type=_Outline)
         backend: Any = tokenizers.Tokenizer.from_str(source)
         listed = {token.content for token in outline.added_tokens}

@@ -252,6 +252,7 @@ async def test_an_outside_engines_replies_are_explained_and_it_gets_the_trace_co
         group = await start_workers(settings, site.fleet.bus, site.router.namespace)
         await eventually(lambda: [each.index for each in site.router.status.workers()] == ["exact"])
         await eventually(lambda: site.router.catalog.get("m").text)
+        await eventually(lambda: site.router.pipeline.outside.tokens.is_settled)
         for request_id in ("first", "second"):
             headers = {"x-request-id": request_id, "traceparent": TRACEPARENT}
             assert (await site.post(site.body("x" * 97, model="m"), headers=headers))[0] == 200

@@ -46,16 +46,11 @@ def doubt_about_feed(facts: RankFacts, feed: Feed | None, flags: str, *, is_shar
 
 
 def doubt_about_events(
-    facts: RankFacts, feed: Feed, mirror: Mirror, load: RankLoad, flags: str, *, has_tokenizer: bool
+    facts: RankFacts, feed: Feed, mirror: Mirror, load: RankLoad, flags: str
 ) -> Doubt | None:
     if size := mirror.other_page_size:
         return Doubt(
             f"Its events have {size}-token blocks, unlike its description.", f"Set --block-size {size}."
-        )
-    if not has_tokenizer:
-        return Doubt(
-            "kvroute has no tokenizer for its model, so text prompts cannot be matched to its events.",
-            "Give the model's Hugging Face id or folder as MODEL. The log says what was tried.",
         )
     # Until a first batch shows its number, only the engine's own count can say that it is empty.
     gap = mirror.gap or (ATTACHED_WARM if not feed.positioned and load.queried_tokens != 0 else "")

@@ -168,8 +168,8 @@ class Rank:
         facts, feed, flags = self._facts, self.feed, self._event_flags
         doubt = doubt_about_feed(facts, feed, flags, is_shared=self.shares_endpoint)
         if doubt is None and feed is not None:
-            load, has_tokenizer = self._engine_load or RankLoad(), self._files is not None
-            doubt = doubt_about_events(facts, feed, self.mirror, load, flags, has_tokenizer=has_tokenizer)
+            load = self._engine_load or RankLoad()
+            doubt = doubt_about_events(facts, feed, self.mirror, load, flags)
         return doubt or Doubt()
 
     def _begin_life(self, files: TextFiles | None, state: State) -> None:

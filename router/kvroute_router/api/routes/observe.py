@@ -63,8 +63,13 @@ def observe_routes(settings: ObserveSettings, whole: WholeRouter, monitor: Monit
 
 
 async def explain_route(pipeline: Pipeline, monitor: Monitor, exchange: Exchange, body: bytes) -> None:
-    """Where a chat or completion would go now, and why. Nothing is sent or booked. Takes ?tenant=NAME."""
+    """Where a request would go now, and why. Nothing is booked. Takes ?tenant=NAME and ?path=/v1/messages."""
     caller = exchange.caller
-    caller.tenant = QueryParams(caller.query).get("tenant", caller.tenant)
-    path = paths.CHAT if decode_request(body, _Messages).messages else paths.COMPLETIONS
+    query = QueryParams(caller.query)
+    caller.tenant = query.get("tenant", caller.tenant)
+    path = query.get("path") or (
+        paths.CHAT if decode_request(body, _Messages).messages else paths.COMPLETIONS
+    )
+    if path not in (known := (paths.CHAT, paths.COMPLETIONS, paths.MESSAGES, paths.RESPONSES)):
+        raise RequestError(400, f"`path` must be one of {', '.join(known)}.", param="path")
     await exchange.reply_json(monitor.explain_dry_run(*await pipeline.dry_run(path, body, caller)))

@@ -138,7 +138,7 @@ class ForwardCarrier:
     def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
         self._woken.set()
         if attempt is not None and trace.was_prefilled:
-            self._confirmations.expect(attempt.booking)
+            self._confirmations.on_served(self._forwarded, trace, attempt, self._stream.usage_events)
 
     async def _next_attempt(self) -> Attempt:
         while self._attempt is None:
@@ -166,7 +166,7 @@ class ForwardCarrier:
         stream.begin(plan.splice, hides_ids=plan.hides_ids)
         call = self._call = Call(self._client, member)
         headers = to_engine(forwarded.caller, member, self._client.key)
-        body = help_relearn(member, forwarded.request, forwarded.path, plan.body)
+        body = help_relearn(member, forwarded.request, forwarded.path, forwarded.body_for(member, plan.body))
         await call.send("POST", forwarded.caller.target(forwarded.path), headers, body)
         return call
 

@@ -1,13 +1,19 @@
-"""Prompts that an outside engine has served, and whose events have not come yet."""
+"""Holds a request's tokens to what the engine reports once it has served them: its usage, and its events."""
 
 import asyncio
 import logging
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvroute_protocols.blocks import reusable_blocks
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.placer import Placer
+from kvroute_router.pipeline.forward.prompts.trust import SERVED_OTHERWISE, PromptTokens
+from kvroute_router.pipeline.forward.request import ForwardedRequest
+from kvroute_router.pipeline.forward.stored_responses import StoredResponses
+from kvroute_router.pipeline.lifecycle.carrier import Attempt
+from kvroute_router.pipeline.request.trace import RequestTrace
 
 # The waits between looks for a prompt's events, which can trail the reply.
 EVENT_WAITS_S = (0.02, 0.1, 0.5)
@@ -19,33 +25,60 @@ logger = logging.getLogger(__name__)
 class Confirmations:
     """Credits a prompt that an exact engine has served until its events show it.
 
-    If they never do, the engine made other tokens of the request than we did, or does not report salts. The
+    If they never do, the engine made other tokens of the request than expected, or does not report salts. The
     placement is then remembered like an approximate one, so a conversation still stays on its engine.
     """
 
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, responses: StoredResponses) -> None:
         self.unconfirmed = 0
         self._placer = placer
+        self._responses = responses
 
-    def expect(self, booking: Booking, looks: int = 0) -> None:
+    def on_served(
+        self, forwarded: ForwardedRequest, trace: RequestTrace, attempt: Attempt, usage_events: list[bytes]
+    ) -> None:
+        prompt, booking = forwarded.prompt, attempt.booking
+        doubt = " ".join(attempt.member.token_doubt or ())
+        if forwarded.turn and usage_events and trace.outcome == "ok":
+            self._responses.keep_turn(forwarded.turn, usage_events[-1])
+        # After a move, the engine's prompt may hold output too.
+        is_comparable = prompt.trust is not None and not trace.migrations
+        trust = prompt.trust if is_comparable and attempt.member in prompt.witnesses else None
+        if is_comparable and trace.outcome == "ok" and trace.prompt_tokens:
+            if trace.prompt_tokens != trace.request.num_prompt_tokens:
+                if trust:
+                    prompt.on_served_otherwise(is_certain=True)
+                trust, doubt = None, doubt or SERVED_OTHERWISE
+            elif trust and booking.worker.approximate:
+                trust.on_served_as_said()
+        if doubt:
+            trace.request = replace(trace.request, opaque=True, tokens="estimate", tokens_note=doubt)
+        if trust or not booking.prompt.opaque:
+            self._look(booking, prompt if trust else None)
+
+    def _look(self, booking: Booking, judged: PromptTokens | None, looks: int = 0) -> None:
         worker, prompt, placer = booking.worker, booking.prompt, self._placer
-        if worker.gone or worker.approximate or prompt.opaque:
+        if worker.gone or worker.approximate or not prompt.chains:
             return
         loop, size = asyncio.get_running_loop(), worker.card.block_size
         now = loop.time()
         indexed = placer.survey(prompt, np.array([worker.row]), now).indexed_tokens[0]
         if indexed >= reusable_blocks(prompt.num_tokens, size) * size:
+            if indexed and judged and judged.trust:
+                judged.trust.on_served_as_said()
             return
         if looks < len(EVENT_WAITS_S):
             placer.unconfirmed.remember(worker.row, booking.ids, now + EVENT_WAITS_S[looks] + _OVERLAP_S)
-            loop.call_later(EVENT_WAITS_S[looks], self.expect, booking, looks + 1)
+            loop.call_later(EVENT_WAITS_S[looks], self._look, booking, judged, looks + 1)
             return
         placer.unconfirmed.remember(worker.row, booking.ids, now + placer.settings.router_ttl_secs)
+        if judged:
+            judged.on_served_otherwise(is_certain=False)
         self.unconfirmed += 1
         if self.unconfirmed.bit_count() == 1:
             logger.warning(
                 "The events of %s do not show a prompt that it has served (%d such so far), so the placement "
-                "is remembered instead. If this goes on, give kvroute its MODEL and --chat-template.",
+                "is remembered instead. If this goes on, `kvroute doctor` looks for the cause.",
                 worker.card.engine_url,
                 self.unconfirmed,
             )

@@ -9,10 +9,6 @@ _HOP_HEADERS = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer "
     b"transfer-encoding upgrade x-request-id".split()
 )
-_NOT_TO_ENGINE = _HOP_HEADERS | set(
-    b"host content-length content-type expect accept-encoding x-data-parallel-rank "
-    b"content-encoding http2-settings origin".split()
-)
 # Which pages may read a reply is for --cors-origin to say. The engines allow all by default.
 _NOT_TO_CLIENT = _HOP_HEADERS | {
     b"date",
@@ -21,19 +17,37 @@ _NOT_TO_CLIENT = _HOP_HEADERS | {
     b"access-control-allow-credentials",
 }
 _KEY_HEADERS = frozenset({b"authorization", b"x-api-key"})
+_NOT_TO_ENGINE = {
+    *_HOP_HEADERS,
+    *_KEY_HEADERS,
+    *b"host content-length content-type expect accept-encoding x-data-parallel-rank".split(),
+    *b"content-encoding http2-settings origin".split(),
+}
+# Engines take priorities, ids and cache peers from headers, and add more in most releases.
+_FROM_TENANTS = frozenset(
+    b"accept accept-language user-agent anthropic-version anthropic-beta openai-beta "
+    b"traceparent tracestate x-forwarded-for x-forwarded-proto".split()
+)
+_NOT_TO_CLIENT = _HOP_HEADERS | {b"date", b"server"}
+
+
+def key_headers(caller: Caller | None, engine_key: str | None) -> list[tuple[str, str]]:
+    """A client's key is passed on only if it is neither one of ours nor replaced by the engines' own."""
+    if engine_key:
+        return [("authorization", f"Bearer {engine_key}")]
+    given = [] if caller is None or caller.has_key else caller.headers
+    return [(name.decode(), value.decode(errors="replace")) for name, value in given if name in _KEY_HEADERS]
 
 
 def to_engine(caller: Caller, member: Member, engine_key: str | None) -> list[tuple[str, str]]:
-    """A client's key is passed on only if it is neither one of ours nor replaced by the engines' own."""
-    dropped = _NOT_TO_ENGINE | _KEY_HEADERS if engine_key or caller.has_key else _NOT_TO_ENGINE
+    is_admin = caller.may_name_workers
     headers = [
         (name.decode("latin-1"), value.decode(errors="replace"))
         for name, value in caller.headers
-        if name not in dropped
+        if (name not in _NOT_TO_ENGINE if is_admin else name in _FROM_TENANTS)
     ]
     headers += [("content-type", "application/json"), ("x-request-id", caller.request_id)]
-    if engine_key:
-        headers.append(("authorization", f"Bearer {engine_key}"))
+    headers += key_headers(caller, engine_key)
     if member.card.engine == "openai":
         # llama.cpp closes its connection after a stream, though it says that it will keep it.
         headers.append(("connection", "close"))

@@ -1,12 +1,12 @@
 """Requests for a model on outside engines, where the router reads only enough to place them."""
 
-from concurrent.futures import Executor
 from contextlib import closing
 
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.forward.carrier import ForwardCarrier
 from kvroute_router.pipeline.forward.client import EngineClient
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 from kvroute_router.pipeline.forward.request import ForwardedRequest, read_request
 from kvroute_router.pipeline.forward.stored_responses import StoredResponseCall, StoredResponses
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
@@ -20,16 +20,16 @@ class OutsideEngines:
         client: EngineClient,
         responses: StoredResponses,
         confirmations: Confirmations,
-        executor: Executor | None,
+        tokens: EngineTokens,
     ) -> None:
         self._new_lifecycle = new_lifecycle
         self.client = client
         self.responses = responses
         self.confirmations = confirmations
-        self._executor = executor
+        self.tokens = tokens
 
     async def plan(self, model: ServedModel, path: str, body: bytes, caller: Caller) -> ForwardedRequest:
-        return await read_request(model, path, body, caller, self.responses, self._executor)
+        return await read_request(model, path, body, caller, self.responses, self.tokens)
 
     def forward(self, model: ServedModel, forwarded: ForwardedRequest) -> ForwardCarrier:
         """Entering it places the request."""

@@ -1,58 +1,62 @@
 """A client's body, read just far enough to place it on an outside engine. The engine judges the rest."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.messages import Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.pipeline.forward.stand_in import stand_in_tokens
-from kvroute_router.pipeline.forward.stored_responses import StoredResponses
+from kvroute_router.fleet.member import Member
+from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
+from kvroute_router.pipeline.forward.prompts.trust import PromptTokens
+from kvroute_router.pipeline.forward.stored_responses import OpenTurn, StoredResponses, new_response_id
+from kvroute_router.pipeline.forward.tenancy import confine
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller
-from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of
-from kvroute_router.pipeline.request.openai_schema import (
-    ChatRequest,
-    CompletionRequest,
-    Limit,
-    Nvext,
-    decode_request,
-    invalid_field,
-)
+from kvroute_router.pipeline.request.openai_schema import Limit, Nvext, decode_request, invalid_field
 from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenRequest
 
-_CHAT_FIELDS = ("messages", "tools", "add_generation_prompt", "chat_template_kwargs", "reasoning_effort")
-# Each changes the engine's prompt in a way that we do not follow.
-_PROMPT_CHANGERS = (
-    *("chat_template", "continue_final_message", "documents"),
-    *("truncate_prompt_tokens", "prompt_embeds", "lora_path"),
-)
 _LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _PLACEMENT_FIELDS = ("backend_instance_id", "decode_worker_id", "agent_hints")
+_WITHOUT_PROMPT = (paths.COUNT_TOKENS, paths.TOKENIZE, paths.DETOKENIZE)
+# On the other routes an engine chooses the rank itself.
+_WITH_RANK = (paths.CHAT, paths.COMPLETIONS, paths.MESSAGES, paths.RESPONSES, paths.GENERATE)
 _UNSET = (Raw(b"null"), Raw(b"false"))
-_INLINE_BODY_BYTES = 256 * 1024
 
 Fields = dict[str, Raw]
 
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
     request: TokenRequest
+    prompt: PromptTokens
     caller: Caller
-    # What the engine gets.
+    # The served name.
+    model: str
+    # What the engine gets, by way of `body_for`.
     path: str
     body: bytes
     # It continues a stored response whose engine we do not know; and the engine may store this one.
     may_be_elsewhere: bool = False
     is_stored: bool = False
+    turn: OpenTurn | None = None
     # One streamed choice, whose times show how fast the engine is.
     is_timed: bool = False
+
+    def body_for(self, member: Member, body: bytes) -> bytes:
+        """With what this worker's engine must be told in the body: an adapter's own name, or the rank."""
+        card = member.card
+        changes: dict[str, Any] = {}
+        if name := card.engine_model_names.get(self.model):
+            changes["model"] = name
+        if self.path == paths.GENERATE and card.engine == "sglang":
+            if card.data_parallel_rank is not None:
+                changes["routed_dp_rank"] = card.data_parallel_rank
+            if name:
+                changes["lora_path"] = self.model
+        return msgspec.json.encode(msgspec.json.decode(body, type=Fields) | changes) if changes else body
 
 
 async def read_request(
@@ -61,45 +65,72 @@ async def read_request(
     body: bytes,
     caller: Caller,
     responses: StoredResponses,
-    executor: Executor | None,
+    tokens: EngineTokens,
 ) -> ForwardedRequest:
-    """Sends and books nothing. A RequestError is about our own fields; the prompt never causes one."""
+    """Books nothing. A RequestError is about our own fields; the prompt never causes one."""
     given = decode_request(body, Fields)
     fields = given.copy()
     placement = caller.placement(_read_nvext(fields.pop("nvext", None)))
     salt = _put_salt(fields, caller)
-    _drop_full_report(fields)
     is_response = path == paths.RESPONSES
-    if is_response and caller.tenant and fields.get("request_id", _UNSET[0]) not in _UNSET:
-        # The engine would store the response under it, in place of another tenant's.
-        raise RequestError(400, "With API keys, `request_id` cannot be chosen here.", param="request_id")
+    if is_response:
+        _check_response(model, fields, caller)
+    confine(fields, caller)
+    is_stored = is_response and _read(fields, "store", bool) is not False
+    if is_stored and caller.tenant:
+        fields["request_id"] = Raw(msgspec.json.encode(new_response_id(caller.tenant)))
 
     previous = _require(fields, "previous_response_id", str | None) if is_response else None
     if holder := responses.holder_of(previous, caller.tenant) if previous else None:
         placement["worker_id"] = holder.id
+    earlier = responses.turns_of(previous) if previous else ()
 
-    prompt, is_exact, message_ends = await _prompt_of(executor, model, path, fields, salt, len(body))
-    is_single = (_read(fields, "n", int) or 1) == 1 and (is_exact or path != paths.COMPLETIONS)
+    if path in _WITHOUT_PROMPT:
+        prompt = PromptTokens(tokens=NO_PROMPT, source="estimate")
+    else:
+        prompt = await tokens.of(model, path, fields, earlier, caller, salt)
+    has_many_prompts = (
+        path == paths.COMPLETIONS and len(_read(fields, "prompt", list[str | list[Raw]]) or ()) > 1
+    )
+    loses_rank = path not in _WITH_RANK and any(m.card.data_parallel_rank for m in model.members.values())
     limits = (_read(fields, name, Limit) for name in _LIMIT_FIELDS)
     request = TokenRequest(
         request_id=caller.request_id,
-        prompt=prompt,
+        prompt=prompt.tokens,
         sampling=Sampling(max_tokens=next(filter(None, limits), None)),
         salt=salt,
-        opaque=not is_exact,
-        message_ends=message_ends,
+        opaque=prompt.source == "estimate",
+        tokens=prompt.source,
+        tokens_note=prompt.note,
+        bypasses_cache=loses_rank or fields.get("prompt_logprobs", _UNSET[0]) not in _UNSET,
+        message_ends=prompt.message_ends,
         **placement,
     )
+    keeps_turn = is_stored and earlier is not None and "input" in fields
     return ForwardedRequest(
         request=request,
+        prompt=prompt,
         caller=caller,
+        model=model.name,
         path=path,
-        # Written anew whenever there is a salt, so that no repeated key can carry another past us.
-        body=body if fields == given and not salt else msgspec.json.encode(fields),
+        # Written anew for a tenant, so that no repeated key can carry another value past us.
+        body=body if fields == given and not (salt or caller.has_key) else msgspec.json.encode(fields),
         may_be_elsewhere=bool(previous) and holder is None,
-        is_stored=is_response and _read(fields, "store", bool) is not False,
-        is_timed=is_single and bool(_read(fields, "stream", bool)),
+        is_stored=is_stored,
+        turn=OpenTurn(earlier or (), bytes(fields["input"])) if keeps_turn else None,
+        is_timed=(_read(fields, "n", int) or 1) == 1
+        and not has_many_prompts
+        and bool(_read(fields, "stream", bool)),
     )
+
+
+def _check_response(model: ServedModel, fields: Fields, caller: Caller) -> None:
+    if caller.tenant and fields.get("request_id", _UNSET[0]) not in _UNSET:
+        # The engine would store the response under it, in place of another tenant's.
+        raise RequestError(400, "With API keys, `request_id` cannot be chosen here.", param="request_id")
+    if any(model.name in each.card.engine_model_names for each in model.members.values()):
+        message = "SGLang would answer with the base model here. Ask this adapter on /v1/chat/completions."
+        raise RequestError(400, message, param="model", code="unsupported_parameter")
 
 
 def _read(fields: Fields, name: str, kind: Any) -> Any:
@@ -138,65 +169,5 @@ def _put_salt(fields: Fields, caller: Caller) -> str:
     return salt
 
 
-def _drop_full_report(fields: Fields) -> None:
-    """It makes vLLM announce hits as new copies, which the index would go on crediting after eviction."""
-    extra = _read(fields, "vllm_xargs", Fields)
-    if extra and extra.pop("kv_cache_report_mode", None) is not None:
-        fields["vllm_xargs"] = Raw(msgspec.json.encode(extra))
-
-
 def _subset(fields: Fields, names: tuple[str, ...]) -> bytes:
     return msgspec.json.encode({name: fields[name] for name in names if name in fields})
-
-
-async def _prompt_of(
-    executor: Executor | None, model: ServedModel, path: str, fields: Fields, salt: str, body_bytes: int
-) -> tuple[bytes, bool, Callable[[], list[int]] | None]:
-    """The tokens, whether they are the engine's own, and where a chat's messages end."""
-    if path in (paths.COUNT_TOKENS, paths.TOKENIZE, paths.DETOKENIZE):
-        return NO_PROMPT, False, None
-    if all(fields.get(name, _UNSET[0]) in _UNSET for name in _PROMPT_CHANGERS):
-        # Images, a template that fails, a tokenizer that does: whatever it is, the engine may yet manage.
-        with suppress(Exception):
-            if path == paths.CHAT and not _read(fields, "add_special_tokens", bool):
-                chat = chat_of(msgspec.json.decode(_subset(fields, _CHAT_FIELDS), type=ChatRequest))
-                if chat.tools and next(iter(model.members.values())).card.engine == "vllm":
-                    chat.tools = list(map(_as_vllm_renders, chat.tools))
-                rendered = await PromptEncoder(model, executor).chat(chat, salt)
-                if rendered.tokens:
-                    return rendered.tokens, True, rendered.message_ends
-            elif path == paths.COMPLETIONS:
-                prompts = await _completion_prompts(executor, model, fields)
-                if tokens := b"".join(prompts):
-                    # Of several prompts, all count as load but only the first can match.
-                    return tokens, len(prompts) == 1, None
-    # Far more than this would be refused, and meanwhile count as an absurd load.
-    max_tokens = 2 * model.card.context_length
-    if body_bytes <= _INLINE_BODY_BYTES:
-        return stand_in_tokens(fields, max_tokens), False, None
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(executor, stand_in_tokens, fields, max_tokens), False, None
-
-
-async def _completion_prompts(executor: Executor | None, model: ServedModel, fields: Fields) -> list[bytes]:
-    prompts = prompts_of(msgspec.json.decode(_subset(fields, ("prompt",)), type=CompletionRequest))
-    add_special_tokens = _read(fields, "add_special_tokens", bool) is not False
-    encoded = []
-    for prompt in prompts:
-        if isinstance(prompt, str):
-            encoder = PromptEncoder(model, executor)
-            encoded.append(await encoder.plain(prompt, add_special_tokens=add_special_tokens))
-        else:
-            encoded.append(pack_tokens(prompt))
-        if len(prompts) > 1:
-            await asyncio.sleep(0)
-    return encoded
-
-
-def _as_vllm_renders(tool: dict[str, Any]) -> dict[str, Any]:
-    """vLLM hands the template its own record of a tool: these keys, in this order, with nulls."""
-    given = tool["function"]
-    function = {name: given.get(name) for name in ("name", "description", "parameters")}
-    if given.get("strict") is not None:
-        function["strict"] = given["strict"]
-    return {"type": "function", "function": function}

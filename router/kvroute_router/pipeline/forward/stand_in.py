@@ -4,7 +4,6 @@ They are the bytes of its tools and messages, in a form that stays the same as a
 a follow-up shares a prefix with the turn before it.
 """
 
-import re
 from hashlib import shake_128
 from typing import Any
 
@@ -14,7 +13,16 @@ from kvroute_protocols.blocks import TOKEN_BYTES
 
 # In the order in which prompts have them.
 PROMPT_FIELDS = (
-    *("previous_response_id", "tools", "system", "instructions", "messages", "input"),
+    *(
+        "extra_key",
+        "lora_path",
+        "previous_response_id",
+        "tools",
+        "system",
+        "instructions",
+        "messages",
+        "input",
+    ),
     *("prompt", "text", "input_ids", "query", "text_1", "texts", "documents", "text_2"),
 )
 # What an image or a clip counts as, whatever the size of its encoding.
@@ -22,8 +30,6 @@ MEDIA_TOKENS = 256
 
 # Clients move cache markers to the newest turn, and send the others back or not as they please.
 _UNSTABLE_KEYS = frozenset({"cache_control", "id", "status", "annotations", "citations", "logprobs", "type"})
-# Some coding agents start the system prompt with this line, and change it for every request.
-_BILLING_HEADER = re.compile(r"x-anthropic-billing-header[^\n]*\n*")
 _MEDIA_KEYS = frozenset({"url", "image_url", "data", "file_data", "image_embeds"})
 
 
@@ -43,8 +49,6 @@ def stand_in_tokens(fields: dict[str, msgspec.Raw], max_tokens: int) -> bytes:
 def _flatten(value: Any, pieces: list[bytes]) -> None:
     """Only the values, so that a string and a list of one text part come to the same."""
     if isinstance(value, str):
-        if header := _BILLING_HEADER.match(value):
-            value = value[header.end() :]
         if value:
             pieces.append(value.encode())
     elif isinstance(value, dict):

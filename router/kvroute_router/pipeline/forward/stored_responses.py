@@ -1,8 +1,10 @@
 """Responses that outside engines have stored: which engine has each, for whom, and asking it about one."""
 
 import re
+import secrets
 from collections import OrderedDict
 from collections.abc import Callable
+from hashlib import blake2b
 
 import msgspec
 
@@ -11,10 +13,13 @@ from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError
 from kvroute_router.pipeline.forward.headers import to_client, to_engine
+from kvroute_router.pipeline.forward.prompts.responses import Turn
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller, HeaderList
 
 MAX_STORED_RESPONSES = 200_000
+MAX_TURN_BYTES = 128 * 2**20
+_TURN_OVERHEAD_BYTES = 256
 # It becomes part of the engine's URL, where dots could lead to another route.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,256}")
 
@@ -24,6 +29,34 @@ class Owner(msgspec.Struct, frozen=True, gc=False):
     tenant: str
 
 
+class OpenTurn(msgspec.Struct, frozen=True):
+    """A turn whose output is still to come."""
+
+    earlier: tuple[Turn, ...]
+    input: bytes
+
+
+class _Response(msgspec.Struct):
+    id: str = ""
+    status: str = "completed"
+    output: msgspec.Raw = msgspec.Raw(b"[]")
+    # In an event.
+    response: "_Response | None" = None
+
+
+def new_response_id(tenant: str) -> str:
+    """It shows any router whose it is. No tenant can choose one, so it needs no secret."""
+    return _id_of(secrets.token_hex(16), tenant)
+
+
+def _id_of(nonce: str, tenant: str) -> str:
+    return f"resp_{nonce}{blake2b(f'{nonce} {tenant}'.encode(), digest_size=12).hexdigest()}"
+
+
+def _bytes_in(turns: tuple[Turn, ...]) -> int:
+    return sum(len(turn.input) + len(turn.output) + _TURN_OVERHEAD_BYTES for turn in turns)
+
+
 class StoredResponses:
     """The least recently used is forgotten first."""
 
@@ -31,6 +64,9 @@ class StoredResponses:
         self._members = members
         self._tell_peers = tell_peers
         self._owners: OrderedDict[str, Owner] = OrderedDict()
+        # The whole conversation up to each response. Turns that several share are counted for each.
+        self._turns: OrderedDict[str, tuple[Turn, ...]] = OrderedDict()
+        self._turn_bytes = 0
 
     def add(self, response_id: str, worker_id: int, tenant: str) -> None:
         news = ResponseStored(response_id=response_id, worker=worker_id, tenant=tenant)
@@ -47,10 +83,32 @@ class StoredResponses:
             self._owners.move_to_end(response_id)
         return self._owners.get(response_id)
 
+    def keep_turn(self, turn: OpenTurn, last_piece: bytes) -> None:
+        """`last_piece` is the whole response, or events that end with it."""
+        if not last_piece.startswith(b"{"):
+            events = (line.removeprefix(b"data:") for line in reversed(last_piece.splitlines()))
+            last_piece = next((each for each in events if b'"output"' in each), b"")
+        try:
+            whole = msgspec.json.decode(last_piece, type=_Response)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return
+        whole = whole.response or whole
+        if whole.status not in ("completed", "incomplete"):
+            return
+        self._turn_bytes -= _bytes_in(self._turns.pop(whole.id, ()))
+        turns = self._turns[whole.id] = (*turn.earlier, Turn(turn.input, bytes(whole.output)))
+        self._turn_bytes += _bytes_in(turns)
+        while self._turn_bytes > MAX_TURN_BYTES:
+            self._turn_bytes -= _bytes_in(self._turns.popitem(last=False)[1])
+
+    def turns_of(self, response_id: str) -> tuple[Turn, ...] | None:
+        return self._turns.get(response_id)
+
     def holder_of(self, response_id: str, tenant: str) -> Member | None:
         """None means that each engine may be asked, as nobody is kept out."""
         owner = self.find(response_id)
-        if (owner.tenant if owner else "") != tenant:
+        is_theirs = not tenant or response_id == _id_of(response_id.removeprefix("resp_")[:32], tenant)
+        if not (owner.tenant == tenant if owner else is_theirs):
             # The same for another tenant's as for none at all.
             raise _not_found(response_id)
         if owner is None:

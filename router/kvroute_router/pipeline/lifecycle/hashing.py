@@ -19,7 +19,8 @@ async def hash_prompt(
     tokens, sampling = request.prompt + output, request.sampling
     num_tokens, num_output = len(tokens) // TOKEN_BYTES, len(output) // TOKEN_BYTES
     # Log probabilities of the prompt need every position computed, so no cache can help.
-    keys = [] if sampling.prompt_logprobs and not output else model.eligible.chain_keys
+    bypasses_cache = request.bypasses_cache or (sampling.prompt_logprobs and not output)
+    keys = [] if bypasses_cache else model.eligible.chain_keys
 
     def hash_chains() -> dict[ChainKey, bytes]:
         return {

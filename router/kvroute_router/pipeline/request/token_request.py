@@ -1,6 +1,7 @@
 """A request once its text is tokens."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import msgspec
 
@@ -9,6 +10,8 @@ from kvroute_protocols.messages import Sampling
 
 # The opaque prompt of a forwarded request that computes and caches nothing, such as one to count tokens.
 NO_PROMPT = bytes(TOKEN_BYTES)
+# Who made a prompt's tokens. "unchecked" are the router's, for an outside engine that has not confirmed them.
+TokenSource = Literal["router", "engine", "unchecked", "estimate"]
 
 
 class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,8 +23,13 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     tenant: str = ""
     # From `derive_salt`.
     salt: str = ""
-    # The prompt's bytes only stand in for tokens that the router cannot make, four to a token.
+    # The prompt only stands in for tokens that the router cannot know.
     opaque: bool = False
+    # With why they are not the router's, and what would help.
+    tokens: TokenSource = "router"
+    tokens_note: str = ""
+    # The worker will not use its cache, or the router cannot say which cache it will use.
+    bypasses_cache: bool = False
     worker_id: int | None = None
     prefill_worker_id: int | None = None
     priority: int = 0

@@ -58,7 +58,7 @@ async def test_a_follow_up_that_outruns_the_events_still_finds_its_engine(site, 
 @pytest.mark.parametrize(
     "trouble", ["no tokenizer", "broken tokenizer", "failing template", "another template"]
 )
-async def test_trouble_with_the_tokenizer_costs_precision_but_no_request_and_no_affinity(
+async def test_with_no_tokens_from_either_side_precision_is_lost_but_no_request_and_no_affinity(
     site, tmp_path, trouble, monkeypatch
 ):
     monkeypatch.setattr(confirmations, "EVENT_WAITS_S", (0.01,))
@@ -72,14 +72,15 @@ async def test_trouble_with_the_tokenizer_costs_precision_but_no_request_and_no_
         (tmp_path / "tokenizer.json").write_text("{}")
     root = "/not/on/this/machine" if trouble == "no tokenizer" else site.root
     await site.attach(
-        *[await site.add_engine(root=root, tokenizer=byte_model()) for _ in range(3)],
+        *[await site.add_engine(root=root, tokenizer=byte_model(), tokenizes=False) for _ in range(3)],
         chat_template=str(template),
     )
-    await site.sees(*["approximate" if trouble == "no tokenizer" else "exact"] * 3)
+    await site.sees(*["approximate" if "tokenizer" in trouble else "exact"] * 3)
     for seed in range(3):
         await converse(site, seed, turns=1)
+    assert {trace.request.tokens for trace in site.traces} == {"estimate"}
     if trouble == "another template":
-        await eventually(lambda: site.router.pipeline.outside.confirmations.unconfirmed == 3)
+        await eventually(lambda: site.router.pipeline.outside.confirmations.unconfirmed)
     for seed in range(3):
         traces = await converse(site, seed)
         assert workers_of(traces) == {site.traces[seed].worker_id}
