@@ -59,6 +59,8 @@ nats-server: | $(BIN)/python
 
 .venv/.install: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -e '.[torch,harness,grpc,otel,dev]'
+	@# The tests run the CUDA kernels in Triton's interpreter. A CUDA build of torch pins its own Triton.
+	[ "$$(uname)" != Linux ] || $(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) --no-deps 'triton==3.9.0'
 	@touch $@ .venv/.serve
 
 $(BIN)/python:

@@ -45,6 +45,11 @@ USER 10001:10001
 ENTRYPOINT ["kvroute"]
 
 FROM runtime AS worker
+# Triton calls a C compiler. What it and torch compile is kept beside the models, for the next start.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+USER 10001:10001
+ENV XDG_CACHE_HOME=/models/cache
 COPY --from=build-worker /opt/venv /opt/venv
 EXPOSE 9400
 # The start period covers a model's download.

@@ -3,6 +3,6 @@
 set -eu
 {
     echo "# The versions that the tests pass with. Written by scripts/pin-constraints.sh."
-    # Without a local label such as +cpu, so that each platform gets its own build.
-    .venv/bin/python -m pip freeze --exclude-editable | sed 's/+.*//'
+    # Without a local label such as +cpu, so that each platform gets its own build. That build chooses Triton.
+    .venv/bin/python -m pip freeze --exclude-editable --exclude triton | sed 's/+.*//'
 } >constraints.txt

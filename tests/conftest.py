@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,8 @@ from hypothesis import settings
 os.environ["OMP_NUM_THREADS"] = "1"
 # Rarer collections: with torch imported, a full one is slow enough for heartbeats to be missed.
 gc.set_threshold(50_000)
+# Triton too reads this as it loads. Only `-m gpu` compiles the kernels for a card.
+os.environ.setdefault("TRITON_INTERPRET", "0" if "gpu" in sys.argv else "1")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.fleet import Fleet  # noqa: E402

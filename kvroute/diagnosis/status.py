@@ -85,7 +85,7 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
         table.add_row(
             str(each.id),
             Text(printable(each.model[:_MAX_NAME_CHARS])),
-            Text(printable(each.engine if each.role == "agg" else f"{each.engine}, {each.role}")),
+            Text(printable(_engine(each))),
             Text(printable(each.state), "green" if each.state == "serving" else "yellow"),
             Text(printable(each.index), "green" if each.index == "exact" else "yellow"),
             f"{each.blocks_in_use / each.num_blocks:.0%}" if each.num_blocks else "-",
@@ -95,3 +95,8 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
             *[address] * has_addresses,
         )
     return table
+
+
+def _engine(worker: WorkerStatus) -> str:
+    engine = f"{worker.engine} ({worker.backend})" if worker.backend else worker.engine
+    return engine if worker.role == "agg" else f"{engine}, {worker.role}"

@@ -64,6 +64,8 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     transfer_address: str = ""
     # Blocks move only between workers that agree on this (engine, dtype, shape).
     kv_layout: str = ""
+    # How the torch engine computes: "cuda" or "plain".
+    backend: str = ""
     # Set for an outside engine, which gets the client's own request over HTTP.
     engine_url: str = ""
     # The Kubernetes Pod behind that URL, if it was discovered there.

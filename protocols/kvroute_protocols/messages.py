@@ -30,6 +30,8 @@ class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     queried_tokens: int = 0
     hit_tokens: int = 0
     preemptions: int = 0
+    # What fetching one token's KV from a peer has taken lately; 0 if unknown.
+    copy_token_s: float = 0.0
 
 
 class Heartbeat(Message, tag="Heartbeat", kw_only=True):

@@ -196,10 +196,10 @@ async def test_status_shows_workers_and_traffic_with_names_as_plain_text(kvroute
     status, output = await kvroute("status", url)
     assert status == 1 and "not ready" in output and "No workers" in output
     name = "[/bold]:smile:\x1b[2J\n"
-    await broken_fleet.add_mock_workers(2, model=name, speedup=0)
+    await broken_fleet.add_mock_workers(2, model=name, speedup=0, backend="cuda")
     for _ in range(2):
         await broken_fleet.ask(tokens(100), model=name)
     status, output = await kvroute("status", f"{url}/dashboard")
-    assert (status, output.count("[/bold]:smile:?[2J?  mock    serving  exact")) == (0, 2), output
+    assert (status, output.count("[/bold]:smile:?[2J?  mock (cuda)  serving  exact")) == (0, 2), output
     assert "Hit rate 48.0% of 48.0% possible" in output and "new 48.0%, tail 4.0%" in output
     assert json.loads((await kvroute("status", url, "--json"))[1])["workers"][0]["model"] == name

@@ -10,9 +10,12 @@ REPOSITORY = Path(__file__).parents[2]
 RELEASED = Path(__file__).with_name("released")
 _FOLDERS = ("protocols", "router", "worker", "harness")
 _PROGRAM = f"""#!{sys.executable}
-import sys, kvroute.cli, kvroute_protocols, kvroute_router, kvroute_worker
+import contextlib, importlib, sys, kvroute.cli, kvroute_protocols, kvroute_router, kvroute_worker
 for module in (kvroute.cli, kvroute_protocols, kvroute_router, kvroute_worker):
     print("Imported", module.__file__, flush=True)
+with contextlib.suppress(ImportError):
+    # So that today's workers ask for several streams even for a mock's few bytes.
+    importlib.import_module("kvroute_worker.transfer.messages").LARGE_TRANSFER_BYTES = 1
 sys.exit(kvroute.cli.main())
 """
 

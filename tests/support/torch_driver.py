@@ -9,7 +9,16 @@ from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.settings.torch_engine import TorchSettings
 
 
-def load_engine(model, *, block_size=4, num_blocks=256, num_host_blocks=256, context_length=None, **settings):
+def load_engine(
+    model,
+    *,
+    block_size=4,
+    num_blocks=256,
+    num_host_blocks=256,
+    context_length=None,
+    max_num_batched_tokens=8192,
+    **settings,
+):
     (engine,) = load_engines(
         load_model(str(model), weights=True, context_length=context_length),
         TorchSettings(**({"devices": "cpu", "dtype": "float32"} | settings)),
@@ -18,7 +27,7 @@ def load_engine(model, *, block_size=4, num_blocks=256, num_host_blocks=256, con
         num_blocks=num_blocks,
         num_host_blocks=num_host_blocks,
         max_num_seqs=256,
-        max_num_batched_tokens=8192,
+        max_num_batched_tokens=max_num_batched_tokens,
     )
     return engine
 
@@ -32,6 +41,7 @@ class Driver:
 
     def __init__(self, engine, **config):
         defaults = {"block_size": 4, "num_blocks": engine.num_blocks, "context_length": 2048}
+        defaults["run_ahead"] = engine.runs_ahead
         self.engine = engine
         self.scheduler = Scheduler(SchedulerConfig(**(defaults | config)))
         self.sequences = []

@@ -18,6 +18,8 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     engine: str
     engine_url: str | None
     pod: str | None = None
+    # How the torch engine computes: cuda or plain.
+    backend: str | None = None
     role: str
     namespace: str
     # serving, draining, cordoned, stalled, sidelined or kept_apart.
@@ -88,6 +90,7 @@ class FleetStatus(msgspec.Struct):
             engine=card.engine,
             engine_url=card.engine_url or None,
             pod=card.pod or None,
+            backend=card.backend or None,
             role=card.role,
             namespace=card.namespace,
             state=self.state_of(member),

@@ -35,6 +35,7 @@ class Accounting(RuleBasedStateMachine):
         max_num_batched_tokens=st.sampled_from([1, 3, 9, 64]),
         watermark=st.sampled_from([0, 0.3]),
         chunked_prefill=st.booleans(),
+        run_ahead=st.booleans(),
     )
     def start(self, **config):
         self.scheduler = Scheduler(SchedulerConfig(block_size=SIZE, context_length=18, **config))
@@ -92,6 +93,9 @@ class Accounting(RuleBasedStateMachine):
                 assert slots[position % SIZE] == tuple(tokens[: position + 1])
             if chunk.end == len(tokens):
                 results.append(Sampled(sum(tokens) % 2))
+        for sequence in step.ahead:
+            block, slot = divmod(len(sequence.tokens), SIZE)
+            device.setdefault(sequence.block_table[block], {})[slot] = "written ahead"
         for sequence in self.scheduler.complete(step, results):
             limit = sequence.sampling.max_tokens
             whole = sequence.num_prompt_tokens + limit if limit else min(18, config.num_blocks * SIZE)

@@ -91,6 +91,17 @@ def test_a_preempted_request_goes_first_and_resumes_from_the_host_tier(num_host_
     assert (younger.cached_tokens, scheduler.preemptions) == (0, 1)
 
 
+def test_a_step_names_who_decodes_next_only_if_it_can_give_each_a_block_without_preempting():
+    def ahead(num_blocks=64, **config):
+        scheduler = make(num_blocks, run_ahead=True, **config)
+        for length, max_tokens in ((4, 3), (3, 3), (4, 1)):
+            add(scheduler, prompt_of(length, 10 * max_tokens + length), max_tokens)
+        return [(each.num_tokens, len(each.block_table)) for each in scheduler.schedule().ahead]
+
+    assert ahead() == ahead(4) == [(4, 2), (3, 1)]
+    assert ahead(3) == ahead(max_num_batched_tokens=11) == []
+
+
 def test_trace_requests_share_their_prompts_but_not_their_replies():
     scheduler = make()
     sequences = [TraceSequence(key, ids_of(prompt_of(10)), 10, Sampling(max_tokens=7)) for key in (1, 2)]

@@ -7,12 +7,19 @@ from kvroute_protocols.messages import Grant, Pull
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.settings.torch_engine import TorchSettings
 from kvroute_worker.settings.worker import WorkerSettings
+from kvroute_worker.transfer import messages, network
 from tests.support.tiny_models import load_reference, make_tiny_model, reference_tokens
 from tests.worker.rig import ids_of, prompt_of, running_rig
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
-async def test_real_blocks_arrive_bit_for_bit_from_either_tier(tmp_path, kv_cache_dtype):
+async def test_real_blocks_arrive_bit_for_bit_from_either_tier(tmp_path, monkeypatch, device, kv_cache_dtype):
+    # As a large transfer goes: in several pieces, each over several streams, on threads.
+    monkeypatch.setattr(messages, "MAX_PIECE_BLOCKS", 3)
+    monkeypatch.setattr(messages, "LARGE_TRANSFER_BYTES", 1)
+    for module in (messages, network):
+        monkeypatch.setattr(module, "BULK_BYTES", 500)
     folder, prompt = make_tiny_model(tmp_path), prompt_of(70)
     settings = WorkerSettings(
         model=str(folder),
@@ -20,7 +27,7 @@ async def test_real_blocks_arrive_bit_for_bit_from_either_tier(tmp_path, kv_cach
         num_workers=2,
         num_gpu_blocks=8,
         num_host_blocks=8,
-        torch=TorchSettings(devices="cpu", kv_cache_dtype=kv_cache_dtype),
+        torch=TorchSettings(devices=device, dtype="float32", kv_cache_dtype=kv_cache_dtype),
     )
     greedy = {"temperature": 0}
     async with running_rig() as rig:

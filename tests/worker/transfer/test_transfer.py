@@ -1,12 +1,14 @@
 import asyncio
 import random
+import zlib
 
 import pytest
 
 from kvroute_protocols.messages import Cancel, Grant, Pull
-from kvroute_worker.engines.mock import MockEngine
+from kvroute_worker.engines.mock import MockEngine, MockTiming
 from kvroute_worker.transfer import messages
 from kvroute_worker.transfer.network import MemoryNetwork, TcpNetwork
+from kvroute_worker.transfer.pull import SPEED_MEMORY_S
 from tests.support.virtual_time import on_virtual_time
 from tests.worker.rig import BLOCK, ids_of, prompt_of, reference, running_rig, until
 
@@ -208,3 +210,84 @@ async def test_crossing_transfers_under_memory_pressure_never_change_the_text(se
         for reply, prompt in replies:
             assert (await reply).tokens == reference(prompt, 4)
         assert sum(worker.counters.received_blocks for worker in workers) > 10
+
+
+class CountingNetwork(MemoryNetwork):
+    """Refuses any connection beyond `most`."""
+
+    def __init__(self, most=100):
+        super().__init__()
+        self.most, self.connections = most, 0
+
+    async def connect(self, address):
+        self.connections += 1
+        if self.connections > self.most:
+            raise ConnectionRefusedError("no more")
+        return await super().connect(address)
+
+
+@pytest.mark.parametrize(("most", "cached_tokens"), [(4, 40), (2, 0)])
+@on_virtual_time
+async def test_a_large_transfer_is_shared_among_streams_that_end_with_it(monkeypatch, most, cached_tokens):
+    monkeypatch.setattr(messages, "LARGE_TRANSFER_BYTES", 40)
+    # The last piece, of two blocks, is too small to share out.
+    monkeypatch.setattr(messages, "BULK_BYTES", 3)
+    monkeypatch.setattr(messages, "checksum", lambda data: asyncio.sleep(0, zlib.crc32(data)))
+    async with running_rig() as rig:
+        network, sizes = CountingNetwork(most), []
+        network.faults = lambda data: sizes.append(len(data)) or data
+        source, destination = await warm_pair(rig, network)
+        grant(rig, source)
+        reply = await pull(rig, source, destination)
+        assert (reply.cached_tokens, reply.tokens) == (cached_tokens, EXPECTED)
+        assert [size for size in sizes if size <= 8][:9] == ([4] * 8 + [8] if cached_tokens else [])
+        await until(lambda: not source.leaks(), 6)
+
+
+@on_virtual_time
+async def test_between_busy_workers_many_pieces_pass_in_one_gap_between_steps(monkeypatch):
+    monkeypatch.setattr(messages, "MAX_PIECE_BLOCKS", 1)
+    async with running_rig() as rig:
+        network, prompt = MemoryNetwork(), prompt_of(32 * BLOCK + 1)
+        engines = [
+            MockEngine(block_size=BLOCK, num_blocks=64, vocab_size=261, timing=MockTiming()) for _ in "12"
+        ]
+        source, destination = [await rig.add_worker(engine, network=network) for engine in engines]
+        await rig.generate(source, prompt, 1)
+        busy = [rig.generate(worker, [200], 60) for worker in (source, destination)]
+        grant(rig, source, prompt=prompt)
+        assert (await pull(rig, source, destination, prompt=prompt)).cached_tokens == 32 * BLOCK
+        assert destination.counters.steps < 16
+        await asyncio.gather(*busy)
+
+
+@on_virtual_time
+async def test_a_worker_reports_how_fast_it_fetched_for_a_while():
+    async with running_rig() as rig:
+        source, destination = await warm_pair(rig, MemoryNetwork(), transfer_block_delay_s=0.01)
+        reply = pull(rig, source, destination)
+        # The wait for a late grant says nothing of the link.
+        await asyncio.sleep(0.5)
+        assert destination.load.copy_token_s == 0
+        grant(rig, source)
+        await reply
+        assert destination.load.copy_token_s == pytest.approx(0.01 / BLOCK, rel=0.05)
+        await asyncio.sleep(SPEED_MEMORY_S)
+        assert destination.load.copy_token_s == 0
+
+
+async def test_closing_a_connection_frees_the_thread_that_waits_on_it():
+    network, accepted = TcpNetwork(), asyncio.Queue()
+    address, stop = await network.listen(accepted.put_nowait)
+    ours, theirs = await network.connect(address), await accepted.get()
+    data, buffer = random.randbytes(3 << 20), memoryview(bytearray(3 << 20))
+    await asyncio.gather(ours.send(data), theirs.receive_into(buffer))
+    assert buffer == data
+    waiting = asyncio.create_task(theirs.receive_into(buffer))
+    await ours.send(b"too little")
+    await until(lambda: buffer[:3] == b"too")
+    theirs.close()
+    with pytest.raises(EOFError):
+        await asyncio.wait_for(waiting, 10)
+    ours.close()
+    stop()

@@ -16,6 +16,10 @@ class Engine(ABC):
     # Equal on two engines exactly when one can use the other's exported blocks.
     kv_layout: str
     block_bytes: int
+    # For operators, if the engine has more than one way to compute.
+    backend = ""
+    # Whether it makes use of `Step.ahead`.
+    runs_ahead = False
 
     async def admit(self, sequence: Sequence) -> None:
         """Prepare for a new request, off the loop if that is slow, or raise InvalidRequestError."""
@@ -28,10 +32,20 @@ class Engine(ABC):
         """One result for each chunk that samples, in order. Never blocks the event loop."""
 
     @abstractmethod
-    async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
-        """`block_bytes` for each block, scales included. Called between steps, like `import_blocks`."""
+    async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes | memoryview:
+        """`block_bytes` for each block, scales included. Called between steps, like `import_blocks`.
 
-    async def import_blocks(self, blocks: list[int], data: bytes) -> None:
+        The blocks may be reused at once, but the bytes may be read only after `finish_exports`.
+        """
+
+    async def finish_exports(self) -> None:
+        """Waits for the exports so far to reach the host. Steps may run meanwhile."""
+
+    async def import_buffer(self, num_blocks: int) -> memoryview:
+        """The memory from which `import_blocks` reads best."""
+        return memoryview(bytearray(num_blocks * self.block_bytes))
+
+    async def import_blocks(self, blocks: list[int], data: memoryview) -> None:
         """Fill device blocks with what a peer exported."""
 
     def close(self) -> None:

@@ -84,6 +84,6 @@ class MockEngine(Engine):
     async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
         return pack_tokens(self._checksums[tier][block] for block in blocks)
 
-    async def import_blocks(self, blocks: list[int], data: bytes) -> None:
-        for block, checksum in zip(blocks, unpack_tokens(data), strict=True):
+    async def import_blocks(self, blocks: list[int], data: memoryview) -> None:
+        for block, checksum in zip(blocks, unpack_tokens(bytes(data)), strict=True):
             self._checksums[Tier.DEVICE][block] = checksum

@@ -63,11 +63,15 @@ class Runner:
                 self._wake.clear()
                 await self._wake.wait()
 
-    async def export_blocks(self, ids: list[bytes]) -> bytes | None:
+    async def export_blocks(self, ids: list[bytes]) -> bytes | memoryview | None:
         """None unless all are cached."""
-        return await self._between_steps(lambda: self._export(ids))
+        parts = await self._between_steps(lambda: self._export(ids))
+        if parts is None:
+            return None
+        await self.engine.finish_exports()
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
-    async def import_blocks(self, ids: list[bytes], first: int, data: bytes) -> bool:
+    async def import_blocks(self, ids: list[bytes], first: int, data: memoryview) -> bool:
         """Cache `data` as the blocks `ids[first:]` of a prompt. False if there is no room for it now."""
         return await self._between_steps(lambda: self._import(ids, first, data))
 
@@ -117,17 +121,16 @@ class Runner:
             if not future.done():
                 future.set_result(result)
 
-    async def _export(self, ids: list[bytes]) -> bytes | None:
+    async def _export(self, ids: list[bytes]) -> list[bytes | memoryview] | None:
         if self.cache.match(ids) < len(ids):
             return None
         places = [self.cache.locate(block_id) for block_id in ids]
-        parts = [
+        return [
             await self.engine.export_blocks(tier, [block for _, block in same_tier])
             for tier, same_tier in groupby(places, key=lambda place: place[0])
         ]
-        return b"".join(parts)
 
-    async def _import(self, ids: list[bytes], first: int, data: bytes) -> bool:
+    async def _import(self, ids: list[bytes], first: int, data: memoryview) -> bool:
         cache = self.cache
         held = cache.match(ids)
         if held == len(ids):

@@ -1,6 +1,7 @@
 """Starts the workers of one process, and stops them together."""
 
 import asyncio
+import atexit
 import gc
 from typing import TYPE_CHECKING, Any
 
@@ -104,12 +105,12 @@ async def start_workers(
 
 async def _start_own(group: WorkerGroup, settings: WorkerSettings, blank: WorkerCard, bus: Bus) -> None:
     block_size = settings.block_size or (64 if settings.engine == "mock" else 16)
-    # A step on a CPU must be short, since every other stream waits for it.
-    step_tokens = settings.max_num_batched_tokens or (512 if settings.engine == "torch" else 8192)
-    loaded = await in_daemon_thread(lambda: load(settings, block_size, step_tokens))
+    loaded = await in_daemon_thread(lambda: load(settings, block_size))
     if settings.engine == "torch":
         # A full collection over torch's and the model's objects would stall every stream.
         gc.freeze()
+        # Or Triton, which torch loads, reports its objects as leaked.
+        atexit.register(gc.unfreeze)
     await asyncio.sleep(settings.startup_time or 0)
 
     model = msgspec.structs.replace(
@@ -119,11 +120,12 @@ async def _start_own(group: WorkerGroup, settings: WorkerSettings, blank: Worker
         card = msgspec.structs.replace(
             blank,
             model=model,
+            backend=engine.backend,
             block_size=block_size,
             num_blocks=engine.num_blocks,
             num_host_blocks=engine.num_host_blocks,
             max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=step_tokens,
+            max_num_batched_tokens=loaded.step_tokens,
             prefix_caching=settings.enable_prefix_caching,
         )
         worker = Worker(

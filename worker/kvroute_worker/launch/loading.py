@@ -15,21 +15,24 @@ from kvroute_worker.models.model import LocalModel, kv_bytes_per_token, load_mod
 from kvroute_worker.settings.worker import BUILTIN_MODEL, DEFAULT_MODEL, WorkerSettings
 
 _DEFAULT_NUM_BLOCKS = 16384
+_DEFAULT_STEP_TOKENS = 8192
 
 
 class Loaded(msgspec.Struct, frozen=True):
     engines: list[Engine]
     model: ModelCard
     files: TextFiles
+    step_tokens: int
     transfer_block_delay_s: float = 0.0
 
 
-def load(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
+def load(settings: WorkerSettings, block_size: int) -> Loaded:
     if settings.engine == "torch":
-        return _load_torch(settings, block_size, step_tokens)
+        return _load_torch(settings, block_size)
     name = settings.model_name or settings.model or "echo"
     card, files = builtin_model.builtin_card(name, settings.context_length), builtin_model.FILES
     num_blocks, num_host_blocks = settings.num_gpu_blocks or _DEFAULT_NUM_BLOCKS, settings.num_host_blocks
+    step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
     engines: list[Engine]
     if settings.engine == "echo":
         delay_s = settings.echo_delay_ms / 1000
@@ -37,7 +40,7 @@ def load(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
             EchoEngine(num_blocks=num_blocks, num_host_blocks=num_host_blocks, delay_s=delay_s)
             for _ in range(settings.num_workers)
         ]
-        return Loaded(engines, card, files)
+        return Loaded(engines, card, files, step_tokens)
 
     token_bytes = 0
     if settings.model != BUILTIN_MODEL:
@@ -60,10 +63,10 @@ def load(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
         )
         for _ in range(settings.num_workers)
     ]
-    return Loaded(engines, card, files, timing.sped_up(copy_s))
+    return Loaded(engines, card, files, step_tokens, timing.sped_up(copy_s))
 
 
-def _load_torch(settings: WorkerSettings, block_size: int, step_tokens: int) -> Loaded:
+def _load_torch(settings: WorkerSettings, block_size: int) -> Loaded:
     for package in ("torch", "transformers"):
         if find_spec(package) is None:
             raise UserError(
@@ -72,8 +75,9 @@ def _load_torch(settings: WorkerSettings, block_size: int, step_tokens: int) -> 
             )
     # Before the slow import, so that a wrong name is reported at once.
     model = _load_model(settings, weights=True)
-    from kvroute_worker.engines.torch_engine.loading import load_engines
+    from kvroute_worker.engines.torch_engine.loading import default_step_tokens, load_engines
 
+    step_tokens = settings.max_num_batched_tokens or default_step_tokens(settings.torch)
     engines = load_engines(
         model,
         settings.torch,
@@ -84,7 +88,7 @@ def _load_torch(settings: WorkerSettings, block_size: int, step_tokens: int) -> 
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=step_tokens,
     )
-    return Loaded(engines, model.card, model.files)
+    return Loaded(engines, model.card, model.files, step_tokens)
 
 
 def _load_model(settings: WorkerSettings, *, weights: bool) -> LocalModel:

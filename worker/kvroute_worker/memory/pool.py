@@ -127,15 +127,19 @@ class Pool:
             raise ValueError(f"A block is repeated in {numbers}; name each one once.")
         return numbers
 
-    def read(self, blocks: BlockNumbers) -> bytes:
-        return self.rows[self.check(blocks)].cpu().numpy().tobytes()
+    def read(self, blocks: BlockNumbers) -> torch.Tensor:
+        """A copy of their bytes, in the same memory."""
+        numbers = self.check(blocks)
+        rows = self.rows.new_empty(len(numbers), self.layout.block_bytes)
+        for block, row in zip(numbers, rows, strict=True):
+            row.copy_(self.rows[block])
+        return rows.view(-1)
 
-    def write(self, blocks: BlockNumbers, data: bytes) -> None:
+    def write(self, blocks: BlockNumbers, data: torch.Tensor) -> None:
         numbers = self.check(blocks, distinct=True)
         if len(data) != len(numbers) * self.layout.block_bytes:
             raise ValueError(f"{len(data)} bytes are not {len(numbers)} blocks of {self.layout.block_bytes}.")
-        rows = np.frombuffer(bytearray(data), np.uint8).reshape(len(numbers), self.layout.block_bytes)
-        for block, row in zip(numbers, torch.from_numpy(rows), strict=True):
+        for block, row in zip(numbers, data.view(len(numbers), self.layout.block_bytes), strict=True):
             self.rows[block].copy_(row)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from kvroute_protocols.cards import ModelCard, TextFiles
-from kvroute_protocols.errors import UserError
+from kvroute_protocols.errors import UserError, first_line
 
 _TEXT_FILES = [
     "config.json",
@@ -107,9 +107,9 @@ def _download(model: str, weights: bool) -> Path:
             "Check the spelling, or set HF_TOKEN if it is private."
         ) from None
     except Exception as error:  # The hub's client lets through whatever its HTTP library raises.
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise UserError(
-            f"Could not download {model!r} ({cause}). Check the name and the network, or give a folder."
+            f"Could not download {model!r} ({first_line(error)}). "
+            "Check the name and the network, or give a folder."
         ) from None
     return folder
 

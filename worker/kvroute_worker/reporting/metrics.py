@@ -24,6 +24,7 @@ _LOAD_GAUGES = {
     "running": ("running_requests", "Requests in the batch."),
     "waiting": ("waiting_requests", "Requests waiting to be admitted."),
     "active_blocks": ("active_blocks", "Blocks that running requests hold."),
+    "copy_token_s": ("copy_token_seconds", "Recent time to fetch one token's KV from a peer; 0 if unknown."),
 }
 _LOAD_COUNTERS = {
     "queried_tokens": "Prompt tokens looked up in the cache.",

@@ -33,9 +33,12 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     watermark: float = 0.01
     prefix_caching: bool = True
     chunked_prefill: bool = True
+    run_ahead: bool = False
 
     @classmethod
-    def from_card(cls, card: WorkerCard, watermark: float, chunked_prefill: bool) -> Self:
+    def from_card(
+        cls, card: WorkerCard, watermark: float, chunked_prefill: bool, run_ahead: bool = False
+    ) -> Self:
         limits = {"max_num_seqs": card.max_num_seqs, "max_num_batched_tokens": card.max_num_batched_tokens}
         stated: dict[str, Any] = {name: limit for name, limit in limits.items() if limit}
         return cls(
@@ -46,13 +49,14 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
             watermark=watermark,
             prefix_caching=card.prefix_caching,
             chunked_prefill=chunked_prefill,
+            run_ahead=run_ahead,
             **stated,
         )
 
 
 class ScheduledStep(Step, gc=False):
     # The sequences that get a token, in the order of the engine's results.
-    sampling: list[Sequence]
+    sampling: list[Sequence] = []
 
 
 class Scheduler:
@@ -146,8 +150,10 @@ class Scheduler:
             chunks.append(chunk)
             if chunk.end == sequence.num_tokens:
                 sampling.append(sequence)
+        # A step that used its whole budget is likely followed by more prefill, where decoding is free.
+        ahead = self._make_room_ahead(sampling) if self.config.run_ahead and budget else []
         swap_out, swap_in = self.cache.swaps()
-        return ScheduledStep(swap_out, swap_in, chunks, sampling)
+        return ScheduledStep(swap_out, swap_in, chunks, ahead, sampling)
 
     def complete(self, step: ScheduledStep, results: list[Sampled]) -> list[Sequence]:
         """Record the step's tokens. Returns the sequences that ended, with no `finish` if by a failure."""
@@ -235,6 +241,16 @@ class Scheduler:
             self.cache.release([sequence.block_table[index]])
             sequence.block_table[index] = holder
         self._duplicates.clear()
+
+    def _make_room_ahead(self, sampling: list[Sequence]) -> list[Sequence]:
+        """Takes now the blocks that the next step would take, unless that would preempt anyone."""
+        ahead = [each for each in sampling if each.num_tokens + 1 < each.max_total_tokens]
+        full = [each for each in ahead if each.num_tokens == len(each.block_table) * self.config.block_size]
+        if len(full) > self.cache.room(take_pinned=False):
+            return []
+        for sequence in full:
+            sequence.block_table += self.cache.allocate(1)
+        return ahead
 
     def _grow(self, sequence: Sequence) -> bool:
         """Add a block, preempting the lowest-ranked requests for it. False if that was `sequence` itself."""

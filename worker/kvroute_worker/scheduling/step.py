@@ -23,6 +23,9 @@ class Step(msgspec.Struct, gc=False):
     swap_out: list[tuple[int, int]]
     swap_in: list[tuple[int, int]]
     chunks: list[Chunk]
+    # Sequences that get a token now, and that the next step will probably decode. Each already has the block
+    # for that token, so the engine may compute its KV early.
+    ahead: list[Sequence] = []
 
 
 class Sampled(msgspec.Struct, gc=False):

@@ -60,7 +60,9 @@ class Worker:
         network: Network | None = None,
         transfer_block_delay_s: float = 0.0,
     ) -> None:
-        self.scheduler = Scheduler(SchedulerConfig.from_card(card, watermark, chunked_prefill))
+        self.scheduler = Scheduler(
+            SchedulerConfig.from_card(card, watermark, chunked_prefill, engine.runs_ahead)
+        )
         self.cache = self.scheduler.cache
         self._announcer = Announcer(
             bus,
@@ -88,7 +90,7 @@ class Worker:
         self._reader: Reader[ToWorker] = Reader(ToWorker, self._on_message)
         self._loop_task: asyncio.Task[None] | None = None
         self._unsubscribe: Unsubscribe | None = None
-        self._stop_listening: Callable[[], None] | None = None
+        self._stop_listening: Callable[[], object] | None = None
 
     @property
     def card(self) -> WorkerCard:
@@ -96,7 +98,7 @@ class Worker:
 
     @property
     def load(self) -> Load:
-        scheduler = self.scheduler
+        scheduler, puller = self.scheduler, self._streams.puller
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -104,6 +106,7 @@ class Worker:
             queried_tokens=scheduler.queried_tokens,
             hit_tokens=scheduler.hit_tokens,
             preemptions=scheduler.preemptions,
+            copy_token_s=puller.block_s / self.card.block_size if puller else 0.0,
         )
 
     @property

@@ -23,6 +23,10 @@ class TorchSettings(msgspec.Struct, frozen=True, kw_only=True):
             min_length=1,
         ),
     ] = "auto"
+    torch_backend: Annotated[
+        Literal["auto", "cuda", "plain"],
+        option("auto is cuda on a GPU: kernels and graphs, if they pass a check. plain starts sooner."),
+    ] = "auto"
     kv_memory_share: Annotated[
         float,
         option(

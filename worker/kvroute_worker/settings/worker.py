@@ -107,7 +107,10 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     max_num_seqs: Annotated[int, option("Most requests running at once.", ge=1)] = 256
     max_num_batched_tokens: Annotated[
-        Count | None, option("Most tokens in one engine step: by default 512 for torch, else 8192.")
+        Count | None,
+        option(
+            "Most tokens in one engine step: by default 512 for torch on a CPU, 2048 on a GPU, else 8192."
+        ),
     ] = None
     max_waiting: Annotated[
         int, option("Requests beyond --max-num-seqs that may wait; more are refused as busy.", ge=0)

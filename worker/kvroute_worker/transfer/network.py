@@ -3,50 +3,137 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Protocol
 
 from kvroute_protocols.errors import UserError
 
+# From this size on, a thread moves the bytes: one core cannot fill a fast link, and the loop has other work.
+BULK_BYTES = 256 * 2**10
+# Made as needed. A thread waits for its peer, so too few would let receivers starve senders.
+_MAX_THREADS = 512
+# Only a backstop: closing a connection wakes its thread.
+_THREAD_TIMEOUT_S = 60.0
+_ACCEPT_RETRY_S = 0.1
 
-class Writer(Protocol):
-    def write(self, data: bytes) -> None: ...
 
-    async def drain(self) -> None: ...
+class Connection(Protocol):
+    async def send(self, data: bytes | memoryview) -> None: ...
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        """Fills it, or raises EOFError."""
 
     def close(self) -> None: ...
 
 
-Accept = Callable[[asyncio.StreamReader, Writer], None]
+Accept = Callable[[Connection], None]
 
 
 class Network(Protocol):
-    async def listen(self, accept: Accept) -> tuple[str, Callable[[], None]]:
+    async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
         """The address that peers can connect to, and a way to stop listening."""
 
-    async def connect(self, address: str) -> tuple[asyncio.StreamReader, Writer]: ...
+    async def connect(self, address: str) -> Connection: ...
 
 
 class TcpNetwork:
-    """Listens on a free port of `host`, and on no other interface."""
+    """Listens on a free port of `host`, and on no other interface.
+
+    It uses bare sockets, since asyncio's streams copy every byte several times, on the loop.
+    """
 
     def __init__(self, host: str = "127.0.0.1") -> None:
         self._host = host
+        self._threads = ThreadPoolExecutor(_MAX_THREADS, "kvroute-transfer")
 
-    async def listen(self, accept: Accept) -> tuple[str, Callable[[], None]]:
+    async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
         try:
             # One address, since each address of a name would get a port of its own.
             found = await asyncio.get_running_loop().getaddrinfo(self._host, 0, type=socket.SOCK_STREAM)
-            server = await asyncio.start_server(accept, str(found[0][4][0]), 0)
+            listener = socket.create_server(found[0][4], family=found[0][0])
         except (OSError, UnicodeError) as error:
             raise UserError(
                 f"Cannot listen for KV transfers on {self._host!r} ({error}). "
                 "Set --advertise-host to an address of this machine."
             ) from None
-        return f"{self._host}:{server.sockets[0].getsockname()[1]}", server.close
+        listener.setblocking(False)
+        accepting = asyncio.create_task(self._accept_all(listener, accept))
+        accepting.add_done_callback(lambda _: listener.close())
+        return f"{self._host}:{listener.getsockname()[1]}", accepting.cancel
 
-    async def connect(self, address: str) -> tuple[asyncio.StreamReader, Writer]:
-        host, _, port = address.rpartition(":")
-        return await asyncio.open_connection(host, int(port), limit=2**20)
+    async def connect(self, address: str) -> Connection:
+        loop, (host, _, port) = asyncio.get_running_loop(), address.rpartition(":")
+        *others, last = await loop.getaddrinfo(host, int(port), type=socket.SOCK_STREAM)
+        for family, *_, place in others:
+            with suppress(OSError):
+                return await self._connect(family, place)
+        return await self._connect(last[0], last[4])
+
+    async def _connect(self, family: int, place: tuple[object, ...]) -> Connection:
+        link = socket.socket(family)
+        try:
+            connection = _TcpConnection(link, self._threads)
+            await asyncio.get_running_loop().sock_connect(link, place)
+        except BaseException:
+            link.close()
+            raise
+        return connection
+
+    async def _accept_all(self, listener: socket.socket, accept: Accept) -> None:
+        while True:
+            try:
+                link, _ = await asyncio.get_running_loop().sock_accept(listener)
+                accept(_TcpConnection(link, self._threads))
+            except OSError:
+                # Out of descriptors, or the peer has already left.
+                await asyncio.sleep(_ACCEPT_RETRY_S)
+
+
+class _TcpConnection:
+    def __init__(self, link: socket.socket, threads: ThreadPoolExecutor) -> None:
+        link.setblocking(False)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._link = link
+        self._threads = threads
+
+    async def send(self, data: bytes | memoryview) -> None:
+        if len(data) >= BULK_BYTES:
+            await self._in_thread(lambda link: link.sendall(data))
+        else:
+            await asyncio.get_running_loop().sock_sendall(self._link, data)
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        if len(buffer) >= BULK_BYTES:
+            await self._in_thread(lambda link: _fill(link, buffer))
+            return
+        while buffer:
+            buffer = _rest(buffer, await asyncio.get_running_loop().sock_recv_into(self._link, buffer))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+        self._link.close()
+
+    async def _in_thread(self, work: Callable[[socket.socket], None]) -> None:
+        # A descriptor of its own, whose number cannot go to another socket while the thread uses it. With a
+        # timeout, Python waits for it and still leaves the socket non-blocking for the loop.
+        link = self._link.dup()
+        link.settimeout(_THREAD_TIMEOUT_S)
+        done = self._threads.submit(work, link)
+        done.add_done_callback(lambda _: link.close())
+        await asyncio.wrap_future(done)
+
+
+def _fill(link: socket.socket, buffer: memoryview) -> None:
+    while buffer:
+        buffer = _rest(buffer, link.recv_into(buffer))
+
+
+def _rest(buffer: memoryview, received: int) -> memoryview:
+    if not received:
+        raise EOFError
+    return buffer[received:]
 
 
 class MemoryNetwork:
@@ -57,37 +144,39 @@ class MemoryNetwork:
         self.faults: Callable[[bytes], bytes | None] | None = None
         self._listeners: list[Accept | None] = []
 
-    async def listen(self, accept: Accept) -> tuple[str, Callable[[], None]]:
+    async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
         port = len(self._listeners)
         self._listeners.append(accept)
         return f"memory:{port}", lambda: self._listeners.__setitem__(port, None)
 
-    async def connect(self, address: str) -> tuple[asyncio.StreamReader, Writer]:
+    async def connect(self, address: str) -> Connection:
         port = int(address.removeprefix("memory:"))
         accept = self._listeners[port] if port < len(self._listeners) else None
         if accept is None:
             raise ConnectionRefusedError(f"nothing listens on {address}")
         ours, theirs = asyncio.StreamReader(), asyncio.StreamReader()
-        accept(theirs, _MemoryWriter(self, ours))
-        return ours, _MemoryWriter(self, theirs)
+        accept(_MemoryConnection(self, theirs, ours))
+        return _MemoryConnection(self, ours, theirs)
 
 
-class _MemoryWriter:
-    def __init__(self, network: MemoryNetwork, peer: asyncio.StreamReader) -> None:
+class _MemoryConnection:
+    def __init__(
+        self, network: MemoryNetwork, inbox: asyncio.StreamReader, peer: asyncio.StreamReader
+    ) -> None:
         self._network = network
+        self._inbox = inbox
         self._peer = peer
         self._closed = False
 
-    def write(self, data: bytes) -> None:
-        arriving = self._network.faults(data) if self._network.faults else data
-        if arriving is None:
+    async def send(self, data: bytes | memoryview) -> None:
+        arriving = self._network.faults(bytes(data)) if self._network.faults else data
+        if arriving is None or self._closed:
             self.close()
-        elif not self._closed:
-            self._peer.feed_data(arriving)
-
-    async def drain(self) -> None:
-        if self._closed:
             raise ConnectionResetError("the connection was cut")
+        self._peer.feed_data(arriving)
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        buffer[:] = await self._inbox.readexactly(len(buffer))
 
     def close(self) -> None:
         self._closed = True

@@ -1,7 +1,11 @@
 """The receiving side: fetches the leading blocks that a prompt lacks, and caches them."""
 
 import asyncio
-from zlib import crc32
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.messages import Pull
@@ -9,9 +13,22 @@ from kvroute_worker.engines.runner import Runner
 from kvroute_worker.reporting.counters import Counters
 from kvroute_worker.transfer import messages
 from kvroute_worker.transfer.messages import Fetch, Piece, TransferError
-from kvroute_worker.transfer.network import Network
+from kvroute_worker.transfer.network import Connection, Network
 
 _ROOM_RETRY_S = 0.05
+# Routers stop using a link that they hold to be slow, so only forgetting its speed gets it tried again.
+SPEED_MEMORY_S = 300.0
+# Simulated blocks have no size, so it is their delay that makes a transfer large enough to be timed.
+_LARGE_DELAY_S = 0.02
+
+
+class _Arrival(NamedTuple):
+    """The blocks from `first` up to `end` of a prompt."""
+
+    first: int
+    end: int
+    data: memoryview
+    crc32: int
 
 
 class Puller:
@@ -22,58 +39,124 @@ class Puller:
         self._runner = runner
         self._counters = counters
         self._block_delay_s = block_delay_s
+        self._num_transfers = 0
+        # Sums over the large transfers, in which each counts twice as much as the one before.
+        self._timed_s = self._timed_blocks = self._forget_at_s = 0.0
+
+    @property
+    def block_s(self) -> float:
+        """What a block has taken lately, or 0 if unknown. The wait for the first byte is left out."""
+        known = self._timed_blocks and asyncio.get_running_loop().time() < self._forget_at_s
+        return self._timed_s / self._timed_blocks if known else 0.0
 
     async def pull(self, pull: Pull, ids: list[bytes]) -> None:
         """Raises TransferError for every failure. Pieces that arrived whole before it stay cached."""
         first = self._runner.cache.match(ids)
         if first == len(ids):
             return
+        self._num_transfers += 1
         try:
             async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
-                await self._fetch(pull, ids, first)
+                await self._store_all(self._arrivals(pull, ids, first), ids, wait_for_room=pull.required)
         except TransferError:
             raise
         except TimeoutError:
             raise TransferError("it took too long") from None
-        except asyncio.IncompleteReadError:
+        except EOFError:
             raise TransferError("the connection closed early") from None
         except Exception as error:
             raise TransferError(str(error) or type(error).__name__) from error
+        finally:
+            self._num_transfers -= 1
 
-    async def _fetch(self, pull: Pull, ids: list[bytes], first: int) -> None:
-        async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
-            reader, writer = await self._network.connect(pull.address)
-        try:
-            layout = self._runner.engine.kv_layout
-            messages.send(writer, Fetch(ticket=pull.ticket, kv_layout=layout, first=first, end=len(ids)))
+    def _is_large(self, blocks: int) -> bool:
+        return blocks * self._runner.engine.block_bytes >= messages.LARGE_TRANSFER_BYTES
+
+    def _time(self, blocks: int, started_s: float) -> None:
+        if self._is_large(blocks) or blocks * self._block_delay_s >= _LARGE_DELAY_S:
+            now, kept = asyncio.get_running_loop().time(), 0.5 if self.block_s else 0.0
+            self._timed_s = kept * self._timed_s + now - started_s
+            self._timed_blocks = kept * self._timed_blocks + blocks
+            self._forget_at_s = now + SPEED_MEMORY_S
+
+    async def _arrivals(self, pull: Pull, ids: list[bytes], first: int) -> AsyncGenerator[_Arrival]:
+        engine, asked = self._runner.engine, messages.STREAMS if self._is_large(len(ids) - first) else 1
+        fetch = Fetch(
+            ticket=pull.ticket, kv_layout=engine.kv_layout, first=first, end=len(ids), streams=asked
+        )
+        streams: list[Connection] = []
+        start, started_s = first, 0.0
+        with ExitStack() as stack:
+            stack.callback(lambda: self._time(first - start, started_s))
+
+            async def open_streams(count: int) -> None:
+                while len(streams) < count:
+                    streams.append(await self._network.connect(pull.address))
+                    stack.callback(streams[-1].close)
+                    await messages.send(streams[-1], replace(fetch, stream=len(streams) - 1))
+
+            async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
+                await open_streams(1)
             while True:
                 async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
-                    count, data = await self._read_piece(reader, ids[first:])
-                if not count:
-                    return
+                    piece = await messages.receive(streams[0], Piece)
+                    if len(streams) < piece.streams <= asked:
+                        await open_streams(piece.streams)
+                        continue
+                    if not (count := self._count_blocks(piece, ids[first:])):
+                        return
+                    data = await engine.import_buffer(count)
+                    if first == start:
+                        started_s = asyncio.get_running_loop().time()
+                    await asyncio.gather(
+                        *(each.receive_into(share) for each, share in messages.shares(streams, data))
+                    )
                 await asyncio.sleep(count * self._block_delay_s)
-                await self._store(ids[: first + count], first, data, wait_for_room=pull.required)
-                self._counters.received_blocks += count
-                first += count
-        finally:
-            writer.close()
+                yield _Arrival(first, first := first + count, data, piece.crc32)
 
-    async def _read_piece(self, reader: asyncio.StreamReader, expected: list[bytes]) -> tuple[int, bytes]:
-        piece = await messages.receive(reader, Piece)
+    def _count_blocks(self, piece: Piece, expected: list[bytes]) -> int:
         if piece.error:
             raise TransferError(f"the source refused: {piece.error!r}")
-        count, block_bytes = len(piece.ids) // ID_BYTES, self._runner.engine.block_bytes
-        if count > messages.piece_blocks(block_bytes) or piece.ids != b"".join(expected[:count]):
+        count, most = len(piece.ids) // ID_BYTES, messages.piece_blocks(self._runner.engine.block_bytes)
+        if count > most or piece.ids != b"".join(expected[:count]):
             raise TransferError("the source sent other blocks than the prompt's")
-        data = await reader.readexactly(count * block_bytes)
-        if crc32(data) != piece.crc32:
-            raise TransferError("the checksum is wrong")
-        return count, data
+        return count
 
-    async def _store(self, ids: list[bytes], first: int, data: bytes, *, wait_for_room: bool) -> None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + (messages.PIECE_TIMEOUT_S if wait_for_room else 0)
-        while not await self._runner.import_blocks(ids, first, data):
-            if loop.time() >= deadline:
-                raise TransferError("the pool has no room for the blocks")
-            await asyncio.sleep(_ROOM_RETRY_S)
+    async def _store_all(
+        self, arrivals: AsyncGenerator[_Arrival], ids: list[bytes], *, wait_for_room: bool
+    ) -> None:
+        """While one batch of pieces waits for a gap between steps, the next one arrives."""
+        batch: list[_Arrival] = []
+        storing = asyncio.create_task(self._store([], ids, wait_for_room))
+        try:
+            async with aclosing(arrivals):
+                async for arrival in arrivals:
+                    batch.append(arrival)
+                    if storing.done() or len(batch) >= messages.window(self._num_transfers):
+                        await storing
+                        storing, batch = asyncio.create_task(self._store(batch, ids, wait_for_room)), []
+        except asyncio.CancelledError:
+            storing.cancel()
+            batch.clear()
+            raise
+        finally:
+            await storing
+            await self._store(batch, ids, wait_for_room)
+
+    async def _store(self, batch: list[_Arrival], ids: list[bytes], wait_for_room: bool) -> None:
+        loop, runner = asyncio.get_running_loop(), self._runner
+        checksums = await asyncio.gather(*(messages.checksum(each.data) for each in batch))
+        sound = next((n for n, each in enumerate(batch) if each.crc32 != checksums[n]), len(batch))
+        left, deadline = batch[:sound], loop.time() + (messages.PIECE_TIMEOUT_S if wait_for_room else 0)
+        while left:
+            stored = await asyncio.gather(
+                *(runner.import_blocks(ids[: e.end], e.first, e.data) for e in left)
+            )
+            count = [*stored, False].index(False)
+            self._counters.received_blocks += sum(each.end - each.first for each in left[:count])
+            if left := left[count:]:
+                if loop.time() >= deadline:
+                    raise TransferError("the pool has no room for the blocks")
+                await asyncio.sleep(_ROOM_RETRY_S)
+        if sound < len(batch):
+            raise TransferError("the checksum is wrong")

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from zlib import crc32
+from collections import deque
 
 from kvroute_protocols.blocks import split_ids
 from kvroute_protocols.messages import Grant
@@ -11,13 +11,24 @@ from kvroute_worker.recent_keys import RecentKeys
 from kvroute_worker.reporting.counters import Counters
 from kvroute_worker.transfer import messages
 from kvroute_worker.transfer.messages import Fetch, Piece, TransferError
-from kvroute_worker.transfer.network import Writer
+from kvroute_worker.transfer.network import Connection
 
 MAX_GRANTS = 1024
 MAX_CONNECTIONS = 256
 # A peer's connection can outrun the Grant, which comes over the bus.
 LATE_GRANT_S = 1.0
 logger = logging.getLogger(__name__)
+
+
+class _Gathering:
+    """The further connections of one transfer, by their number."""
+
+    def __init__(self, streams: int) -> None:
+        loop = asyncio.get_running_loop()
+        self.arrivals: dict[int, asyncio.Future[Connection]] = {
+            n: loop.create_future() for n in range(1, streams)
+        }
+        self.over = asyncio.Event()
 
 
 class TransferSource:
@@ -27,6 +38,7 @@ class TransferSource:
         self._grants: dict[bytes, tuple[list[bytes], asyncio.TimerHandle]] = {}
         self._seen = RecentKeys()
         self._granted = asyncio.Event()
+        self._transfers: dict[bytes, _Gathering] = {}
         self._connections: set[asyncio.Task[None]] = set()
 
     @property
@@ -46,14 +58,14 @@ class TransferSource:
         self._granted.set()
         self._granted.clear()
 
-    def accept(self, reader: asyncio.StreamReader, writer: Writer) -> None:
+    def accept(self, connection: Connection) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
-            writer.close()
+            connection.close()
             return
-        task = asyncio.create_task(self._serve(reader, writer))
+        task = asyncio.create_task(self._serve(connection))
         self._connections.add(task)
         task.add_done_callback(self._connections.discard)
-        task.add_done_callback(lambda _: writer.close())
+        task.add_done_callback(lambda _: connection.close())
 
     def close(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that it cancelled."""
@@ -72,24 +84,47 @@ class TransferSource:
         timer.cancel()
         return ids
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: Writer) -> None:
+    async def _serve(self, connection: Connection) -> None:
         try:
-            async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
-                fetch = await messages.receive(reader, Fetch)
-            ids = await self._redeem(fetch.ticket)
             try:
-                if fetch.kv_layout != self._runner.engine.kv_layout:
-                    raise TransferError(f"its blocks have the layout {self._runner.engine.kv_layout!r}")
-                async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
-                    await self._send_blocks(writer, ids[fetch.first : fetch.end])
-            finally:
-                self._runner.cache.unpin(ids)
-            messages.send(writer, Piece())
-        except TransferError as error:
-            messages.send(writer, Piece(error=str(error)))
+                async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
+                    fetch = await messages.receive(connection, Fetch)
+                if fetch.stream:
+                    await self._join(connection, fetch)
+                    return
+                await self._transfer(connection, fetch)
+                last = Piece()
+            except TransferError as error:
+                last = Piece(error=str(error))
+            async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
+                await messages.send(connection, last)
         except Exception as error:
             # The destination sees the stream end early, and is the one to report it.
             logger.debug("A KV transfer to a peer broke off: %r", error)
+
+    async def _join(self, connection: Connection, fetch: Fetch) -> None:
+        gathering = self._transfers.get(fetch.ticket)
+        if gathering and (arrival := gathering.arrivals.get(fetch.stream)) and not arrival.done():
+            arrival.set_result(connection)
+            await gathering.over.wait()
+
+    async def _transfer(self, connection: Connection, fetch: Fetch) -> None:
+        ids = await self._redeem(fetch.ticket)
+        # With many peers at once, their transfers are streams enough.
+        count = min(fetch.streams, messages.STREAMS) if len(self._transfers) < messages.WINDOW_PIECES else 1
+        gathering = self._transfers[fetch.ticket] = _Gathering(count)
+        try:
+            if fetch.kv_layout != self._runner.engine.kv_layout:
+                raise TransferError(f"its blocks have the layout {self._runner.engine.kv_layout!r}")
+            async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
+                if count > 1:
+                    await messages.send(connection, Piece(streams=count))
+                streams = [connection, *await asyncio.gather(*gathering.arrivals.values())]
+            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
+                await self._send_blocks(streams, ids[fetch.first : fetch.end])
+        finally:
+            self._transfers.pop(fetch.ticket).over.set()
+            self._runner.cache.unpin(ids)
 
     async def _redeem(self, ticket: bytes) -> list[bytes]:
         try:
@@ -100,17 +135,34 @@ class TransferSource:
         except (TimeoutError, KeyError):
             raise TransferError("the ticket is unknown, used or expired") from None
 
-    async def _send_blocks(self, writer: Writer, ids: list[bytes]) -> None:
+    async def _send_blocks(self, streams: list[Connection], ids: list[bytes]) -> None:
+        """While one piece is on its way, the next ones leave the pool."""
         size = messages.piece_blocks(self._runner.engine.block_bytes)
-        for start in range(0, len(ids), size):
-            piece = ids[start : start + size]
-            cached = piece[: self._runner.cache.match(piece)]
-            data = await self._runner.export_blocks(cached) if cached else None
-            if data is not None:
-                messages.send(writer, Piece(ids=b"".join(cached), crc32=crc32(data)))
-                writer.write(data)
-                async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
-                    await writer.drain()
-                self._counters.sent_blocks += len(cached)
-            if data is None or len(cached) < len(piece):
-                raise TransferError("it no longer holds all the blocks")
+        waiting = deque(ids[start : start + size] for start in range(0, len(ids), size))
+        exports: deque[asyncio.Task[tuple[list[bytes], memoryview, int]]] = deque()
+        try:
+            for start in range(0, len(ids), size):
+                while waiting and len(exports) <= messages.window(len(self._transfers)):
+                    exports.append(asyncio.create_task(self._export(waiting.popleft())))
+                cached, data, checksum = await exports.popleft()
+                if cached:
+                    async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
+                        await messages.send(streams[0], Piece(ids=b"".join(cached), crc32=checksum))
+                        await asyncio.gather(
+                            *(each.send(share) for each, share in messages.shares(streams, data))
+                        )
+                    self._counters.sent_blocks += len(cached)
+                if len(cached) < min(size, len(ids) - start):
+                    raise TransferError("it no longer holds all the blocks")
+        finally:
+            for export in exports:
+                export.cancel()
+            await asyncio.gather(*exports, return_exceptions=True)
+
+    async def _export(self, ids: list[bytes]) -> tuple[list[bytes], memoryview, int]:
+        """The leading blocks that are still cached, their bytes, and the checksum of those."""
+        cached = ids[: self._runner.cache.match(ids)]
+        data = await self._runner.export_blocks(cached) if cached else None
+        if data is None:
+            return [], memoryview(b""), 0
+        return cached, memoryview(data), await messages.checksum(data)

@@ -1,7 +1,12 @@
+import sys
+
 import pytest
 
 from tests.support.tiny_models import load_reference, make_tiny_model
 from tests.support.torch_driver import load_engine
+
+# Triton is made only for Linux.
+collect_ignore = [] if sys.platform == "linux" else ["test_kernels.py", "test_cuda_backend.py"]
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +29,21 @@ def tiny_engine(tiny_folder, device):
     engine = load_engine(tiny_folder, devices=device)
     yield engine
     engine.close()
+
+
+@pytest.fixture(scope="module")
+def quick_interpreter():
+    """Triton's interpreter patches its language anew at every call within a kernel. Once is enough."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    first_call, called = InterpretedFunction.__call__, set()
+
+    def call(self, *arguments, **options):
+        if self in called:
+            return self.rewrite()(*arguments, **options)
+        called.add(self)
+        return first_call(self, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(InterpretedFunction, "__call__", call)
+        yield

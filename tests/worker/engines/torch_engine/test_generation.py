@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from kvroute_protocols.blocks import Tier
-from kvroute_worker.engines.torch_engine import attention
+from kvroute_worker.engines.torch_engine.backends.plain import attention
 from tests.support.tiny_models import (
     SLIDING_WINDOW,
     SMOLLM2,
@@ -29,18 +29,25 @@ def random_prompts(*lengths, seed=0):
     return [rng.choices(range(256), k=length) for length in lengths]
 
 
-@pytest.fixture(scope="module", params=["smollm2", "qwen3", "mistral"])
+@pytest.fixture(scope="module", params=["smollm2", "qwen3", "mistral", "qwen3, running ahead"])
 def case(request, device, tmp_path_factory):
-    if request.param == "smollm2":
+    model_type, _, ahead = request.param.partition(", ")
+    if model_type == "smollm2" and device == "cuda":
+        # A machine with a GPU may have no model hub, so this has only SmolLM2's heads.
+        heads = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+        model, max_tokens = make_tiny_model(tmp_path_factory.mktemp("model"), "llama", **heads), 10
+        prompts = random_prompts(41, 14, 5)
+    elif model_type == "smollm2":
         model, max_tokens = SMOLLM2, 10
         texts = [STORY, "Once upon a time, in a small village by the sea, there", "def fibonacci(n):"]
         prompts = AutoTokenizer.from_pretrained(model)(texts).input_ids
     else:
-        model, max_tokens = make_tiny_model(tmp_path_factory.mktemp("model"), request.param), 30
+        model, max_tokens = make_tiny_model(tmp_path_factory.mktemp("model"), model_type), 30
         prompts = random_prompts(3 * SLIDING_WINDOW + 1, SLIDING_WINDOW, 16, 5, 4, 3, 1)
     reference = load_reference(model)
     expected = [reference_tokens(reference, prompt, max_tokens) for prompt in prompts]
     engine = load_engine(model, devices=device)
+    engine.runs_ahead |= bool(ahead)
     # Just enough for the longest request alone.
     small_pool = -(-(len(prompts[0]) + max_tokens) // 4)
     yield SimpleNamespace(
@@ -126,9 +133,12 @@ async def test_exported_blocks_serve_another_engine_bit_for_bit(tiny_folder, dev
     driver, prompts, blocks = Driver(first, num_blocks=16), random_prompts(33), range(16)
     expected = await driver.generate(prompts, greedy(10))
     data = await first.export_blocks(Tier.DEVICE, blocks)
+    await first.finish_exports()
     await second.import_blocks(blocks, data)
     assert len(data) == 16 * first.block_bytes
-    assert await second.export_blocks(Tier.DEVICE, blocks) == data
+    again = await second.export_blocks(Tier.DEVICE, blocks)
+    await second.finish_exports()
+    assert again == data
     driver.engine = second
     assert await driver.generate(prompts, greedy(10)) == expected
     assert driver.sequences[0].cached_tokens == 32

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvroute_protocols.messages import Sampling
-from kvroute_worker.engines.torch_engine.sampler import Request, sample
+from kvroute_worker.engines.torch_engine.backends.plain.noise import add_noise
+from kvroute_worker.engines.torch_engine.sampler import Draws, Request
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import InvalidRequestError
 from tests.support.tiny_models import END_TOKEN, VOCAB_SIZE, reference_tokens
@@ -25,6 +26,10 @@ SCHEMA = json.dumps(
         "additionalProperties": False,
     }
 )
+
+
+def sample(logits, requests, end_tokens):
+    return Draws(logits, requests, end_tokens, add_noise).results()
 
 
 def request(sampling, prompt=(0,), output=()):
@@ -216,3 +221,12 @@ async def test_a_meaningless_value_is_refused_by_name(tiny_engine, options, name
 async def test_a_token_outside_the_vocabulary_is_refused(tiny_engine):
     with pytest.raises(InvalidRequestError, match=f"Token id {VOCAB_SIZE}"):
         await Driver(tiny_engine).generate([[1, VOCAB_SIZE]], greedy(1))
+
+
+def test_seeded_draws_are_those_of_11d5d5b(device):
+    """A stream may move between releases in the middle of a reply."""
+    options = [{}, {"temperature": 0.7, "top_p": 0.9}, {"top_k": 40}, {"min_p": 0.2}, {"temperature": 0}]
+    logits = (torch.arange(5000.0) * 0.37).sin().mul(3).repeat(10, 1).to(device)
+    requests = [request(Sampling(seed=n - 3, **options[n % 5]), [0] * (n + 1)) for n in range(10)]
+    tokens = [result.token for result in sample(logits, requests, [])]
+    assert tokens == [428, 2568, 174, 854, 2076, 4386, 3996, 242, 3893, 2076]

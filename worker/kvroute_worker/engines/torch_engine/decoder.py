@@ -3,16 +3,17 @@
 import math
 import random
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from kvroute_protocols.errors import UserError
-from kvroute_worker.engines.torch_engine.attention import PagedBatch, Span, upload
-from kvroute_worker.engines.torch_engine.packing import pack_projections
+from kvroute_protocols.errors import UserError, first_line
+from kvroute_worker.engines.torch_engine.backends.base import LOGIT_TOLERANCE, PagedModel, Span
+from kvroute_worker.engines.torch_engine.backends.plain.backend import PlainBackend
+from kvroute_worker.engines.torch_engine.backends.plain.packing import pack_projections
+from kvroute_worker.engines.torch_engine.copies import upload
 from kvroute_worker.memory.pool import BlockLayout, Pool
 
 _ATTENTION = "kvroute_paged"
@@ -21,8 +22,6 @@ _UNSUPPORTED_OPTIONS = {
     "s_aux": "has attention sinks",
     "position_bias": "biases its attention scores",
 }
-# Relative error of the logits. Rounding stays far below these; a wrong mask or position does not.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 def _attention(
@@ -38,7 +37,7 @@ def _attention(
         raise _UnsupportedError("it builds an attention mask of its own")
     if "paged" not in options:
         raise _UnsupportedError("its layers do not pass arguments on to their attention")
-    return options["paged"].attend(module, query, key, value, **options), None
+    return options["paged"].attend(query, key, value, {**options, "module": module}), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)
@@ -53,26 +52,26 @@ class _Survey:
 
     def __init__(self, config: Any) -> None:
         self._config = config
+        self.num_heads = 0
         self.windows: list[int | None] = []
         self.head_shapes: set[tuple[int, int]] = set()
 
     def attend(
-        self,
-        module: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        **options: Any,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
         for option, feature in _UNSUPPORTED_OPTIONS.items():
             if options.get(option) is not None:
                 raise _UnsupportedError(f"it {feature}")
+        self.num_heads = query.shape[1]
         self.head_shapes |= {(states.shape[1], states.shape[3]) for states in (key, value)}
         if len(self.head_shapes) > 1:
             raise _UnsupportedError("its keys and values do not all have one shape")
         # Some models name their window only in the mask, which they build from these fields.
         kinds = getattr(self._config, "layer_types", None)
-        slides = not kinds or kinds[getattr(module, "layer_idx", len(self.windows))] == "sliding_attention"
+        slides = (
+            not kinds
+            or kinds[getattr(options["module"], "layer_idx", len(self.windows))] == "sliding_attention"
+        )
         configured = getattr(self._config, "sliding_window", None) if slides else None
         self.windows.append(options.get("sliding_window", configured) or None)
         return query.transpose(1, 2).contiguous()
@@ -82,7 +81,6 @@ class Decoder:
     """Holds no state between calls, so the workers of one device share it."""
 
     def __init__(self, model: Any, context_length: int) -> None:
-        self._model = model
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         config = model.config.get_text_config()
@@ -100,31 +98,17 @@ class Decoder:
         if len(survey.windows) < config.num_hidden_layers:
             raise _UnsupportedError("not all of its layers use transformers' attention interface")
         self.vocab_size: int = expected[0].shape[1]
-        self._windows = survey.windows
+        self.paged = PagedModel(model, survey.windows, survey.num_heads, self.vocab_size, context_length)
         (self._head_shape,) = survey.head_shapes
         self._check_against(prompts, expected)
 
     def layout(self, block_size: int, *, int8: bool = False) -> BlockLayout:
-        shape = (len(self._windows), block_size, 2, *self._head_shape)
+        shape = (len(self.paged.windows), block_size, 2, *self._head_shape)
         return BlockLayout(shape, torch.int8 if int8 else self.dtype, scaled=int8)
-
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], pool: Pool, wanted: Sequence[tuple[int, int]]) -> torch.Tensor:
-        """Store the spans' KV, and return float32 logits for each wanted (span, token within it)."""
-        batch = PagedBatch(spans, pool, self._windows, self.dtype)
-        rows = upload([batch.first_rows[span] + offset for span, offset in wanted], self.device)
-        logits: torch.Tensor = self._model(
-            batch.tokens[None],
-            position_ids=batch.positions[None],
-            use_cache=False,
-            logits_to_keep=rows,
-            paged=batch,
-        ).logits
-        return logits[0].float()
 
     def _check_against(self, prompts: list[list[int]], expected: list[torch.Tensor]) -> None:
         """Run two prompts side by side as the scheduler might: in two chunks, and then a last token."""
-        pool = Pool(self.layout(4), 12, self.device)
+        plain = PlainBackend(self.paged, Pool(self.layout(4), 12, self.device))
         tables = [range(0, 12, 2), range(1, 12, 2)]
         errors: list[list[float]] = [[], []]
         for start, end in ((0, 3), (3, -1), (-1, None)):
@@ -134,14 +118,14 @@ class Decoder:
             ]
             # Not in the order of the row, so that a model which returns every logit is noticed.
             wanted = [(index, offset) for index in (1, 0) for offset in range(len(spans[index].tokens))]
-            for (index, offset), row in zip(wanted, self.forward(spans, pool, wanted), strict=True):
+            for (index, offset), row in zip(wanted, plain.forward(spans, wanted), strict=True):
                 own = expected[index][spans[index].start + offset].float()
                 errors[index].append(((row - own).norm() / own.norm()).item())
         if not all(map(math.isfinite, errors[0] + errors[1])):
             raise _UnsupportedError(f"it overflows in {self.dtype}, so try another --dtype")
         # In 16 bits, rounding alone sends the odd token to another expert.
         error = max(max(one) if self.dtype == torch.float32 else statistics.median(one) for one in errors)
-        if error > _TOLERANCE[self.dtype]:
+        if error > LOGIT_TOLERANCE[self.dtype]:
             raise _UnsupportedError(f"its logits change by {error:.1%} with paged attention")
 
 
@@ -185,8 +169,7 @@ def load_decoder(name: str, folder: Path, dtype: str, device: torch.device, cont
         ) from error
     except Exception as error:
         # Loading runs one of hundreds of model classes, which fail in every way there is.
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise UserError(
-            f"The torch engine cannot run {name}: {reason}. "
+            f"The torch engine cannot run {name}: {first_line(error)}. "
             "Choose another model, or serve this one with --engine vllm or sglang."
         ) from error

@@ -1,4 +1,10 @@
-"""Carries out the scheduler's steps on a thread of its own."""
+"""Carries out the scheduler's steps on a thread of its own.
+
+On a GPU it runs ahead. Before it waits for a step's tokens, it queues the forward pass that decodes them, so
+the device has work while the host sends them off and schedules. The next step takes the logits that it finds
+ready. Sampling never runs ahead, so a wrong guess only wastes a row: it wrote past the end of a sequence, in
+a block of that sequence's own, before anything else could use the block.
+"""
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator
@@ -9,10 +15,12 @@ import torch
 
 from kvroute_protocols.blocks import Tier
 from kvroute_worker.engines.base import Engine
-from kvroute_worker.engines.torch_engine.attention import Span, upload
+from kvroute_worker.engines.torch_engine.backends.base import PassLimits, Span
+from kvroute_worker.engines.torch_engine.backends.choice import start_backend
+from kvroute_worker.engines.torch_engine.copies import Download, Port, pick, upload
 from kvroute_worker.engines.torch_engine.decoder import Decoder
 from kvroute_worker.engines.torch_engine.grammar import GrammarCompiler
-from kvroute_worker.engines.torch_engine.sampler import Request, check_sampling, logprobs, sample
+from kvroute_worker.engines.torch_engine.sampler import Draws, Request, check_sampling, logprobs
 from kvroute_worker.memory.pool import Mover, Pool
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, Step
@@ -20,11 +28,12 @@ from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, 
 T = TypeVar("T")
 
 
-class PassLimits(NamedTuple):
-    """A larger step takes several forward passes, which bounds the memory it needs beside the pool."""
+class _Ahead(NamedTuple):
+    """A decode pass that was queued before its step was scheduled."""
 
-    tokens: int
-    logit_rows: int
+    # By sequence, position and the block that holds the position.
+    rows: dict[tuple[Sequence, int, int], int]
+    logits: torch.Tensor
 
 
 def _scores_prompt(sequence: Sequence) -> bool:
@@ -57,6 +66,7 @@ class TorchEngine(Engine):
         *,
         end_tokens: Collection[int],
         grammars: GrammarCompiler,
+        backend: str,
         limits: PassLimits,
         num_threads: int,
     ) -> None:
@@ -65,9 +75,11 @@ class TorchEngine(Engine):
         self.num_host_blocks = host_pool.num_blocks
         self.block_bytes = layout.block_bytes
         self.kv_layout = f"torch-v1 {layout.dtype} {'x'.join(map(str, layout.shape))}"
+        self._block_size = layout.shape[1]
         self._decoder = decoder
         self._pools = {Tier.DEVICE: device_pool, Tier.HOST: host_pool}
         self._mover = Mover(decoder.device)
+        self._port = Port(decoder.device)
         self._end_tokens = end_tokens
         self._grammars = grammars
         self._limits = limits
@@ -75,6 +87,14 @@ class TorchEngine(Engine):
         self._stepper = ThreadPoolExecutor(1, "kvroute-step", self._start_thread, (num_threads,))
         # Its own thread, so that slow grammars hold up neither the steps nor the loop's default executor.
         self._compiler = ThreadPoolExecutor(1, "kvroute-grammar")
+        self._backend = self._stepper.submit(
+            start_backend, backend, decoder.paged, device_pool, limits
+        ).result()
+        self.backend = self._backend.name
+        # The plain back end keeps the host busy for as long as the device, so it would gain nothing.
+        self.runs_ahead = self.backend == "cuda"
+        self._ahead: _Ahead | None = None
+        self._queued = Download(torch.device("cpu"))
 
     async def admit(self, sequence: Sequence) -> None:
         sampling, vocab_size = sequence.sampling, min(self._decoder.vocab_size, self._decoder.num_embeddings)
@@ -94,15 +114,24 @@ class TorchEngine(Engine):
     async def run(self, step: Step) -> list[Sampled]:
         return await self._off_loop(lambda: self._run(step))
 
-    async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
-        def read() -> bytes:
-            self._mover.synchronize()
-            return self._pools[tier].read(blocks)
+    async def export_blocks(self, tier: Tier, blocks: list[int]) -> memoryview:
+        def read() -> memoryview:
+            # The device's own stream already waits for every swap.
+            if tier is Tier.HOST:
+                self._mover.synchronize()
+            return self._port.send(self._pools[tier].read(blocks))
 
         return await self._off_loop(read)
 
-    async def import_blocks(self, blocks: list[int], data: bytes) -> None:
-        await self._off_loop(lambda: self._pools[Tier.DEVICE].write(blocks, data))
+    async def finish_exports(self) -> None:
+        await asyncio.to_thread(self._port.wait)
+
+    async def import_buffer(self, num_blocks: int) -> memoryview:
+        # Pinning new memory takes milliseconds.
+        return await asyncio.to_thread(self._port.buffer, num_blocks * self.block_bytes)
+
+    async def import_blocks(self, blocks: list[int], data: memoryview) -> None:
+        await self._off_loop(lambda: self._pools[Tier.DEVICE].write(blocks, self._port.receive(data)))
 
     def close(self) -> None:
         for executor in (self._stepper, self._compiler):
@@ -125,9 +154,48 @@ class TorchEngine(Engine):
         self._mover.move(device, out.values(), host, out)
         self._mover.move(host, back.values(), device, back)
         self._mover.wait()
-        return [result for chunks in _passes(step.chunks, self._limits) for result in self._run_pass(chunks)]
+        if not step.chunks:
+            return []
+        draws, chunks = self._take_ahead(step.chunks)
+        draws += filter(None, map(self._run_pass, _passes(chunks, self._limits)))
+        # A step that samples nothing waits for nothing, but no more than two may pile up on the device.
+        earlier, self._queued = self._queued, Download(device.device)
+        if step.ahead:
+            self._run_ahead(step.ahead[: min(self._limits)], draws)
+        earlier.wait()
+        results = {}
+        for each in draws:
+            for request, result in zip(each.requests, each.results(), strict=True):
+                results[request.sequence] = result
+                if _scores_prompt(request.sequence):
+                    result.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
+        return [results[chunk.sequence] for chunk in step.chunks if chunk.sequence in results]
 
-    def _run_pass(self, chunks: list[Chunk]) -> list[Sampled]:
+    def _run_ahead(self, sequences: list[Sequence], draws: list[Draws]) -> None:
+        drawn = {r.sequence: row for row, r in enumerate(r for each in draws for r in each.requests)}
+        tokens = pick(torch.cat([each.tokens for each in draws]), [drawn[each] for each in sequences])
+        spans = [Span([0], each.num_tokens, each.block_table) for each in sequences]
+        logits = self._backend.forward(spans, [(row, 0) for row in range(len(spans))], tokens)
+        self._ahead = _Ahead({self._place(s, s.num_tokens): row for row, s in enumerate(sequences)}, logits)
+
+    def _take_ahead(self, chunks: list[Chunk]) -> tuple[list[Draws], list[Chunk]]:
+        """The draws of the chunks that are already computed, and the other chunks."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is None:
+            return [], chunks
+        rows = [ahead.rows.get(self._place(chunk.sequence, chunk.start)) for chunk in chunks]
+        ready = {row: chunk.sequence for row, chunk in zip(rows, chunks, strict=True) if row is not None}
+        others = [chunk for row, chunk in zip(rows, chunks, strict=True) if row is None]
+        return [self._draw(pick(ahead.logits, list(ready)), list(ready.values()))] if ready else [], others
+
+    def _place(self, sequence: Sequence, position: int) -> tuple[Sequence, int, int]:
+        return sequence, position, sequence.block_table[position // self._block_size]
+
+    def _draw(self, logits: torch.Tensor, sequences: list[Sequence]) -> Draws:
+        requests = [self._requests[sequence] for sequence in sequences]
+        return Draws(logits, requests, self._end_tokens, self._backend.add_noise)
+
+    def _run_pass(self, chunks: list[Chunk]) -> Draws | None:
         spans = [Span(c.sequence.tokens[c.start : c.end], c.start, c.sequence.block_table) for c in chunks]
         sampling = [index for index, chunk in enumerate(chunks) if chunk.end == len(chunk.sequence.tokens)]
         # The logits at one position score the prompt's token at the next.
@@ -138,20 +206,14 @@ class TorchEngine(Engine):
         }
         wanted = [(index, len(spans[index].tokens) - 1) for index in sampling]
         wanted += [(index, offset) for index, targets in scored.items() for offset in range(len(targets))]
-        logits = self._decoder.forward(spans, self._pools[Tier.DEVICE], wanted)
+        logits = self._backend.forward(spans, wanted)
         last_logits, *prompt_logits = torch.split(logits, [len(sampling), *map(len, scored.values())])
 
         for (index, targets), rows in zip(scored.items(), prompt_logits, strict=True):
             if targets:
                 request = self._requests[chunks[index].sequence]
-                counts = [request.sampling.logprobs or 0] * len(targets)
                 # Assigned, not appended: a preempted prompt is computed again.
                 request.prompt_logprobs[chunks[index].start :] = logprobs(
-                    rows, upload(targets, rows.device), counts
+                    rows, upload(targets, rows.device), request.sampling.logprobs or 0
                 )
-        requests = [self._requests[chunks[index].sequence] for index in sampling]
-        results = sample(last_logits, requests, self._end_tokens) if requests else []
-        for request, result in zip(requests, results, strict=True):
-            if _scores_prompt(request.sequence):
-                result.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
-        return results
+        return self._draw(last_logits, [chunks[index].sequence for index in sampling]) if sampling else None

@@ -7,8 +7,9 @@ from transformers.utils import logging as transformers_logging
 
 from kvroute_protocols.errors import UserError
 from kvroute_worker.engines.base import Engine
+from kvroute_worker.engines.torch_engine.backends.base import PassLimits
 from kvroute_worker.engines.torch_engine.decoder import Decoder, load_decoder
-from kvroute_worker.engines.torch_engine.engine import PassLimits, TorchEngine
+from kvroute_worker.engines.torch_engine.engine import TorchEngine
 from kvroute_worker.engines.torch_engine.grammar import GrammarCompiler
 from kvroute_worker.memory.capacity import free_bytes, usable_cores
 from kvroute_worker.memory.pool import BlockLayout, Pool
@@ -18,7 +19,8 @@ from kvroute_worker.settings.torch_engine import TorchSettings
 _CPU = torch.device("cpu")
 # Read once, since the engines change it. It honours OMP_NUM_THREADS.
 _TORCH_THREADS = torch.get_num_threads()
-# A CPU is fastest while a pass's activations stay in its cache; a GPU needs more work to be busy.
+# A CPU is fastest while a pass's activations stay in its cache; a GPU needs more work to be busy. This is
+# also the default for a step, which must be short, since every other stream waits for it.
 _MAX_PASS_TOKENS = {"cpu": 512, "cuda": 2048}
 _MIN_LOGIT_ROWS = 64
 # A CPU's memory is shared with everything else on the machine.
@@ -51,7 +53,7 @@ def load_engines(
     vocab_size = decoders[devices[0]].vocab_size
     end_tokens = frozenset(token for token in model.eos_token_ids if 0 <= token < vocab_size)
     grammars = GrammarCompiler(model.files.tokenizer_json, vocab_size, end_tokens)
-    pass_tokens = min(max_num_batched_tokens, *(_MAX_PASS_TOKENS[device.type] for device in devices))
+    pass_tokens = min(max_num_batched_tokens, default_step_tokens(settings))
     limits = PassLimits(pass_tokens, max(max_num_seqs, _MIN_LOGIT_ROWS))
     layouts = {d: decoders[d].layout(block_size, int8=settings.kv_cache_dtype == "int8") for d in decoders}
 
@@ -71,6 +73,7 @@ def load_engines(
                 Pool.on_host(layouts[device], num_host_blocks),
                 end_tokens=end_tokens,
                 grammars=grammars,
+                backend=settings.torch_backend,
                 limits=limits,
                 num_threads=max(1, usable_cores(_TORCH_THREADS) // num_workers),
             )
@@ -78,6 +81,10 @@ def load_engines(
         ]
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise UserError("The KV pools do not fit. Lower --num-gpu-blocks or --num-host-blocks.") from error
+
+
+def default_step_tokens(settings: TorchSettings) -> int:
+    return min(_MAX_PASS_TOKENS[device.type] for device in parse_devices(settings.devices))
 
 
 def parse_devices(text: str) -> list[torch.device]:
@@ -99,8 +106,9 @@ def _blocks_that_fit(
     if decoder.device == _CPU:
         budget = min(free * settings.kv_memory_share * _CPU_SHARE, _MAX_CPU_POOL_BYTES)
     else:
-        # A generous guess at one pass: the sampler's copies of the logits, and the feed-forward activations.
-        working = limits.logit_rows * decoder.vocab_size * 40 + limits.tokens * decoder.hidden_size * 64
+        # A generous guess at one pass: the sampler's copies of the logits, and the feed-forward activations,
+        # once for the graphs and once for a pass outside them.
+        working = limits.logit_rows * decoder.vocab_size * 40 + limits.tokens * decoder.hidden_size * 128
         budget = (free - working) * settings.kv_memory_share
     if budget < layout.block_bytes:
         raise UserError(

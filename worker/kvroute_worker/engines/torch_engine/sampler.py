@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from hashlib import blake2b
 
 import numpy as np
 import torch
 
 from kvroute_protocols.messages import Failure, Sampling, TokenLogprobs
-from kvroute_worker.engines.torch_engine.attention import upload
+from kvroute_worker.engines.torch_engine.copies import Download, pick, upload
 from kvroute_worker.engines.torch_engine.grammar import Grammar
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import InvalidRequestError, Sampled
@@ -23,8 +23,8 @@ _HUGE = 1e12
 # Below any score, yet above a grammar's -inf: a grammar that must end does so despite `min_tokens`.
 _LAST_RESORT = -1e30
 _NOT_FINITE = Failure("engine", "The model gave no token a finite score. Try another --dtype.")
-# SplitMix64's constants, as int64.
-_STRIDE, _FIRST_MIX, _SECOND_MIX = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
+
+AddNoise = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 def check_sampling(sampling: Sampling, vocab_size: int) -> None:
@@ -83,40 +83,53 @@ class Request:
             self.grammar.advance(new)
 
 
-def sample(logits: torch.Tensor, requests: list[Request], end_tokens: Collection[int]) -> list[Sampled]:
-    """One result for each row. Whatever is wrong with a row stays in that row."""
-    for request in requests:
-        request.catch_up()
-    scores = _adjust(logits.clone(), requests, end_tokens)
-    best, tokens = scores.max(1)
-    if drawn := [
-        row for row, request in enumerate(requests) if request.sampling.temperature >= _GREEDY_BELOW
-    ]:
-        rows = upload(drawn, logits.device)
-        tokens[rows] = _draw(scores[rows] - best[rows, None], [requests[row] for row in drawn])
-    # The only wait for the device, unless log probabilities are wanted.
-    chosen = tokens.masked_fill(~best.isfinite(), -1).tolist()
-    results = [_result(token, request, end_tokens) for token, request in zip(chosen, requests, strict=True)]
-    counts = {row: r.sampling.logprobs for row, r in enumerate(requests) if r.sampling.logprobs is not None}
-    if counts:
-        rows = upload(list(counts), logits.device)
-        for row, entry in zip(
-            counts, logprobs(logits[rows], tokens[rows], list(counts.values())), strict=True
-        ):
+class Draws:
+    """One token for each row. Whatever is wrong with a row stays in that row.
+
+    Making it only queues work on the device, so more can be queued behind before `results` waits.
+    """
+
+    def __init__(
+        self, logits: torch.Tensor, requests: list[Request], end_tokens: Collection[int], add_noise: AddNoise
+    ) -> None:
+        self.requests = requests
+        self._end_tokens = end_tokens
+        for request in requests:
+            request.catch_up()
+        scores = _adjust(logits.clone(), requests, end_tokens)
+        best, self.tokens = scores.max(1)
+        if drawn := [row for row, r in enumerate(requests) if r.sampling.temperature >= _GREEDY_BELOW]:
+            _draw(scores, best, self.tokens, {row: requests[row] for row in drawn}, add_noise)
+        self._counts = {row: n for row, r in enumerate(requests) if (n := r.sampling.logprobs) is not None}
+        wanted = [self.tokens.masked_fill(~best.isfinite(), -1)]
+        if rows := list(self._counts):
+            wanted += _rank(pick(logits, rows), pick(self.tokens, rows), max(self._counts.values()))
+        self._download = Download(logits.device, *wanted)
+
+    def results(self) -> list[Sampled]:
+        tokens, *ranked = self._download.wait()
+        pairs = zip(tokens.tolist(), self.requests, strict=True)
+        results = [_result(token, request, self._end_tokens) for token, request in pairs]
+        for row, entry in zip(self._counts, _entries(ranked, self._counts.values()), strict=True):
             results[row].logprobs = entry
-    return results
+        return results
 
 
-def logprobs(logits: torch.Tensor, tokens: torch.Tensor, counts: list[int]) -> list[TokenLogprobs]:
-    """The model's own, before penalties, masks and temperature, with `counts` alternatives for each row."""
+def logprobs(logits: torch.Tensor, tokens: torch.Tensor, count: int) -> list[TokenLogprobs]:
+    """The model's own, before penalties, masks and temperature, with `count` alternatives for each row."""
+    return _entries(_rank(logits, tokens, count), [count] * len(tokens))
+
+
+def _rank(logits: torch.Tensor, tokens: torch.Tensor, count: int) -> list[torch.Tensor]:
     values = logits.log_softmax(1).nan_to_num_(_LOWEST_LOGPROB).clamp_min_(_LOWEST_LOGPROB)
-    top = values.topk(min(max(counts), values.shape[1]))
-    chosen = values.gather(1, tokens[:, None])[:, 0].tolist()
+    top = values.topk(min(count, values.shape[1]))
+    return [values.gather(1, tokens[:, None])[:, 0], top.indices, top.values]
+
+
+def _entries(ranked: list[torch.Tensor], counts: Collection[int]) -> list[TokenLogprobs]:
     return [
         TokenLogprobs(value, list(zip(ids[:count], likeliest[:count], strict=True)))
-        for value, ids, likeliest, count in zip(
-            chosen, top.indices.tolist(), top.values.tolist(), counts, strict=True
-        )
+        for count, value, ids, likeliest in zip(counts, *(each.tolist() for each in ranked), strict=True)
     ]
 
 
@@ -160,22 +173,32 @@ def _adjust(scores: torch.Tensor, requests: list[Request], end_tokens: Collectio
     return scores
 
 
-def _draw(scores: torch.Tensor, requests: list[Request]) -> torch.Tensor:
-    """Each row of `scores` has its maximum at 0."""
-    device, width = scores.device, scores.shape[1]
-    settings = [request.sampling for request in requests]
-    columns = [
-        (_bounded(s.temperature), s.top_p, math.log(s.min_p) if s.min_p else -math.inf) for s in settings
-    ]
-    temperature, top_p, floor = upload(columns, device, np.float32).T[:, :, None]
-    scores /= temperature
+def _draw(
+    scores: torch.Tensor,
+    best: torch.Tensor,
+    tokens: torch.Tensor,
+    drawn: dict[int, Request],
+    add_noise: AddNoise,
+) -> None:
+    """Replaces the greedy `tokens` of the rows in `drawn`."""
+    width, settings = scores.shape[1], [request.sampling for request in drawn.values()]
+    whole = [(_noise_key(r), row, min(r.sampling.top_k or width, width)) for row, r in drawn.items()]
+    real = [(_bounded(s.temperature), s.top_p, math.log(s.min_p) if s.min_p else -math.inf) for s in settings]
+    # The real numbers travel as their bits, so that one upload carries all. The keys go first, since
+    # Triton would compile anew for an address that is aligned otherwise.
+    columns = upload(np.hstack([whole, np.array(real, np.float64).view(np.int64)]).T.copy(), scores.device)
+    (keys, rows, top_k), (temperature, top_p, floor) = (
+        columns[:3],
+        columns[3:].view(torch.float64).float()[..., None],
+    )
+    scores = (scores[rows] - best[rows, None]).div_(temperature)
     if any(s.top_p < 1 or 0 < s.top_k < width for s in settings):
-        top_k = upload([[min(s.top_k or width, width)] for s in settings], device)
-        floor = torch.maximum(floor, _lowest_kept(scores, top_k, top_p))
+        floor = torch.maximum(floor, _lowest_kept(scores, top_k[:, None], top_p))
     scores.masked_fill_(scores < floor, -torch.inf)
     # Gumbel-max, not a walk along the cumulative sum: there, the rounding that differs from one batch to the
     # next shifts every boundary, and would change about one draw in a hundred.
-    return scores.add_(_gumbel_noise(requests, width, device)).argmax(1)
+    add_noise(scores, keys)
+    tokens[rows] = scores.argmax(1)
 
 
 def _lowest_kept(scores: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
@@ -188,14 +211,6 @@ def _lowest_kept(scores: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor)
     return falling.gather(1, torch.where(top_p < 1, torch.minimum(last, top_k - 1), top_k - 1))
 
 
-def _gumbel_noise(requests: list[Request], width: int, device: torch.device) -> torch.Tensor:
-    """A hash of seed, position and token in place of a generator, so that every device draws alike."""
-    names = (b"%d:%d" % (request.sampling.seed, len(request.sequence.tokens)) for request in requests)
-    keys = [[int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True)] for name in names]
-    bits = upload(keys, device) + torch.arange(width, device=device) * _STRIDE
-    for shift, factor in ((30, _FIRST_MIX), (27, _SECOND_MIX)):
-        bits ^= (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)
-        bits *= factor
-    # The top 23 bits, as a float32 strictly between 0 and 1.
-    uniform = (bits >> 41).float().add_(2**22 + 0.5).div_(2**23)
-    return uniform.log_().neg_().log_().neg_()
+def _noise_key(request: Request) -> int:
+    name = b"%d:%d" % (request.sampling.seed, len(request.sequence.tokens))
+    return int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True)

@@ -11,24 +11,14 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from kvroute_worker.engines.torch_engine.backends.base import Span
+from kvroute_worker.engines.torch_engine.copies import upload
 from kvroute_worker.memory.int8 import dequantize, quantize
 from kvroute_worker.memory.pool import Pool
 
 # Sequences that decode together are padded to the longest. These bound the gathered copy and the waste.
 _MAX_GROUP_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 _MAX_PADDING_BYTES = {"cpu": 1 << 20, "cuda": 32 << 20}
-
-
-class Span(NamedTuple):
-    """The tokens at positions `start` onwards of the sequence that owns `block_table`."""
-
-    tokens: Sequence[int]
-    start: int
-    block_table: Sequence[int]
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
 
 
 class _Group(NamedTuple):
@@ -39,11 +29,6 @@ class _Group(NamedTuple):
     # Added to the scores. None is the plain causal mask.
     mask: torch.Tensor | None
     decoding: bool
-
-
-def upload(values: Any, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
-    """A tensor on `device`, made without waiting for the work queued there."""
-    return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
 
 
 class PagedBatch:
@@ -76,12 +61,7 @@ class PagedBatch:
         self._groups = {window: list(self._plan(packed, window)) for window in set(windows)}
 
     def attend(
-        self,
-        module: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        **options: Any,
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
         """Takes (1, heads, tokens, head size) and gives (1, tokens, heads, head size)."""
         layer, window = next(self._layers)

@@ -1,0 +1,57 @@
+"""What the engine asks of a back end."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+# Relative error of the logits. Rounding stays far below these; a wrong mask or position does not.
+LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+# (span, token within it)
+Wanted = Sequence[tuple[int, int]]
+
+
+class Span(NamedTuple):
+    """The tokens at positions `start` onwards of the sequence that owns `block_table`."""
+
+    tokens: Sequence[int]
+    start: int
+    block_table: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class PagedModel(NamedTuple):
+    """A transformers model whose layers call `attend`, in order, on what it is given as `paged`."""
+
+    module: Any
+    # Each layer's sliding window, or None.
+    windows: Sequence[int | None]
+    num_heads: int
+    vocab_size: int
+    context_length: int
+
+
+class PassLimits(NamedTuple):
+    """A larger step takes several forward passes, which bounds the memory it needs beside the pool."""
+
+    tokens: int
+    # Also the most spans.
+    logit_rows: int
+
+
+class Backend(Protocol):
+    name: str
+
+    def forward(
+        self, spans: Sequence[Span], wanted: Wanted, tokens: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Stores the spans' KV, and gives the wanted logits in float32, good until the next call.
+
+        If each span has one token, `tokens` may stand in for them, so that they need not leave the device.
+        """
+
+    def add_noise(self, scores: torch.Tensor, keys: torch.Tensor) -> None:
+        """Adds to each row the Gumbel noise of its key, which is the same on every back end."""

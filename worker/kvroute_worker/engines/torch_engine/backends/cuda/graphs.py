@@ -1,0 +1,39 @@
+"""CUDA graphs: a pass's hundreds of launches, recorded once and replayed with one call."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+
+
+class Recorder:
+    """Its graphs share their memory, so they must keep nothing there, and run one at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+        # torch's own stream for this belongs to whichever device recorded first.
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        # Compiling and tuning happen at first use, and cannot be recorded.
+        run()
+        _refuse_waits(run)
+        graph = torch.cuda.CUDAGraph()
+        # If a capture breaks, the inner block does not put the thread's stream back.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"),
+        ):
+            run()
+        return graph.replay
+
+
+def _refuse_waits(run: Callable[[], None]) -> None:
+    """Raises if the model waits for the device. That would break a capture, which torch may not survive."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
