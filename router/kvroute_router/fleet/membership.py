@@ -69,6 +69,7 @@ class Membership:
         else:
             self._update(member, heartbeat, now)
         self._judge_cache_knowledge(member)
+        self._placer.table.copy_token_s[member.worker.row] = max(0.0, heartbeat.load.copy_token_s)
         if heartbeat.card.engine_url:
             self._placer.ledger.on_outside_load(member.worker, heartbeat.load, now)
         _tell(self.on_beat, member)

@@ -149,3 +149,23 @@ async def test_a_prefix_is_fetched_from_a_swamped_peer(allowed):
         assert (again.trace.worker_id, again.tokens) == (other.id, first.tokens)
         assert again.trace.cached_tokens == other.counters.received_blocks * 16 == 4000 * allowed
         await asyncio.gather(*map(read_all, flood))
+
+
+@pytest.mark.parametrize(("block_delay_s", "transfers"), [(1e-4, 2), (1e-2, 1)])
+@pytest.mark.parametrize("role", ["agg", "prefill"])
+@on_virtual_time
+async def test_a_link_that_proved_slower_than_computing_is_not_used_again(role, block_delay_s, transfers):
+    async with Fleet() as fleet:
+        await fleet.add_router(policy="latency", router_peer_pull=True)
+        options = {"num_blocks": 4096, "network": MemoryNetwork(), "transfer_block_delay_s": block_delay_s}
+        (holder,), (other,) = [await fleet.add_mock_workers(role=each, **options) for each in (role, "agg")]
+        for seed in (100, 200):
+            flood = []
+            if role == "agg":
+                await fleet.ask(tokens(4001, seed), worker_id=holder.id)
+                flood = [
+                    await fleet.start(tokens(8000, seed + n), 1, worker_id=holder.id) for n in range(1, 41)
+                ]
+            assert (await fleet.ask(tokens(4001, seed))).trace.worker_id == other.id
+            await asyncio.gather(*map(read_all, flood), asyncio.sleep(1))
+        assert other.counters.received_blocks == 250 * transfers

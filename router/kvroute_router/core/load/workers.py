@@ -62,6 +62,8 @@ class WorkerTable:
     # Learned: the time to prefill one token, and that of a decode step with next to no load.
     prefill_token_s: Floats
     idle_step_s: Floats
+    # What fetching one token's KV from a peer has taken there lately; 0 if unknown.
+    copy_token_s: Floats
     # Load that reached the worker without passing a router.
     outside_requests: Ints
     outside_waiting: Ints

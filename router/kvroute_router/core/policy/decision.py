@@ -8,7 +8,7 @@ from kvroute_router.core.index.chains import Flags, Floats, Ints
 from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.load.workers import Worker
 
-# Bringing a block from host memory or from a peer costs this share of computing it.
+# Bringing a block from host memory, or from a peer before any is timed, costs this share of computing it.
 COPY_COST = 0.25
 
 

@@ -17,10 +17,13 @@ def offer_peer(c: Candidates, table: WorkerTable) -> Worker | None:
     # A prefill worker is sent no instruction to fetch.
     if not c.indexed_tokens[holder] or peer.card.role == "prefill":
         return None
-    saved_s = (1 - COPY_COST) * lacking * table.prefill_token_s[c.rows]
+    token_s, copy_s = table.prefill_token_s[c.rows], table.copy_token_s[c.rows]
+    # At most all of it, so that no speed, however bad, makes a cost that is not a number.
+    saved_share = 1 - np.where(copy_s > 0, np.minimum(copy_s / token_s, 1), COPY_COST)
+    saved_s = saved_share * lacking * token_s
     gaining = (saved_s > TRANSFER_SETUP_S).nonzero()[0].tolist()
     able = [position for position in gaining if can_transfer(peer.card, table[c.rows[position]].card)]
     c.peer_tokens = np.zeros_like(lacking)
     c.peer_tokens[able] = lacking[able]
-    c.work_tokens -= (1 - COPY_COST) * c.peer_tokens
+    c.work_tokens -= saved_share * c.peer_tokens
     return peer

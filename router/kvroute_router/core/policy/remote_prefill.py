@@ -10,8 +10,13 @@ from kvroute_router.core.load.workers import WorkerTable
 
 
 def prefill_rows(decode: Booking, rows: Ints, table: WorkerTable, min_tokens: int) -> Ints:
-    """Those of `rows` whose blocks the decode worker could use; none if it lacks under `min_tokens`."""
+    """Those of `rows` whose blocks the decode worker could use.
+
+    Unless `min_tokens` is 0: none if it lacks fewer than that, or has been fetching slower than it computes.
+    """
     if not len(rows) or decode.prefill_tokens < min_tokens:
+        return rows[:0]
+    if min_tokens and table.copy_token_s[decode.worker.row] > table.prefill_token_s[decode.worker.row]:
         return rows[:0]
     fitting = rows[table.max_tokens[rows] > decode.prompt.num_tokens].tolist()
     others = (table[row] for row in fitting if table[row] is not decode.worker)
