@@ -38,6 +38,7 @@ from kvroute_router.core.placer import Placer
 from kvroute_router.core.retry import RetryLimits
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.controls import Controls
+from kvroute_router.fleet.demand import FleetDemand
 from kvroute_router.fleet.dispatch import Dispatch
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.member import Member
@@ -104,7 +105,8 @@ class Router:
         self.dispatch = Dispatch(self.id, membership, bus)
         self.controls = Controls(self.id, partial(self._publish, peers.operations), membership, placer)
         missing = MissingEngines(settings, membership)
-        self.status = FleetStatus(self.id, namespace, bus, placer, membership, catalog, missing)
+        demand = FleetDemand(placer, catalog)
+        self.status = FleetStatus(self.id, namespace, bus, placer, membership, catalog, missing, demand)
         self.replicas: Replicas | None = None
         if settings.router_replica_sync:
             self.replicas = Replicas(
@@ -243,3 +245,4 @@ class Router:
         if self.replicas is not None:
             self.replicas.on_tick(now, paused_s)
         self.leases.on_tick(now)
+        self.status.demand.on_tick(now)

@@ -68,15 +68,13 @@ class Simulation:
         if fleet.pool_tokens < size:
             raise UserError(f"--pool-tokens must be at least the workload's block size, {size}.")
         self.placer = Placer(placement, random.Random(0), weights)
-        self.workers = [
-            SimulatedWorker(
-                number, _card(fleet, size, number), _timing(fleet, timing, size, number), self.placer
-            )
-            for number in range(fleet.workers)
-        ]
         self.results: list[RequestResult] = []
         self._workload = workload
         self._fleet = fleet
+        self._timing = timing
+        self.workers: list[SimulatedWorker] = []
+        for _ in range(fleet.workers):
+            self.add_worker()
         self._reports_load = not all(request.streamed for request in workload.requests)
         self._speedup = speedup
         self._request_s = timing.sped_up(timing.request_ms / 1000)
@@ -92,6 +90,12 @@ class Simulation:
         self._ended: deque[RequestResult] = deque()
         # By the identity of an open request's result: its agent's later turns.
         self._turns_after: dict[int, Iterator[TraceRequest]] = {}
+
+    def add_worker(self) -> SimulatedWorker:
+        fleet, size, number = self._fleet, self._workload.block_size, len(self.workers)
+        timing = _timing(fleet, self._timing, size, number)
+        self.workers.append(SimulatedWorker(number, _card(fleet, size, number), timing, self.placer))
+        return self.workers[-1]
 
     def run(self, agents: AgentSettings = _OPEN_LOOP) -> Iterator[RequestResult]:
         """Yields each request as it ends. `results` has them in order of arrival."""

@@ -6,6 +6,7 @@ import numpy as np
 from kvroute_protocols.bus import Bus
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.catalog import Catalog
+from kvroute_router.fleet.demand import FleetDemand
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.missing import MissingEngines
@@ -64,6 +65,7 @@ class FleetStatus(msgspec.Struct):
     membership: Membership
     catalog: Catalog
     missing: MissingEngines
+    demand: FleetDemand
     # Set first when shutting down, so that load balancers look elsewhere while streams finish.
     draining: bool = False
 

@@ -64,6 +64,8 @@ class FleetMetrics:
         yield _gauge(
             "kvroute_router_waiting_requests", "The same, by reason.", ["model", "reason"], by_reason
         )
+        needed = {name: each.workers for name, each in fleet.demand.needed().items()}
+        yield by_model("kvroute_router_workers_needed", "Workers that the traffic calls for.", needed)
         cards = {name: [member.card for member in model.members.values()] for name, model in models.items()}
         for name, text, field in (
             ("total_kv_blocks", "Blocks in a worker's pool", "known_num_blocks"),

@@ -18,6 +18,7 @@ _ADDED = (
     *_COUNTING,
 )
 _LEAST = ("_router_ready", "_router_bus_connected", "_start_time_seconds")
+_MOST = ("_workers_needed",)
 
 
 class _Collected(Collector):
@@ -47,9 +48,9 @@ def join(pages: list[list[Metric]]) -> list[Metric]:
 
 def _join_family(parts: list[Metric]) -> Metric:
     first = parts[0]
-    if first.type == "gauge" and not first.name.endswith(_ADDED + _LEAST):
+    if first.type == "gauge" and not first.name.endswith(_ADDED + _LEAST + _MOST):
         return first
-    combine = min if first.name.endswith(_LEAST) else sum
+    combine = min if first.name.endswith(_LEAST) else max if first.name.endswith(_MOST) else sum
     series: dict[tuple[object, ...], list[Sample]] = {}
     for part in parts:
         for sample in part.samples:

@@ -9,6 +9,7 @@ import msgspec
 
 from kvroute_protocols.messages import DownEngine, FailingSource
 from kvroute_router.core.admission.line import WaitReason
+from kvroute_router.core.load.demand import Needed
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
 from kvroute_router.fleet.tokenizers import Tokenizer
@@ -38,6 +39,8 @@ class Overview(msgspec.Struct, kw_only=True):
     last_minute: Traffic
     series: list[Traffic]
     num_workers: int
+    # By model.
+    workers_needed: dict[str, Needed] = {}
     worker_states: dict[str, int]
     index_states: dict[str, int]
     # Those in trouble come first.
@@ -54,13 +57,15 @@ class Activity(msgspec.Struct):
     queued_for: dict[WaitReason, int]
     history: History
     recent: list[Summary]
+    needed: dict[str, Needed]
 
 
 def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
     monitor.catch_up()
     queues = [model.queue for model in fleet.catalog.all_groups()]
     queued = {reason: sum(len(queue.lines[reason]) for queue in queues) for reason in get_args(WaitReason)}
-    return Activity(len(monitor.running), queued, monitor.history, monitor.recent(MAX_REQUESTS_SHOWN))
+    recent = monitor.recent(MAX_REQUESTS_SHOWN)
+    return Activity(len(monitor.running), queued, monitor.history, recent, fleet.demand.needed())
 
 
 def newest(lists: list[list[Summary]], count: int) -> list[Summary]:
@@ -75,6 +80,8 @@ def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activit
     queued_for = {
         reason: sum(each.queued_for[reason] for each in activities) for reason in get_args(WaitReason)
     }
+    # Each process sees only its own queue, so the highest answer holds.
+    needed = sorted((pair for each in activities for pair in each.needed.items()), key=lambda p: p[1].workers)
     states = {member: fleet.state_of(member) for member in fleet.membership.members.values()}
 
     def rank(member: Member) -> tuple[bool, bool, int]:
@@ -95,6 +102,7 @@ def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activit
         series=history.series(now),
         queued_for=queued_for,
         num_workers=len(states),
+        workers_needed=dict(needed),
         worker_states=Counter(states.values()),
         index_states=Counter(member.index_state for member in states),
         workers=list(map(fleet.describe, shown)),

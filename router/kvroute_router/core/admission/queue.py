@@ -10,6 +10,7 @@ from kvroute_router.core.admission.pacing import Pacing, backlogged
 from kvroute_router.core.admission.room import TURN_AFTER_S, home_row, needs_room, rows_with_room
 from kvroute_router.core.index.chains import Flags, Ints
 from kvroute_router.core.load.booking import Booking
+from kvroute_router.core.load.demand import Waiting
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Refusal
 from kvroute_router.settings.placement import BusyThresholds
@@ -41,6 +42,12 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self.lines["cache"]) + len(self.lines["compute"])
+
+    def waiting(self) -> Waiting:
+        cache_tokens = sum(waiter.prompt.num_tokens for waiter in self.lines["cache"])
+        # Under a threshold of the user's, a waiter is not matched until its turn.
+        tokens = sum(waiter.uncached_tokens or waiter.prompt.num_tokens for waiter in self.lines["compute"])
+        return Waiting(requests=len(self), prefill_tokens=tokens, cache_tokens=cache_tokens)
 
     @contextmanager
     def held(self) -> Iterator[None]:

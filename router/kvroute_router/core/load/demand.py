@@ -1,0 +1,103 @@
+"""How many workers a model's traffic needs: enough to compute it within the target, and enough to hold it.
+
+A queue is empty until it is too late, and a worker with one request is as busy as one with a hundred. So this
+counts only the time that grows with the traffic, which would have to go somewhere with any number of workers.
+"""
+
+import math
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from kvroute_router.core.index.chains import Floats, Ints
+from kvroute_router.core.load.speeds import added_step_factor
+from kvroute_router.core.load.workers import Worker, WorkerTable
+
+SAMPLE_INTERVAL_S = 1.0
+SMOOTHING_S = 30.0
+# How full a worker should be. The rest is for bursts, and for growth while another worker starts.
+TARGET_SHARE = 0.85
+# Prefill that waits should be gone in this time.
+BACKLOG_S = 60.0
+# For a model that misses the target even when it is idle.
+_LEAST_USABLE_SHARE = 0.1
+
+
+class Waiting(NamedTuple):
+    """What has not been admitted yet."""
+
+    requests: int = 0
+    prefill_tokens: int = 0
+    # The prompts that wait for room in a cache.
+    cache_tokens: int = 0
+
+
+class Needed(msgspec.Struct, frozen=True, kw_only=True):
+    """In workers like the present ones."""
+
+    workers: float = 1.0
+    for_compute: float = 0.0
+    for_cache: float = 0.0
+
+
+class Demand:
+    """Of one model. Call `sample` every `SAMPLE_INTERVAL_S`."""
+
+    def __init__(self, table: WorkerTable, target_tpot_ms: float | None) -> None:
+        self._table = table
+        self._target_step_s = (target_tpot_ms or math.inf) / 1000
+        self._prefilled_tokens: dict[Worker, int] = {}
+        self._sampled_at_s = -math.inf
+        # From 0, so that a router which has just started does not order workers on its first noisy second.
+        self._means = np.zeros(4)
+        self.needed = Needed()
+
+    def sample(self, workers: list[Worker], queues: list[Waiting], now: float) -> None:
+        """With no workers, the last answer stands: nothing says that the traffic has gone too."""
+        elapsed_s, self._sampled_at_s = now - self._sampled_at_s, now
+        before, self._prefilled_tokens = self._prefilled_tokens, {w: w.prefilled_tokens for w in workers}
+        if not workers or not 0 < elapsed_s < math.inf:
+            return
+        table, rows = self._table, np.array([worker.row for worker in workers])
+        prefilled = np.array([w.prefilled_tokens - before.get(w, w.prefilled_tokens) for w in workers])
+        waiting = Waiting(*map(sum, zip(*queues, strict=True)))
+        requests = table.requests[rows] + table.outside_requests[rows]
+        reading = (
+            self._for_compute(rows, requests, prefilled / elapsed_s, waiting),
+            requests.sum() / table.max_num_seqs[rows].mean(),
+            requests.sum() + waiting.requests,
+            self._for_cache(rows, waiting),
+        )
+        kept = math.exp(-elapsed_s / SMOOTHING_S)
+        self._means = kept * self._means + (1 - kept) * np.array(reading)
+        time, batches, open_requests, cache = (self._means / TARGET_SHARE).tolist()
+        # No request is served faster by a second worker.
+        compute = min(max(time, batches), open_requests)
+        self.needed = Needed(
+            workers=round(max(1.0, compute, cache), 2),
+            for_compute=round(compute, 2),
+            for_cache=round(cache, 2),
+        )
+
+    def _for_compute(self, rows: Ints, requests: Ints, prefilled_per_s: Floats, waiting: Waiting) -> float:
+        table = self._table
+        token_s = table.prefill_token_s[rows]
+        prefill = (prefilled_per_s * token_s).sum()
+        backlog = (table.prefill_tokens[rows] @ token_s + waiting.prefill_tokens * token_s.mean()) / BACKLOG_S
+        # The rest of the time goes to decode steps. Part of each reads the weights, whatever the load.
+        pool_share = np.minimum(1.0, table.active_blocks(rows) / table.num_blocks[rows])
+        added = added_step_factor(pool_share, np.minimum(requests, table.max_num_seqs[rows]))
+        decode = (added / (1 + added)).sum() * (1 - min(1.0, prefill / len(rows)))
+        # To meet the target, a worker must read the weights once in each such time.
+        usable = max(_LEAST_USABLE_SHARE, 1 - table.idle_step_s[rows].mean() / self._target_step_s)
+        return float((prefill + backlog + decode) / usable)
+
+    def _for_cache(self, rows: Ints, waiting: Waiting) -> float:
+        table = self._table
+        size, capacity = table.block_size[rows], table.cache_blocks[rows]
+        # If a prompt finds no room, what is left in each cache is of no use.
+        blocks = capacity if waiting.cache_tokens else table.working_blocks[rows]
+        held = (blocks @ size + waiting.cache_tokens) / (capacity * size).mean()
+        # Running requests must fit the pools themselves, without the host tier.
+        return float(max(held, (table.active_blocks(rows) / table.num_blocks[rows]).sum()))
