@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from kvroute.cli import main
 from kvroute_harness.calibration.calibrate import calibrate
@@ -132,6 +133,14 @@ def test_time_on_the_way_to_the_scheduler_is_told_from_a_prefills(tmp_path, line
     found = calibrate_lines(tmp_path / "a", list(map(earlier, lines)))
     assert found.fitted.request_ms == pytest.approx(100, rel=0.3) and not found.problems
     assert_same_speed(found.fitted, CPU, 3000, rel=0.15)
+
+
+def test_a_slow_spell_is_not_blamed_on_the_requests_that_piled_up_in_it(tmp_path, lines):
+    slow = record(tmp_path / "slow", replace(CPU, speedup_ratio=0.5), 2)
+    fitted = calibrate_lines(
+        tmp_path / "a", lines + [line | {"timestamp": line["timestamp"] + 1e6} for line in slow]
+    ).fitted
+    assert_same_speed(fitted, replace(CPU, speedup_ratio=1 / 1.5), 3000, rel=0.15)
 
 
 def slowed(line, factor):

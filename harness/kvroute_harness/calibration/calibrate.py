@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
 from kvroute_harness.calibration.fit import as_timing, fit_terms
 from kvroute_harness.calibration.timeline import Equations, Floats, Limits, Served, Timeline
@@ -28,6 +28,8 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 MIN_REQUESTS = 10
 # Each pass rebuilds the workers' timelines with the fit so far.
 _PASSES = 6
+# No engine prefills this many in the time of one.
+_PROMPT_TOKENS = 2048
 _MAX_REPLAYED = 1000
 # A fit is poor beyond any of these shares.
 _TOLERATED_REPLAY_ERROR, _TOLERATED_MEDIAN_ERROR, _TOLERATED_LEFT_OUT = 0.2, 0.3, 0.2
@@ -109,14 +111,18 @@ def calibrate(path: str) -> Calibration:
         step_tokens=_median((line.step_tokens for line in lines), default.max_num_batched_tokens),
         step_requests=_median((line.step_requests for line in lines), default.max_num_seqs),
     )
-    timelines = [Timeline([served for _, served in pairs], limits) for pairs in by_worker.values()]
+    starts = itertools.accumulate(map(len, by_worker.values()), initial=0)
+    timelines = [
+        Timeline([served for _, served in pairs], limits, start)
+        for pairs, start in zip(by_worker.values(), starts, strict=False)
+    ]
     fit, equations = _fit(timelines)
     timing, left_out = as_timing(fit), sum(line.placed_ms is not None for line in lines) - len(used)
 
     findings, problems = [], []
-    for kind, (work, duration_ms) in zip(("a first token", "a reply's end"), equations, strict=True):
-        if len(duration_ms):
-            error = float(np.median(abs(work @ fit / duration_ms - 1)))
+    for kind, each in zip(("a first token", "a reply's end"), equations, strict=True):
+        if len(each.work):
+            error = float(np.median(abs(each.work @ fit / each.duration_ms - 1)))
             findings.append(f"The median error in the time to {kind} is {error:.0%}.")
             problems += [f"it misses the time to {kind} by {error:.0%}"] * (error > _TOLERATED_MEDIAN_ERROR)
     for measure, (recorded_ms, replayed_ms) in _replay(by_worker.values(), limits, timing).items():
@@ -131,10 +137,11 @@ def calibrate(path: str) -> Calibration:
                 problems.append(outcome)
             else:
                 findings[-1] += f" They were so busy that under {_NUDGE:.0%} of speed makes that difference."
-    if len(equations[0][1]) < MIN_REQUESTS:
+    if len(equations[0].work) < MIN_REQUESTS:
         findings.append("Hardly a reply was streamed, so the split between prefill and decoding is unsure.")
-    short_s, long_s = (timing.compute_s(tokens, 1e-9, 1, 1, tokens**2 / 2) for tokens in (1, 2048))
-    if long_s < 1.1 * short_s:
+    chunk = min(_PROMPT_TOKENS, limits.step_tokens)
+    token_s, chunk_s = (timing.compute_s(tokens, 1e-9, 1, 1, tokens**2 / 2) for tokens in (1, chunk))
+    if chunk_s * _PROMPT_TOKENS / chunk < 1.1 * token_s:
         problems.append("it found next to no cost for a prefilled token")
     if left_out > _TOLERATED_LEFT_OUT * (len(used) + left_out):
         problems.append(f"{left_out:,} requests that loaded the workers could not be used")
@@ -193,20 +200,24 @@ def _median(values: Iterable[int | None], default: int) -> int:
     return statistics.median_low([value for value in values if value] or [default])
 
 
-def _fit(timelines: list[Timeline]) -> tuple[Floats, list[tuple[Floats, Floats]]]:
-    """Also the work and the durations that it was fitted to: of first tokens, and of replies' ends."""
+def _join(parts: Iterable[Equations]) -> Equations:
+    return Equations(*map(np.concatenate, zip(*map(astuple, parts), strict=True)))
 
-    def join(parts: Iterable[Equations]) -> tuple[Floats, Floats]:
-        work, duration_ms, is_doubtful = map(
-            np.concatenate, zip(*map(msgspec.structs.astuple, parts), strict=True)
-        )
-        is_kept = (duration_ms > 0) & (~is_doubtful | ((~is_doubtful).sum() < MIN_REQUESTS))
-        return work[is_kept], duration_ms[is_kept]
 
+def _usable(equations: Equations) -> Equations:
+    is_sure = ~equations.is_doubtful
+    is_kept = (equations.duration_ms > 0) & (is_sure | (is_sure.sum() < MIN_REQUESTS))
+    return Equations(*(column[is_kept] for column in astuple(equations)))
+
+
+def _fit(timelines: list[Timeline]) -> tuple[Floats, list[Equations]]:
+    """Also the equations that it was fitted to: of first tokens, and of replies' ends."""
     guide: Floats | None = None
     for _ in range(_PASSES):
-        equations = list(map(join, zip(*(timeline.equations(guide) for timeline in timelines), strict=True)))
-        fit = fit_terms(*map(np.concatenate, zip(*equations, strict=True)))
+        kinds = zip(*(timeline.equations(guide) for timeline in timelines), strict=True)
+        equations = [_usable(_join(kind)) for kind in kinds]
+        both = _join(equations)
+        fit = fit_terms(both.work, both.duration_ms, both.period)
         # Following each fit all the way swings to and fro where few replies were streamed.
         guide = fit if guide is None else (guide + fit) / 2
     return fit, equations

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from kvroute_harness.calibration.timeline import COLUMNS, FREE_TOKENS, TOKEN_TERMS, Floats
 from kvroute_worker.engines.timing import NO_TIME, TERMS, MockTiming
@@ -11,7 +12,7 @@ from kvroute_worker.engines.timing import NO_TIME, TERMS, MockTiming
 # An equation counts for less if it is off by more than this share, and by more than so many typical misses:
 # its request was preempted or stalled. Where all are noisy none is discounted, so that their mean is fitted.
 _OUTLIER_SHARE, _OUTLIER_MISSES = 0.15, 5.0
-_REWEIGHTINGS = 6
+_REWEIGHTINGS = 8
 # A term must cut the error by this share, since one that fits only noise extrapolates wildly.
 _WORTHWHILE_GAIN = 0.03
 # A fit has at most one term of each of these.
@@ -29,23 +30,32 @@ _SUBSETS = np.array(
         if {"step_base_ms", "prefill_base_ms", "prefill_linear_ms"} & set(terms)
     ]
 )
-# No engine prefills for nothing, so that term need not earn its place.
-_HANDICAPS = (1 - _WORTHWHILE_GAIN) ** -(_SUBSETS & (np.array(COLUMNS) != "prefill_linear_ms")).sum(axis=1)
+# Every engine has these, and they stay tame beyond the recorded loads, so they need not earn their place.
+_PLAIN_TERMS = ("step_base_ms", "prefill_base_ms", "prefill_linear_ms", "decode_request_ms", "request_ms")
+_HANDICAPS = (1 - _WORTHWHILE_GAIN) ** -(_SUBSETS & ~np.isin(COLUMNS, _PLAIN_TERMS)).sum(axis=1)
 
 
-def fit_terms(work: Floats, duration_ms: Floats) -> Floats:
-    """Robust least squares in relative errors, with no negative coefficient. All subsets are tried."""
+def fit_terms(work: Floats, duration_ms: Floats, period: NDArray[np.int64]) -> Floats:
+    """Robust least squares in relative errors, with no negative coefficient. All subsets are tried.
+
+    Each period has a slowness of its own, with a mean of 1. Requests pile up on a worker that something else
+    slows for a while, and without that the pile would get the blame.
+    """
     scales = np.maximum((work / duration_ms[:, None]).max(axis=0), 1e-300)
-    work, weights = work / scales, 1 / duration_ms**2
+    work, weights, slowness = work / scales, 1 / duration_ms**2, np.ones(len(work))
     for _ in range(_REWEIGHTINGS):
-        best = _best_subset(
-            (work.T * weights) @ work, (work.T * weights) @ duration_ms, float(weights @ duration_ms**2)
-        )
+        slowed = work * slowness[:, None]
+        weighted = slowed.T * weights
+        best = _best_subset(weighted @ slowed, weighted @ duration_ms, float(weights @ duration_ms**2))
         # Relative to the prediction, since errors relative to what was seen would favour the quick replies.
-        predicted_ms = np.maximum(work @ best, duration_ms / 100)
-        misses = abs(duration_ms / predicted_ms - 1)
-        tolerance = max(_OUTLIER_SHARE, _OUTLIER_MISSES * float(np.median(misses)))
-        weights = 1 / (1 + (misses / tolerance) ** 2) / predicted_ms**2
+        usual_ms = np.maximum(work @ best, duration_ms / 100)
+        misses = abs(duration_ms / (usual_ms * slowness) - 1)
+        trust = 1 / (1 + (misses / max(_OUTLIER_SHARE, _OUTLIER_MISSES * float(np.median(misses)))) ** 2)
+        slowness = (
+            np.bincount(period, trust * duration_ms / usual_ms)[period] / np.bincount(period, trust)[period]
+        )
+        slowness /= slowness.mean()
+        weights = trust / (usual_ms * slowness) ** 2
     fit: Floats = best / scales
     return fit
 

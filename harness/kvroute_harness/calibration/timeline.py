@@ -25,6 +25,7 @@ _STEPS, _STEP_BASE, _DECODE_BASE, _CURVE, _REQUEST = map(
 )
 # Tokens of one step reach the router together, and its clock may count whole milliseconds.
 _SAME_STEP_MS = 1.0
+_PERIOD_REQUESTS = 12
 # Of an unstreamed reply's time: its first token comes here before there is a fit, and never later than this.
 _FIRST_GUESS_SHARE, _LATEST_SHARE = 0.1, 0.99
 
@@ -51,13 +52,16 @@ class Equations(msgspec.Struct, frozen=True):
     duration_ms: Floats
     # The request came to a full worker, so it may have waited for steps that are not in its row.
     is_doubtful: NDArray[np.bool_]
+    # Equal for the equations of requests that one worker got at about the same time.
+    period: NDArray[np.int64]
 
 
 class Timeline:
-    def __init__(self, served: list[Served], limits: Limits) -> None:
+    def __init__(self, served: list[Served], limits: Limits, first_period: int) -> None:
         rows = np.array(sorted(map(msgspec.structs.astuple, served), key=lambda row: row[0]), float)
         self._placed, self._seen_first, self._ended, self._prompt, self._prefill, self._output = rows.T
         self._limits = limits
+        self._period = first_period + np.arange(len(rows)) // _PERIOD_REQUESTS
         self._is_streamed = ~np.isnan(self._seen_first)
         self._pairs = self._prefill * (self._prompt - self._prefill / 2)
         self._context = self._prompt + self._output / 2
@@ -97,11 +101,17 @@ class Timeline:
 
         lasts = ~streamed | ((ended > first) & (self._output > 1))
         return (
-            Equations(opening[streamed], (first - from_ms)[streamed], self._came_to_full[streamed]),
+            Equations(
+                opening[streamed],
+                (first - from_ms)[streamed],
+                self._came_to_full[streamed],
+                self._period[streamed],
+            ),
             Equations(
                 (rest + opening * ~streamed[:, None])[lasts],
                 (ended - np.where(streamed, first, from_ms))[lasts],
                 (self._came_to_full & ~streamed)[lasts],
+                self._period[lasts],
             ),
         )
 
