@@ -99,7 +99,8 @@ class RealEngine:
         return self
 
     def wait_ready(self, timeout_s=900):
-        deadline = time.monotonic() + timeout_s
+        # One that we did not start should be up already.
+        deadline = time.monotonic() + (timeout_s if self._process else 15)
         while (self._process is None or self._process.poll() is None) and time.monotonic() < deadline:
             with contextlib.suppress(OSError), urllib.request.urlopen(self.url + self.ready_path, timeout=5):
                 return self
@@ -110,6 +111,9 @@ class RealEngine:
         """To the engine's own child processes too."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
+
+    def wait(self):
+        return self._process.wait()
 
     def kill(self):
         if self._process is not None:
@@ -210,7 +214,7 @@ if __name__ == "__main__":
     server = SERVERS[sys.argv[1]](int(sys.argv[2]), *sys.argv[3:]).start()
     try:
         print(f"{sys.argv[1]} is up at {server.wait_ready().url}", flush=True)
-        signal.pause()
+        sys.exit(f"{sys.argv[1]} has died, with the status {server.wait()}.")
     except KeyboardInterrupt:
         pass
     finally:
