@@ -28,7 +28,6 @@ _FROM_TENANTS = frozenset(
     b"accept accept-language user-agent anthropic-version anthropic-beta openai-beta "
     b"traceparent tracestate x-forwarded-for x-forwarded-proto".split()
 )
-_NOT_TO_CLIENT = _HOP_HEADERS | {b"date", b"server"}
 
 
 def key_headers(caller: Caller | None, engine_key: str | None) -> list[tuple[str, str]]:

@@ -17,9 +17,8 @@ EVENT = b'data: {"choices":[{"index":0,"delta":{"content":"hi"}}]}\n\n'
 
 def answer(status, body=b'{"error": {"message": "its own words"} }'):
     async def script(request, _):
-        return web.Response(
-            status=status, body=body, content_type="application/json", headers={"retry-after": "7"}
-        )
+        headers = {"retry-after": "7", "access-control-allow-origin": "*"}
+        return web.Response(status=status, body=body, content_type="application/json", headers=headers)
 
     return script
 
@@ -63,6 +62,7 @@ async def test_on_every_route_the_body_and_the_reply_pass_byte_for_byte_over_one
         assert (reply.body, reply.headers["retry-after"]) == (b'{ "z": 1.50, "a": "\\u2028" }', "7")
         assert reply.headers.getall("x-request-id") == [request.headers["x-request-id"]]
         assert reply.worker == site.id_of(engine)
+        assert "access-control-allow-origin" not in reply.headers
     assert [trace.outcome for trace in site.traces] == ["ok"] * len(paths)
     assert len({request.link for request in engine.requests}) == 1
 
