@@ -80,6 +80,10 @@ class RealEngine:
     def pid(self):
         return self._process.pid
 
+    @property
+    def is_ours(self):
+        return self._process is not None
+
     def start(self):
         programs = ENGINES_DIR / self.home / "bin"
         if not programs.exists():
