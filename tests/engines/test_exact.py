@@ -91,6 +91,8 @@ async def test_a_prompt_that_is_half_evicted_is_predicted(site, engine, path):
     await send(site, engine, path, body)
     await events_arrive(site, engine)
     whole, _ = await send(site, engine, path, body)
+    # A served prompt is credited until the router has looked for it in the events.
+    await eventually(lambda: not site.router.placer.unconfirmed.trie.num_entries, WAIT_S)
     # Another prompt keeps the first half in use, while others push out all the rest.
     for _ in range(3):
         await ask(engine, path, conversation(path, opening, fresh(10)))

@@ -132,7 +132,11 @@ def test_a_slow_worker_is_found_from_replies_that_are_not_streamed(monkeypatch):
 
 
 def test_a_host_tier_and_fetching_from_peers_each_raise_the_hit_rate():
-    assert summary_of(fleet=replace(TIGHT, host_tokens=2**18)).hit_rate > summary_of().hit_rate + 0.05
+    # Without admission, which gets such hits by making conversations wait.
+    without, with_tier = (
+        summary_of(fleet=replace(TIGHT, host_tokens=size), admission="off") for size in (0, 2**18)
+    )
+    assert with_tier.hit_rate > without.hit_rate + 0.05
     plain, pulling = (
         summary_of(fleet=FleetSpec(), policy="random", router_peer_pull=on) for on in (False, True)
     )

@@ -54,7 +54,7 @@ async def test_prompts_events_and_snapshots_above_the_payload_limit_are_served(m
         await fleet.ask(tokens(10_001))
         assert fleet.router.status.workers()[0].snapshots == 0
         late = await fleet.add_router()
-        assert late.workers()[0].snapshots == 1
+        assert late.status.workers()[0].snapshots == 1
         assert (await fleet.ask(tokens(10_001), router=late)).trace.predicted_cached_tokens == 10_000
         assert (await read_all(neighbour)).trace.migrations == []
 

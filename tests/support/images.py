@@ -84,6 +84,7 @@ def make_context(folder):
         if (CHECKOUT / name).is_dir():
             shutil.copytree(CHECKOUT / name, folder / name, ignore=ignore)
         else:
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copy(CHECKOUT / name, folder / name)
     return folder
 

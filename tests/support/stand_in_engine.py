@@ -302,7 +302,10 @@ class StandInEngine:
             return web.json_response({"error": {"message": "not stored here"}}, status=404)
         earlier = self._histories.get(previous, ())
         tokens = self.prompts.tokens_of(request.path, body, earlier)
-        adapter = body.get("model") if body.get("model") in self.adapters else ""
+        # SGLang takes an adapter only as base:adapter, and answers any other name with the base model.
+        name = str(body.get("model"))
+        name = name.partition(":")[2] if self.kind == "sglang" else name
+        adapter = name if name in self.adapters else ""
         cache = self.caches[int(request.headers.get("x-data-parallel-rank", 0))]
         cached = cache.serve(
             tokens,

@@ -202,7 +202,7 @@ async def test_a_body_that_never_ends_gets_a_408(site, monkeypatch):
 
 async def test_a_client_that_does_not_read_holds_little_and_delays_nobody(serve):
     site = await serve({"engine": "mock", "model": "builtin", "speedup_ratio": 0, "echo_delay_ms": 10})
-    site.server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    site.server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     # With log probabilities, the whole reply is about 2 MB.
     body = site.body(model="builtin", stream=True, max_tokens=15_000, logprobs=True, top_logprobs=1)
     reader, writer = await site.open_socket(body)

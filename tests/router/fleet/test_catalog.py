@@ -30,7 +30,10 @@ async def test_a_rolling_update_takes_on_the_tokenizer_that_most_engines_have(tm
         await site.serve(2)
         model = site.router.catalog.get("m")
         old = model.text
-        await site.serve(1, root=root)
+        # Those in the minority make other tokens than the router does, and say so.
+        await site.attach(await site.add_engine(root=root))
+        await site.sees("exact", "exact", "approximate")
         assert model.text is old
-        await site.serve(2, root=root)
+        await site.attach(*[await site.add_engine(root=root) for _ in range(2)])
+        await site.sees("exact", "exact", "exact", "approximate", "approximate")
         await eventually(lambda: model.text.templates.source == "{{ messages[0].content }}")

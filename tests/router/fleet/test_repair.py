@@ -188,7 +188,7 @@ async def test_a_late_router_catches_up_while_events_race_its_snapshots():
         late = await fleet.add_router(wait=False)
 
         def states():
-            return {worker.id: worker.index for worker in late.workers()}
+            return {worker.id: worker.index for worker in late.status.workers()}
 
         await eventually(lambda: states() == {mute.id: "resyncing"} | {w.id: "exact" for w in answering}, 2)
         assert not traffic.done()

@@ -116,15 +116,17 @@ async def test_a_prompt_far_beyond_the_limit_is_refused_from_its_start(smol):
 @pytest.mark.parametrize(
     "arguments, shown",
     [
-        ('{"a": 1}', "dict"),
-        ("", "dict"),
-        ('{"cut', "str"),
-        ("[" * 9999, "str"),
-        (f"[{'[],' * 400_000}0]", "str"),
+        ('{"a": 1}', "{'a': 1}"),
+        ("", "{}"),
+        ('{"cut', "{}"),
+        ("[" * 9999, "{}"),
+        (f"[{'[],' * 400_000}0]", "unparsed"),
     ],
     ids=["object", "empty", "cut short", "too deep", "too many"],
 )
-def test_arguments_reach_the_template_parsed_unless_that_is_impossible_or_costly(arguments, shown):
-    source = "{{ 'str' if messages[0].tool_calls[0].function.arguments is string else 'dict' }}"
+def test_arguments_reach_the_template_as_an_object_unless_parsing_is_costly(arguments, shown):
+    source = (
+        "{% set a = messages[0].tool_calls[0].function.arguments %}{{ 'unparsed' if a is string else a }}"
+    )
     message = {"role": "assistant", "tool_calls": [{"function": {"arguments": arguments}}]}
     assert ChatTemplates({"default": source}, {}).render(Chat(messages=[message])) == shown

@@ -63,7 +63,9 @@ async def test_a_recorded_stream_reaches_the_client_as_it_was_and_its_usage_is_r
         return web.Response(body=stream, content_type="text/event-stream")
 
     engine.script = replay
-    assert (await site.complete([1], stream=True)).body == stream
+    # The recorded client asked for these too. Otherwise the router takes them out.
+    asked = {"return_token_ids": True, "stream_options": {"include_usage": True}}
+    assert (await site.complete([1], stream=True, **asked)).body == stream
     assert (site.traces[0].cached_tokens, site.traces[0].output_tokens) == (64, 12)
 
 
