@@ -107,7 +107,9 @@ BREAKAGES = {
 
 async def assert_falls_back(folder, device, caplog, reason):
     engine = load(folder, device, max_num_batched_tokens=6)
-    (line,) = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    (line,) = [
+        text for name, level, text in caplog.record_tuples if "kvroute" in name and level > logging.INFO
+    ]
     assert (engine.backend, engine.runs_ahead) == ("plain", False) and reason in line and "\n" not in line
     expected = [reference_tokens(load_reference(folder), prompt, 3) for prompt in PROMPTS]
     assert await Driver(engine).generate(PROMPTS, greedy(3)) == expected

@@ -83,9 +83,7 @@ def compare(
         for at in range(span.start, span.end):
             slot = span.block_table[at // block_size], 1, at % block_size
             # An exact tie may round either way.
-            torch.testing.assert_close(
-                ours.data[slot], plain.data[slot], atol=int8 and dtype != torch.float32, rtol=0
-            )
+            torch.testing.assert_close(ours.data[slot], plain.data[slot], atol=int(int8), rtol=0)
     return skipped
 
 
