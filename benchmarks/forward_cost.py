@@ -20,6 +20,7 @@ from benchmarks.front_load import WORKLOADS
 from tests.support.nats_server import free_port
 from tests.support.processes import KVROUTE, Deployment
 from tests.support.stand_in_engine import StandInEngine
+from tests.support.stand_in_prompts import load_tokenizer
 from tests.support.waiting import eventually
 
 NUM_ENGINES, TOKEN_INTERVAL_S = 4, 0.007
@@ -35,15 +36,25 @@ def event(**fields):
     return f"data: {json.dumps(head | fields)}\n\n".encode()
 
 
-TOKEN = event(choices=[{"index": 0, "delta": {"content": " ok"}, "logprobs": None, "finish_reason": None}])
+def token(**fields):
+    choice = {"index": 0, "delta": {"content": " ok"}, "logprobs": None, "finish_reason": None}
+    return event(choices=[choice | fields])
+
+
+TOKEN, TOKEN_WITH_ID = token(), token(token_ids=[1234])
 
 
 async def stream_tokens(request, body):
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
+    # kvroute asks for the ids, so that it could continue the stream, and must then take them out again.
+    has_ids = body.get("return_token_ids")
+    echo = {"prompt_token_ids": [1234] * (request.content_length // 3)} if has_ids else {}
+    opening = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+    await response.write(event(choices=[opening], **echo))
     for _ in range(body["max_tokens"]):
         await asyncio.sleep(TOKEN_INTERVAL_S)
-        await response.write(TOKEN)
+        await response.write(TOKEN_WITH_ID if has_ids else TOKEN)
     usage = {"prompt_tokens": request.content_length // 3, "completion_tokens": body["max_tokens"]}
     await response.write_eof(event(choices=[], usage=usage) + b"data: [DONE]\n\n")
     return response
@@ -51,6 +62,8 @@ async def stream_tokens(request, body):
 
 @asynccontextmanager
 async def fronted_by(start, model_folder, folder):
+    # Here, since transformers cannot be imported by two threads at once.
+    load_tokenizer("vllm", str(model_folder))
     async with AsyncExitStack() as stack:
         engines = [StandInEngine("vllm", root=str(model_folder), events=False) for _ in range(NUM_ENGINES)]
         for engine in engines:

@@ -24,7 +24,7 @@ async def pass_on(exchange: Exchange, relay: Relay) -> None:
             exchange.write_now(piece)
         else:
             await exchange.write(piece)
-        piece = await relay.read()
+        piece = await relay.read(exchange)
     await exchange.end(piece)
 
 

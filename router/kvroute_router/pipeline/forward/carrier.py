@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable
 
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_router.core.retry import AttemptFailure, FailureKind
@@ -16,6 +17,7 @@ from kvroute_router.pipeline.forward.continuation.splice import DivergedError
 from kvroute_router.pipeline.forward.continuation.stream import ClientStream
 from kvroute_router.pipeline.forward.continuation.ways import Continuation, Plan
 from kvroute_router.pipeline.forward.headers import to_client, to_engine
+from kvroute_router.pipeline.forward.relay import Outlet
 from kvroute_router.pipeline.forward.relearn import help_relearn
 from kvroute_router.pipeline.forward.request import ForwardedRequest
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
@@ -82,7 +84,7 @@ class ForwardCarrier:
             # Clients hang up at the last event, without waiting for the end of the body.
             self._close(is_whole=self._stream.is_whole)
 
-    async def read(self) -> bytes:
+    async def read(self, outlet: Outlet | None = None) -> bytes:
         stream = self._stream
         while True:
             attempt, call = self._attempt or await self._next_attempt(), self._call
@@ -92,7 +94,8 @@ class ForwardCarrier:
             try:
                 if call is None and (call := await self._open(attempt)) is None:
                     continue
-                piece, is_last = await call.read(), call.ended
+                pass_now = self._shortcut(attempt, outlet) if outlet else None
+                piece, is_last = await call.read(pass_now), call.ended
             except EngineLostError as error:
                 if not stream.is_whole:
                     self._on_lost(attempt, error)
@@ -169,6 +172,22 @@ class ForwardCarrier:
         body = help_relearn(member, forwarded.request, forwarded.path, forwarded.body_for(member, plan.body))
         await call.send("POST", forwarded.caller.target(forwarded.path), headers, body)
         return call
+
+    def _shortcut(self, attempt: Attempt, outlet: Outlet) -> Callable[[bytes], bool] | None:
+        """For a stream whose output needs nothing but counting."""
+        is_noted = not self._forwarded.is_stored or self._stored_on is attempt.member
+        if not (self._is_stream and is_noted) or self._way is not None:
+            return None
+        stream = self._stream
+
+        def pass_now(piece: bytes) -> bool:
+            if not outlet.can_write_now() or not (output := stream.feed_output(piece)):
+                return False
+            attempt.on_tokens(stream.num_tokens)
+            outlet.write_now(output)
+            return True
+
+        return pass_now
 
     def _on_tokens(self, attempt: Attempt) -> None:
         """With none, if the engine is only repeating what the client has."""

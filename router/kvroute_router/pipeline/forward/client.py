@@ -6,7 +6,7 @@ import logging
 import os
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import aiohttp
 from yarl import URL
@@ -14,6 +14,7 @@ from yarl import URL
 from kvroute_router.core.retry import FailureKind
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
+from kvroute_router.pipeline.forward.tap import tap_of
 from kvroute_router.settings.router import RouterSettings
 
 CONNECT_TIMEOUT_S = 5.0
@@ -62,6 +63,7 @@ class Call:
         self._response: aiohttp.ClientResponse | None = None
         self._held = bytearray()
         self._deadline: asyncio.Timeout | None = None
+        self._refused: asyncio.Future[bytes] | None = None
 
     async def send(self, method: str, target: str, headers: Iterable[tuple[str, str]], body: bytes) -> None:
         """Returns once the reply's headers are here."""
@@ -79,16 +81,18 @@ class Call:
         self._response, self.status, self.headers = response, response.status, response.raw_headers
         self.is_event_stream = response.content_type == "text/event-stream"
 
-    async def read(self) -> bytes:
+    async def read(self, pass_now: Callable[[bytes], bool] | None = None) -> bytes:
         """Whole events, or the whole body, so that a reply that breaks off leaves no half of either.
 
-        With the last piece, which may be empty, `ended` is set.
+        With the last piece, which may be empty, `ended` is set. Events that `pass_now` takes as they
+        arrive are not returned.
         """
         assert self._response is not None
         content, held = self._response.content, self._held
         while True:
             try:
-                data = await content.readany()
+                data = await self._pass_events(pass_now) if pass_now and not held else b""
+                data = data or await content.readany()
             except (aiohttp.ClientError, OSError) as error:
                 raise _lost(error) from None
             self.ended = content.at_eof()
@@ -105,10 +109,47 @@ class Call:
                 del held[:end]
                 return piece
 
+    async def _pass_events(self, pass_now: Callable[[bytes], bool]) -> bytes:
+        """Returns the first data that is not taken, or nothing once the reply has ended or broken."""
+        assert self._response is not None
+        content, connection = self._response.content, self._response.connection
+        if connection is None or connection.transport is None or connection.transport.is_closing():
+            return b""
+        tap, refused = tap_of(connection.transport), asyncio.Future[bytes]()
+
+        def on_change() -> None:
+            if refused.done():
+                return
+            try:
+                # Reading can resume aiohttp's parser, so there may be more at once.
+                while not content.is_eof():
+                    if not (data := content.read_nowait()):
+                        return
+                    if not (data.endswith(b"\n\n") and pass_now(data)):
+                        refused.set_result(data)
+                        return
+                refused.set_result(b"")
+            except Exception as error:
+                refused.set_exception(error)
+
+        tap.on_change, self._refused = on_change, refused
+        try:
+            on_change()
+            return await refused
+        finally:
+            # After the reply's end, the connection may already carry another.
+            if tap.on_change is on_change:
+                tap.on_change = None
+
+    def _wake(self) -> None:
+        if self._refused is not None and not self._refused.done():
+            self._refused.set_result(b"")
+
     def abort(self) -> None:
         """Make whatever is waiting for the engine raise EngineLostError."""
         if self._response is not None:
             self._response.content.set_exception(TimeoutError())
+            self._wake()
         elif self._deadline is not None and not self._deadline.expired():
             self._deadline.reschedule(0)
 
@@ -120,6 +161,7 @@ class Call:
         if self._response is not None:
             # A reply that was read to its end has already given its connection back.
             self._response.close()
+            self._wake()
 
 
 class EngineClient:

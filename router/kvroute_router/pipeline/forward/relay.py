@@ -21,14 +21,25 @@ def json_headers(body: bytes) -> HeaderList:
     return [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
 
 
+class Outlet(Protocol):
+    """A client's socket, to which a token can go without waking the request's task."""
+
+    def can_write_now(self) -> bool: ...
+
+    def write_now(self, data: bytes) -> None: ...
+
+
 class Relay(Protocol):
     # These two are known once the first `read` has returned.
     status: int
     headers: HeaderList
     ended: bool
 
-    async def read(self) -> bytes:
-        """Whole events, or the whole body. With the last piece, which may be empty, `ended` is set."""
+    async def read(self, outlet: Outlet | None = None) -> bytes:
+        """Whole events, or the whole body. With the last piece, which may be empty, `ended` is set.
+
+        Meanwhile, earlier events may go straight to `outlet`.
+        """
 
 
 async def deltas_in(relay: Relay) -> AsyncIterator[Delta]:

@@ -14,6 +14,7 @@ from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError
 from kvroute_router.pipeline.forward.headers import to_client, to_engine
 from kvroute_router.pipeline.forward.prompts.responses import Turn
+from kvroute_router.pipeline.forward.relay import Outlet
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller, HeaderList
 
@@ -140,7 +141,7 @@ class StoredResponseCall:
         self.headers: HeaderList = []
         self.ended = False
 
-    async def read(self) -> bytes:
+    async def read(self, outlet: Outlet | None = None) -> bytes:
         try:
             piece = await (self._call.read() if self._call else self._first_piece())
         except EngineLostError as error:

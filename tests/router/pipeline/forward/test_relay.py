@@ -120,6 +120,38 @@ async def test_a_reply_too_large_to_hold_is_passed_on_in_pieces(site, monkeypatc
     assert (await site.post("/v1/embeddings", {"input": "x"})).body == body
 
 
+async def test_a_client_that_stops_reading_holds_the_engine_back_and_then_gets_every_token_in_order(site):
+    (engine,), sent = await site.serve(), []
+    reading = asyncio.Event()
+
+    def token(number):
+        choice = {"index": 0, "text": f"{number:16000}", "finish_reason": None}
+        return f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
+
+    async def script(request, body):
+        def pieces():
+            # Some more after the client has caught up, which take the quick way again.
+            while len(sent) < 5000 and (not reading.is_set() or len(sent) % 100):
+                sent.append(token(len(sent)))
+                yield sent[-1]
+
+        response = await stream()(request, body)
+        for piece in pieces():
+            await response.write(piece)
+            await asyncio.sleep(0)
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    engine.script = script
+    async with site.http.post("/v1/completions", json={"prompt": "x", "stream": True}) as reply:
+        await eventually(lambda: engine.requests[-1].link.get_write_buffer_size() > 2**16)
+        assert len(sent) < 5000
+        reading.set()
+        assert await reply.read() == b"".join(sent) + b"data: [DONE]\n\n"
+    await eventually(lambda: site.traces)
+    assert (site.traces[-1].outcome, site.traces[-1].output_tokens) == ("ok", len(sent))
+
+
 async def test_three_hundred_streams_are_open_at_once(site):
     (engine,) = await site.serve()
     engine.generating.clear()

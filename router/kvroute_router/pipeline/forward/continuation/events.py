@@ -18,6 +18,10 @@ _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(\[[^\]]*\])')
 
 def split_events(piece: bytes) -> list[bytes]:
     """Each with its blank line, but for a last one that has none."""
+    if b"\r" not in piece:
+        # Many times quicker than the pattern, which matters for an event that echoes a long prompt.
+        *whole, rest = piece.split(b"\n\n")
+        return [*[each + b"\n\n" for each in whole], *[rest] * bool(rest)]
     *whole, rest = _BLANK_LINE.split(piece)
     return [*map(bytes.__add__, whole[::2], whole[1::2]), *[rest] * bool(rest)]
 

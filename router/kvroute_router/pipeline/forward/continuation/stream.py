@@ -47,15 +47,21 @@ class ClientStream:
 
     def feed(self, piece: bytes, is_last: bool) -> bytes:
         """What the client is to get now. If `failure` is then set, this engine's part has ended."""
-        if self._sign and not is_last and (count := piece.count(self._sign)) == piece.count(b"\n\n") != 0:
-            # The path of nearly every token, so nothing is parsed.
-            self.num_tokens = count
-            self.sent.add(piece)
-        elif self.is_unreadable or self.is_whole:
+        if not is_last and (output := self.feed_output(piece)):
+            return output
+        if self.is_unreadable or self.is_whole:
             self.num_tokens = max(piece.count(b'"delta"'), piece.count(b'"text"'))
             self.note_usage(piece)
         else:
             piece = self._read(piece, is_last)
+        return without_ids(piece) if self._hides_ids else piece
+
+    def feed_output(self, piece: bytes) -> bytes:
+        """The path of nearly every token, so nothing is parsed. Empty if the piece needs `feed`."""
+        if not self._sign or not (count := piece.count(self._sign)) or count != piece.count(b"\n\n"):
+            return b""
+        self.num_tokens = count
+        self.sent.add(piece)
         return without_ids(piece) if self._hides_ids else piece
 
     def _read(self, piece: bytes, is_last: bool) -> bytes:
