@@ -7,6 +7,7 @@ import tracemalloc
 import zlib
 
 import pytest
+from aiohttp import web
 
 from kvroute_protocols.errors import UserError
 from kvroute_router.api.compression import MAX_FRAMES, PIECE_BYTES, Unpacker, zstd
@@ -163,3 +164,9 @@ async def test_an_outside_engine_gets_plain_json_and_has_no_say_in_cors(tmp_path
         reply = await site.post("/v1/completions", zstd_of_unstated_size(body), headers=headers)
         assert reply.status == 200 and engine.requests[-1].raw == body
         assert not any(name in engine.requests[-1].headers for name in headers)
+
+        async def allow_all(request, body):
+            return web.json_response({}, headers={ALLOWED: "*"})
+
+        engine.script = allow_all
+        assert ALLOWED not in (await site.post("/v1/completions", body, headers={"origin": APP})).headers
