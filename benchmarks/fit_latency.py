@@ -16,6 +16,7 @@ from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload
 from kvroute_router.core.policy.weights import FITTED
+from kvroute_worker.engines.timing import load_timing
 
 CHANGED_PER_ROUND = 3
 # Any change reshuffles the placements, so a gain below this is taken for luck.
@@ -44,6 +45,7 @@ def main(arguments=None):
     parser.add_argument("--judge", nargs="+", required=True)
     parser.add_argument("--workers", type=int, default=FleetSpec().workers)
     parser.add_argument("--pool-tokens", type=int, default=FleetSpec().pool_tokens)
+    parser.add_argument("--timing", default="mock")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
@@ -51,7 +53,12 @@ def main(arguments=None):
 
     def experiment(case):
         spec, _, speedup = case.partition("@")
-        return Experiment(workload=load_workload(spec), fleet=fleet, speedup=float(speedup or 1))
+        return Experiment(
+            workload=load_workload(spec),
+            fleet=fleet,
+            speedup=float(speedup or 1),
+            timing=load_timing(options.timing),
+        )
 
     fitting, judging = ([experiment(case) for case in cases] for cases in (options.fit, options.judge))
     if {each.workload.name for each in fitting} & {each.workload.name for each in judging}:

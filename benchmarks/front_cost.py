@@ -35,12 +35,12 @@ WARM_UP = Workload(4, 4, 1, 0, 40, 0, 4)
 
 
 @asynccontextmanager
-async def kvroute(folder, peer, program=KVROUTE, counts_nats=True):
+async def kvroute(folder, peer, program=KVROUTE, counts_nats=True, flags=()):
     with ExitStack() as stack:
         nats = NatsServer(folder).start()
         stack.callback(nats.kill)
         deployment = stack.enter_context(Deployment(folder, nats.url))
-        router = deployment.router(program=program)
+        router = deployment.router(*flags, program=program)
         deployment.worker(peer / "model", "--engine", "mock", *FLEET, program=program)
         await deployment.ready(router, 4)
         yield router.url, [router.popen.pid, *[nats.process.pid] * counts_nats]

@@ -1,6 +1,7 @@
 """The policies against each other in the simulator: the placement tables of docs/benchmarks.md.
 
 python -m benchmarks.placement FOLDER capacity|tails|fleets|options [--plot docs/capacity.svg]
+python -m benchmarks.placement FOLDER capacity --timing h200-llama-8b
 
 FOLDER holds conversation.jsonl, synthetic.jsonl and agent.jsonl. Each table takes some minutes.
 """
@@ -12,6 +13,7 @@ from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload
 from kvroute_router.settings.placement import PlacementSettings
+from kvroute_worker.engines.timing import PROFILES, load_timing
 
 TRACES = ("conversation", "synthetic", "agent")
 # Speed-ups, one for each trace. These only say where a search starts, which saves most of its runs.
@@ -21,6 +23,7 @@ STARTS = {
     "lmetric": (5.2, 6.14, 1.69),
     "dynamo": (4.89, 5.45, 0.46),
 }
+H200_STARTS = {"latency": (3.97, 4.64, 1.0), "affinity": (3.51, 4.33, 1.0), "lmetric": (3.7, 3.64, 0.7)}
 DYNAMOS_CAPACITY = (4.89, 5.45, 0.451)
 FLEETS = {
     "4 workers": (FleetSpec(workers=4), (2.5, 2.85, 0.3)),
@@ -38,12 +41,16 @@ OPTIONS = {
 WELL_BELOW_CAPACITY = (3.5, 3.5, 0.5)
 
 
-def row(label, workloads, speedups, fleet=None, *, search=False, **settings):
+def row(label, workloads, speedups, fleet=None, *, search=False, timing="mock", **settings):
     summaries = []
     for workload, speedup in zip(workloads, speedups, strict=True):
         placement = PlacementSettings(**settings)
         experiment = Experiment(
-            workload=workload, fleet=fleet or FleetSpec(), placement=placement, speedup=speedup
+            workload=workload,
+            fleet=fleet or FleetSpec(),
+            placement=placement,
+            speedup=speedup,
+            timing=load_timing(timing),
         )
         s = (experiment.find_capacity(stride=1.0199) if search else experiment.run()).summary
         print(
@@ -78,11 +85,13 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("table", choices=("capacity", "tails", "fleets", "options"))
     parser.add_argument("--plot", help="with capacity: where to draw it")
+    parser.add_argument("--timing", choices=PROFILES, default="mock", help="with capacity")
     options = parser.parse_args()
     workloads = [load_workload(str(options.folder / f"{trace}.jsonl")) for trace in TRACES]
     if options.table == "capacity":
         found = {
-            name: row(name, workloads, starts, search=True, policy=name) for name, starts in STARTS.items()
+            name: row(name, workloads, starts, search=True, timing=options.timing, policy=name)
+            for name, starts in (STARTS if options.timing == "mock" else H200_STARTS).items()
         }
         if options.plot:
             draw(
