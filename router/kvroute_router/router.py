@@ -244,5 +244,5 @@ class Router:
         self.placer.unconfirmed.expire(now)
         if self.replicas is not None:
             self.replicas.on_tick(now, paused_s)
-        self.leases.on_tick(now)
+        self.leases.queues.on_tick(now)
         self.status.demand.on_tick(now)

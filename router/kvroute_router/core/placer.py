@@ -19,7 +19,7 @@ from kvroute_router.core.policy.decision import COPY_COST, Candidates, Decision,
 from kvroute_router.core.policy.latency import Latency
 from kvroute_router.core.policy.peer_pull import offer_peer
 from kvroute_router.core.policy.weights import FITTED, Weights
-from kvroute_router.settings.placement import BusyThresholds, PlacementSettings
+from kvroute_router.settings.placement import NO_THRESHOLDS, BusyThresholds, PlacementSettings
 
 POLICIES: dict[str, type[Policy]] = {
     "latency": Latency,
@@ -30,7 +30,6 @@ POLICIES: dict[str, type[Policy]] = {
     "round-robin": RoundRobin,
     "random": Random,
 }
-_NO_THRESHOLDS = BusyThresholds()
 
 
 class Placer:
@@ -50,10 +49,8 @@ class Placer:
         )
         self.policy_name = name
         admission = self.settings.admission
-        self.admits = self.ledger.tracks_sessions = admission == "on" or (admission, name) == (
-            "auto",
-            "latency",
-        )
+        self.admits = name == "latency" if admission == "auto" else admission == "on"
+        self.ledger.tracks_sessions = self.admits
 
     def advance_index(self, worker: Worker, budget_blocks: int) -> int:
         """Apply what the worker's IndexSync has taken in, and return what is left of the budget."""
@@ -125,14 +122,14 @@ class Placer:
         prompt: Prompt,
         rows: Ints,
         now: float,
-        thresholds: BusyThresholds = _NO_THRESHOLDS,
+        thresholds: BusyThresholds = NO_THRESHOLDS,
         saturated: Flags | None = None,
     ) -> Decision | Refusal:
         """Books nothing. A `saturated` worker is left out unless it has more of the prompt than the rest."""
         self.ledger.end_unseen_prefills(now)
         if not len(rows):
             return Refusal("no_workers")
-        busy = None if thresholds == _NO_THRESHOLDS else self.busy(rows, thresholds)
+        busy = None if thresholds == NO_THRESHOLDS else self.busy(rows, thresholds)
         if busy is not None and busy.all():
             return Refusal("busy")
         candidates = self.survey(prompt, rows, now)

@@ -58,8 +58,6 @@ class ServedModel:
         # Those that its workers have, the commonest first. Only outside engines can differ in this.
         self.tokenizers: list[Tokenizer] = []
         self.queue = queue
-        # New requests wait until then, because an interrupted stream has found no room.
-        self.held_until_s = 0.0
         self.members: dict[int, Member] = {}
         self.eligible = EligibleWorkers(name, [])
 

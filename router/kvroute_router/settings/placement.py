@@ -28,6 +28,9 @@ class BusyThresholds(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
 
 
+NO_THRESHOLDS = BusyThresholds()
+
+
 class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     router_mode: Annotated[
         RouterMode, option("How to pick a worker. With direct, each request must name one.")
@@ -90,7 +93,7 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
     router_queue_size: Annotated[int, option("Most requests that may wait, per model.", ge=1)] = _QUEUE_SIZE
     router_queue_timeout_secs: Annotated[float, option("Longest wait in the queue.", gt=0)] = _QUEUE_TIMEOUT_S
-    busy: BusyThresholds = BusyThresholds()
+    busy: BusyThresholds = NO_THRESHOLDS
 
     def __post_init__(self) -> None:
         if self.router_track_output_blocks and not self.router_track_active_blocks:

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from contextlib import ExitStack
+import math
+from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
@@ -20,11 +21,19 @@ def _short_times(monkeypatch):
     monkeypatch.setattr(exchange, "KEEP_ALIVE_EVERY_S", 0.01)
 
 
+@contextmanager
+def suspended(site, model):
+    queue = site.router.catalog.get(model).queue
+    queue.suspend(math.inf)
+    yield
+    queue.suspended_until_s = 0
+
+
 async def held_stream(site, model, **fields):
     """The events that follow once two comments have come and the queue has let go."""
     body = {"model": model, "messages": [{"role": "user", "content": "hi"}], "stream": True, **fields}
     with ExitStack() as stack:
-        stack.enter_context(site.router.catalog.get(model).queue.held())
+        stack.enter_context(suspended(site, model))
         async with site.http.post("/v1/chat/completions", json=body) as reply:
             assert (reply.status, reply.content_type) == (200, "text/event-stream")
             assert await reply.content.readexactly(22) == b": waiting\n\n" * 2
@@ -55,7 +64,7 @@ async def test_an_engines_reply_or_its_error_follows_the_comments(tmp_path):
 async def test_a_late_refusal_has_its_status_unless_the_stream_had_to_begin(serve, stream):
     site = await serve(admission_timeout_secs=0.3)
     with (
-        site.router.catalog.get("echo").queue.held(),
+        suspended(site, "echo"),
         pytest.raises(openai.APIError, match="time limit") as caught,
     ):
         await (site.chunks() if stream else site.chat())
@@ -63,7 +72,7 @@ async def test_a_late_refusal_has_its_status_unless_the_stream_had_to_begin(serv
 
 
 async def test_a_client_that_leaves_a_kept_stream_leaves_nothing_behind(site):
-    with site.router.catalog.get("echo").queue.held():
+    with suspended(site, "echo"):
         reader, writer = await site.open_socket(site.body(stream=True))
         await asyncio.wait_for(reader.readuntil(b": waiting"), 10)
         writer.close()

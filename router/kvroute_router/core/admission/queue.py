@@ -1,8 +1,9 @@
 """One model's admission: a request is placed at once, waits for cache room or for compute, or is refused."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+
+import numpy as np
 
 from kvroute_router.core.admission.flood import Flood
 from kvroute_router.core.admission.line import Line, Placed, Waiter, WaitReason
@@ -13,7 +14,7 @@ from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.load.demand import Waiting
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Refusal
-from kvroute_router.settings.placement import BusyThresholds
+from kvroute_router.settings.placement import NO_THRESHOLDS, BusyThresholds
 
 # In a flood the newest go first, and one that has not gone in this time is refused.
 FLOOD_WAIT_S = 2.0
@@ -21,7 +22,6 @@ FLOOD_WAIT_S = 2.0
 ROOM_WAIT_SHARE = 0.85
 # How far down the line to look for a prompt that fits the room there is.
 LOOKAHEAD = 16
-_NO_THRESHOLDS = BusyThresholds()
 
 
 class Queue:
@@ -38,7 +38,7 @@ class Queue:
         self.lines: dict[WaitReason, Line] = {"cache": Line(), "compute": Line()}
         self.pacing = Pacing(placer.table)
         self._flood = Flood()
-        self._num_holds = 0
+        self.suspended_until_s = -math.inf
 
     def __len__(self) -> int:
         return len(self.lines["cache"]) + len(self.lines["compute"])
@@ -49,32 +49,29 @@ class Queue:
         tokens = sum(waiter.uncached_tokens or waiter.prompt.num_tokens for waiter in self.lines["compute"])
         return Waiting(requests=len(self), prefill_tokens=tokens, cache_tokens=cache_tokens)
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Nothing is placed meanwhile, as when a request that lost its worker waits for a place."""
-        self._num_holds += 1
-        try:
-            yield
-        finally:
-            self._num_holds -= 1
+    def is_in_use(self, now: float) -> bool:
+        """If not, `submit` would place every request at once."""
+        is_on = self._placer.admits or self._threshold is not None
+        return is_on or now < self.suspended_until_s or len(self) > 0
+
+    def suspend(self, until_s: float) -> None:
+        """Nobody is placed until then, as when a stream that lost its worker is to get the next place."""
+        self.suspended_until_s = max(self.suspended_until_s, until_s)
 
     def submit(self, waiter: Waiter, now: float) -> None:
         rows = waiter.rows()
         self._ledger.end_unseen_prefills(now)
         if self._placer.admits:
             waiter.session = self._ledger.sessions.open(waiter.prompt, now)
+        is_suspended = now < self.suspended_until_s
         if self._is_hopeless(rows):
             self._place(waiter, rows, now)
-        elif (
-            self.lines["cache"]
-            and not self._num_holds
-            and len(home := home_row(waiter, self._not_busy(rows)))
-        ):
+        elif self.lines["cache"] and not is_suspended and len(home := home_row(waiter, self._not_busy(rows))):
             # There is no room to move to, and its turn is cheap as long as it does not wait to be evicted.
             self._place(waiter, home, now)
         elif not len(with_room := self._with_room(waiter, rows, now)):
             self._join("cache", waiter, now)
-        elif self.lines["compute"] or self._num_holds or self._is_backlogged(rows, now):
+        elif self.lines["compute"] or is_suspended or self._is_backlogged(rows, now):
             self._join("compute", waiter, now)
         else:
             self._place(waiter, with_room, now)
@@ -86,13 +83,12 @@ class Queue:
                 self._flood.on_lost()
 
     def release_waiters(self, now: float) -> None:
-        """Each waiter is matched anew and booked in turn."""
+        """Of those who wait for compute. Each is matched anew and booked in turn."""
         self.pacing.end_batches()
-        if not self._num_holds:
+        if now >= self.suspended_until_s:
             self._ledger.end_unseen_prefills(now)
             self._ledger.sessions.expire(now)
             self._release_for_compute(now)
-            self._release_for_cache(now)
 
     def on_tick(self, now: float) -> None:
         waiters = [waiter for line in self.lines.values() for waiter in line]
@@ -103,12 +99,16 @@ class Queue:
             self._flood.on_tick(now)
             self._shed(now)
         self.release_waiters(now)
+        # Only here: room comes with time, as idle conversations lose theirs, and looking for it is costly.
+        if now >= self.suspended_until_s:
+            self._release_for_cache(now)
 
     def _release_for_cache(self, now: float) -> None:
         line = self.lines["cache"]
         for waiter in list(itertools.islice(line, LOOKAHEAD)):
             if not self._is_hopeless(rows := waiter.rows()):
-                rows = self._with_room(waiter, rows[~backlogged(self._table, rows, now)], now)
+                if len(rows := self._with_room(waiter, rows, now)):
+                    rows = rows[~backlogged(self._table, rows, now)]
                 if not len(rows):
                     if now - waiter.arrived_at_s >= TURN_AFTER_S:
                         # Smaller prompts would otherwise take each bit of room as it comes.
@@ -159,7 +159,7 @@ class Queue:
         return not len(self._not_busy(rows))
 
     def _not_busy(self, rows: Ints) -> Ints:
-        return rows if self.thresholds == _NO_THRESHOLDS else rows[~self._placer.busy(rows, self.thresholds)]
+        return rows if self.thresholds == NO_THRESHOLDS else rows[~self._placer.busy(rows, self.thresholds)]
 
     def _is_backlogged(self, rows: Ints, now: float) -> bool:
         if self._threshold is not None:
@@ -171,6 +171,8 @@ class Queue:
     def _closed(self, waiter: Waiter, rows: Ints, is_owed: bool, now: float) -> Flags:
         if self._threshold is not None:
             return self._over_threshold(rows)
+        if not self._placer.admits:
+            return np.zeros(len(rows), np.bool_)
         return ~self.pacing.takers(rows, waiter.uncached_tokens, is_owed, now)
 
     def _over_threshold(self, rows: Ints) -> Flags:

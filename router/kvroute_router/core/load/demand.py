@@ -19,7 +19,7 @@ SMOOTHING_S = 30.0
 # How full a worker should be. The rest is for bursts, and for growth while another worker starts.
 TARGET_SHARE = 0.85
 # Prefill that waits should be gone in this time.
-BACKLOG_S = 60.0
+CATCH_UP_S = 60.0
 # For a model that misses the target even when it is idle.
 _LEAST_USABLE_SHARE = 0.1
 
@@ -84,7 +84,9 @@ class Demand:
         table = self._table
         token_s = table.prefill_token_s[rows]
         prefill = (prefilled_per_s * token_s).sum()
-        backlog = (table.prefill_tokens[rows] @ token_s + waiting.prefill_tokens * token_s.mean()) / BACKLOG_S
+        backlog = (
+            table.prefill_tokens[rows] @ token_s + waiting.prefill_tokens * token_s.mean()
+        ) / CATCH_UP_S
         # The rest of the time goes to decode steps. Part of each reads the weights, whatever the load.
         pool_share = np.minimum(1.0, table.active_blocks(rows) / table.num_blocks[rows])
         added = added_step_factor(pool_share, np.minimum(requests, table.max_num_seqs[rows]))

@@ -103,11 +103,11 @@ class Sessions:
         while self._holds and self._holds[0][0] <= now:
             session = heapq.heappop(self._holds)[2]
             if session.held is not None and not session.open_requests and session.held_until_s <= now:
-                self._pause(session)
+                self._evict(session)
 
     def remove_worker(self, row: int) -> None:
         for session in list(self.admitted[row]):
-            self._pause(session)
+            self._evict(session)
 
     def idle(self, row: int) -> Iterator[Session]:
         """In the order in which the worker would evict them."""
@@ -139,9 +139,9 @@ class Sessions:
         while table.working_blocks.item(row) > FULL_SHARE * table.cache_blocks.item(row):
             if (session := next(self.idle(row), None)) is None:
                 return
-            self._pause(session)
+            self._evict(session)
 
-    def _pause(self, session: Session) -> None:
+    def _evict(self, session: Session) -> None:
         self._give_up_room(session)
         if not session.open_requests:
             self._remember(session)

@@ -1,15 +1,13 @@
 """Getting a worker for a request. A lease is the one owner of its booking."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import Executor
-from contextlib import nullcontext
 from time import perf_counter
 
 import numpy as np
 
 from kvroute_router.core.admission.line import Placed, Waiter
-from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.index.chains import Ints
 from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
@@ -20,14 +18,14 @@ from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
 from kvroute_router.pipeline.lifecycle.hashing import hash_prompt
+from kvroute_router.pipeline.lifecycle.queue_runner import SUSPENSION_S, QueueRunner
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
 
-_WAIT_FOR_WORKER_S = 0.1
-# The router's tick sees to anything later.
-_SHORTEST_TIMER_S, _LONGEST_TIMER_S = 0.002, 0.2
-_OVERLOADED_RETRY_S = 5
+# Between an interrupted request's tries, while there is no worker or none has room.
+_RETRY_S = 0.1
+_OVERLOADED_RETRY_AFTER_S = 5
 
 _REFUSALS = {
     "no_workers": "No worker is ready for this request.",
@@ -56,7 +54,7 @@ class Lease:
         if first and not self._released:
             if leases.replicas is not None:
                 leases.replicas.on_prefilled(self.booking)
-            leases.wake_queues()
+            leases.queues.wake()
 
     def expect_no_tokens(self, now: float) -> None:
         self._leases.placer.ledger.expect_no_tokens(self.booking, now)
@@ -74,7 +72,7 @@ class Lease:
         leases.placer.ledger.release(self.booking, asyncio.get_running_loop().time(), seq)
         if leases.replicas is not None:
             leases.replicas.on_released(self.booking)
-        leases.wake_queues()
+        leases.queues.wake()
 
 
 class Leases:
@@ -93,42 +91,32 @@ class Leases:
         self.membership = membership
         self.replicas = replicas
         self.num_open = 0
-        # A dictionary as an ordered set.
-        self.waiting: dict[RequestTrace, None] = {}
-        self._outages_since_s: dict[ServedModel, float] = {}
-        self._timer_at_s = 0.0
-        self._catalog = catalog
+        self.queues = QueueRunner(catalog, settings.failover_timeout)
         self._executor = executor
-        self._waking = False
+
+    @property
+    def waiting(self) -> Collection[RequestTrace]:
+        return self.queues.waiting
 
     async def place(self, model: ServedModel, trace: RequestTrace) -> Lease:
         """Hash a new request and acquire its lease, noting in `trace` how long each took."""
         started_s = perf_counter()
         prompt = await hash_prompt(model, trace.request, self._executor)
         trace.hashing_s = perf_counter() - started_s
-        await self._give_way(model)
         lease = await self.acquire(model, trace, prompt)
         trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
         return lease
-
-    async def _give_way(self, model: ServedModel) -> None:
-        """A stream that has begun gets the next place that an engine has."""
-        now = asyncio.get_running_loop().time
-        deadline_s = now() + self._settings.failover_timeout
-        while (wait_s := min(model.held_until_s, deadline_s) - now()) > 0:
-            await asyncio.sleep(wait_s)
 
     async def preview(self, model: ServedModel, request: TokenRequest) -> Decision:
         return self.decide(model, request, await hash_prompt(model, request, self._executor))
 
     async def acquire(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
         """A new request's lease, by way of the busy thresholds and the queue."""
-        request, settings = trace.request, self.placer.settings
-        is_named = request.worker_id is not None or settings.router_mode == "direct"
-        if is_named or (settings.router_queue_threshold is None and not self.placer.admits):
+        request, loop = trace.request, asyncio.get_running_loop()
+        is_named = request.worker_id is not None or self.placer.settings.router_mode == "direct"
+        if is_named or not model.queue.is_in_use(loop.time()):
             return self.take(self.decide(model, request, prompt))
         self._require_fitting(model, model.eligible.decode_rows, prompt)
-        loop = asyncio.get_running_loop()
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 
         def deliver(result: Placed | Refusal) -> None:
@@ -147,8 +135,7 @@ class Leases:
         )
         model.queue.submit(waiter, waiter.arrived_at_s)
         if not answer.done():
-            trace.waiter, self.waiting[trace] = waiter, None
-            self._set_timer(model.queue)
+            self.queues.add(trace, waiter, model.queue)
         try:
             result = await answer
         except asyncio.CancelledError:
@@ -158,23 +145,20 @@ class Leases:
                 granted.release()
             raise
         finally:
-            self.waiting.pop(trace, None)
+            self.queues.discard(trace)
         if isinstance(result, Refusal):
             raise _error_for(result)
         return result
 
-    async def pause(
-        self, model: ServedModel, seconds: float, tried: Collection[int], *, goes_first: bool
-    ) -> None:
-        """Wait before asking again, if every worker has been tried. New requests may be held meanwhile."""
-        if (
-            all(self.placer.table[row].id in tried for row in model.eligible.decode_rows.tolist())
-            or not tried
-        ):
-            if goes_first:
-                # Long enough to cover the next try too.
-                model.held_until_s = asyncio.get_running_loop().time() + 3 * seconds
-            await asyncio.sleep(seconds)
+    async def back_off(self, model: ServedModel, tried: Collection[int], *, goes_first: bool) -> None:
+        """Wait before asking again, unless a worker has yet to be tried."""
+        workers = (self.placer.table[row] for row in model.eligible.decode_rows.tolist())
+        if tried and any(worker.id not in tried for worker in workers):
+            return
+        if goes_first:
+            # New requests would take the next place that a worker has.
+            model.queue.suspend(asyncio.get_running_loop().time() + SUSPENSION_S)
+        await asyncio.sleep(_RETRY_S)
 
     async def reacquire(
         self,
@@ -197,7 +181,7 @@ class Leases:
                 if loop.time() >= deadline_s:
                     raise
                 has_waited = True
-                await asyncio.sleep(_WAIT_FOR_WORKER_S)
+                await asyncio.sleep(_RETRY_S)
                 continue
             if not has_waited or loop.time() >= deadline_s:
                 return self.take(decision)
@@ -276,39 +260,6 @@ class Leases:
         )
         return Lease(self, Placed(decision, booking))
 
-    def on_tick(self, now: float) -> None:
-        self._outages_since_s = {
-            model: self._outages_since_s.get(model, now)
-            for model in (self._catalog.all_groups() if self.waiting else ())
-            if not len(model.eligible.decode_rows)
-        }
-        if self.waiting:
-            self._run_queues(Queue.on_tick)
-
-    def wake_queues(self) -> None:
-        if self.waiting and not self._waking:
-            self._waking = True
-            asyncio.get_running_loop().call_soon(self._run_queues)
-
-    def _run_queues(self, step: Callable[[Queue, float], None] = Queue.release_waiters) -> None:
-        self._waking = False
-        now = asyncio.get_running_loop().time()
-        for model in self._catalog.all_groups():
-            if model.queue:
-                # Those in line sit out a short outage, as they would have on a worker.
-                outage_s = now - self._outages_since_s.get(model, now)
-                sits_out = not len(model.eligible.decode_rows) and outage_s < self._settings.failover_timeout
-                with model.queue.held() if sits_out or now < model.held_until_s else nullcontext():
-                    step(model.queue, now)
-                self._set_timer(model.queue)
-
-    def _set_timer(self, queue: Queue) -> None:
-        loop = asyncio.get_running_loop()
-        due_s, now = queue.pacing.ready_at_s, loop.time()
-        if due_s < now + _LONGEST_TIMER_S and not now < self._timer_at_s <= due_s:
-            self._timer_at_s = max(due_s, now + _SHORTEST_TIMER_S)
-            loop.call_at(self._timer_at_s, self.wake_queues)
-
     def _named(self, model: ServedModel, worker_id: int, field: str) -> Ints:
         member = model.members.get(worker_id)
         if member is None:
@@ -346,5 +297,5 @@ def _tokens_needed(prompt: Prompt) -> int:
 def _error_for(refusal: Refusal) -> RequestError:
     error = unavailable(f"{_REFUSALS[refusal.reason]} Try again shortly.", refusal.reason)
     if refusal.reason == "overloaded":
-        error.retry_after_s = _OVERLOADED_RETRY_S
+        error.retry_after_s = _OVERLOADED_RETRY_AFTER_S
     return error

@@ -16,9 +16,6 @@ from kvroute_router.pipeline.lifecycle.leases import Lease, Leases
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, Way
 
-# Before asking again when there was no room.
-PAUSE_S = 0.1
-
 
 class Lifecycle:
     def __init__(
@@ -145,7 +142,7 @@ class Lifecycle:
             self.close("error", RequestError(502, message, code=f"worker_{verdict.reason}"))
         else:
             self._give_up_attempt(member, verdict)
-            self._moving = self._loop.create_task(self._move(output, pauses=verdict.budget == "time"))
+            self._moving = self._loop.create_task(self._move(output, backs_off=verdict.budget == "time"))
         return True
 
     def _give_up_attempt(self, member: Member, verdict: Verdict) -> None:
@@ -155,11 +152,11 @@ class Lifecycle:
             self.trace.retries += 1
         self._end_attempt()
 
-    async def _move(self, output: bytes, *, pauses: bool) -> None:
+    async def _move(self, output: bytes, *, backs_off: bool) -> None:
         request, leases = self.trace.request, self._leases
         try:
-            if pauses:
-                await leases.pause(self._model, PAUSE_S, self._tried, goes_first=self.trace.output_tokens > 0)
+            if backs_off:
+                await leases.back_off(self._model, self._tried, goes_first=self.trace.output_tokens > 0)
             self._begin(await leases.reacquire(self._model, request, output, self._tried, self._deadline_s))
         except RequestError as error:
             message = f"The request's worker failed, and no other could take over. {error.message}"

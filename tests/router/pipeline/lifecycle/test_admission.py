@@ -85,12 +85,14 @@ async def test_those_in_line_sit_out_a_short_outage(comes_back):
         assert [isinstance(end, RequestError) for end in ends] == [not comes_back] * 14
 
 
+@pytest.mark.parametrize("admission", ["on", "off"])
 @on_virtual_time
-async def test_those_in_line_wait_behind_a_stream_that_is_looking_for_a_place():
+async def test_new_requests_wait_behind_a_stream_that_is_looking_for_a_place(admission):
     async with Fleet() as fleet:
-        router = await fleet.add_router()
+        router = await fleet.add_router(admission=admission)
         await fleet.add_mock_workers(speedup=0.1, block_size=256)
-        asking, count = await backlog(fleet, 14), len(router.leases.waiting)
-        await router.leases.pause(router.catalog.get(MODEL), 20, (), goes_first=True)
-        assert (router.leases.num_open, len(router.leases.waiting)) == (0, count)
+        asking = [asyncio.create_task(fleet.ask(tokens(8000, seed), 1)) for seed in range(3)]
+        for _ in range(20):
+            await router.leases.back_off(router.catalog.get(MODEL), (), goes_first=True)
+        assert (router.leases.num_open, len(router.leases.waiting)) == (0, 3)
         await asyncio.gather(*asking)

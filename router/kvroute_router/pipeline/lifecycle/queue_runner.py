@@ -1,0 +1,68 @@
+"""Drives the models' admission queues, which have no clock, from the event loop."""
+
+import asyncio
+from collections.abc import Callable
+
+from kvroute_router.core.admission.line import Waiter
+from kvroute_router.core.admission.queue import Queue
+from kvroute_router.fleet.catalog import Catalog, ServedModel
+from kvroute_router.pipeline.request.trace import RequestTrace
+
+# The router's tick sees to anything later.
+_SHORTEST_TIMER_S, _LONGEST_TIMER_S = 0.002, 0.2
+# A suspension is renewed for as long as its cause lasts, so it need only outlast the next tick or retry.
+SUSPENSION_S = 0.3
+
+
+class QueueRunner:
+    def __init__(self, catalog: Catalog, longest_outage_s: float) -> None:
+        self._catalog = catalog
+        self._longest_outage_s = longest_outage_s
+        # A dictionary as an ordered set.
+        self.waiting: dict[RequestTrace, None] = {}
+        self._outages_since_s: dict[ServedModel, float] = {}
+        self._timer_at_s = 0.0
+        self._is_waking = False
+
+    def add(self, trace: RequestTrace, waiter: Waiter, queue: Queue) -> None:
+        """For a request that the queue did not answer at once."""
+        trace.waiter, self.waiting[trace] = waiter, None
+        self._set_timer(queue)
+
+    def discard(self, trace: RequestTrace) -> None:
+        self.waiting.pop(trace, None)
+
+    def on_tick(self, now: float) -> None:
+        self._outages_since_s = {
+            model: self._outages_since_s.get(model, now)
+            for model in (self._catalog.all_groups() if self.waiting else ())
+            if not len(model.eligible.decode_rows)
+        }
+        if self.waiting:
+            self._run(Queue.on_tick)
+
+    def wake(self) -> None:
+        """Call when a prefill or a request has ended."""
+        if self.waiting and not self._is_waking:
+            self._is_waking = True
+            asyncio.get_running_loop().call_soon(self._run)
+
+    def _run(self, step: Callable[[Queue, float], None] = Queue.release_waiters) -> None:
+        self._is_waking = False
+        now = asyncio.get_running_loop().time()
+        for model in self._catalog.all_groups():
+            if not model.queue:
+                continue
+            outage_s = now - self._outages_since_s.get(model, now)
+            if not len(model.eligible.decode_rows) and outage_s < self._longest_outage_s:
+                # Those in line sit out a short outage, as they would have on a worker.
+                model.queue.suspend(now + SUSPENSION_S)
+            step(model.queue, now)
+            self._set_timer(model.queue)
+
+    def _set_timer(self, queue: Queue) -> None:
+        loop = asyncio.get_running_loop()
+        due_s, now = queue.pacing.ready_at_s, loop.time()
+        if due_s < now + _LONGEST_TIMER_S and not now < self._timer_at_s <= due_s:
+            self._timer_at_s = max(due_s, now + _SHORTEST_TIMER_S)
+            loop.call_at(self._timer_at_s, self.wake)
