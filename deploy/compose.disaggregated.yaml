@@ -9,6 +9,7 @@ services:
 
   prefill:
     extends: {file: templates.yaml, service: cpu-worker}
+    image: ${CPU_WORKER_IMAGE:-kvroute-worker-prefill}
     command: [worker, --disaggregation-mode, prefill]
     depends_on: [nats]
 

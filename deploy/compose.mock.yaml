@@ -17,6 +17,7 @@ services:
 
   loadtest:
     extends: {file: templates.yaml, service: tool}
+    image: ${ROUTER_IMAGE:-kvroute-loadtest}
     command: [loadtest, "http://router:8000", --workload, "${WORKLOAD:-chat}"]
     depends_on:
       router: {condition: service_healthy}

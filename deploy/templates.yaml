@@ -5,8 +5,6 @@ x-kvroute: &kvroute
   security_opt: ["no-new-privileges:true"]
   # Docker and Podman both have this driver, which keeps everything unless it is given a limit.
   logging: {driver: json-file, options: {max-size: 20m}}
-  # Each build has its own name, or `up` without --build would run whichever came last.
-  image: ${ROUTER_IMAGE:-kvroute-router}
   build:
     context: ..
     dockerfile: deploy/Dockerfile
@@ -22,11 +20,16 @@ x-server: &server
 # Also here, since an image in OCI format loses the Dockerfile's. The start period covers a model's download.
 x-health: &health {interval: 5s, timeout: 5s, start_period: 30m}
 
+# Every service names its image. With one name for two builds, `up` would run whichever came last, and two
+# services that build under one name at once can fail.
 services:
-  tool: *kvroute
+  tool:
+    <<: *kvroute
+    image: ${ROUTER_IMAGE:-kvroute-tool}
 
   router:
     <<: *server
+    image: ${ROUTER_IMAGE:-kvroute-router}
     env_file: [{path: router.env, required: false}]
     environment:
       NATS_URL_FILE: /secrets/bus/url
@@ -43,6 +46,7 @@ services:
   # In the small image: mock workers and sidecars.
   light-worker:
     <<: *server
+    image: ${ROUTER_IMAGE:-kvroute-worker-light}
     command: [worker]
     env_file: [{path: worker.env, required: false}]
     environment:

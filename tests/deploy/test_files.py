@@ -61,6 +61,23 @@ def test_servers_can_be_reached_from_other_containers_and_have_time_to_drain(ser
             assert has_torch == (worker.engine == "torch") or name == "light-worker"
 
 
+def test_servers_rotate_their_logs_and_ours_have_a_health_check_that_any_image_format_keeps(services):
+    for service in services.values():
+        assert service["logging"] == {"driver": "json-file", "options": {"max-size": "20m"}}
+        if "restart" in service:
+            assert "stop_grace_period" in service
+            assert "build" not in service or service["healthcheck"]["start_period"] == "30m0s"
+
+
+def test_each_service_builds_under_a_name_of_its_own_which_says_what_is_in_it(services):
+    built = [each for each in services.values() if "build" in each]
+    assert len({each["image"] for each in built}) == len(built)
+    for each in built:
+        is_for_cpus = "TORCH_INDEX_URL" in each["build"]["args"]
+        assert is_for_cpus == (each["image"] in ("kvroute-worker-cpu", "kvroute-worker-prefill"))
+        assert (each["build"]["target"] == "worker") == (is_for_cpus or each["image"] == "kvroute-worker")
+
+
 def test_only_the_router_and_grafana_are_published_and_only_on_loopback(services):
     published = {(name, port["host_ip"]) for name, each in services.items() for port in each.get("ports", [])}
     assert published == {(name, "127.0.0.1") for name in ("router", "grafana") if name in services}
