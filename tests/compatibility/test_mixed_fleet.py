@@ -13,6 +13,7 @@ from tests.compatibility import release
 from tests.support.ports import free_port
 from tests.support.processes import Deployment, stream_text
 from tests.support.stand_in_engine import StandInEngine, byte_model
+from tests.support.steady_load import Pace, SteadyLoad
 from tests.support.waiting import eventually
 
 # The slow worker keeps a stream open for as long as a step needs it, and the fast one finishes it at once.
@@ -192,3 +193,36 @@ async def check_move_from_behind_a_cordon(fleet, router, peer, slow):
     [request] = (await fleet.call(router, "/admin/requests?limit=1"))[1]["requests"]
     _, explanation = await fleet.call(peer, f"/admin/requests/{request['id']}")
     assert (explanation["worker"], len(explanation["migrations"])) == (FAST, 1)
+
+
+async def test_the_released_router_counts_an_engine_once_and_outlives_its_sidecar(sources, nats, tmp_path):
+    as_released = {
+        "program": release.write_program(tmp_path),
+        "env": release.environment(sources["released"]),
+    }
+    async with StandInEngine(root=byte_model()) as engine:
+        engine.generating = Pace(0.1)
+        # The second is down, so the sidecars report it all along.
+        (tmp_path / "engines").write_text(f"{engine.url}\nhttp://127.0.0.1:1\n")
+        flags = ("--engine", "vllm", "--engine-discovery", f"file:{tmp_path / 'engines'}")
+        with Deployment(tmp_path, nats.url) as fleet:
+            router = fleet.router(*PATIENT, **as_released)
+            first = fleet.worker(*flags)
+            ids = await fleet.ready(router, 1)
+            second = fleet.worker(*flags)
+            await second.says("serves 'm'")
+            async with SteadyLoad(router.url, clients=2):
+                first.kill()
+                await second.says("now speaks")
+
+                async def has_loaded_a_snapshot():
+                    return [
+                        each for each in await fleet.workers(router) if each["gaps"] and each["snapshots"]
+                    ]
+
+                await eventually(has_loaded_a_snapshot)
+                assert await fleet.ready(router, 1) == ids
+            await fleet.check(router)
+            async with aiohttp.request("GET", f"{router.url}/metrics") as metrics:
+                assert "kvroute_router_bus_refused_total 0.0" in await metrics.text()
+            assert router.log.count("joined") == 1

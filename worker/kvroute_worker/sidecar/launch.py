@@ -198,6 +198,8 @@ class Sidecars:
         for engine, sidecar in self._running.items():
             ranks = list(sidecar.ranks.values())
             self._hit_tokens[engine] = hits = sum(rank.load.hit_tokens for rank in ranks)
+            if any(rank.stands_by for rank in ranks):
+                continue
             if sidecar.problem:
                 stakes[engine] = 0
             elif sidecar.workers:

@@ -1,6 +1,7 @@
 """Engines from a Service's EndpointSlices: list, watch, and list again."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Collection
 
 import msgspec
@@ -13,6 +14,8 @@ WATCH_S = 30
 _PAUSE_BETWEEN_WATCHES_S = 0.5
 # The answer to a watch from a version that the server has forgotten.
 _GONE = 410
+
+logger = logging.getLogger(__name__)
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -91,6 +94,7 @@ class KubernetesSource:
             except RefusedError as error:
                 if error.code != _GONE:
                     raise
+                logger.debug("Listing the EndpointSlices again, since %s.", error)
             await asyncio.sleep(_PAUSE_BETWEEN_WATCHES_S)
 
 

@@ -41,8 +41,11 @@ class Watch:
                         self._set_problem(f"it lists more than {MAX_ENGINES} engines")
                         continue
                     before, self.listing = self.listing, listing
+                    is_news = listing != before or not self.has_tried.is_set()
+                    if is_news and not (listing.ready or listing.problem):
+                        logger.warning("%s lists no engine that is ready.", self.name)
                     self._set_problem(listing.problem)
-                    if listing != before:
+                    if is_news:
                         on_change()
             except SourceError as error:
                 self._set_problem(str(error))
