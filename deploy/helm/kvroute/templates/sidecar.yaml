@@ -1,0 +1,30 @@
+{{- if .Values.engines.service }}
+{{- $engines := .Values.engines }}
+{{- $namespace := include "kvroute.enginesNamespace" . }}
+{{- $role := list . "sidecar" $namespace }}
+{{- $args := list "worker" (printf "--engine=%s" $engines.kind)
+      (printf "--engine-discovery=k8s:%s/%s:%v" $namespace $engines.service $engines.port)
+      "--worker-metrics-host=0.0.0.0" "--worker-metrics-port=9400" (printf "--drain-timeout=%d" (int .Values.sidecar.drainTimeout)) }}
+{{- include "kvroute.deployment" (dict "root" . "component" "sidecar" "values" .Values.sidecar "image" .Values.image.router
+      "args" $args "env" list "port" 9400 "drainSeconds" .Values.sidecar.drainTimeout "hasToken" true) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+{{ include "kvroute.metadata" (list . "sidecar") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "kvroute.metadata" $role }}
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  {{- if $engines.deletionCost }}
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "kvroute.metadata" $role }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "kvroute.objectName" $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "kvroute.name" . }}-sidecar, namespace: {{ .Release.Namespace | quote }}}
+{{- end }}
