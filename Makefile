@@ -6,11 +6,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 PROTO := router/kvroute_router/inputs/grpc/kserve
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I router $(PROTO).proto --descriptor_set_out
+# With a network of its own, and so that no process outlives it.
+ISOLATED := unshare --map-root-user --net --pid --kill-child --mount-proc
+TEST_DEPLOY := $(BIN)/pytest tests/deploy -rsfP --show-capture stdout $(ARGS) -m
 export PATH := $(PATH):$(CURDIR)/$(BIN)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-install chaos test-gpu test-vllm test-sglang test-llama lint format install nats-server
+.PHONY: serve test test-install chaos test-gpu test-vllm test-sglang test-llama test-deploy lint format install nats-server
 
 serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
@@ -34,6 +37,11 @@ test-vllm test-sglang test-llama: test-%: install nats-server
 	PYTHON=$(BIN)/python sh scripts/ensure-engine.sh $*
 	$(BIN)/pytest tests/engines -m $* $(ARGS)
 
+# The chart on a real API server, and the compose files in containers. A test that lacks a program is skipped.
+test-deploy: install nats-server
+	if $(ISOLATED) true; then $(ISOLATED) $(TEST_DEPLOY) cluster; else echo "Skipped the cluster."; fi
+	$(TEST_DEPLOY) containers
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -46,6 +54,7 @@ format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	$(BIN)/python scripts/write-configuration.py
+	cp deploy/monitoring/prometheus/alerts.yaml deploy/helm/kvroute/
 	$(PROTOC)=$(PROTO).binpb
 
 install: .venv/.install

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Puts into $1 the programs that tests/deploy needs and PATH lacks. For Debian with micromamba, after
 # `apt-get update`. Elsewhere, install them yourself: docker compose, prometheus, promtool, nginx and wget.
+# With `cluster` as $2, also those that `make test-deploy` needs for Kubernetes.
 set -eu
 bin=$(cd "$1" && pwd)
 tools=$(dirname "$bin")/deploy-tools
@@ -37,4 +38,15 @@ if lacks nginx; then
     dpkg-deb -x nginx_*.deb .
     rm nginx_*.deb
     ln -sf "$PWD/usr/sbin/nginx" "$bin/"
+fi
+
+if [ "${2:-}" = cluster ]; then
+    micromamba create -q -y -p "$tools/cluster" --override-channels -c conda-forge \
+        kubernetes-server kubernetes-client kubernetes-helm etcd
+    for program in etcd kube-apiserver kube-controller-manager kubectl helm; do
+        ln -sf "$tools/cluster/bin/$program" "$bin/"
+    done
+    if lacks bwrap || lacks dnsmasq || lacks ip || lacks openssl; then
+        apt-get install -qq -y --no-install-recommends bubblewrap dnsmasq-base iproute2 openssl
+    fi
 fi

@@ -23,13 +23,17 @@ _ADDRESS = re.compile(r"(?<![\w.-])([a-z][\w-]*|0\.0\.0\.0|127\.0\.0\.1):(\d{4})
 _OWN_HOSTS = ("0.0.0.0", "127.0.0.1")
 
 
-def read_services(path, *flags, **variables):
-    """As Compose itself resolves them, with none of the caller's variables."""
+def compose_command():
     plugin = (
         shutil.which("docker")
         and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
     )
-    compose = ["docker", "compose"] if plugin else [need("docker-compose")]
+    return ["docker", "compose"] if plugin else [need("docker-compose")]
+
+
+def read_services(path, *flags, **variables):
+    """As Compose itself resolves them, with none of the caller's variables."""
+    compose = compose_command()
     environment = {name: os.environ.get(name, "") for name in ("PATH", "HOME")} | variables
     return json.loads(run(*compose, "-f", path, *flags, "config", "--format", "json", env=environment))[
         "services"

@@ -14,6 +14,7 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 DEPLOY = CHECKOUT / "deploy"
+CHART = DEPLOY / "helm/kvroute"
 _CONTAINER_PATH = re.compile(
     r"(?<![\w./:}-])/(?=(?:opt/venv|secrets|models|prometheus|etc/nats|etc/prometheus)\b)"
 )
@@ -23,15 +24,15 @@ def need(program):
     """Its path. Only CI must have it."""
     if path := shutil.which(program) or shutil.which(program, path=Path(sys.executable).parent):
         return path
-    reason = f"This test needs {program}. Install it, or run scripts/ensure-deploy-tools.sh .venv/bin"
+    reason = f"This test needs {program}. Install it, or see scripts/ensure-deploy-tools.sh."
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)
 
 
-def run(*command, **options):
+def run(*command, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
 
 
