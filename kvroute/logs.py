@@ -2,15 +2,26 @@
 
 import json
 import logging
+import threading
+import time
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 import msgspec
 
+from kvroute.outlet import STDERR, Outlet
 from kvroute_protocols.options import option
 
+# One place in the code may log this many lines in a window. The rest are counted, and get one line.
+MAX_REPEATS, REPEAT_WINDOW_S = 20, 10.0
 # Whatever else a record has was given as `extra`, and becomes a field.
-_STANDARD_ATTRIBUTES = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+_STANDARD_ATTRIBUTES = {
+    *vars(logging.makeLogRecord({})),
+    "message",
+    "asctime",
+    "color_message",
+    "is_asked_for",
+}
 
 
 class LogSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -34,11 +45,78 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class _Window(msgspec.Struct):
+    began_at_s: float
+    count: int = 0
+    last_left_out: logging.LogRecord | None = None
+
+
+class BoundedHandler(logging.Handler):
+    """Never waits, and counts repeats. A record with `is_asked_for` among its extras is never a repeat."""
+
+    def __init__(self, outlet: Outlet) -> None:
+        super().__init__()
+        self._outlet = outlet
+        self._windows: dict[tuple[str, int, int], _Window] = {}
+        self._dropped = 0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "is_asked_for", False) or not self._is_repeat(record):
+            self._write(record)
+
+    def flush(self) -> None:
+        for window in list(self._windows.values()):
+            self._sum_up(window)
+        self._outlet.flush()
+
+    def _is_repeat(self, record: logging.LogRecord) -> bool:
+        place, now = (record.pathname, record.lineno, record.levelno), time.monotonic()
+        window = self._windows.get(place)
+        if window is None or now >= window.began_at_s + REPEAT_WINDOW_S:
+            window = self._windows[place] = _Window(now)
+        window.count += 1
+        if window.count <= MAX_REPEATS:
+            return False
+        if window.last_left_out is None:
+            timer = threading.Timer(window.began_at_s + REPEAT_WINDOW_S - now, self._sum_up, [window])
+            timer.daemon = True
+            timer.start()
+        window.last_left_out = record
+        return True
+
+    def _sum_up(self, window: _Window) -> None:
+        assert self.lock is not None
+        with self.lock:
+            last, repeats = window.last_left_out, window.count - MAX_REPEATS
+            if last is None:
+                return
+            window.last_left_out, window.count = None, MAX_REPEATS
+            summary = logging.makeLogRecord(vars(last) | {"repeats": repeats, "exc_info": None})
+            summary.msg, summary.args = "%s (The last of %d more like it.)", (last.getMessage(), repeats)
+            self._write(summary)
+
+    def _write(self, record: logging.LogRecord) -> None:
+        try:
+            lines = self.format(record)
+        except Exception:
+            lines = f"A log line of {record.pathname}:{record.lineno} could not be formatted."
+        if self._dropped:
+            words = f"{self._dropped} log lines were dropped, because standard error was not being read."
+            notice = logging.LogRecord(__name__, logging.WARNING, "", 0, words, None, None)
+            lines = f"{self.format(notice)}\n{lines}"
+        self._dropped = 0 if self._outlet.write_line(lines) else self._dropped + 1
+
+
+def flush_logs() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
+
+
 def configure_logging(settings: LogSettings) -> None:
-    handler = logging.StreamHandler()
+    handler = BoundedHandler(STDERR)
+    logging.captureWarnings(True)
     if settings.log_format == "json":
         handler.setFormatter(JsonFormatter())
-        logging.captureWarnings(True)
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     # Libraries stay at warnings; their informational lines are about requests that we made, not the user.

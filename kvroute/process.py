@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from kvroute.dynamo_flags import Address
+from kvroute.logs import flush_logs
+from kvroute.outlet import STDOUT
 from kvroute.serving import Serving
 from kvroute.serving import open_bus as open_bus
 from kvroute_protocols.bus.settings import BusSettings
@@ -63,7 +65,12 @@ def run_until_signalled(main: Coroutine[Any, Any, int], shutdown: Shutdown, stop
         return stopped_status
 
     allow_more_open_files()
-    return uvloop.run(supervise())
+    try:
+        return uvloop.run(supervise())
+    finally:
+        # So that an error, which is printed next, comes last.
+        flush_logs()
+        STDOUT.flush()
 
 
 def run_fleet(
@@ -104,9 +111,9 @@ async def announce_once_ready(serving: Serving, instead: Alongside | None = None
         await asyncio.Event().wait()
         return
     if serving.workers is None:
-        print(f"Listening on {url}", flush=True)
+        STDOUT.write_line(f"Listening on {url}")
     if serving.input.http_url not in (None, url):
-        print(f"Metrics are at {serving.input.http_url}/metrics", flush=True)
+        STDOUT.write_line(f"Metrics are at {serving.input.http_url}/metrics")
     while not serving.router.status.ready:
         await asyncio.sleep(_READY_POLL_S)
     await (instead or _announce)(serving.router, url)
@@ -122,7 +129,7 @@ async def _announce(router: "Router", url: str) -> None:
             f" Try:\n\n  curl {url}/v1/chat/completions -H 'content-type: application/json'{key}"
             f" -d {shlex.quote(json.dumps(body))}\n"
         )
-    print(words, flush=True)
+    STDOUT.write_line(words)
     await asyncio.Event().wait()
 
 

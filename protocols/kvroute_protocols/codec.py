@@ -46,6 +46,6 @@ class Reader(Generic[M]):
 
     def _refuse(self, reason: str) -> None:
         self.refused += 1
-        # At powers of two, so that a steady source cannot flood the log.
+        # At powers of two, since a steady source would otherwise be in the log for as long as it lasts.
         if self.refused.bit_count() == 1:
             logger.warning("Refused a message on the bus (%d so far): %s.", self.refused, reason)

@@ -180,7 +180,7 @@ class Monitor:
         # Refusals are left to the metrics: they come in floods.
         troubled = bool(trace.migrations) or (trace.outcome == "error" and placement is not None)
         if troubled or self._settings.observe.log_requests:
-            _log(summary, logging.WARNING if troubled else logging.INFO)
+            _log(summary, logging.WARNING if troubled else logging.INFO, self._settings.observe.log_requests)
 
 
 def _trace_id(request: TokenRequest) -> str | None:
@@ -188,7 +188,7 @@ def _trace_id(request: TokenRequest) -> str | None:
     return match[1] if match else None
 
 
-def _log(summary: Summary, level: int) -> None:
+def _log(summary: Summary, level: int, is_asked_for: bool) -> None:
     if logger.isEnabledFor(level):
         fields = msgspec.to_builtins(summary)
         fields["request_id"] = fields.pop("id")
@@ -203,7 +203,7 @@ def _log(summary: Summary, level: int) -> None:
             summary.cached_tokens,
             summary.output_tokens,
             len(summary.migrations),
-            extra=fields,
+            extra=fields | {"is_asked_for": is_asked_for},
         )
 
 
