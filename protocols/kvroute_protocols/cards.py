@@ -55,6 +55,8 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     prefix_caching: bool = True
+    # It understands a Generate's `same_prompt`.
+    shares_prompts: bool = False
     role: Role = "agg"
     # The component and endpoint of the worker's dyn:// address.
     component: str = "backend"

@@ -161,6 +161,13 @@ class Pull(msgspec.Struct, frozen=True, kw_only=True):
     required: bool = False
 
 
+class SamePrompt(msgspec.Struct, frozen=True, kw_only=True):
+    """The prompt of another attempt of this router. If that has ended, the worker answers "lost"."""
+
+    attempt: int
+    num_tokens: int
+
+
 class Generate(Message, tag="Generate", kw_only=True):
     router: ProcessId
     # Names this attempt in all later messages. A router counts upwards and never uses a number twice.
@@ -176,6 +183,8 @@ class Generate(Message, tag="Generate", kw_only=True):
     # Lower goes first.
     priority: int = 0
     pull: Pull | None = None
+    # In place of `prompt`, which is then empty. Only for a worker whose card has `shares_prompts`.
+    same_prompt: SamePrompt | None = None
 
 
 class Cancel(Message, tag="Cancel", kw_only=True):

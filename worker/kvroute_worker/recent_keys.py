@@ -4,18 +4,21 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 MAX_REMEMBERED = 32_768
+# Longer than any message is on its way, and than any ticket holds.
+REMEMBER_S = 120.0
 
 
 class RecentKeys:
-    """A set that forgets all but its newest MAX_REMEMBERED members."""
+    """A set that forgets its members after REMEMBER_S, and all but the newest MAX_REMEMBERED."""
 
     def __init__(self) -> None:
-        self._keys: OrderedDict[Hashable, None] = OrderedDict()
+        self._added_at_s: OrderedDict[Hashable, float] = OrderedDict()
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._keys
+        return key in self._added_at_s
 
-    def add(self, key: Hashable) -> None:
-        self._keys[key] = None
-        if len(self._keys) > MAX_REMEMBERED:
-            self._keys.popitem(last=False)
+    def add(self, key: Hashable, now: float) -> None:
+        keys = self._added_at_s
+        keys.setdefault(key, now)
+        while keys and (len(keys) > MAX_REMEMBERED or next(iter(keys.values())) < now - REMEMBER_S):
+            keys.popitem(last=False)

@@ -45,6 +45,9 @@ class Dispatch:
         member.send(work)
         return attempt
 
+    def is_live(self, member: Member, attempt: int) -> bool:
+        return attempt in self._attempts.get(member.id, ())
+
     def end(self, member: Member, attempt: int, *, cancel: bool) -> None:
         """Stop listening. Whatever the worker still sends for this attempt is ignored."""
         attempts = self._attempts.get(member.id, {})

@@ -20,15 +20,13 @@ class EchoEngine(Engine):
         self.num_blocks = num_blocks
         self.num_host_blocks = num_host_blocks
         self._delay_s = delay_s
-        self._replies: dict[Sequence, list[int]] = {}
+        # Where in its prompt each reply is, without the end token.
+        self._replies: dict[Sequence, range] = {}
 
     async def admit(self, sequence: Sequence) -> None:
-        reply = list(sequence.tokens[: sequence.num_prompt_tokens])
-        if USER in reply:
-            reply = reply[len(reply) - reply[::-1].index(USER) :]
-        if END in reply:
-            reply = reply[: reply.index(END)]
-        self._replies[sequence] = [*reply, END]
+        prompt = sequence.tokens[: sequence.num_prompt_tokens]
+        start = len(prompt) - prompt[::-1].index(USER) if USER in prompt else 0
+        self._replies[sequence] = range(start, [*prompt, END].index(END, start))
 
     def forget(self, sequence: Sequence) -> None:
         del self._replies[sequence]
@@ -43,7 +41,8 @@ class EchoEngine(Engine):
     def _next(self, sequence: Sequence) -> Sampled:
         reply, sampling = self._replies[sequence], sequence.sampling
         position = sequence.num_tokens - sequence.num_prompt_tokens
-        token = reply[position % len(reply)]
+        place = position % (len(reply) + 1)
+        token = sequence.tokens[reply[place]] if place < len(reply) else END
         may_stop = not sampling.ignore_eos and position >= sampling.min_tokens
         return certain(sequence, token, stop=may_stop and token == END)
 

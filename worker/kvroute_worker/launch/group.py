@@ -136,6 +136,7 @@ async def _start_own(group: WorkerGroup, settings: WorkerSettings, blank: Worker
             worker_id=None if settings.worker_id is None else settings.worker_id + index,
             heartbeat_interval_s=settings.heartbeat_interval_s,
             max_waiting=settings.max_waiting,
+            max_waiting_tokens=settings.max_waiting_tokens,
             watermark=settings.watermark,
             chunked_prefill=settings.enable_chunked_prefill,
             max_pinned_share=settings.max_pinned_share,

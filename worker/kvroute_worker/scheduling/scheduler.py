@@ -19,6 +19,10 @@ from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, 
 
 # A stream that another worker began goes before new requests of its priority.
 _RESUMED_HEAD_START = 2**60
+# A very long prompt is passed by the short ones among this many later arrivals, so it cannot starve.
+LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, _PASSING_HEAD_START = 65_536, 2048, 4096
+# What very long prompts leave to others: of a step, while a short one waits, and of --max-num-seqs.
+_PASSING_STEP_SHARE, _PASSING_PLACES_SHARE = 1 / 4, 1 / 8
 _rank = attrgetter("rank")
 
 
@@ -34,6 +38,8 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     chunked_prefill: bool = True
     run_ahead: bool = False
+    # Off in simulations, which stand for vLLM and SGLang too.
+    short_prompts_pass: bool = False
 
     @classmethod
     def from_card(
@@ -68,6 +74,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.queried_tokens = self.hit_tokens = self.preemptions = 0
         self._arrivals = count()
+        self._long_prompts: set[Sequence] = set()
         self._reserved_blocks = int(config.watermark * config.num_blocks)
         # Blocks being computed a second time: (sequence, index in its table, the block to share afterwards).
         self._duplicates: list[tuple[Sequence, int, int]] = []
@@ -105,7 +112,15 @@ class Scheduler:
             sequence.finish = "length"
             return
         sequence.max_total_tokens = limit
-        head_start = _RESUMED_HEAD_START if sequence.num_output_tokens else 0
+        if self.config.short_prompts_pass and sequence.num_tokens > LONG_PROMPT_TOKENS:
+            self._long_prompts.add(sequence)
+        elif self._long_prompts and sequence.num_tokens <= SHORT_PROMPT_TOKENS:
+            sequence.passes = any(
+                each.num_computed_tokens < each.num_prompt_tokens for each in self._long_prompts
+            )
+        head_start = (
+            _RESUMED_HEAD_START if sequence.num_output_tokens else sequence.passes * _PASSING_HEAD_START
+        )
         sequence.rank = (sequence.priority, next(self._arrivals) - head_start)
         insort(self.waiting, sequence, key=_rank)
 
@@ -115,6 +130,7 @@ class Scheduler:
         index = bisect_left(line, sequence.rank, key=_rank)
         if index < len(line) and line[index] is sequence:
             del line[index]
+            self._long_prompts.discard(sequence)
             self.cache.release(sequence.block_table)
             sequence.block_table = []
             self._refused = None
@@ -125,6 +141,8 @@ class Scheduler:
         chunks: list[Chunk] = []
         sampling: list[Sequence] = []
         preemptions = self.preemptions
+        held_back = int(budget * _PASSING_STEP_SHARE) if self.waiting and self.waiting[0].passes else 0
+        budget -= held_back
         # Preemption takes from the end of this list, so never a sequence that is already in the step.
         for sequence in self.running:
             start, end = sequence.num_computed_tokens, sequence.num_tokens
@@ -141,9 +159,10 @@ class Scheduler:
             sequence.num_computed_tokens = end
             if end % block_size < end - start:
                 self._register(sequence, start, end)
+        is_open_to_all, budget = budget > 0, budget + held_back
         while self.waiting and budget and self.preemptions == preemptions:
             sequence = self.waiting[0]
-            chunk = self._admit(sequence, budget)
+            chunk = self._admit(sequence, budget) if is_open_to_all or sequence.passes else None
             if chunk is None:
                 break
             budget -= chunk.end - chunk.start
@@ -195,7 +214,10 @@ class Scheduler:
         """Takes the blocks for the whole prompt at once, so that a prefill never stalls half done."""
         config, cache = self.config, self.cache
         situation = (sequence, cache.room(take_pinned=False), budget)
-        if len(self.running) >= config.max_num_seqs or situation == self._refused:
+        kept_places = (
+            int(config.max_num_seqs * _PASSING_PLACES_SHARE) if sequence in self._long_prompts else 0
+        )
+        if len(self.running) + kept_places >= config.max_num_seqs or situation == self._refused:
             return None
         hits = self._cached_prefix(sequence)
         start = len(hits) * config.block_size

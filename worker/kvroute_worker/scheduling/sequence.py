@@ -2,6 +2,7 @@
 
 from kvroute_protocols.blocks import hash_blocks, pack_tokens, split_ids
 from kvroute_protocols.messages import FinishReason, Sampling
+from kvroute_worker.scheduling.tokens import Tokens
 
 
 class Sequence:
@@ -19,6 +20,7 @@ class Sequence:
         "num_computed_tokens",
         "num_prompt_tokens",
         "num_tokens",
+        "passes",
         "priority",
         "rank",
         "root",
@@ -27,7 +29,12 @@ class Sequence:
     )
 
     def __init__(
-        self, tokens: list[int], num_prompt_tokens: int, root: bytes, sampling: Sampling, priority: int = 0
+        self,
+        tokens: Tokens | list[int],
+        num_prompt_tokens: int,
+        root: bytes,
+        sampling: Sampling,
+        priority: int = 0,
     ) -> None:
         self.tokens = tokens
         self.num_tokens = len(tokens)
@@ -37,6 +44,8 @@ class Sequence:
         self.priority = priority
         # The rest belongs to the scheduler.
         self.rank = (priority, 0)
+        # It is short, and goes before a very long prompt that was there first.
+        self.passes = False
         self.max_total_tokens = 0
         self.num_computed_tokens = 0
         # Device blocks: position p lives in `block_table[p // block_size]`.
@@ -53,6 +62,8 @@ class Sequence:
     def name_full_blocks(self, block_size: int) -> list[bytes]:
         """Bring `block_ids` up to date with the tokens, and return it."""
         ids = self.block_ids
+        if not ids and isinstance(self.tokens, Tokens):
+            ids += self.tokens.prompt.block_ids
         if len(ids) < self.num_tokens // block_size:
             unnamed = self._packed_tokens_from(len(ids) * block_size)
             ids += split_ids(hash_blocks(ids[-1] if ids else self.root, unnamed, block_size))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from kvroute_protocols.messages import RouterHeartbeat
 from kvroute_worker.recent_keys import RecentKeys
 from kvroute_worker.scheduling.sequence import Sequence
+from kvroute_worker.scheduling.tokens import Prompt
 
 # Until a router's first RouterHeartbeat states its own.
 DEFAULT_ROUTER_TIMEOUT_S = 10.0
@@ -15,6 +16,9 @@ class Attempt:
     router: int
     number: int
     sequence: Sequence
+    prompt: Prompt
+    # What it holds besides the prompt, in tokens.
+    own_tokens: int
     # The length of the output when it arrived, and as far as the router has been told.
     first_offset: int
     offset: int
@@ -44,11 +48,11 @@ class Attempts:
         router = self._routers.get(router_id)
         return router.attempts.get(number) if router else None
 
-    def claim(self, router_id: int, number: int) -> bool:
+    def claim(self, router_id: int, number: int, now: float) -> bool:
         """True the first time an attempt is heard of. A later Generate is a repeat, or too late."""
         if (router_id, number) in self._seen or self.get(router_id, number):
             return False
-        self._seen.add((router_id, number))
+        self._seen.add((router_id, number), now)
         return True
 
     def add(self, attempt: Attempt, now: float) -> None:

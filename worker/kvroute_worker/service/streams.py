@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 
-from kvroute_protocols.blocks import TOKEN_BYTES, reusable_blocks, root_id, unpack_tokens
+from kvroute_protocols.blocks import TOKEN_BYTES, reusable_blocks
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output, Pull, RouterHeartbeat
@@ -15,7 +15,8 @@ from kvroute_worker.reporting.counters import Counters
 from kvroute_worker.scheduling.scheduler import Scheduler
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import InvalidRequestError, Sampled
-from kvroute_worker.service.attempts import Attempt, Attempts
+from kvroute_worker.service.attempts import Attempt
+from kvroute_worker.service.intake import Intake
 from kvroute_worker.transfer.messages import TransferError
 from kvroute_worker.transfer.pull import Puller
 
@@ -33,10 +34,10 @@ class Streams:
         announcer: Announcer,
         bus: Bus,
         counters: Counters,
-        max_waiting: int,
+        intake: Intake,
     ) -> None:
         self.runner = Runner(engine, scheduler, self)
-        self.attempts = Attempts()
+        self.attempts = intake.attempts
         # Attempts that the engine is admitting, or whose blocks are being pulled.
         self.preparing: dict[Attempt, asyncio.Task[None]] = {}
         self.puller: Puller | None = None
@@ -44,7 +45,7 @@ class Streams:
         self._announcer = announcer
         self._bus = bus
         self._counters = counters
-        self._max_waiting = max_waiting
+        self._intake = intake
         self._outbox: defaultdict[int, list[Output]] = defaultdict(list)
 
     def handle(self, message: Generate | Cancel | RouterHeartbeat) -> None:
@@ -56,7 +57,7 @@ class Streams:
             case Cancel():
                 if attempt := self.attempts.get(message.router, message.attempt):
                     self._end(attempt, "cancelled")
-                self.attempts.claim(message.router, message.attempt)
+                self.attempts.claim(message.router, message.attempt, asyncio.get_running_loop().time())
         self._send_frames()
 
     def cancel_orphans(self) -> None:
@@ -102,24 +103,25 @@ class Streams:
         self._send_frames()
 
     def _on_generate(self, request: Generate) -> None:
-        if not self.attempts.claim(request.router, request.attempt):
+        now = asyncio.get_running_loop().time()
+        if not self.attempts.claim(request.router, request.attempt, now):
             return
-        offset = len(request.output) // TOKEN_BYTES
-        outcome = self._refusal(request) or self._read(request)
+        outcome = self._refusal(request) or self._intake.read(request, self.preparing)
         if isinstance(outcome, Failure):
+            offset = len(request.output) // TOKEN_BYTES
             self._counters.outcomes[outcome.kind] += 1
             self._outbox[request.router].append(Output(request.attempt, offset, [], failure=outcome))
             return
-        attempt = Attempt(request.router, request.attempt, outcome, offset, offset)
-        self.attempts.add(attempt, asyncio.get_running_loop().time())
-        self.preparing[attempt] = asyncio.create_task(self._prepare(attempt, request.pull))
+        self.attempts.add(outcome, now)
+        self.preparing[outcome] = asyncio.create_task(self._prepare(outcome, request.pull))
 
     def _on_router_heartbeat(self, heartbeat: RouterHeartbeat) -> None:
-        abandoned, missing = self.attempts.compare(heartbeat, asyncio.get_running_loop().time())
+        now = asyncio.get_running_loop().time()
+        abandoned, missing = self.attempts.compare(heartbeat, now)
         for attempt in abandoned:
             self._end(attempt, "cancelled")
         for number in missing:
-            self.attempts.claim(heartbeat.router, number)
+            self.attempts.claim(heartbeat.router, number, now)
             failure = Failure("lost", "The worker does not have this request.")
             self._outbox[heartbeat.router].append(Output(number, 0, [], failure=failure))
 
@@ -128,31 +130,7 @@ class Streams:
             return Failure("lost", "The worker has restarted.")
         if self._announcer.state != "serving":
             return _SHUTTING_DOWN
-        # Requests that the next step will take in are not in line.
-        free_places = max(0, self._scheduler.config.max_num_seqs - len(self._scheduler.running))
-        in_line = len(self._scheduler.waiting) + len(self.preparing)
-        # A stream that has begun has a client waiting in mid-sentence, so the line has more room for those.
-        reserved = self._scheduler.config.max_num_seqs if request.output else 0
-        if in_line >= self._max_waiting + free_places + reserved:
-            return Failure("busy", f"The worker already has {in_line} requests waiting.")
         return None
-
-    def _read(self, request: Generate) -> Sequence | Failure:
-        model = self._announcer.card.model
-        if len(request.prompt) % TOKEN_BYTES or len(request.output) % TOKEN_BYTES:
-            return Failure("invalid", f"Token ids take {TOKEN_BYTES} bytes each.")
-        num_prompt_tokens = len(request.prompt) // TOKEN_BYTES
-        try:
-            self._scheduler.max_total_tokens(num_prompt_tokens, request.sampling.max_tokens)
-        except InvalidRequestError as error:
-            return Failure("invalid", str(error))
-        tokens = unpack_tokens(request.prompt + request.output)
-        if model.vocab_size and max(tokens) >= model.vocab_size:
-            return Failure(
-                "invalid", f"Token id {max(tokens)} is outside the vocabulary of {model.vocab_size}."
-            )
-        root = root_id(model.name, self._announcer.card.block_size, request.salt)
-        return Sequence(tokens, num_prompt_tokens, root, request.sampling, request.priority)
 
     async def _prepare(self, attempt: Attempt, pull: Pull | None) -> None:
         """While this runs it alone may retire the sequence, since the engine may be working on it."""

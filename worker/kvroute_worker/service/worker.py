@@ -27,7 +27,9 @@ from kvroute_worker.engines.base import Engine
 from kvroute_worker.reporting.announcer import Announcer
 from kvroute_worker.reporting.counters import Counters
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
+from kvroute_worker.service.intake import Intake
 from kvroute_worker.service.streams import Streams
+from kvroute_worker.settings.worker import DEFAULT_MAX_WAITING_TOKENS
 from kvroute_worker.transfer.network import Network
 from kvroute_worker.transfer.pull import Puller
 from kvroute_worker.transfer.source import TransferSource
@@ -54,15 +56,16 @@ class Worker:
         epoch: int | None = None,
         heartbeat_interval_s: float = 0.5,
         max_waiting: int = 1024,
+        max_waiting_tokens: int = DEFAULT_MAX_WAITING_TOKENS,
         watermark: float = 0.01,
         chunked_prefill: bool = True,
         max_pinned_share: float = 0.25,
         network: Network | None = None,
         transfer_block_delay_s: float = 0.0,
     ) -> None:
-        self.scheduler = Scheduler(
-            SchedulerConfig.from_card(card, watermark, chunked_prefill, engine.runs_ahead)
-        )
+        card = msgspec.structs.replace(card, shares_prompts=True)
+        config = SchedulerConfig.from_card(card, watermark, chunked_prefill, engine.runs_ahead)
+        self.scheduler = Scheduler(msgspec.structs.replace(config, short_prompts_pass=True))
         self.cache = self.scheduler.cache
         self._announcer = Announcer(
             bus,
@@ -81,7 +84,8 @@ class Worker:
         self._bus = bus
         self._network = network if card.prefix_caching else None
         self._counters = Counters()
-        self._streams = Streams(engine, self.scheduler, self._announcer, bus, self._counters, max_waiting)
+        intake = Intake(card, self.scheduler, max_waiting, max_waiting_tokens)
+        self._streams = Streams(engine, self.scheduler, self._announcer, bus, self._counters, intake)
         self._runner = self._streams.runner
         self._pins = Pins(self.cache, max_pinned_share)
         self._source = TransferSource(self._runner, self._counters)

@@ -12,6 +12,8 @@ from kvroute_worker.settings.torch_engine import TorchSettings
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # In place of a hub id, for a mock worker that needs no files and no network.
 BUILTIN_MODEL = "builtin"
+# 64 MiB of token ids, and minutes of prefill for any engine.
+DEFAULT_MAX_WAITING_TOKENS = 2**24
 
 _BlockSize = Annotated[int, msgspec.Meta(ge=2, le=65536)]
 _PoolSize = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
@@ -115,6 +117,14 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_waiting: Annotated[
         int, option("Requests beyond --max-num-seqs that may wait; more are refused as busy.", ge=0)
     ] = 1024
+    max_waiting_tokens: Annotated[
+        int,
+        option(
+            "Tokens that may wait at each worker, counting a shared prompt once. Beyond it, long requests "
+            "are refused as busy.",
+            ge=0,
+        ),
+    ] = DEFAULT_MAX_WAITING_TOKENS
     watermark: Annotated[
         float,
         option("Share of the pool kept free at admission, for running requests to grow into.", ge=0, lt=1),

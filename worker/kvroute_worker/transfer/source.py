@@ -54,7 +54,7 @@ class TransferSource:
             ttl_s = min(grant.ttl_s, messages.TRANSFER_TIMEOUT_S)
             timer = asyncio.get_running_loop().call_later(ttl_s, self._revoke, grant.ticket)
             self._grants[grant.ticket] = (ids, timer)
-        self._seen.add(grant.ticket)
+        self._seen.add(grant.ticket, asyncio.get_running_loop().time())
         self._granted.set()
         self._granted.clear()
 

@@ -28,10 +28,15 @@ async def hash_prompt(
             for base, size, adapter in keys
         }
 
-    if num_tokens <= MAX_INLINE_HASH_TOKENS:
+    shared = None if output else request.shared
+    if shared is not None and list(shared.chains) == keys:
+        chains = shared.chains
+    elif num_tokens <= MAX_INLINE_HASH_TOKENS:
         chains = hash_chains()
     else:
         chains = await asyncio.get_running_loop().run_in_executor(executor, hash_chains)
+    if shared is not None:
+        shared.chains = chains
     return Prompt(
         model=model.name,
         num_tokens=num_tokens,

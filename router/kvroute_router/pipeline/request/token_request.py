@@ -7,6 +7,7 @@ import msgspec
 
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.messages import Sampling
+from kvroute_router.core.load.booking import ChainKey
 
 # The opaque prompt of a forwarded request that computes and caches nothing, such as one to count tokens.
 NO_PROMPT = bytes(TOKEN_BYTES)
@@ -14,10 +15,19 @@ NO_PROMPT = bytes(TOKEN_BYTES)
 TokenSource = Literal["router", "engine", "unchecked", "estimate"]
 
 
+class SharedPrompt(msgspec.Struct):
+    """What the choices of one long prompt have in common, so that it is hashed and sent only once."""
+
+    chains: dict[ChainKey, bytes] = {}
+    # By worker: the latest attempt that was sent there with this prompt.
+    attempts: dict[int, int] = {}
+
+
 class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     request_id: str
     # Packed token ids, at least one.
     prompt: bytes
+    shared: SharedPrompt | None = None
     # `seed` is used as it is: draw one if the client gave none.
     sampling: Sampling = Sampling()
     tenant: str = ""

@@ -15,13 +15,14 @@ from kvroute_protocols.messages import (
     Output,
     Pin,
     Pull,
+    SamePrompt,
     Sampling,
     TokenLogprobs,
 )
 from kvroute_router.core.retry import AttemptFailure, FailureKind
 from kvroute_router.errors import CLIENT_LEFT, RequestError
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.fleet.dispatch import Dispatch
+from kvroute_router.fleet.dispatch import Dispatch, Listener
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.lifecycle.carrier import Attempt
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
@@ -66,6 +67,8 @@ class TokenCarrier:
         self._sent: tuple[Member, int] | None = None
         self._prefilled_on: Member | None = None
         self._grant: tuple[Member, bytes] | None = None
+        # A worker has lost an attempt, perhaps for lack of the prompt that it referred to.
+        self._was_lost = False
 
     async def wait(self, seen_tokens: int, on_more: Callable[[], bool] | None = None) -> None:
         """Return once there are more tokens than that, or `finish` is set. A failure raises RequestError.
@@ -104,7 +107,7 @@ class TokenCarrier:
             # One token, which is thrown away: all that is wanted is the blocks in that worker's cache.
             work.prompt, work.output = work.prompt + work.output, b""
             work.sampling = Sampling(temperature=0.0, max_tokens=1)
-            self._sent = member, self._dispatch.start(member, work, self._on_prefill_output)
+            self._start(member, work, self._on_prefill_output)
             return
         if self._prefilled_on is not None:
             tokens, required = attempt.booking.prompt.num_tokens - 1, self._settings.enforce_disagg
@@ -116,7 +119,7 @@ class TokenCarrier:
             card = attempt.member.card
             room = min(card.model.context_length, card.num_blocks * card.block_size)
             work.sampling = replace(work.sampling, max_tokens=room - request.num_prompt_tokens)
-        self._sent = attempt.member, self._dispatch.start(attempt.member, work, self._on_output)
+        self._start(attempt.member, work, self._on_output)
 
     def abort(self) -> None:
         self._stop_listening(cancel=self.finish is None)
@@ -133,6 +136,18 @@ class TokenCarrier:
         if trace.outcome == "ok" and attempt is not None and ttl_s and self._settings.enable_cache_control:
             blocks = self.request.num_prompt_tokens // attempt.member.card.block_size
             attempt.member.send(Pin(ids=attempt.booking.ids[: blocks * ID_BYTES], ttl_s=ttl_s))
+
+    def _start(self, member: Member, work: Generate, listener: Listener) -> None:
+        """A prompt that another choice has brought to that worker is not sent again."""
+        request = self.request
+        shared = request.shared if member.card.shares_prompts and work.prompt == request.prompt else None
+        earlier = shared.attempts.get(member.id) if shared and not self._was_lost else None
+        if earlier is not None and self._dispatch.is_live(member, earlier):
+            work.prompt = b""
+            work.same_prompt = SamePrompt(attempt=earlier, num_tokens=request.num_prompt_tokens)
+        self._sent = member, self._dispatch.start(member, work, listener)
+        if shared:
+            shared.attempts[member.id] = self._sent[1]
 
     def _arrange_pull(self, source: Member, tokens: int, *, required: bool) -> Pull | None:
         ids = self._attempt.booking.ids[: tokens // self._attempt.member.card.block_size * ID_BYTES]
@@ -176,6 +191,7 @@ class TokenCarrier:
 
     def _on_failure(self, failure: Failure) -> None:
         kind: FailureKind = failure.kind
+        self._was_lost = kind == "lost"
         if kind == "draining" and self._attempt.booking.first_token_at_s is not None:
             kind = "handed_over"
         self._attempt.on_failed(AttemptFailure(kind, failure.message))

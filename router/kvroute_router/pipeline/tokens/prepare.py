@@ -12,7 +12,7 @@ from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.request.caller import Caller, first_given
 from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of, too_long
 from kvroute_router.pipeline.request.openai_schema import ChatRequest, CompletionRequest, Nvext
-from kvroute_router.pipeline.request.token_request import TokenRequest
+from kvroute_router.pipeline.request.token_request import SharedPrompt, TokenRequest
 from kvroute_router.pipeline.tokens.choice import Choice
 from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
 from kvroute_router.text.model import TextModel
@@ -20,6 +20,8 @@ from kvroute_router.text.model import TextModel
 # Dividing logits by less would overflow, and the draw is as good as greedy.
 _LOWEST_TEMPERATURE = 1e-5
 _CONTEXT_BYTES = 8 * TOKEN_BYTES
+# A shorter prompt is cheaper to send again than the retry that sharing it can cost.
+_MIN_SHARED_BYTES = 1024 * TOKEN_BYTES
 _NO_NVEXT = Nvext()
 
 
@@ -83,11 +85,13 @@ async def prepare(
         if echo:
             source = given[number] if given else None
             echoed = source if isinstance(source, str) else text.tokenizer.decode(unpack_tokens(prompt))
+        shared = SharedPrompt() if (request.n or 1) > 1 and len(prompt) >= _MIN_SHARED_BYTES else None
         for sample in range(request.n or 1):
             index = len(choices)
             token_request = TokenRequest(
                 request_id=f"{caller.request_id}-{index}" if index else caller.request_id,
                 prompt=prompt,
+                shared=shared,
                 sampling=msgspec.structs.replace(sampling, seed=(seed + sample) % 2**63),
                 salt=salt,
                 message_ends=chat_prompt.message_ends if chat_prompt else None,
