@@ -29,6 +29,11 @@ chaos: install nats-server
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 	$(BIN)/python -m tests.faults.engine_chaos $(ARGS)
 
+.PHONY: fuzz
+# Ten minutes for each parser. ARGS=--help lists them.
+fuzz: install
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)
 

@@ -13,7 +13,10 @@ ToolCallParser = Literal[
     "functiongemma", "gemma4",
 ]  # fmt: skip
 ReasoningParser = Literal["basic", "deepseek_r1", "qwen3", "mistral", "none"]
-Positive = Annotated[int, msgspec.Meta(ge=1)]
+# Far above any real value, and low enough that sums and products of them fit the router's 64-bit columns.
+Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
+BlockSize = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 
 
 class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,7 +42,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     # Empty when the tokenizer could not be had, which only an outside engine can live with.
     files_digest: str = ""
     # Token ids from 0 up to this are valid input; 0 when unknown.
-    vocab_size: int = 0
+    vocab_size: Size = 0
     # Plain text here, so that a newer worker's parser does not make its heartbeats unreadable.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
@@ -49,11 +52,11 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     model: ModelCard
     engine: str
     namespace: str
-    block_size: Positive
+    block_size: BlockSize
     num_blocks: Positive
-    num_host_blocks: int = 0
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
+    num_host_blocks: Size = 0
+    max_num_seqs: Size | None = None
+    max_num_batched_tokens: Size | None = None
     prefix_caching: bool = True
     # It understands a Generate's `same_prompt`.
     shares_prompts: bool = False
@@ -74,7 +77,7 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pod: str = ""
     pod_uid: str = ""
     # Its position among the ranks behind that URL, which is how a request chooses it.
-    data_parallel_rank: int | None = None
+    data_parallel_rank: Size | None = None
     # Further served names (LoRA adapters), each with the `adapter` of its root id.
     adapters: dict[str, str] = {}
     # For those served names that the engine would misread, the `model` that it must get instead.

@@ -11,6 +11,9 @@ from kvroute_protocols.messages import Message
 # Raised only for a change that older processes would misread. Adding a field or a message is not one.
 PROTOCOL_VERSION = 1
 
+# What decoding raises. Besides its own error: for bad UTF-8, deep nesting, and an odd key or time.
+UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError, TypeError, OverflowError)
+
 _VERSION_BYTE = bytes([PROTOCOL_VERSION])
 _ENCODER = msgspec.msgpack.Encoder()
 logger = logging.getLogger(__name__)
@@ -39,7 +42,7 @@ class Reader(Generic[M]):
             return
         try:
             message = self._decoder.decode(memoryview(payload)[1:])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except UNREADABLE as error:
             self._refuse(repr(str(error)))
             return
         self._handle(message)

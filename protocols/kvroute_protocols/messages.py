@@ -5,11 +5,16 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvroute_protocols.blocks import Run
-from kvroute_protocols.cards import TextFiles, WorkerCard
+from kvroute_protocols.cards import Size, TextFiles, WorkerCard
 
 # Below 2**53, so that ids survive JSON in any language.
 MAX_PROCESS_ID = 2**53 - 1
 ProcessId = Annotated[int, msgspec.Meta(ge=0, le=MAX_PROCESS_ID)]
+# A message with a number outside its range is refused whole, before any of it is acted on.
+Serial = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Interval = Annotated[float, msgspec.Meta(gt=0, le=3600)]
 FinishReason = Literal["stop", "length"]
 
 
@@ -23,31 +28,31 @@ class Message(msgspec.Struct, tag=True, kw_only=True, omit_defaults=True):
 class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The worker's own count, which includes requests that came by another way."""
 
-    running: int = 0
-    waiting: int = 0
-    active_blocks: int = 0
+    running: Size = 0
+    waiting: Size = 0
+    active_blocks: Size = 0
     # Running totals of prompt tokens looked up in the cache, and found there.
-    queried_tokens: int = 0
-    hit_tokens: int = 0
-    preemptions: int = 0
+    queried_tokens: Serial = 0
+    hit_tokens: Serial = 0
+    preemptions: Serial = 0
     # What fetching one token's KV from a peer has taken lately; 0 if unknown.
-    copy_token_s: float = 0.0
+    copy_token_s: Seconds = 0.0
 
 
 class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     worker: ProcessId
     # Grows with every start of the worker, and `beat` with every heartbeat, so late ones can be told.
-    epoch: int
-    beat: int
-    interval_s: float
+    epoch: Serial
+    beat: Serial
+    interval_s: Interval
     card: WorkerCard
     state: Literal["serving", "draining", "gone"] = "serving"
     load: Load = Load()
     # Engine steps completed. If it stands still while there is work, the engine is stuck. A sidecar counts
     # signs of work from 1, and an older one sends 0.
-    progress: int = 0
+    progress: Serial = 0
     # The pool's digest after event batch `seq`. A fresh worker is at 0 and 0.
-    seq: int = 0
+    seq: Serial = 0
     digest: int = 0
     # Routers with requests here; each answers with a RouterHeartbeat.
     routers: list[int] = []
@@ -78,7 +83,7 @@ class DownEngine(msgspec.Struct, frozen=True, kw_only=True):
     pod: str | None = None
     reason: str
     # In Unix seconds.
-    since: float
+    since: Seconds
 
 
 class FailingSource(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +91,7 @@ class FailingSource(msgspec.Struct, frozen=True, kw_only=True):
 
     source: str
     reason: str
-    since: float
+    since: Seconds
 
 
 class SidecarReport(Message, tag="SidecarReport", kw_only=True):
@@ -94,7 +99,7 @@ class SidecarReport(Message, tag="SidecarReport", kw_only=True):
 
     sidecar: int
     namespace: str
-    interval_s: float
+    interval_s: Interval
     down: list[DownEngine] = []
     failing_sources: list[FailingSource] = []
 
@@ -118,8 +123,8 @@ class EventBatch(Message, tag="EventBatch", kw_only=True):
     """Changes to the set of distinct (tier, block) pairs, in order. `seq` counts batches from 1."""
 
     worker: ProcessId
-    epoch: int
-    seq: int
+    epoch: Serial
+    seq: Serial
     events: list[BlockEvent]
 
 
@@ -165,7 +170,7 @@ class SamePrompt(msgspec.Struct, frozen=True, kw_only=True):
     """The prompt of another attempt of this router. If that has ended, the worker answers "lost"."""
 
     attempt: int
-    num_tokens: int
+    num_tokens: Size
 
 
 class Generate(Message, tag="Generate", kw_only=True):
@@ -173,7 +178,7 @@ class Generate(Message, tag="Generate", kw_only=True):
     # Names this attempt in all later messages. A router counts upwards and never uses a number twice.
     attempt: int
     # An attempt sent to an earlier life of the worker is not run.
-    epoch: int
+    epoch: Serial
     request_id: str
     prompt: bytes
     # What earlier attempts generated; the stream resumes after it.
@@ -202,7 +207,7 @@ class RouterHeartbeat(Message, tag="Roll", kw_only=True):
     router: ProcessId
     attempts: list[int]
     next_attempt: int
-    timeout_s: float
+    timeout_s: Annotated[float, msgspec.Meta(gt=0)]
 
 
 class SnapshotRequest(Message, tag="SnapshotRequest", kw_only=True):
@@ -250,7 +255,7 @@ class PromptSent(Message, tag="PromptSent", kw_only=True):
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprob: float
     # (token, log probability), likeliest first.
-    top: list[tuple[int, float]] = []
+    top: list[tuple[TokenId, float]] = []
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -266,12 +271,12 @@ class Failure(msgspec.Struct, frozen=True):
 class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     attempt: int
     # How many output tokens, counted over all attempts, come before these.
-    offset: int
+    offset: Size
     # An end token is included, and comes with the finish reason "stop".
-    tokens: list[int]
+    tokens: list[TokenId]
     finish: FinishReason | None = None
     # On the attempt's first tokens only.
-    cached_tokens: int | None = None
+    cached_tokens: Size | None = None
     logprobs: list[TokenLogprobs] | None = None
     # For every prompt token but the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
@@ -282,7 +287,7 @@ class Frame(Message, tag="Frame", kw_only=True):
     """One engine step's output for one router. `seq` is the last event batch published before it."""
 
     worker: ProcessId
-    seq: int
+    seq: Serial
     outputs: list[Output]
 
 
@@ -290,9 +295,9 @@ class Snapshot(Message, tag="Snapshot", kw_only=True):
     """Everything in the pool after event batch `seq`, read from the pool itself."""
 
     worker: ProcessId
-    epoch: int
+    epoch: Serial
     nonce: int
-    seq: int
+    seq: Serial
     runs: list[Run]
 
 

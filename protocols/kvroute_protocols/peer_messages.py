@@ -2,7 +2,9 @@
 
 import msgspec
 
-from kvroute_protocols.messages import Message
+from kvroute_protocols.blocks import ID_BYTES
+from kvroute_protocols.cards import Size
+from kvroute_protocols.messages import Message, Seconds
 
 
 class Booked(msgspec.Struct, array_like=True, gc=False):
@@ -10,9 +12,13 @@ class Booked(msgspec.Struct, array_like=True, gc=False):
     worker: int
     model: str
     ids: bytes
-    prompt_tokens: int
-    cached_tokens: int
+    prompt_tokens: Size
+    cached_tokens: Size
     opaque: bool
+
+    def __post_init__(self) -> None:
+        if len(self.ids) % ID_BYTES:
+            raise ValueError(f"block ids are {ID_BYTES} bytes each")
 
 
 class BookingNews(Message, tag="BookingNews", kw_only=True):
@@ -41,7 +47,7 @@ class Answer(Message, tag="Answer", kw_only=True):
 class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
     """Of two for one worker, the greater holds."""
 
-    time: float
+    time: Seconds
     cordoned: bool
 
 

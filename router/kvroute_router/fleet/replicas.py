@@ -76,9 +76,8 @@ class Replicas:
                 prompt = Prompt(
                     model=booked.model, num_tokens=booked.prompt_tokens, chains=chains, opaque=booked.opaque
                 )
-                booking = self._placer.ledger.book(
-                    member.worker, prompt, booked.cached_tokens, now, own=False
-                )
+                cached_tokens = min(booked.cached_tokens, booked.prompt_tokens)
+                booking = self._placer.ledger.book(member.worker, prompt, cached_tokens, now, own=False)
                 peer.bookings[booked.number] = booking
         if any(number not in peer.bookings and number not in peer.unbooked for number in news.live or ()):
             self._pending().resend.append(news.router)

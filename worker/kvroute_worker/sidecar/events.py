@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from kvroute_protocols.blocks import Tier
+from kvroute_protocols.codec import UNREADABLE
 
 # Signed, unsigned or a raw digest, by release and setting. Only ever compared.
 EngineHash = int | bytes
@@ -96,7 +97,7 @@ def decode_batch(payload: bytes) -> list[EngineEvent | None]:
     """In order, with None for what cannot be read. Types of event that we do not know are left out."""
     try:
         raw_events = _BATCH.decode(payload).events
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNREADABLE:
         return [None]
     events: list[EngineEvent | None] = []
     for raw in raw_events:

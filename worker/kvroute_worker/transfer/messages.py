@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
-from kvroute_protocols.codec import PROTOCOL_VERSION
+from kvroute_protocols.codec import PROTOCOL_VERSION, UNREADABLE
 from kvroute_worker.transfer.network import BULK_BYTES, Connection
 
 # A piece holds one block even if that is larger.
@@ -83,7 +83,7 @@ async def receive(connection: Connection, message_type: type[M]) -> M:
     await connection.receive_into(payload := memoryview(bytearray(size)))
     try:
         return msgspec.msgpack.decode(payload, type=message_type)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except UNREADABLE as error:
         raise TransferError(f"the peer's message is unreadable ({error})") from None
 
 

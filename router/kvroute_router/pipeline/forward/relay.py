@@ -1,14 +1,16 @@
 """A reply that is already in its API's format, and how the inputs that are not HTTP read one."""
 
 from collections.abc import AsyncIterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.forward.continuation.events import MISSHAPEN
 from kvroute_router.pipeline.request.caller import HeaderList
 from kvroute_router.pipeline.request.delta import Delta
 
+MAX_UNREAD_BYTES = 16 * 2**20
 EVENT_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,23 +44,44 @@ class Relay(Protocol):
         """
 
 
+class _Content(msgspec.Struct):
+    content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    text: str | None = None
+    delta: _Content | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    error: Any = None
+
+
 async def deltas_in(relay: Relay) -> AsyncIterator[Delta]:
     """Of a streamed chat or completion. Any failure is a RequestError."""
     unread = b""
     while not relay.ended:
         unread += await relay.read()
+        if len(unread) > MAX_UNREAD_BYTES:
+            raise RequestError(502, f"The engine sent an event of over {MAX_UNREAD_BYTES >> 20} MiB.")
         if relay.status != 200:
             continue
         *lines, unread = unread.split(b"\n")
         for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
             if data == b"[DONE]":
                 return
-            chunk = msgspec.json.decode(data)
-            if chunk.get("error"):
+            try:
+                chunk = msgspec.json.decode(data, type=_Chunk)
+            except MISSHAPEN:
+                raise RequestError(502, "The engine sent an event that cannot be read.") from None
+            if chunk.error:
                 raise _error(502, data)
-            for choice in chunk.get("choices") or ():
-                text = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
-                yield Delta(choice.get("index", 0), text, finish=choice.get("finish_reason"))
+            for choice in chunk.choices or ():
+                text = choice.text or (choice.delta and choice.delta.content) or ""
+                yield Delta(choice.index, text, finish=choice.finish_reason)
     raise (
         _error(relay.status, unread) if relay.status != 200 else RequestError(502, "The reply was cut short.")
     )
@@ -69,6 +92,6 @@ def _error(status: int, body: bytes) -> RequestError:
         detail = msgspec.json.decode(body)
         detail = detail.get("error", detail)
         return RequestError(status, str(detail["message"]), code=detail.get("code"))
-    except (msgspec.DecodeError, AttributeError, KeyError, TypeError):
+    except MISSHAPEN:
         # An outside engine's errors may have any shape.
         return RequestError(status, body[:500].decode(errors="replace"))

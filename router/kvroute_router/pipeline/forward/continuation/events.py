@@ -5,11 +5,13 @@ from typing import Any
 
 import msgspec
 
+from kvroute_protocols.codec import UNREADABLE
+
 Json = dict[str, Any]
 
 DONE = b"[DONE]"
 # What comes of reading JSON that does not have the shape of its API.
-MISSHAPEN = (ValueError, msgspec.DecodeError, AttributeError, LookupError, TypeError, RecursionError)
+MISSHAPEN = (*UNREADABLE, AttributeError, LookupError)
 _BLANK_LINE = re.compile(rb"(\r\n\r\n|\n\r?\n|\r\r)")
 # A quote inside a JSON string is escaped, so no text can look like these.
 _TOKEN_IDS = re.compile(rb', ?"(?:prompt_)?token_ids": ?(?:\[[^\]]*\]|null)')
