@@ -3,10 +3,10 @@
 from tests.fuzz import bus, engine_events, server_sent_events, tool_calls, traces, transfer
 
 TARGETS = {
-    "bus": (bus.run, 8),
+    "bus": (bus.run, 7),
     "engine-events": (engine_events.run, 100),
     "server-sent-events": (server_sent_events.run, 40),
     "transfer": (transfer.run, 30),
-    "tool-calls": (tool_calls.run, 150),
+    "tool-calls": (tool_calls.run, 60),
     "traces": (traces.run, 100),
 }

@@ -1,6 +1,7 @@
 import asyncio
 import re
 
+import msgspec
 import pytest
 
 from tests.fuzz.runner import fuzz
@@ -37,7 +38,8 @@ def waits_for_ever(_):
 
 
 def believes_a_length(mutator):
-    bytes(int.from_bytes(mutator.damage(bytes(4))[:4]) % 2**28)
+    length = msgspec.json.decode(mutator.damage(b"1", msgspec.json), type=int)
+    bytes(min(length, 2**27))
 
 
 def leaks(_, kept=[]):  # noqa: B006
@@ -51,7 +53,7 @@ def leaks(_, kept=[]):  # noqa: B006
         (crashes_in_a_callback, 30, "UnicodeDecodeError"),
         (backtracks, 1, "Hang"),
         (waits_for_ever, 1, "TimeoutError"),
-        (believes_a_length, 30, "allocation"),
+        (believes_a_length, 100, "allocation"),
         (leaks, 20, "leak"),
     ],
 )

@@ -5,8 +5,6 @@ from functools import cached_property
 from itertools import chain
 from typing import overload
 
-import numpy as np
-
 from kvroute_protocols.blocks import hash_blocks, split_ids
 
 
@@ -16,7 +14,7 @@ class Prompt:
     def __init__(self, packed: bytes, root: bytes, block_size: int) -> None:
         self.tokens = memoryview(packed).cast("I")
         self.root = root
-        self.largest_token = int(np.frombuffer(packed, np.uint32).max(initial=0))
+        self.largest_token = max(self.tokens, default=0)
         self._packed = packed
         self._block_size = block_size
 
