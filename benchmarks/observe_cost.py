@@ -10,11 +10,10 @@ import statistics
 import tracemalloc
 from time import perf_counter
 
-import msgspec
-
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Heartbeat
+from kvroute_router.observe.calls import Call
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.router import Router
@@ -43,7 +42,7 @@ async def serve(router: Router, request_id: str, prompt: bytes) -> tuple[float, 
     trace.ended_at_s = now
     router.monitor.on_placed(trace)
     router.monitor.on_ended(trace)
-    router.monitor.metrics.count_request("m", "/v1/completions", True, 200)
+    router.monitor.on_answered(Call(request_id=request_id, path="/v1/completions", status=200))
     observed_s = perf_counter()
     lease.release()
     return placed_s - started_s, observed_s - placed_s
@@ -75,13 +74,11 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     started_s = perf_counter()
     await router.whole.metrics()
     scraped_s = perf_counter()
-    msgspec.json.encode(await router.whole.overview())
     print(
         f"{num_workers} workers, {num_cordoned} cordoned, {prompt_tokens:,} tokens: "
         f"{observing_us:.0f} us a request ({observing_us / placing_us:.2f} of placing), "
         f"{record_bytes / 1000:.1f} KB a record, "
-        f"{1000 * (scraped_s - started_s):.0f} ms a scrape, "
-        f"{1000 * (perf_counter() - scraped_s):.1f} ms an overview"
+        f"{1000 * (scraped_s - started_s):.0f} ms a scrape"
     )
     await router.close()
 

@@ -63,6 +63,7 @@ class _Supervised:
 
         configure_logging(orders.log)
         siblings = Siblings(
+            processes=orders.processes,
             listener=socket.socket(fileno=orders.listener),
             key_counts=SharedCounts(orders.key_counts, orders.processes, orders.number),
             recording=orders.recording,

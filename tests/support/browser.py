@@ -11,11 +11,15 @@ import signal
 import subprocess
 
 import aiohttp
+import pytest
 
 from tests.support.waiting import eventually
 
 CHROMIUM = (
     os.environ.get("KVROUTE_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+)
+needs_chromium = pytest.mark.skipif(
+    not CHROMIUM, reason="The pages were NOT tested: no chromium on PATH or KVROUTE_TEST_CHROMIUM"
 )
 _FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-dev-shm-usage"),

@@ -17,7 +17,9 @@ from kvroute_router.pipeline.request.caller import Caller, HeaderList
 from kvroute_router.settings.http import HttpSettings
 
 # The dashboard's page holds no data: it asks for the admin key.
-PUBLIC_PATHS = frozenset({"/live", "/health", "/openapi.json", "/docs", "/dashboard"})
+PUBLIC_PATHS = frozenset(
+    {"/live", "/health", "/openapi.json", "/docs", "/docs/swagger.js", "/docs/swagger.css", "/dashboard"}
+)
 _INFERENCE_PATHS = frozenset({paths.TOKENIZE, paths.DETOKENIZE, *paths.OUTSIDE_ONLY})
 # Scrapers run on other hosts, so without keys this is open beyond loopback.
 _METRICS_PATH = "/metrics"

@@ -6,7 +6,6 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -15,8 +14,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvroute_protocols.errors import UserError
 from kvroute_router.access.gate import Access
+from kvroute_router.api.docs import describe_api, docs_routes
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.responses import ErrorReply, error_response
+from kvroute_router.api.responses import error_response
 from kvroute_router.api.routes.admin import (
     PolicyChange,
     ThresholdChange,
@@ -33,6 +33,7 @@ from kvroute_router.errors import RequestError, as_request_error
 from kvroute_router.fleet.controls import Controls
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.calls import Call
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request.openai_schema import (
@@ -59,8 +60,8 @@ class App(FastAPI):
         super().__init__(
             title="kvroute",
             version=version("kvroute"),
+            docs_url=None,
             redoc_url=None,
-            swagger_ui_oauth2_redirect_url=None,
             redirect_slashes=False,
             responses={status: {"description": "An error"} for status in ("4XX", "5XX")},
             exception_handlers=dict.fromkeys(
@@ -68,7 +69,8 @@ class App(FastAPI):
             ),
         )
         self._access = access
-        self._metrics = monitor.metrics
+        self._monitor = monitor
+        self._fleet, self._has_keys = fleet, settings.http.api_keys is not None
         self._body_limit_bytes = settings.http.http_body_limit_mb << 20
         self._handlers: dict[str, Handler] = {}
         self._body_types: dict[str, Any] = {}
@@ -82,6 +84,7 @@ class App(FastAPI):
             ("/admin/policy", partial(switch_policy, fleet, controls), PolicyChange),
         ):
             self._add_json_post(path, handler, handler.func.__name__, handler.func.__doc__, body_type)
+        self.include_router(docs_routes())
         self.include_router(status_routes(fleet, whole))
         self.include_router(admin_routes(fleet, controls, indexer))
         self.include_router(stored_response_routes(pipeline.outside))
@@ -104,21 +107,7 @@ class App(FastAPI):
         self.post(path, name=name, description=description)(lambda: None)
 
     def openapi(self) -> dict[str, Any]:
-        page = super().openapi()
-        (error, *bodies), schemas = msgspec.json.schema_components(
-            [ErrorReply, *self._body_types.values()], ref_template="#/components/schemas/{name}"
-        )
-        page.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
-        page["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        page["security"] = [{"key": []}, {}]
-        for path, schema in zip(self._body_types, bodies, strict=True):
-            operation = page["paths"][path]["post"]
-            operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-            if path.startswith("/v1/"):
-                operation["responses"]["200"]["content"]["text/event-stream"] = {}
-                for status in ("4XX", "5XX"):
-                    operation["responses"][status]["content"] = {"application/json": {"schema": error}}
-        return page
+        return describe_api(super().openapi(), self._body_types, self._fleet, self._has_keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -146,8 +135,15 @@ class App(FastAPI):
             return
         finally:
             if handler and path in INFERENCE_ROUTES:
-                model, tenant = (caller.model, caller.tenant) if caller else ("", "")
-                self._metrics.count_request(model, path, exchange.is_event_stream, exchange.status, tenant)
+                call = Call(
+                    request_id=exchange.request_id,
+                    path=path,
+                    status=exchange.status,
+                    code=exchange.error_code,
+                    streamed=exchange.is_event_stream,
+                    caller=caller,
+                )
+                self._monitor.on_answered(call)
         # FastAPI takes the prefix off again, and puts it in the links of /docs.
         scope = {
             **scope,

@@ -34,6 +34,7 @@ class Exchange:
         self.request_id = request_id_in(self.headers)
         # For metrics: how the reply ended.
         self.status = CLIENT_LEFT
+        self.error_code: str | None = None
         self.is_event_stream = False
         self._keeping_alive: asyncio.Task[None] | None = None
         self._receive = receive
@@ -166,7 +167,7 @@ class Exchange:
 
     async def fail(self, error: RequestError) -> None:
         """With a status if there is still time, else as a stream's last event, else by a cut connection."""
-        self.status = error.status
+        self.status, self.error_code = error.status, error.code
         if not self._started:
             await error_response(error, self.request_id)(self.scope, self._receive, self._send)
         elif self.is_event_stream and not self._ended:

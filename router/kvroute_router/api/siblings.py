@@ -9,11 +9,15 @@ import msgspec
 
 from kvroute_router.access.shared_counts import SharedCounts
 from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.activity import take_activity
 from kvroute_router.observe.explanation import Summary
+from kvroute_router.observe.health import judge
 from kvroute_router.observe.joined_metrics import render
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.observe.overview import Overview, newest, take_activity, take_overview
+from kvroute_router.observe.overview import Overview, take_overview
 from kvroute_router.observe.recorder import Recording
+from kvroute_router.observe.records import newest
+from kvroute_router.observe.worker_page import WorkerQuery
 from kvroute_router.settings.placement import BusyThresholds
 
 Topic = Literal["metrics", "activity", "recent", "ready", "state", "thresholds"]
@@ -27,6 +31,7 @@ _CATCH_UP_POLL_S = 0.02
 class Siblings(msgspec.Struct, frozen=True, kw_only=True):
     """What the supervisor hands to a process. The defaults are those of a router that is one process."""
 
+    processes: int = 1
     listener: socket.socket | None = None
     key_counts: SharedCounts | None = None
     recording: Recording | None = None
@@ -46,13 +51,17 @@ class _State(msgspec.Struct):
 class WholeRouter:
     def __init__(self, fleet: FleetStatus, monitor: Monitor, siblings: Siblings) -> None:
         self._fleet, self._monitor, self._ask = fleet, monitor, siblings.ask
+        self._processes = siblings.processes
 
     async def metrics(self) -> bytes:
         """The numbers are read on the loop, which owns them, and written out off it."""
         return await asyncio.to_thread(render, await self._gather("metrics"))
 
-    async def overview(self) -> Overview:
-        return take_overview(self._fleet, self._monitor, await self._gather("activity"))
+    async def overview(self, query: WorkerQuery) -> Overview:
+        activities = await self._gather("activity")
+        overview = take_overview(self._fleet, self._monitor, activities, self._processes, query)
+        overview.health = judge(overview, self._fleet.placer.settings)
+        return overview
 
     async def recent(self, count: int) -> list[Summary]:
         return newest(await self._gather("recent", count), count)

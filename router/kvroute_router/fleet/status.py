@@ -37,6 +37,8 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     num_blocks: int | None
     num_host_blocks: int
     indexed_blocks: int
+    # What its admitted conversations need, running or idle.
+    working_blocks: int = 0
     # As booked by the routers.
     active_requests: int
     active_blocks: int
@@ -78,6 +80,14 @@ class FleetStatus(msgspec.Struct):
     def state_of(self, member: Member) -> str:
         return "kept_apart" if self.catalog.is_kept_apart(member) else member.state
 
+    def states(self) -> dict[Member, str]:
+        """`state_of` every worker, with each model looked up only once."""
+        serving = {model.name: model.members for model in self.catalog.served()}
+        return {
+            member: member.state if member.id in serving[member.card.model.name] else "kept_apart"
+            for member in self.membership.members.values()
+        }
+
     def workers(self) -> list[WorkerStatus]:
         return list(map(self.describe, self.membership.members.values()))
 
@@ -105,6 +115,7 @@ class FleetStatus(msgspec.Struct):
             num_blocks=card.known_num_blocks,
             num_host_blocks=card.num_host_blocks,
             indexed_blocks=int(self.placer.index.block_counts[sync.slot]),
+            working_blocks=int(table.working_blocks[row]),
             active_requests=int(table.requests[row]),
             active_blocks=int(table.active_blocks(np.array([row]))[0]),
             active_prefill_tokens=int(table.prefill_tokens[row]),

@@ -40,5 +40,5 @@ def open_input(
                 f"The grpc input needs {error.name}, which is not installed. "
                 "Run pip install '.[grpc]' in a clone of kvroute."
             ) from None
-        return GrpcInput(settings, app, KServe(pipeline, access, monitor.metrics, fleet))
+        return GrpcInput(settings, app, KServe(pipeline, access, monitor, fleet))
     return (TextInput if kind == "text" else StdinInput)(settings, pipeline, fleet.catalog)

@@ -5,6 +5,7 @@ from bisect import bisect_right
 import msgspec
 
 from kvroute_router.core.admission.line import WaitReason
+from kvroute_router.observe.calls import Call
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
@@ -18,6 +19,10 @@ class Misses(msgspec.Struct, kw_only=True, gc=False):
     evicted: int
     new: int
     tail: int
+
+    @property
+    def total(self) -> int:
+        return self.stale + self.elsewhere + self.evicted + self.new + self.tail
 
 
 CAUSES = Misses.__struct_fields__
@@ -49,6 +54,8 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     # waiting, running, ok, cancelled, error or dry_run.
     outcome: str
     error: str | None
+    # The HTTP status that the client got, if it was refused or failed.
+    status: int | None = None
     # The worker that decoded last.
     worker: int | None
     prompt_tokens: int
@@ -77,9 +84,23 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     tokens: str = "router"
     tokens_note: str | None = None
 
+    @property
+    def has_moved(self) -> bool:
+        """It left a worker, and another finished it."""
+        return self.outcome == "ok" and bool(self.migrations)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        if self.ttft_ms is None or self.duration_ms is None or self.output_tokens < 2:
+            return None
+        return (self.duration_ms - self.ttft_ms) / (self.output_tokens - 1)
+
 
 class Explanation(Summary, kw_only=True):
     router: int
+    # The rest in words: one sentence on why it failed, was slow or missed, and one for each detail.
+    why: str = ""
+    notes: list[str] = []
     policy: str | None = None
     cost_unit: str | None = None
     # The worker that the candidates competed to be: the one that prefilled.
@@ -155,6 +176,34 @@ def summarize(
         trace_id=trace_id,
         tokens=request.tokens,
         tokens_note=request.tokens_note or None,
+    )
+
+
+def summarize_refusal(call: Call, ended_at: float, took_s: float) -> Summary:
+    """For a call that ended before it could be placed. `ended_at` is in seconds since 1970."""
+    return Summary(
+        id=call.request_id,
+        time=round(ended_at - took_s, 3),
+        model=call.model,
+        tenant=call.tenant,
+        outcome="error",
+        error=call.reason,
+        status=call.status,
+        worker=None,
+        prompt_tokens=0,
+        output_tokens=0,
+        predicted_cached_tokens=None,
+        cached_tokens=None,
+        misses=None,
+        estimated=False,
+        match_end=None,
+        tokenize_ms=None,
+        queue_ms=None,
+        ttft_ms=None,
+        duration_ms=_ms(0.0, took_s),
+        migrations=[],
+        retries=0,
+        trace_id=None,
     )
 
 

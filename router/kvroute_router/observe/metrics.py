@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 from prometheus_client import Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from kvroute_router.errors import CLIENT_LEFT
+from kvroute_router.observe.calls import Call
 from kvroute_router.observe.explanation import CAUSES, Summary
 from kvroute_router.observe.instruments import Counter, Histogram
 from kvroute_router.pipeline.request.trace import RequestTrace, Way
@@ -61,6 +61,8 @@ class RequestMetrics:
         self._misses = counter(f"{own}_missed_tokens", "Prompt tokens that were not cached.", "cause")
         self._tenant_calls = counter(f"{own}_tenant_requests", "Calls answered.", "tenant", "status")
         self._tenant_tokens = counter(f"{own}_tenant_tokens", "Prompt, cached and output.", "tenant", "kind")
+        self._unserved = counter(f"{own}_unserved_requests", "Calls refused or failed.", "code", "reason")
+        self._moved = counter(f"{own}_moved_requests", "Requests that another worker finished.")
         self._continued = counter(f"{own}_continued_streams", "Begun replies that went on elsewhere.", "way")
         self._unmovable = counter(f"{own}_unmovable_streams", "Begun replies that could not.", "reason")
         self._waits = counter(f"{own}_waits", "Requests that waited in the router.", "reason", "outcome")
@@ -78,25 +80,22 @@ class RequestMetrics:
             self._models.add(model)
             for histogram in self._histograms:
                 histogram.start((model,))
-            for counter in (self._output_tokens, self._placed, self._hits):
+            for counter in (self._output_tokens, self._placed, self._hits, self._moved):
                 counter.values[model,] = 0
             self._misses.values.update({(model, cause): 0 for cause in CAUSES})
             self._continued.values.update({(model, way): 0 for way in get_args(Way)})
             self._unmovable.values[model, "not_repeatable"] = 0
             self._migrations.values.update({(model, kind): 0 for kind in _MIGRATION_TYPES})
 
-    def count_request(self, model: str, path: str, streamed: bool, status: int, tenant: str) -> None:
-        """`model` is a served name, or empty if the call did not get that far. `path` is a route's."""
-        endpoint = path.removeprefix("/v1").strip("/").replace("/", "_")
-        if status == CLIENT_LEFT:
-            outcome = "cancelled"
-            self._disconnected_clients += 1
-        else:
-            outcome = "success" if status < 400 else "rejected" if status < 500 else "error"
-        model = model if model in self._models or not model else _OTHER_MODELS
-        self._calls.values[model, endpoint, "stream" if streamed else "unary", outcome] += 1
-        if tenant:
-            self._tenant_calls.values[model, self._tenant_label(tenant), outcome] += 1
+    def count(self, call: Call) -> None:
+        endpoint, outcome = call.path.removeprefix("/v1").strip("/").replace("/", "_"), call.outcome
+        self._disconnected_clients += outcome == "cancelled"
+        model = call.model if call.model in self._models or not call.model else _OTHER_MODELS
+        self._calls.values[model, endpoint, "stream" if call.streamed else "unary", outcome] += 1
+        if reason := call.reason:
+            self._unserved.values[model, str(call.status), reason] += 1
+        if call.tenant:
+            self._tenant_calls.values[model, self._tenant_label(call.tenant), outcome] += 1
 
     def observe(self, trace: RequestTrace, summary: Summary) -> None:
         placed_at_s, first_token_at_s, ended_at_s = (
@@ -120,6 +119,7 @@ class RequestMetrics:
         self._duration.observe(key, (summary.duration_ms or 0.0) / 1000)
         for _, _, output_tokens in trace.migrations:
             self._migrations.values[model, _MIGRATION_TYPES[output_tokens > 0]] += 1
+        self._moved.values[key] += summary.has_moved
         for way in trace.continuations:
             self._continued.values[model, way] += 1
         if trace.unmovable is not None:

@@ -1,11 +1,9 @@
 """The one object through which a router is watched."""
 
 import asyncio
-import itertools
 import logging
 import re
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -18,6 +16,8 @@ from kvroute_protocols.messages import Message
 from kvroute_router.core.policy.decision import Decision
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.calls import Call
+from kvroute_router.observe.departures import Departures
 from kvroute_router.observe.explanation import Explanation, Summary, explain, summarize
 from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.history import History
@@ -25,7 +25,9 @@ from kvroute_router.observe.metrics import RequestMetrics
 from kvroute_router.observe.past_blocks import PastBlocks
 from kvroute_router.observe.placement import DecisionCapture, Placement
 from kvroute_router.observe.recorder import Recorder, Recording
+from kvroute_router.observe.records import Record, Records
 from kvroute_router.observe.remote_lookup import RemoteLookup
+from kvroute_router.observe.why import notes, why
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
@@ -62,9 +64,10 @@ class Monitor:
         self._past = PastBlocks(settings.observe.remembered_blocks)
         self._capture = DecisionCapture(fleet.placer, fleet.membership, fleet.catalog, self._past)
         self.running: dict[RequestTrace, Placement] = {}
-        self._waiting = waiting
+        self.waiting = waiting
         self._unfiled: list[tuple[RequestTrace, Placement | None]] = []
-        self._ended: OrderedDict[str, tuple[Summary, Placement | None]] = OrderedDict()
+        self._records = Records(settings.observe.explained_requests)
+        self.departures = Departures(fleet)
         self.metrics = RequestMetrics(settings.observe.metrics_prefix)
         self.remote = RemoteLookup(fleet.router_id, publish, self._find_here)
         self.history = History(0.0)
@@ -112,6 +115,20 @@ class Monitor:
             except Exception:
                 logger.exception("An observer failed on request %r.", trace.request.request_id)
 
+    def on_answered(self, call: Call) -> None:
+        """Whoever answers or refuses a call tells this, once, so that every count is of the same calls."""
+        now = self._loop.time()
+        if call.reason and call.request_id:
+            self.catch_up()
+            if (summary := self._records.of_call(call)) is None:
+                self._records.add_refusal(call, now)
+            else:
+                # An engine's own error is passed on unread, and another choice's ends this one too.
+                call.code = call.code or summary.error
+                summary.outcome, summary.status, summary.error = "error", call.status, call.reason
+        self.metrics.count(call)
+        self.history.count(call, now)
+
     def catch_up(self) -> None:
         """Call before reading `history`, and at each tick, which lets go of ended requests' prompts."""
         unfiled, self._unfiled = self._unfiled, []
@@ -132,25 +149,32 @@ class Monitor:
     def recent(self, count: int) -> list[Summary]:
         """Newest first."""
         self.catch_up()
-        return [summary for summary, _ in itertools.islice(reversed(self._ended.values()), count)]
+        return self._records.recent(count)
 
     def explain_dry_run(self, request: TokenRequest, decision: Decision) -> Explanation:
         now, model = self._loop.time(), decision.candidates.prompt.model
         placement = self._capture.take(decision, request)
         trace = RequestTrace(request=request, model=model, received_at_s=now, worker_id=placement.worker)
         summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
-        return explain(summary, placement, self._router_id)
+        return self._explain(summary, placement)
+
+    def _explain(self, summary: Summary, placement: Placement | None) -> Explanation:
+        record = explain(summary, placement, self._router_id)
+        record.why, record.notes = why(record, self._settings.placement), list(notes(record))
+        return record
 
     def _find_here(self, request_id: str) -> bytes | None:
         self.catch_up()
         # A client may use an id again, and then the latest request has it.
-        for trace, placement in reversed((dict.fromkeys(self._waiting) | self.running).items()):
+        for trace, placement in reversed((dict.fromkeys(self.waiting) | self.running).items()):
             if trace.request.request_id == request_id:
                 epoch_s = time.time() - self._loop.time()
                 summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
-                return msgspec.json.encode(explain(summary, placement, self._router_id))
-        record = self._ended.get(request_id)
-        return None if record is None else msgspec.json.encode(explain(*record, self._router_id))
+                return msgspec.json.encode(self._explain(summary, placement))
+        record = self._records.find(request_id)
+        return (
+            None if record is None else msgspec.json.encode(self._explain(record.summary, record.placement))
+        )
 
     def _on_worker(self, member: Member) -> None:
         member.worker.sync.on_removed = lambda run: self._past.add(run.ids)
@@ -169,10 +193,7 @@ class Monitor:
     def _file(self, trace: RequestTrace, placement: Placement | None) -> None:
         epoch_s = time.time() - self._loop.time()
         summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
-        self._ended.pop(summary.id, None)
-        self._ended[summary.id] = summary, placement
-        if len(self._ended) > self._settings.observe.explained_requests:
-            self._ended.popitem(last=False)
+        self._records.add(Record(summary, placement, trace.request.arrived_at_s))
         self.metrics.observe(trace, summary)
         self.history.add(summary, trace.ended_at_s or 0.0)
         if self._spans is not None:

@@ -1,32 +1,61 @@
 """The fleet at a glance, for the dashboard and `kvroute status`."""
 
 import asyncio
-import heapq
 from collections import Counter
-from typing import get_args
+from typing import Literal, get_args
 
 import msgspec
 
 from kvroute_protocols.messages import DownEngine, FailingSource
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.core.load.demand import Needed
-from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
 from kvroute_router.fleet.tokenizers import Tokenizer
+from kvroute_router.observe.activity import MAX_REQUESTS_SHOWN, Activity, Waiting, grouped
+from kvroute_router.observe.departures import LostWorker
 from kvroute_router.observe.explanation import Summary
-from kvroute_router.observe.history import History, Traffic
+from kvroute_router.observe.history import Totals, Traffic, Unserved
+from kvroute_router.observe.models import ModelStatus, take_models
 from kvroute_router.observe.monitor import Monitor
+from kvroute_router.observe.records import newest
+from kvroute_router.observe.worker_page import PAGE_SIZE, WorkerQuery, take_page
 from kvroute_router.settings.placement import PolicyName
 
-MAX_WORKERS_SHOWN = 64
-MAX_REQUESTS_SHOWN = 30
+# Of the reasons for which calls were not served, and of the groups that wait.
+MAX_GROUPS_SHOWN = 64
+
+Level = Literal["ok", "warning", "failure"]
+
+
+class Problem(msgspec.Struct, frozen=True):
+    level: Level
+    # What it is about, such as "hit_rate" or "model".
+    topic: str
+    text: str
+
+
+class Health(msgspec.Struct, kw_only=True):
+    level: Level
+    # The top line: a few words, and a sentence.
+    verdict: str
+    summary: str
+    # The worst first.
+    problems: list[Problem]
 
 
 class Overview(msgspec.Struct, kw_only=True):
+    """What has a default is missing from an older router's reply."""
+
+    health: Health | None = None
     router: int
     namespace: str
     ready: bool
+    draining: bool = False
     bus_connected: bool
+    # With --processes: how many there should be, and those that gave no answer or can serve nothing.
+    processes: int = 1
+    silent_processes: int = 0
+    unready_processes: int = 0
     # Models whose tokenizer is still on its way from a worker.
     loading_models: int
     # None in direct mode, where each request names its worker.
@@ -36,79 +65,73 @@ class Overview(msgspec.Struct, kw_only=True):
     queued_requests: int
     # Those by what they wait for: cache or compute.
     queued_for: dict[WaitReason, int] = {}
+    waiting: list[Waiting] = []
     last_minute: Traffic
+    unserved: list[Unserved] = []
     series: list[Traffic]
+    models: list[ModelStatus] = []
     num_workers: int
     # By model.
     workers_needed: dict[str, Needed] = {}
     worker_states: dict[str, int]
     index_states: dict[str, int]
-    # Those in trouble come first.
+    # One page of those that match the query. By default, those in trouble come first.
     workers: list[WorkerStatus]
+    num_matching: int = 0
+    offset: int = 0
+    page_size: int = PAGE_SIZE
+    kept_workers: list[WorkerStatus] = []
     down: list[DownEngine] = []
+    lost: list[LostWorker] = []
     failing_sources: list[FailingSource] = []
     requests: list[Summary]
 
 
-class Activity(msgspec.Struct):
-    """The requests of one process."""
-
-    running: int
-    queued_for: dict[WaitReason, int]
-    history: History
-    recent: list[Summary]
-    needed: dict[str, Needed]
-
-
-def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
-    monitor.catch_up()
-    queues = [model.queue for model in fleet.catalog.all_groups()]
-    queued = {reason: sum(len(queue.lines[reason]) for queue in queues) for reason in get_args(WaitReason)}
-    recent = monitor.recent(MAX_REQUESTS_SHOWN)
-    return Activity(len(monitor.running), queued, monitor.history, recent, fleet.demand.needed())
-
-
-def newest(lists: list[list[Summary]], count: int) -> list[Summary]:
-    """From lists that each have the latest to end first."""
-    merged = heapq.merge(*lists, key=lambda each: each.time + (each.duration_ms or 0) / 1000, reverse=True)
-    return list(merged)[:count]
-
-
-def take_overview(fleet: FleetStatus, monitor: Monitor, activities: list[Activity]) -> Overview:
-    now, catalog = asyncio.get_running_loop().time(), fleet.catalog
-    history = monitor.history.joined(each.history for each in activities)
+def take_overview(
+    fleet: FleetStatus, monitor: Monitor, activities: list[Activity], processes: int, query: WorkerQuery
+) -> Overview:
+    """All but its health, which is judged from the rest."""
+    age_s = monitor.history.age_s(asyncio.get_running_loop().time())
+    totals, states = Totals([each.history for each in activities], age_s), fleet.states()
+    models = take_models(fleet, states, activities, totals.calls_by_model(), monitor.departures)
+    page = take_page(fleet, states, query)
+    waiting = grouped(group for each in activities for group in each.waiting)
     queued_for = {
-        reason: sum(each.queued_for[reason] for each in activities) for reason in get_args(WaitReason)
+        reason: sum(each.count for each in waiting if each.reason == reason)
+        for reason in get_args(WaitReason)
     }
-    # Each process sees only its own queue, so the highest answer holds.
-    needed = sorted((pair for each in activities for pair in each.needed.items()), key=lambda p: p[1].workers)
-    states = {member: fleet.state_of(member) for member in fleet.membership.members.values()}
-
-    def rank(member: Member) -> tuple[bool, bool, int]:
-        return states[member] == "serving", member.index_state == "exact", member.id
-
-    shown = heapq.nsmallest(MAX_WORKERS_SHOWN, states, key=rank)
     return Overview(
         router=fleet.router_id,
         namespace=fleet.namespace,
         ready=fleet.ready,
+        draining=fleet.draining,
         bus_connected=fleet.bus.connected,
-        loading_models=sum(_is_loading(model.tokenizer) for model in catalog.served()),
+        processes=processes,
+        silent_processes=max(0, processes - len(activities)),
+        unready_processes=sum(not each.ready for each in activities),
+        loading_models=sum(_is_loading(model.tokenizer) for model in fleet.catalog.served()),
         policy=None if fleet.placer.settings.router_mode == "direct" else fleet.placer.policy_name,
         policies=get_args(PolicyName),
-        running_requests=sum(each.running for each in activities),
+        running_requests=sum(each.running.total() for each in activities),
         queued_requests=sum(queued_for.values()),
-        last_minute=history.last_minute(now),
-        series=history.series(now),
         queued_for=queued_for,
+        waiting=waiting[:MAX_GROUPS_SHOWN],
+        last_minute=totals.last_minute(),
+        unserved=totals.unserved()[:MAX_GROUPS_SHOWN],
+        series=totals.series(),
+        models=models,
         num_workers=len(states),
-        workers_needed=dict(needed),
+        workers_needed={model.name: model.workers_needed for model in models},
         worker_states=Counter(states.values()),
         index_states=Counter(member.index_state for member in states),
-        workers=list(map(fleet.describe, shown)),
-        requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
+        workers=page.workers,
+        num_matching=page.num_matching,
+        offset=page.offset,
+        kept_workers=page.kept,
         down=fleet.missing.down(),
+        lost=monitor.departures.lost(),
         failing_sources=fleet.missing.failing_sources(),
+        requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
     )
 
 

@@ -15,7 +15,7 @@ from kvroute_router.settings.http import HttpSettings
 from tests.support.metrics import Scrape
 from tests.support.waiting import eventually
 
-PUBLIC = {"/live", "/health", "/openapi.json", "/docs", "/dashboard"}
+PUBLIC = {"/live", "/health", "/openapi.json", "/docs", "/docs/swagger.js", "/docs/swagger.css", "/dashboard"}
 INFERENCE = re.compile(r"/v1/.*|/(de)?tokenize|/v2/.*|/rerank|/generate|/pooling|/classify|/score")
 KEYS = """
 [[keys]]
@@ -59,13 +59,14 @@ async def test_every_route_but_the_public_ones_needs_a_key_of_its_kind(serve, ke
     site = await serve(api_keys=str(keys))
     routes = {(method, path) for path, methods in site.app.openapi()["paths"].items() for method in methods}
     routes |= {(m, route.path) for route in site.app.routes for m in getattr(route, "methods", None) or ()}
-    assert {("post", "/admin/audit"), ("post", "/v1/chat/completions"), ("GET", "/docs")} <= routes
+    assert {("post", "/admin/audit"), ("post", "/v1/chat/completions"), ("GET", "/openapi.json")} <= routes
+    routes |= {("GET", path) for path in PUBLIC}
     change = {"model": "echo", "active_prefill_tokens_threshold": 0}
     for method, path in sorted(routes):
 
         async def status(headers, method=method, path=path):
             async with site.http.request(method, path, json=change, headers=headers) as reply:
-                assert "sk-" not in await reply.text()
+                assert not re.search(r"\bsk-", await reply.text())
                 return reply.status
 
         if path in PUBLIC:

@@ -137,7 +137,8 @@ async def test_metrics_and_the_overview_count_what_clients_saw(serve):
     assert metric("kvroute_router_overhead_total_ms_sum") > 0
     assert metric("kvroute_router_indexes", state="exact") == metric("kvroute_router_ready") == 1
     minute = (await get(site, "/admin/overview"))[1]["last_minute"]
-    assert (minute["requests"], minute["hit_rate"]) == (3, cached_tokens / prompt_tokens)
+    assert (minute["requests"], minute["served"], minute["rejected"]) == (4, 3, 1)
+    assert minute["hit_rate"] == cached_tokens / prompt_tokens
 
     reader, writer = await site.open_socket(site.body("x" * 20_000, stream=True))
     await reader.readuntil(b"data: ")

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from kvroute_protocols.blocks import ID_BYTES, hash_blocks, pack_tokens, root_id, split_ids
 from kvroute_protocols.messages import EventBatch, Heartbeat, Sampling
 from kvroute_router.errors import RequestError
+from kvroute_router.observe.calls import Call
 from kvroute_router.observe.explanation import Misses, Summary
-from kvroute_router.observe.history import History
+from kvroute_router.observe.history import History, Totals
 from kvroute_router.observe.instruments import Histogram
 from kvroute_router.observe.past_blocks import PastBlocks
 from kvroute_router.pipeline.request.token_request import TokenRequest
@@ -345,13 +346,15 @@ def test_history_keeps_five_minutes_and_totals_the_last_one():
         "prompt_tokens": 100,
         "output_tokens": 11,
         "migrations": [],
+        "continuations": [],
     }
     for second in range(400):
         misses = Misses(stale=0, elsewhere=10, evicted=0, new=80 if second < 300 else 20, tail=5)
         summary = Summary(**fields | {"misses": misses, "ttft_ms": second, "duration_ms": second + 50})
         history.add(summary, 1000.0 + second)
-    minute = history.last_minute(1400.0)
+        history.count(Call(request_id="", path="", status=200), 1000.0 + second)
+    minute = Totals([history], 400.0).last_minute()
     assert (minute.requests / minute.seconds, minute.hit_rate, minute.possible_hit_rate) == (1, 0.65, 0.75)
     assert (minute.ttft_p50_ms, minute.ttft_p99_ms, minute.tpot_p50_ms) == (370, 399, 5)
-    assert [each.requests for each in history.series(1410.0)] == [2] * 145 + [0] * 5
-    assert history.last_minute(1500.0).hit_rate is None
+    assert [each.requests for each in Totals([history], 410.0).series()] == [2] * 145 + [0] * 5
+    assert Totals([history], 500.0).last_minute().hit_rate is None

@@ -24,7 +24,7 @@ class PolicyChange(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def admin_routes(fleet: FleetStatus, controls: Controls, indexer: Indexer) -> APIRouter:
-    routes = APIRouter(tags=["admin"])
+    routes = APIRouter()
 
     @routes.get("/admin/workers")
     async def list_workers() -> Response:

@@ -12,12 +12,14 @@ from kvroute_router.api.responses import json_response
 from kvroute_router.api.siblings import WholeRouter
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.monitor import Monitor
+from kvroute_router.observe.worker_page import PAGE_SIZE, Order, WorkerQuery
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.openai_schema import decode_request
 from kvroute_router.settings.observe import ObserveSettings
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+_WORKER_IDS = rf"^([0-9]{{1,16}}(,[0-9]{{1,16}}){{0,{PAGE_SIZE - 1}}})?$"
 
 
 class _Messages(msgspec.Struct):
@@ -25,7 +27,7 @@ class _Messages(msgspec.Struct):
 
 
 def observe_routes(settings: ObserveSettings, whole: WholeRouter, monitor: Monitor) -> APIRouter:
-    routes = APIRouter(tags=["admin"])
+    routes = APIRouter()
 
     @routes.get("/metrics")
     async def metrics() -> Response:
@@ -39,9 +41,22 @@ def observe_routes(settings: ObserveSettings, whole: WholeRouter, monitor: Monit
         return Response(page, headers=headers, media_type="text/html")
 
     @routes.get("/admin/overview")
-    async def overview() -> Response:
-        """All that the dashboard shows."""
-        return json_response(await whole.overview())
+    async def overview(
+        model: Annotated[str, Query(max_length=1024)] = "",
+        search: Annotated[str, Query(max_length=256)] = "",
+        sort: Order = "state",
+        descending: bool = False,
+        offset: Annotated[int, Query(ge=0)] = 0,
+        keep: Annotated[str, Query(pattern=_WORKER_IDS)] = "",
+    ) -> Response:
+        """All that the dashboard shows. The parameters choose which 64 workers are described, and `keep`
+        adds those with the given ids, as in 7,12.
+        """
+        ids = tuple(int(each) for each in keep.split(",") if each)
+        query = WorkerQuery(
+            model=model, search=search, sort=sort, descending=descending, offset=offset, keep=ids
+        )
+        return json_response(await whole.overview(query))
 
     @routes.get("/admin/requests")
     async def list_requests(limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:

@@ -11,7 +11,8 @@ from kvroute_router.access.gate import Access
 from kvroute_router.errors import CLIENT_LEFT, RequestError
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.inputs.grpc.kserve_messages import messages
-from kvroute_router.observe.metrics import RequestMetrics
+from kvroute_router.observe.calls import Call
+from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Json, Pipeline
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import request_id_in
@@ -36,12 +37,10 @@ _STATUS_CODES = {
 
 
 class KServe:
-    def __init__(
-        self, pipeline: Pipeline, access: Access, metrics: RequestMetrics, fleet: FleetStatus
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, access: Access, monitor: Monitor, fleet: FleetStatus) -> None:
         self._pipeline = pipeline
         self._access = access
-        self._metrics = metrics
+        self._monitor = monitor
         self._fleet = fleet
 
     def handler(self) -> Any:
@@ -136,19 +135,22 @@ class KServe:
 
     async def _deltas(self, body: Json, headers: dict[bytes, bytes]) -> AsyncGenerator[Delta]:
         """Limited and counted as a streamed completion over HTTP is."""
-        key, status = self._access.authenticate(headers), CLIENT_LEFT
-        caller = self._access.caller(key, request_id_in(headers), list(headers.items()))
+        call = Call(
+            request_id=request_id_in(headers), path=paths.COMPLETIONS, status=CLIENT_LEFT, streamed=True
+        )
         try:
+            key = self._access.authenticate(headers)
+            caller = call.caller = self._access.caller(key, call.request_id, list(headers.items()))
             with self._access.open_request(key):
                 async with aclosing(self._pipeline.deltas(paths.COMPLETIONS, body, caller)) as deltas:
                     async for delta in deltas:
                         yield delta
-            status = 200
+            call.status = 200
         except RequestError as error:
-            status = error.status
+            call.status, call.code = error.status, error.code
             raise
         finally:
-            self._metrics.count_request(caller.model, paths.COMPLETIONS, True, status, caller.tenant)
+            self._monitor.on_answered(call)
 
     def _check_model(self, name: str, model_version: str) -> None:
         if self._fleet.catalog.find(name) is None:

@@ -1,0 +1,74 @@
+"""The requests of one router process, as it hands them to whichever process was asked for the overview."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from kvroute_router.core.admission.line import WaitReason
+from kvroute_router.core.load.demand import Needed
+from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.explanation import Summary
+from kvroute_router.observe.history import History
+from kvroute_router.observe.monitor import Monitor
+
+MAX_REQUESTS_SHOWN = 30
+
+
+class Waiting(msgspec.Struct, kw_only=True):
+    """One tenant's requests that wait in the router for the same thing."""
+
+    model: str
+    tenant: str
+    reason: WaitReason
+    count: int
+    longest_s: float
+    # The id of the one that has waited longest.
+    example: str
+
+
+class Activity(msgspec.Struct, kw_only=True):
+    ready: bool
+    # By model.
+    running: Counter[str]
+    waiting: list[Waiting]
+    history: History
+    recent: list[Summary]
+    needed: dict[str, Needed]
+
+
+def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
+    monitor.catch_up()
+    now = asyncio.get_running_loop().time()
+    waiting = (
+        Waiting(
+            model=trace.model,
+            tenant=trace.request.tenant,
+            reason=trace.waiter.reason,
+            count=1,
+            longest_s=now - trace.received_at_s,
+            example=trace.request.request_id,
+        )
+        for trace in monitor.waiting
+        if trace.waiter and trace.waiter.reason
+    )
+    return Activity(
+        ready=fleet.ready or fleet.draining,
+        running=Counter(trace.model for trace in monitor.running),
+        waiting=grouped(waiting),
+        history=monitor.history,
+        recent=monitor.recent(MAX_REQUESTS_SHOWN),
+        needed=fleet.demand.needed(),
+    )
+
+
+def grouped(waiting: Iterable[Waiting]) -> list[Waiting]:
+    """The longest wait first."""
+    groups: dict[tuple[str, str, WaitReason], Waiting] = {}
+    for each in sorted(waiting, key=lambda each: -each.longest_s):
+        key = each.model, each.tenant, each.reason
+        if key not in groups:
+            groups[key] = msgspec.structs.replace(each, count=0)
+        groups[key].count += each.count
+    return list(groups.values())

@@ -1,0 +1,77 @@
+"""How a call ended for its client. The metrics, the dashboard and `kvroute status` all count by this."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from kvroute_router.errors import CLIENT_LEFT
+from kvroute_router.pipeline.request.caller import Caller
+
+CallOutcome = Literal["success", "rejected", "error", "cancelled"]
+CALL_OUTCOMES: tuple[CallOutcome, ...] = get_args(CallOutcome)
+
+# By error code, as the end of a sentence. An error's own message may quote the client, so it is not kept.
+MEANINGS = {
+    "no_workers": "no worker was ready",
+    "no_prefill_workers": "no prefill worker was ready",
+    "no_tokenizer": "the model's tokenizer could not be loaded",
+    "busy": "every worker was over a busy threshold",
+    "queue_full": "the router's queue was full",
+    "queue_timeout": "no worker had room within the queue's time limit",
+    "overloaded": "requests came faster than the workers could serve them",
+    "shutting_down": "the router was shutting down",
+    "internal_error": "the router itself failed, as its log explains",
+    "engine_error": "the engine answered with an error",
+    "worker_gone": "the worker went silent, or its connection broke",
+    "worker_engine": "the worker reported an error",
+    "worker_busy": "the worker had no room",
+    "worker_draining": "the worker was stopping",
+    "rate_limit_exceeded": "the key had too many requests open",
+    "invalid_api_key": "the API key was missing or wrong",
+    "admin_only": "the request needs an admin key",
+    "model_not_found": "the model is not served here",
+    "context_length_exceeded": "the request was longer than the context",
+    "body_too_large": "the body was over the size limit",
+    "body_timeout": "the body did not arrive in time",
+    "invalid_request": "the request was not valid",
+}
+
+
+class Call(msgspec.Struct, kw_only=True, gc=False):
+    """One call to a route that reaches a model, whether or not it got that far."""
+
+    # Either is empty if the call was refused before it could be read.
+    request_id: str
+    path: str
+    # For a stream that broke, the status that its last event stands for.
+    status: int
+    code: str | None = None
+    streamed: bool = False
+    # None unless the gate let it in.
+    caller: Caller | None = None
+
+    @property
+    def outcome(self) -> CallOutcome:
+        if self.status == CLIENT_LEFT:
+            return "cancelled"
+        return "success" if self.status < 400 else "rejected" if self.status < 500 else "error"
+
+    @property
+    def model(self) -> str:
+        """A served model's name, or empty."""
+        return self.caller.model if self.caller else ""
+
+    @property
+    def tenant(self) -> str:
+        return self.caller.tenant if self.caller else ""
+
+    @property
+    def reason(self) -> str | None:
+        """Why it was not served. None if it was, or if its client left."""
+        if self.status < 400 or self.status == CLIENT_LEFT:
+            return None
+        return self.code or ("invalid_request" if self.status < 500 else "internal_error")
+
+
+def meaning_of(code: str) -> str:
+    return MEANINGS.get(code) or f"the error was {code}"

@@ -1,0 +1,67 @@
+"""The requests that ended last, by id."""
+
+import heapq
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import msgspec
+
+from kvroute_router.observe.calls import Call
+from kvroute_router.observe.explanation import Summary, summarize_refusal
+from kvroute_router.observe.placement import Placement
+
+MAX_REFUSALS = 1024
+
+
+class Record(msgspec.Struct, gc=False):
+    summary: Summary
+    placement: Placement | None
+    # On the loop's clock. It tells this call from an earlier one with the same id.
+    arrived_at_s: float | None
+
+
+class Records:
+    """Calls refused before placement are kept apart, so that a flood of them pushes out no other record."""
+
+    def __init__(self, max_placed: int) -> None:
+        self._max_placed = max_placed
+        self._placed: OrderedDict[str, Record] = OrderedDict()
+        self._refused: OrderedDict[str, Record] = OrderedDict()
+
+    def add(self, record: Record) -> None:
+        self._refused.pop(record.summary.id, None)
+        _keep(self._placed, record, self._max_placed)
+
+    def of_call(self, call: Call) -> Summary | None:
+        """The record of its first choice, if it got as far as having one."""
+        record = self._placed.get(call.request_id)
+        is_its_own = record and call.caller and record.arrived_at_s == call.caller.arrived_at_s
+        return record.summary if record and is_its_own else None
+
+    def add_refusal(self, call: Call, now: float) -> None:
+        arrived_at_s = call.caller.arrived_at_s if call.caller else None
+        summary = summarize_refusal(call, time.time(), 0.0 if arrived_at_s is None else now - arrived_at_s)
+        _keep(self._refused, Record(summary, None, arrived_at_s), MAX_REFUSALS)
+
+    def find(self, request_id: str) -> Record | None:
+        """A client may use an id again, and then the latest request has it."""
+        return self._refused.get(request_id) or self._placed.get(request_id)
+
+    def recent(self, count: int) -> list[Summary]:
+        kept = (reversed(each.values()) for each in (self._placed, self._refused))
+        return newest([(record.summary for record in each) for each in kept], count)
+
+
+def newest(lists: Iterable[Iterable[Summary]], count: int) -> list[Summary]:
+    """From lists that each have the latest to end first."""
+    merged = heapq.merge(*lists, key=lambda each: each.time + (each.duration_ms or 0) / 1000, reverse=True)
+    return list(itertools.islice(merged, count))
+
+
+def _keep(records: OrderedDict[str, Record], record: Record, limit: int) -> None:
+    records.pop(record.summary.id, None)
+    records[record.summary.id] = record
+    if len(records) > limit:
+        records.popitem(last=False)
