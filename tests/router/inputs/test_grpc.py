@@ -13,6 +13,7 @@ from tritonclient.utils import InferenceServerException
 
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Frame
+from kvroute_router.inputs.grpc import server as grpc_server
 from tests.support.entrypoints import Program, Site, make_certificate
 from tests.support.nats_server import free_port
 from tests.support.tap import Tap, drop
@@ -215,3 +216,24 @@ async def test_a_keys_limit_applies_and_calls_are_counted(connect, fleet, tmp_pa
             in metrics
         )
     assert not fleet.router.access.open_requests
+
+
+async def test_metadata_has_a_limit(connect):
+    client = await connect()
+    assert await client.is_server_live(headers={"x-a": "b" * 30_000})
+    with pytest.raises(InferenceServerException, match=r"RESOURCE_EXHAUSTED.*limit"):
+        await client.is_server_live(headers={"x-a": "b" * 40_000})
+
+
+@pytest.mark.parametrize(("limit", "value"), [("HANDSHAKE_TIMEOUT_S", 0.2), ("MAX_CONNECTIONS", 1)])
+async def test_a_silent_or_surplus_connection_is_closed(start_input, monkeypatch, limit, value):
+    monkeypatch.setattr(grpc_server, limit, value)
+    server = await start_input("grpc", http_port=0, grpc_metrics_port=None)
+    port = int(server.url.rpartition(":")[2])
+    links = [await asyncio.open_connection("127.0.0.1", port) for _ in range(2)]
+    ends = [asyncio.create_task(reader.read()) for reader, _ in links]
+    closed, _ = await asyncio.wait(ends, timeout=15, return_when=asyncio.FIRST_COMPLETED)
+    for _, writer in links:
+        writer.close()
+    await asyncio.gather(*ends, return_exceptions=True)
+    assert closed

@@ -1,3 +1,4 @@
+import asyncio
 import re
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.errors import UserError
+from kvroute_worker.reporting import small_server
 from kvroute_worker.reporting.metrics import serve_metrics
 from kvroute_worker.settings.metrics import MetricsSettings
 from tests.support.fleet import Fleet, tokens
@@ -66,3 +68,40 @@ async def test_a_port_in_use_is_named():
         with pytest.raises(UserError, match=f"{first.port}.*--worker-metrics-port"):
             async with serve_metrics(MetricsSettings(worker_metrics_port=first.port), MemoryBus()):
                 pass
+
+
+async def connect(port, sent=b""):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(sent)
+    return reader, writer
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        pytest.param(b"GET /live HTTP/1.1\r\n" + b"x-a: bb\r\n" * 200_000, b"431.*32 KiB", id="many headers"),
+        (b"GET /live HTTP/1.1\r\nx-a", b"408.*0.5 s"),
+        (b"", b"408"),
+        (b"POST /live HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}", b"405"),
+        (b"\x16\x03\r\n\r\n", b"400"),
+        (b"GET /other HTTP/1.1\r\n\r\n", b"404.*/metrics"),
+        (b"HEAD /live?a=b HTTP/1.0\r\n\r\n", b"200.*\r\n\r\n$"),
+    ],
+)
+async def test_an_odd_request_gets_its_answer_and_is_closed(sent, answer, monkeypatch):
+    if answer.startswith(b"408"):
+        monkeypatch.setattr(small_server, "TIMEOUT_S", 0.5)
+    async with serve_metrics(ANY_PORT, MemoryBus()) as metrics:
+        reader, writer = await connect(metrics.port, sent)
+        assert re.match(b"HTTP/1.1 " + answer, await reader.read(), re.DOTALL)
+        writer.close()
+
+
+async def test_idle_connections_make_way_for_a_probe(monkeypatch):
+    monkeypatch.setattr(small_server, "MAX_CONNECTIONS", 3)
+    async with serve_metrics(ANY_PORT, MemoryBus()) as metrics:
+        idle = [await connect(metrics.port) for _ in range(5)]
+        assert (await get(metrics, "/live"))[0] == 200
+        assert [await reader.read() for reader, _ in idle[:3]] == [b""] * 3
+        for _, writer in idle:
+            writer.close()

@@ -1,11 +1,11 @@
 """The workers' Prometheus metrics, read from their own counts at each scrape, and their health."""
 
+import json
 import logging
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
-from aiohttp import web
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -15,6 +15,7 @@ from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Load
 from kvroute_worker.reporting.counters import Counters
+from kvroute_worker.reporting.small_server import Page, serve_pages
 from kvroute_worker.settings.metrics import MetricsSettings
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -98,10 +99,10 @@ class WorkerMetrics(Collector):
         yield GaugeMetricFamily("kvroute_worker_bus_connected", "1 while connected.", self._bus.connected)
         yield CounterMetricFamily("kvroute_worker_bus_dropped", "Messages lost.", self._bus.dropped)
 
-    async def scrape(self, _: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self._registry), headers={"content-type": _CONTENT_TYPE})
+    def scrape(self) -> Page:
+        return Page(200, generate_latest(self._registry), _CONTENT_TYPE)
 
-    async def health(self, _: web.Request) -> web.Response:
+    def health(self) -> Page:
         """200 only when routers can reach some worker here, or it stands by for another sidecar."""
         if self.group is None:
             status = "starting"
@@ -110,10 +111,10 @@ class WorkerMetrics(Collector):
         else:
             status = "healthy" if self._workers() or self.group.stands_by else "no_engine"
         body = {"status": status} | ({"nats": self._bus.refusal} if self._bus.refusal else {})
-        return web.json_response(body, status=200 if status == "healthy" else 503)
+        return _json_page(200 if status == "healthy" else 503, body)
 
-    async def live(self, _: web.Request) -> web.Response:
-        return web.json_response({"status": "live"})
+    def live(self) -> Page:
+        return _json_page(200, {"status": "live"})
 
     def _workers(self) -> Sequence[Measured]:
         return () if self.group is None else self.group.workers
@@ -126,25 +127,21 @@ async def serve_metrics(settings: MetricsSettings, bus: Bus) -> AsyncIterator[Wo
     if port is None:
         yield metrics
         return
-    app = web.Application()
-    app.router.add_get("/metrics", metrics.scrape)
-    app.router.add_get("/health", metrics.health)
-    app.router.add_get("/live", metrics.live)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
-    await runner.setup()
-    try:
+    pages = {"/metrics": metrics.scrape, "/health": metrics.health, "/live": metrics.live}
+    async with AsyncExitStack() as stack:
         try:
-            await web.TCPSite(runner, host, port).start()
+            metrics.port = await stack.enter_async_context(serve_pages(pages, host, port))
         except (OSError, UnicodeError) as error:
             raise UserError(
                 f"Cannot serve metrics on {host}:{port} ({error}). "
                 "Choose another --worker-metrics-port or --worker-metrics-host."
             ) from None
-        metrics.port = runner.addresses[0][1]
         logger.info("The workers' metrics are on %s, port %d.", host, metrics.port)
         yield metrics
-    finally:
-        await runner.cleanup()
+
+
+def _json_page(status: int, body: dict[str, str]) -> Page:
+    return Page(status, json.dumps(body).encode(), "application/json; charset=utf-8")
 
 
 def _counted(counters: dict[tuple[str, str], Counters]) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """Byte streams between workers: over TCP, or within one process for simulations."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ _MAX_THREADS = 512
 # Only a backstop: closing a connection wakes its thread.
 _THREAD_TIMEOUT_S = 60.0
 _ACCEPT_RETRY_S = 0.1
+
+logger = logging.getLogger(__name__)
 
 
 class Connection(Protocol):
@@ -85,8 +88,9 @@ class TcpNetwork:
             try:
                 link, _ = await asyncio.get_running_loop().sock_accept(listener)
                 accept(_TcpConnection(link, self._threads))
-            except OSError:
+            except OSError as error:
                 # Out of descriptors, or the peer has already left.
+                logger.warning("A connection for a KV transfer could not be accepted: %s.", error.strerror)
                 await asyncio.sleep(_ACCEPT_RETRY_S)
 
 

@@ -60,6 +60,9 @@ class TransferSource:
 
     def accept(self, connection: Connection) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
+            logger.warning(
+                "A peer was turned away: the KV transfer port has %d connections.", MAX_CONNECTIONS
+            )
             connection.close()
             return
         task = asyncio.create_task(self._serve(connection))

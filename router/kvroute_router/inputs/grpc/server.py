@@ -17,6 +17,12 @@ from kvroute_router.settings.http import HttpSettings
 from kvroute_router.settings.router import RouterSettings
 
 MAX_OPEN_CALLS = 16384
+# Each carries many calls, so clients need few.
+MAX_CONNECTIONS = 1024
+MAX_METADATA_BYTES = 32 * 2**10
+HANDSHAKE_TIMEOUT_S = 20
+# With no call open. A client's channel connects again by itself.
+IDLE_TIMEOUT_S = 75
 
 
 class GrpcInput(Input):
@@ -29,6 +35,12 @@ class GrpcInput(Input):
                 # Or a port in use would be shared with its owner, in silence.
                 ("grpc.so_reuseport", 0),
                 ("grpc.max_receive_message_length", http.http_body_limit_mb << 20),
+                # Between these two, gRPC would refuse calls at random.
+                ("grpc.max_metadata_size", MAX_METADATA_BYTES),
+                ("grpc.absolute_max_metadata_size", MAX_METADATA_BYTES),
+                ("grpc.max_allowed_incoming_connections", MAX_CONNECTIONS),
+                ("grpc.server_handshake_timeout_ms", round(1000 * HANDSHAKE_TIMEOUT_S)),
+                ("grpc.max_connection_idle_ms", round(1000 * IDLE_TIMEOUT_S)),
             ],
         )
         self._metrics: HttpServer | None = None
