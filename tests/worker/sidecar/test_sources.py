@@ -1,9 +1,10 @@
-"""Each source of engines by itself. tests/deploy/test_cluster.py has them on a real API server and DNS."""
+"""Each source of engines by itself. `make test-deploy` has them on a real API server and DNS."""
 
 import asyncio
 import json
 import socket
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -11,7 +12,9 @@ from aiohttp import web
 
 from kvroute_protocols.errors import UserError
 from kvroute_worker.sidecar.discovery import dns, file, kubernetes, watch
+from kvroute_worker.sidecar.discovery.deletion_cost import ANNOTATION, write_deletion_costs
 from kvroute_worker.sidecar.discovery.kubernetes import EndpointSlice, listing_of
+from kvroute_worker.sidecar.discovery.kubernetes_api import RefusedError, Status
 from kvroute_worker.sidecar.discovery.source import Engine, SourceError
 from kvroute_worker.sidecar.discovery.watch import Watch
 from tests.support.waiting import eventually
@@ -198,3 +201,34 @@ async def test_a_watch_outlasts_an_old_version_a_replaced_token_and_garbage(tmp_
             await eventually(lambda: source.seen[4:] == [[A, B]] and not source.problem)
     finally:
         await runner.cleanup()
+
+
+async def test_a_source_that_lists_nothing_says_so_once(tmp_path, caplog):
+    (path := tmp_path / "engines").write_text("# None yet.\n")
+    async with watching(f"file:{path}") as source:
+        path.write_text(A)
+        await eventually(lambda: source.seen == [[], [A]])
+    assert caplog.text.count("lists no engine") == 1
+
+
+async def test_a_deletion_cost_is_written_when_it_changes_and_only_if_that_is_allowed(caplog):
+    caplog.set_level("INFO")
+    stakes, patches, refusals = {Engine(A, "a", "uid"): 1000, Engine(B): 5}, [], [403, 403]
+
+    @asynccontextmanager
+    async def call(method, path, json):
+        if refusals:
+            raise RefusedError(Status(refusals.pop()))
+        patches.append((path, json["metadata"]["uid"], json["metadata"]["annotations"][ANNOTATION]))
+        yield
+
+    def tokens_at_stake():
+        stakes[Engine(A, "a", "uid")] += 1
+        return stakes
+
+    source = SimpleNamespace(namespace="ml", api=SimpleNamespace(call=call))
+    task = asyncio.create_task(write_deletion_costs(source, tokens_at_stake, 0.001))
+    await eventually(lambda: len(patches) >= 2)
+    task.cancel()
+    assert patches[:2] == [("/api/v1/namespaces/ml/pods/a", "uid", cost) for cost in ("10", "11")]
+    assert caplog.text.count("Without the right") == 1
