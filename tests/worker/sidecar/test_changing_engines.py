@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 import msgspec
 import pytest
@@ -140,6 +141,19 @@ async def test_the_other_sidecar_takes_over_with_the_same_worker_and_an_exact_in
     assert list(site.router.membership.members.values()) == [member] and seen_states == {"serving"}
     reply = await site.complete(PROMPT)
     assert reply.predicted == reply.cached > 0 and (await site.router.indexer.audit()).ok
+
+
+async def test_of_two_sidecars_that_learn_of_an_engine_at_once_only_one_announces_it(site, caplog):
+    first, *later = await add_engines(site, 4)
+    put_on_the_list(site, first)
+    groups = [await start_sidecars(site, heartbeat_interval_s=0.5) for _ in range(2)]
+    for group in groups:
+        # As over a network, what one says reaches the other a little later.
+        group.line.publish = partial(asyncio.get_running_loop().call_later, 0.05, site.bus.publish)
+    put_on_the_list(site, first, *later)
+    await eventually(lambda: all(len(group.sidecars) == 4 for group in groups) and len(states(site)) == 4)
+    await eventually(lambda: sum(len(group.workers) for group in groups) == 4)
+    assert "restarted" not in caplog.text
 
 
 async def test_an_engine_stays_while_either_sidecar_lists_it(site, tmp_path):

@@ -117,7 +117,8 @@ class Sidecars:
 
     def _keep_only(self, engines: Collection[Engine]) -> None:
         for engine in self._running.keys() - engines:
-            logger.info("%s leaves, once its requests have ended.", engine_name(engine.url, engine.pod))
+            if self._running[engine].workers or not self._others.is_leaving:
+                logger.info("%s leaves, once its requests have ended.", engine_name(engine.url, engine.pod))
             self._draining.add(self._running.pop(engine))
             self._change(engine.url, None)
         for engine in engines:

@@ -127,7 +127,8 @@ class Rank:
             self._announcer.silence()
             self._announcer = None
         is_well = state == "serving" and not self.problem
-        if self._announcer is None and self._others.has_speaker(self.id, url, is_well=is_well):
+        waits = not (self._epoch or self.stands_by) and self._others.goes_second(self._interval_s)
+        if self._announcer is None and (waits or self._others.has_speaker(self.id, url, is_well=is_well)):
             self._files, self.stands_by = files, True
             return
         if self._announcer is None or files is not self._files:
@@ -229,6 +230,7 @@ class Rank:
 
     def _report(self, heartbeat: Heartbeat) -> None:
         doubt = self.doubt()
+        self._others.spoke_at_s = asyncio.get_running_loop().time()
         heartbeat.sidecar, heartbeat.is_leaving = self._others.own_id, self._others.is_leaving
         heartbeat.load, heartbeat.progress = self.load, self._progress
         heartbeat.approximate_reason, heartbeat.approximate_remedy = doubt.reason, doubt.remedy

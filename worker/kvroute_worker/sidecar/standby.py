@@ -6,6 +6,7 @@ the engine unwell.
 """
 
 import asyncio
+import math
 import secrets
 from collections.abc import Callable
 
@@ -35,6 +36,8 @@ class OtherSidecars:
         self.own_id = 1 + secrets.randbelow(MAX_PROCESS_ID)
         # This process is stopping, and wants another to take over.
         self.is_leaving = False
+        # When this process last sent a heartbeat, by the loop's time.
+        self.spoke_at_s = -math.inf
         # By worker id. Called when another sidecar has spoken for that worker.
         self.listeners: dict[int, Callable[[], None]] = {}
         self._bus = bus
@@ -64,6 +67,16 @@ class OtherSidecars:
             return False
         quiet_s = asyncio.get_running_loop().time() - (heard.serving_at_s if is_well else heard.at_s)
         return quiet_s < TAKE_OVER_AFTER_BEATS * heard.heartbeat.interval_s
+
+    def goes_second(self, interval_s: float) -> bool:
+        """Whether a new engine is first left to another. If both began, routers would see a restart."""
+        since_s = asyncio.get_running_loop().time() - TAKE_OVER_AFTER_BEATS * interval_s
+        # One that has not spoken is unknown to the others, so they will not wait for it.
+        own_turn = self.own_id if self.spoke_at_s > since_s else math.inf
+        return any(
+            worker_id in self.listeners and heard.at_s > since_s and heard.heartbeat.sidecar < own_turn
+            for (worker_id, _), heard in self._heard.items()
+        )
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         if not heartbeat.card.engine_url or heartbeat.sidecar == self.own_id:
