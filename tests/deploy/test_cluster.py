@@ -114,7 +114,10 @@ async def test_the_api_server_accepts_every_optional_object(plane, scaler, servi
         "autoscaling": {"enabled": True, "kind": scaler, "deployment": "vllm", "prometheusUrl": "http://p"},
     }
     helm = ("helm", f"--namespace={namespace}")
-    for flags in ((), ("--set=networkPolicy.clients[0].podSelector.matchLabels.app=chat",)):
+    peers = [
+        f"--set=networkPolicy.{each}[0].podSelector.matchLabels.app=a" for each in ("clients", "scrapers")
+    ]
+    for flags in ((), peers):
         await plane.tool(
             *helm, "upgrade", "--install", "a", CHART, "-f-", *flags, stdin=yaml.safe_dump(values)
         )

@@ -41,15 +41,13 @@ async def test_nothing_is_lost_with_the_api_server_a_token_a_sidecar_or_nats(sit
     async with site.load() as load:
         await site.serves_on_the_engines()
         former_tokens = [await pod.replace_token() for pod in site.running("kvroute-sidecar")]
-        site.plane.kill_api_server()
 
         async def says_that_it_fails():
             return (await site.get("/admin/workers"))["failing_sources"]
 
-        [failing] = await site.until(says_that_it_fails)
+        async with site.plane.without_api_server():
+            [failing] = await site.until(says_that_it_fails)
         assert failing["source"] == f"k8s:{site.namespace}/vllm:8000"
-        await site.plane.forget_history()
-        await site.plane.start_api_server()
         for token in former_tokens:
             assert (await site.plane.request("GET", "/api", token=token))[0] == 401
         await site.run_engines(3)

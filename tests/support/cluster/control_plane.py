@@ -7,6 +7,7 @@ import secrets
 import socket
 import ssl
 import subprocess
+from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
@@ -47,7 +48,7 @@ class ControlPlane:
         }
         self.kubeconfig.write_text(yaml.safe_dump(config))
         self._run("etcd", "--data-dir=etcd", "--unsafe-no-fsync")
-        await self.start_api_server()
+        await self._start_api_server()
         self._run(
             "kube-controller-manager",
             f"--kubeconfig={self.kubeconfig}",
@@ -56,7 +57,7 @@ class ControlPlane:
         )
         await self.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "here"}})
 
-    async def start_api_server(self):
+    async def _start_api_server(self):
         self._run(
             "kube-apiserver",
             *(f"--etcd-servers={ETCD}", f"--bind-address={HOST}", f"--advertise-address={HOST}"),
@@ -75,8 +76,13 @@ class ControlPlane:
 
         await eventually(is_ready, START_TIMEOUT_S, interval_s=0.5)
 
-    def kill_api_server(self):
+    @asynccontextmanager
+    async def without_api_server(self):
         self._processes["kube-apiserver"].kill()
+        try:
+            yield
+        finally:
+            await self._start_api_server()
 
     def stop(self):
         for process in self._processes.values():

@@ -46,8 +46,8 @@ class Site(Node):
         before, key = set(self.running("")), self.key
         marks = [f"--set-string={part}.podAnnotations.round=2" for part in ("router", "sidecar", "workers")]
         await self.helm(*flags, *marks, values=values)
-        kept = {pod.name for pod in before & set(self.running(""))}
-        assert kept == {pod.name for pod in before if pod.name.startswith(("vllm", "kvroute-nats"))}
+        kept = {pod for pod in before if pod.name.startswith(("vllm", "kvroute-nats"))}
+        await self.until(lambda: before & set(self.pods.values()) == kept)
         assert self.key == key
 
     async def uninstall(self):
