@@ -9,6 +9,7 @@ By default two mock workers hold seven conversations each. With several routers,
 import argparse
 import asyncio
 import copy
+import secrets
 from contextlib import AsyncExitStack
 
 from benchmarks.live_fleet import deployment, router
@@ -58,11 +59,14 @@ async def measure(options, policy):
             flags = ["builtin", "--engine", "mock", "--num-workers", 2, "--speedup-ratio", SPEEDUP_RATIO]
             flags += ["--block-size", BLOCK_SIZE, "--num-gpu-blocks", POOL_TOKENS // BLOCK_SIZE]
         workers, endpoints = processes.worker(*flags), []
+        # A conversation has the same tokens through every router, and none that an earlier run cached.
+        seed = secrets.randbits(64)
         for _ in range(options.routers):
             url = await stack.enter_async_context(
                 router(processes, workers, len(urls) or 2, "--policy", policy)
             )
-            endpoints.append(await stack.enter_async_context(open_endpoint(EndpointSettings(url=url))))
+            endpoint = open_endpoint(EndpointSettings(url=url, prompt_seed=seed))
+            endpoints.append(await stack.enter_async_context(endpoint))
         load = LoadSettings(agents=options.agents, warm_up=options.duration / 4, duration=options.duration)
         test = LoadTest(Rotation(endpoints), load_workload(options.workload), load)
         await test.run()

@@ -57,6 +57,12 @@ def test_nothing_is_lost_where_waiting_for_room_cannot_help(count, changes, flee
     assert gain(count, changes, fleet=fleet) > 0.93
 
 
+def test_a_host_tier_does_not_let_running_requests_overrun_the_pool():
+    fleet = replace(TIGHT, host_tokens=2**18)
+    on, off = (run_agents(28, "output=10", fleet, admission=mode).summary for mode in ("auto", "off"))
+    assert on.ttft_p50_ms < off.ttft_p50_ms / 2 and on.requests_per_s > off.requests_per_s
+
+
 def test_the_policies_that_model_peers_admit_everything_unless_told_otherwise():
     auto, off, on = (run_agents(28, policy="affinity", admission=mode) for mode in ("auto", "off", "on"))
     assert auto == off and on.summary.requests_per_s > 1.4 * off.summary.requests_per_s

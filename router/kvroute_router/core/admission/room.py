@@ -38,7 +38,9 @@ def rows_with_room(ledger: Ledger, waiter: Waiter, rows: Ints, now: float) -> In
     used, capacity = table.working_blocks[rows], table.cache_blocks[rows]
     shared = [span for ids in prompt.chains.values() for span in sessions.working_set.match(ids)]
     added = prompt.num_tokens // table.block_size[rows] + 1 - spans_at(shared, len(table.by_row), rows)
-    fits = (used + added <= ADMITTED_SHARE * capacity) | (used == 0)
+    # A host tier holds only idle blocks. A prompt that cannot run yet would hold up the turns behind it.
+    can_run = table.prompt_blocks[rows] + added <= table.num_blocks[rows]
+    fits = (can_run & (used + added <= ADMITTED_SHARE * capacity)) | (used == 0)
     if fits.all():
         return rows
     lacking = used + added - FULL_SHARE * capacity
