@@ -82,7 +82,8 @@ def test_a_prompt_goes_without_room_rather_than_time_out():
 
 
 def request(at_s, tokens=2000, **fields):
-    return TraceRequest(timestamp_ms=1000 * at_s, input_length=tokens, output_length=4, hash_ids=(), **fields)
+    fields = {"output_length": 4} | fields
+    return TraceRequest(timestamp_ms=1000 * at_s, input_length=tokens, hash_ids=(), **fields)
 
 
 def test_short_prompts_do_not_wait_for_room():
@@ -123,6 +124,19 @@ def test_a_flood_is_served_at_capacity_refused_early_and_kept_from_another_tenan
     )
     idle_ms = replay([request(0)]).summary.ttft_mean_ms
     assert max(r.ttft_ms for r in results if r.tenant == "calm" and r.arrived_at_s >= 20) < 3 * idle_ms
+
+
+def test_fewer_run_at_once_when_a_flood_makes_replies_slower_than_clients_will_wait():
+    # With a prefill in every step, such a reply takes 25 s.
+    results = replay(flood(2, 50, patience_s=20, output_length=64)).results
+    assert sum(not r.error and 25 <= r.ended_at_s < 50 for r in results) / 25 > 0.7 * capacity()
+
+
+def test_clients_that_leave_at_once_do_not_lower_how_many_run():
+    results = replay(
+        flood(2, 40, patience_s=20, output_length=20) + flood(1, 40, patience_s=3, output_length=20)
+    )
+    assert max(r.tpot_ms or 0 for r in results.results if r.arrived_at_s > 25) > 300
 
 
 def test_a_burst_is_served_whole_also_soon_after_a_flood_and_a_short_prompt_passes_it():

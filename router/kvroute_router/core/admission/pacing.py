@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from kvroute_router.core.admission.concurrency import ConcurrencyLimit
 from kvroute_router.core.index.chains import Flags, Floats, Ints
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.load.workers import WorkerTable
@@ -32,6 +33,7 @@ def backlogged(table: WorkerTable, rows: Ints, now: float) -> Flags:
 class Pacing:
     def __init__(self, table: WorkerTable) -> None:
         self._table = table
+        self.concurrency = ConcurrencyLimit(table)
         # When a worker will next be ready, if nothing happens before.
         self.ready_at_s = math.inf
         # By row: the tokens that its batch has room for, and a prefill that is to have a step to itself.
@@ -56,7 +58,8 @@ class Pacing:
             return batches_booked <= 2
         has_space = (_fullness(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
         is_kept_apart = self._flags(self._alone)[rows]
-        is_next = has_space & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
+        is_below_limit = table.requests[rows] < self.concurrency.at(now)
+        is_next = has_space & is_below_limit & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
         early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
         early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
         self.ready_at_s = now + early_s.min(where=is_next & (early_s > 0), initial=math.inf)

@@ -97,6 +97,7 @@ class Queue:
                 self._refuse(waiter, Refusal("queue_timeout"))
         if self.lines["compute"] and self._placer.admits:
             self._flood.on_tick(now)
+            self.pacing.concurrency.on_tick(now)
             self._shed(now)
         self.release_waiters(now)
         # Only here: room comes with time, as idle conversations lose theirs, and looking for it is costly.
@@ -137,6 +138,7 @@ class Queue:
             elif booking := self._place(waiter, rows, now, closed):
                 has_rivals = any(tenant != waiter.tenant for tenant, _ in line.lanes)
                 self.pacing.on_booked(booking, alone=is_owed and has_rivals)
+                self.pacing.concurrency.on_booked(booking, now - waiter.arrived_at_s)
             line.grant(waiter, booking.prefill_tokens if booking else 0)
             self._flood.on_served(waiter.tenant)
 

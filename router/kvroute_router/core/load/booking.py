@@ -71,4 +71,7 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     output_tokens: int = 0
     output_milliblocks: int = 0
     session: Session | None = None
+    # Whether its reply came to an end, as opposed to being cancelled or failing.
+    is_finished: bool = False
     released: bool = False
+    released_at_s: float = 0.0

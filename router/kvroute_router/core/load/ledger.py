@@ -130,6 +130,7 @@ class Ledger:
         self, booking: Booking, cached_tokens: int | None, output_tokens: int, now: float
     ) -> None:
         """The engine's usage. If the reply came all at once, its total time is all there is to learn from."""
+        booking.is_finished = True
         if booking.timed or booking.released or not output_tokens:
             return
         self.on_tokens(booking, output_tokens, now)
@@ -150,7 +151,7 @@ class Ledger:
         """The prompt goes on counting as cached until the index has the worker's event batch `seq`."""
         if booking.released:
             return
-        booking.released = True
+        booking.released, booking.released_at_s = True, now
         table, worker, row, ids = self.table, booking.worker, booking.worker.row, booking.ids
         if booking.first_token_at_s is None:
             self._end_prefill(booking)
