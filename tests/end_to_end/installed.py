@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.docs.tutorial import INSTALL, STEPS, check_gain_on_stand_ins
 from tests.support.processes import Deployment
 from tests.support.tiny_models import SMOLLM2
 
@@ -84,3 +85,12 @@ async def test_with_the_torch_extra_serve_answers_from_a_wheel_and_from_git(whee
         with Deployment(tmp_path) as deployment:
             await ask_twice(deployment, deployment.serve(program=bin_folder / "kvroute", cwd=tmp_path))
         pip(bin_folder, "uninstall", "--yes", "kvroute")
+
+
+async def test_the_whole_tutorial_runs_in_a_clone_and_again_from_git_without_torch(tmp_path):
+    run("git", "clone", CHECKOUT, clone := tmp_path / "clone")
+    await check_gain_on_stand_ins([INSTALL, *STEPS], clone, Path(sys.executable).resolve().parent)
+    pip(clone / ".venv/bin", "uninstall", "--yes", "kvroute")
+    bin_folder = install(clone / ".venv", f"kvroute @ git+file://localhost{CHECKOUT}")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    await check_gain_on_stand_ins(STEPS, elsewhere, bin_folder)

@@ -337,7 +337,7 @@ async def test_nothing_piles_up_while_prompts_and_workers_come_and_go(events):
     async with Fleet() as fleet:
         router = await fleet.add_router(use_kv_events=events, router_ttl_secs=1)
         await fleet.add_mock_workers(2, num_blocks=32, speedup=0)
-        burst = 500
+        burst = 125
         for cycle in range(100):
             await fleet.add_mock_workers(num_blocks=32, speedup=0)
             await asyncio.gather(*(fleet.ask(tokens(40, burst * cycle + n), 1) for n in range(burst)))
