@@ -29,10 +29,14 @@ chaos: install nats-server
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 	$(BIN)/python -m tests.faults.engine_chaos $(ARGS)
 
-.PHONY: fuzz
+.PHONY: fuzz soak
 # Ten minutes for each parser. ARGS=--help lists them.
 fuzz: install
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# Half an hour of light load and faults.
+soak: install nats-server
+	$(BIN)/python -m tests.soak $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)

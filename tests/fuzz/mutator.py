@@ -93,8 +93,7 @@ class Mutator:
                     del holder[key]
                 case 1:
                     other_holder, other_key = self._pick(root)
-                    holder[key] = encoding.decode(data) if other_holder is root else other_holder[other_key]
-                    holder[key] = Raw(encoding.encode(holder[key]))
+                    holder[key] = Raw(encoding.encode(other_holder[other_key]))
                 case 2 if isinstance(value, list | str | bytes):
                     most = max(1, MAX_GROWTH_BYTES // len(encoding.encode(value)))
                     holder[key] = Raw(encoding.encode(value * rng.choice((2, most))))
