@@ -10,6 +10,8 @@ from kvroute_protocols.bus import MAX_MESSAGE_BYTES
 _MARK = b"\xff"
 # Mark, a random name for the message, this part's index, the number of parts.
 _HEADER = struct.Struct("<c8sII")
+# So that empty parts count too.
+_PART_OVERHEAD_BYTES = 48
 MAX_PARTIAL_MESSAGES = 1024
 MAX_PARTIAL_BYTES = 2 * MAX_MESSAGE_BYTES
 
@@ -41,7 +43,7 @@ class Joiner:
             self._take(name)
             return None
         self._partial.setdefault(name, []).append(data[_HEADER.size :])
-        self._partial_bytes += len(data) - _HEADER.size
+        self._partial_bytes += len(data) - _HEADER.size + _PART_OVERHEAD_BYTES
         if index + 1 == count:
             return b"".join(self._take(name))
         while len(self._partial) > MAX_PARTIAL_MESSAGES or self._partial_bytes > MAX_PARTIAL_BYTES:
@@ -50,5 +52,5 @@ class Joiner:
 
     def _take(self, name: bytes) -> list[bytes]:
         parts = self._partial.pop(name, [])
-        self._partial_bytes -= sum(map(len, parts))
+        self._partial_bytes -= sum(map(len, parts)) + len(parts) * _PART_OVERHEAD_BYTES
         return parts

@@ -18,9 +18,12 @@ from tests.support.virtual_time import on_virtual_time
 CARD = {"model": builtin_card(MODEL, 2**17), "block_size": 512}
 
 
-async def complete(fleet, prompt, n):
+async def complete(fleet, prompt, n, **fields):
     """Checks the text of every choice."""
-    own, body = fleet.router.pipeline.own, {"model": MODEL, "prompt": prompt, "n": n, "max_tokens": 3}
+    own, body = (
+        fleet.router.pipeline.own,
+        {"model": MODEL, "prompt": prompt, "n": n, "max_tokens": 3, **fields},
+    )
     caller = fleet.router.access.caller(None, "r", [])
     plan = await own.plan(
         fleet.router.catalog.get(MODEL), "/v1/completions", msgspec.json.encode(body), caller
@@ -73,3 +76,13 @@ async def test_a_full_line_refuses_long_prompts_by_the_name_of_its_limit_and_tak
         assert (refusal.value.status, refusal.value.code) == (503, "worker_busy")
         await asyncio.gather(first, complete(fleet, tokens(2000, 3), 1))
         running.close()
+
+
+@pytest.mark.parametrize(("n", "logprobs", "what"), [(128, None, "tokens"), (10, 5, "log probabilities")])
+@on_virtual_time
+async def test_an_echo_that_would_be_huge_is_refused(n, logprobs, what):
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(1, **CARD)
+        with pytest.raises(RequestError, match=f"{what}, but the limit is"):
+            await complete(fleet, tokens(40_000), n, echo=True, logprobs=logprobs)

@@ -291,3 +291,16 @@ async def test_closing_a_connection_frees_the_thread_that_waits_on_it():
         await asyncio.wait_for(waiting, 10)
     ours.close()
     stop()
+
+
+@on_virtual_time
+async def test_transfers_beyond_the_limit_wait_and_find_their_blocks_already_there(monkeypatch):
+    monkeypatch.setattr(messages, "MAX_TRANSFERS", 2)
+    async with running_rig() as rig:
+        source, destination = await warm_pair(rig, MemoryNetwork(), transfer_block_delay_s=0.1)
+        tickets = [bytes([number]) for number in range(6)]
+        for ticket in tickets:
+            grant(rig, source, ticket, ttl_s=1.5)
+        replies = [pull(rig, source, destination, ticket=ticket, required=True) for ticket in tickets]
+        assert [(await reply).tokens for reply in replies] == [EXPECTED] * 6
+        assert source.counters.sent_blocks == 2 * 10

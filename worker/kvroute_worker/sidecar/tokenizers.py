@@ -13,6 +13,8 @@ from kvroute_worker.models.model import load_model
 
 # A hub that was out of reach at the start may not be later.
 RETRY_S = 300.0
+# Engines that come and go may each name another checkpoint. One that is forgotten is only loaded again.
+MAX_KEPT_LOADS = 16
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ class Tokenizers:
         if task is None or (task.done() and task.result() is None and now >= retry_at_s):
             task = asyncio.create_task(in_daemon_thread(lambda: self._load(names, served_name)))
             self._loads[names] = task, now + RETRY_S
+            for old in [key for key, (load, _) in self._loads.items() if load.done()][:-MAX_KEPT_LOADS]:
+                del self._loads[old]
         return task
 
     def close(self) -> None:

@@ -14,6 +14,8 @@ from kvroute_worker.transfer.network import BULK_BYTES, Connection
 PIECE_BYTES = 16 * 2**20
 # Pieces enter and leave a pool between steps. This many, over all of a side's transfers, wait for one gap.
 WINDOW_PIECES = 8
+# Each transfer holds a few pieces in memory, so others wait their turn. For each direction.
+MAX_TRANSFERS = 32
 # One stream is bound by one core at each end. A transfer that is not large is over before more would pay.
 STREAMS = 4
 LARGE_TRANSFER_BYTES = 4 * 2**20

@@ -40,6 +40,7 @@ class Puller:
         self._counters = counters
         self._block_delay_s = block_delay_s
         self._num_transfers = 0
+        self._turns = asyncio.Semaphore(messages.MAX_TRANSFERS)
         # Sums over the large transfers, in which each counts twice as much as the one before.
         self._timed_s = self._timed_blocks = self._forget_at_s = 0.0
 
@@ -51,13 +52,14 @@ class Puller:
 
     async def pull(self, pull: Pull, ids: list[bytes]) -> None:
         """Raises TransferError for every failure. Pieces that arrived whole before it stay cached."""
-        first = self._runner.cache.match(ids)
-        if first == len(ids):
+        if self._runner.cache.match(ids) == len(ids):
             return
         self._num_transfers += 1
         try:
-            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
-                await self._store_all(self._arrivals(pull, ids, first), ids, wait_for_room=pull.required)
+            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S), self._turns:
+                # Another transfer may have brought them meanwhile.
+                if (first := self._runner.cache.match(ids)) < len(ids):
+                    await self._store_all(self._arrivals(pull, ids, first), ids, wait_for_room=pull.required)
         except TransferError:
             raise
         except TimeoutError:

@@ -39,6 +39,7 @@ class TransferSource:
         self._seen = RecentKeys()
         self._granted = asyncio.Event()
         self._transfers: dict[bytes, _Gathering] = {}
+        self._turns = asyncio.Semaphore(messages.MAX_TRANSFERS)
         self._connections: set[asyncio.Task[None]] = set()
 
     @property
@@ -123,7 +124,7 @@ class TransferSource:
                 if count > 1:
                     await messages.send(connection, Piece(streams=count))
                 streams = [connection, *await asyncio.gather(*gathering.arrivals.values())]
-            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S):
+            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S), self._turns:
                 await self._send_blocks(streams, ids[fetch.first : fetch.end])
         finally:
             self._transfers.pop(fetch.ticket).over.set()

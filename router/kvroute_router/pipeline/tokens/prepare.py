@@ -22,6 +22,8 @@ _LOWEST_TEMPERATURE = 1e-5
 _CONTEXT_BYTES = 8 * TOKEN_BYTES
 # A shorter prompt is cheaper to send again than the retry that sharing it can cost.
 _MIN_SHARED_BYTES = 1024 * TOKEN_BYTES
+# Each choice repeats its prompt, so a small request could ask for a reply of gigabytes.
+MAX_ECHOED_TOKENS, MAX_PROMPT_LOGPROBS = 2**22, 2**21
 _NO_NVEXT = Nvext()
 
 
@@ -74,6 +76,8 @@ async def prepare(
         chat_prompt = await encoder.chat(chat_of(request), salt)
         prompts = [chat_prompt.tokens]
 
+    if echo:
+        _check_echo(sum(map(len, prompts)) // TOKEN_BYTES * (request.n or 1), sampling.logprobs)
     stops = [
         stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop or ()) if stop
     ]
@@ -151,6 +155,17 @@ def _sampling(
 
 def _limit(request: ChatRequest | CompletionRequest) -> int | None:
     return first_given(request.max_completion_tokens, request.max_tokens)
+
+
+def _check_echo(tokens: int, logprobs: int | None) -> None:
+    scores = 0 if logprobs is None else tokens * (1 + logprobs)
+    for count, limit, what in (
+        (tokens, MAX_ECHOED_TOKENS, "tokens"),
+        (scores, MAX_PROMPT_LOGPROBS, "log probabilities"),
+    ):
+        if count > limit:
+            message = f"With `echo`, the choices would repeat {count} {what}, but the limit is {limit}."
+            raise RequestError(400, f"{message} Split the request.", param="echo", code="invalid_value")
 
 
 def _check_length(prompt_tokens: int, max_tokens: int | None, context_length: int) -> None:
