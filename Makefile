@@ -13,7 +13,8 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 # Tests start hundreds of processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-install chaos test-gpu test-vllm test-sglang test-llama test-deploy lint format install nats-server
+.PHONY: serve test test-install chaos fuzz soak stress test-gpu test-vllm test-sglang test-llama test-deploy
+.PHONY: lint format install nats-server
 
 serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
@@ -29,7 +30,6 @@ chaos: install nats-server
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 	$(BIN)/python -m tests.faults.engine_chaos $(ARGS)
 
-.PHONY: fuzz soak
 # Ten minutes for each parser. ARGS=--help lists them.
 fuzz: install
 	$(BIN)/python -m tests.fuzz $(ARGS)
@@ -37,6 +37,10 @@ fuzz: install
 # Half an hour of light load and faults.
 soak: install nats-server
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Heavy and careless clients, and floods, against real processes.
+stress: install nats-server
+	$(BIN)/python -m tests.stress $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -59,6 +59,7 @@ from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.leases import Leases
 from kvroute_router.pipeline.lifecycle.lifecycle import Lifecycle
+from kvroute_router.pipeline.request.memory import RequestMemory
 from kvroute_router.pipeline.tokens.own_workers import OwnWorkers
 from kvroute_router.settings.router import RouterSettings
 
@@ -140,7 +141,8 @@ class Router:
         )
         own = OwnWorkers(settings, lifecycle, self.dispatch, rng, executor)
         outside = OutsideEngines(lifecycle, client, responses, confirmations, tokens)
-        self.pipeline = Pipeline(settings, catalog, self.leases, own, outside)
+        memory = RequestMemory(settings.http.request_memory_mb, siblings.processes)
+        self.pipeline = Pipeline(settings, catalog, self.leases, own, outside, memory)
         membership.on_join.append(self._check_block_size)
 
     @cached_property
@@ -235,6 +237,7 @@ class Router:
         now = loop.time()
         self._timer = loop.call_later(TICK_S, self._tick, now + TICK_S)
         paused_s = max(0.0, now - due_s - TICK_S)
+        self.placer.ledger.speeds.on_tick(now)
         self.membership.on_tick(now, paused_s)
         if self.durable is None or not self.durable.catching_up:
             self.indexer.on_tick(now)

@@ -3,10 +3,16 @@
 from tests.compatibility import surface
 from tests.compatibility.release import RELEASED
 
+# A limit that grows breaks no program. This one now has room for ten images of 4 MB.
+RAISED_LIMITS = {
+    f"{command} --http-body-limit-mb defaults to 45": f"{command} --http-body-limit-mb defaults to 64"
+    for command in ("router", "serve")
+}
+
 
 def check(file_name, facts):
     promised, facts = (RELEASED / file_name).read_text().splitlines(), set(facts)
-    broken = [fact for fact in promised if fact not in facts]
+    broken = [fact for fact in promised if RAISED_LIMITS.get(fact, fact) not in facts]
     assert promised
     assert not broken, "Users of the release depend on these:\n" + "\n".join(broken)
 

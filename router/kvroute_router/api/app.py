@@ -1,6 +1,7 @@
 """The HTTP application: one gate in front of every route, and a short way round FastAPI for the busy ones."""
 
 import re
+import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version
@@ -36,9 +37,8 @@ from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Pipeline
-from kvroute_router.pipeline.request.openai_schema import (
-    ChatRequest,
-)
+from kvroute_router.pipeline.request.memory import Share
+from kvroute_router.pipeline.request.openai_schema import ChatRequest
 from kvroute_router.settings.router import RouterSettings
 
 # Gets the body within its limits, may raise RequestError, and is cancelled if the client leaves.
@@ -68,7 +68,7 @@ class App(FastAPI):
                 (RequestError, HTTPException, RequestValidationError, 500), _on_error
             ),
         )
-        self._access = access
+        self._access, self._memory = access, pipeline.memory
         self._monitor = monitor
         self._fleet, self._has_keys = fleet, settings.http.api_keys is not None
         self._body_limit_bytes = settings.http.http_body_limit_mb << 20
@@ -126,12 +126,13 @@ class App(FastAPI):
             caller = self._access.caller(key, exchange.request_id, scope["headers"], scope["query_string"])
             exchange.caller = caller
             if handler:
-                with self._access.open_request(key):
-                    if (body := await exchange.read_body(self._body_limit_bytes)) is not None:
-                        await exchange.while_connected(handler(exchange, body))
+                with self._access.open_request(key), Share(self._memory.held) as share:
+                    await self._handle(handler, exchange, share)
                 return
         except Exception as error:
             await exchange.fail(as_request_error(error, exchange.request_id))
+            # Its frames hold the body, and may be part of a cycle that only a rare collection would free.
+            traceback.clear_frames(error.__traceback__)
             return
         finally:
             if handler and path in INFERENCE_ROUTES:
@@ -152,6 +153,14 @@ class App(FastAPI):
             "kvroute.exchange": exchange,
         }
         await super().__call__(scope, receive, send)
+
+    async def _handle(self, handler: Handler, exchange: Exchange, share: Share) -> None:
+        if (body := await exchange.read_body(self._body_limit_bytes, share)) is not None:
+            await exchange.while_connected(handler(exchange, body))
+
+    def count_refusal(self, refusal: RequestError) -> None:
+        """For one that the server has made, before there was a request."""
+        self._monitor.on_answered(Call(request_id="", path="", status=refusal.status, code=refusal.code))
 
 
 def _as_browsers_send(origin: str) -> str:

@@ -19,8 +19,10 @@ MAX_FRAMES = 1024
 
 # With 32 added, zlib takes gzip's header as well as its own, which is HTTP's `deflate`.
 _zlib = partial(zlib.decompressobj, zlib.MAX_WBITS + 32)
+# HTTP's zstd has a window of at most 8 MiB (RFC 9659). Otherwise a few bytes could ask for 128 MiB.
+_zstd = partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 23})
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "zstd": zstd.ZstdDecompressor,
+    "zstd": _zstd,
     "gzip": _zlib,
     "x-gzip": _zlib,
     "deflate": _zlib,

@@ -7,18 +7,16 @@ from contextlib import contextmanager
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from kvroute_router.api.compression import unpacker_for
+from kvroute_router.api.body import BodyReader
 from kvroute_router.api.connection import ClientConnection
-from kvroute_router.api.json_limits import JsonLimits, is_plainly_small
 from kvroute_router.api.responses import error_event, error_response
 from kvroute_router.errors import CLIENT_LEFT, RequestError, unavailable
 from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, json_headers
 from kvroute_router.pipeline.request.caller import Caller, request_id_in
+from kvroute_router.pipeline.request.memory import Share
 
 HeaderList = Iterable[tuple[bytes, bytes]]
 
-# For the whole body, so that a client cannot hold a connection, and its key's place, by trickling.
-BODY_TIMEOUT_S = 120.0
 # Proxies commonly cut a reply that is silent for 60 s. Until it begins, a stream can get a real status.
 KEEP_ALIVE_AFTER_S = 50.0
 KEEP_ALIVE_EVERY_S = 15.0
@@ -44,39 +42,10 @@ class Exchange:
         # The socket, once an event stream is under way on it in HTTP's chunked coding.
         self._chunked: asyncio.Transport | None = None
 
-    async def read_body(self, limit_bytes: int) -> bytes | None:
-        """The JSON body, unpacked, within the limits on size, nesting and time; None if the client left."""
-        if self._connection.received is self.scope:
-            return await self._read_body(limit_bytes)
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_S):
-                return await self._read_body(limit_bytes)
-        except TimeoutError:
-            message = f"The request body did not arrive within {BODY_TIMEOUT_S:g} s."
-            raise RequestError(408, message, code="body_timeout") from None
-
-    async def _read_body(self, limit_bytes: int) -> bytes | None:
-        _check_size(int(self.headers.get(b"content-length") or 0), limit_bytes)
-        unpacker = unpacker_for(self.headers.get(b"content-encoding", b""))
-        sent_bytes, size, pieces, limits, is_last = 0, 0, [], JsonLimits(), False
-        while not is_last:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                return None
-            chunk, is_last = message.get("body", b""), not message.get("more_body")
-            is_whole = is_last and not sent_bytes and not unpacker
-            sent_bytes += len(chunk)
-            _check_size(sent_bytes, limit_bytes)
-            for piece in unpacker.feed(chunk, is_last) if unpacker else (chunk,):
-                size += len(piece)
-                _check_size(size, limit_bytes)
-                if not is_whole or not is_plainly_small(piece):
-                    limits.feed(piece)
-                pieces.append(piece)
-                if unpacker:
-                    # A few kilobytes can unpack to the whole limit, and streams must go on meanwhile.
-                    await asyncio.sleep(0)
-        return b"".join(pieces).removeprefix(b"\xef\xbb\xbf")
+    def read_body(self, limit_bytes: int, share: Share) -> Awaitable[bytes | None]:
+        """The JSON body, unpacked and within its limits; None if the client left. `share` grows to fit it."""
+        reader = BodyReader(self.headers, limit_bytes, share)
+        return reader.read(self._receive, has_arrived=self._connection.received is self.scope)
 
     async def while_connected(self, work: Awaitable[None]) -> None:
         """Await `work`, which is cancelled if the client leaves. The body must have been read."""
@@ -172,9 +141,3 @@ class Exchange:
             await error_response(error, self.request_id)(self.scope, self._receive, self._send)
         elif self.is_event_stream and not self._ended:
             await self.end(error_event(error, self.scope["path"]))
-
-
-def _check_size(size: int, limit_bytes: int) -> None:
-    if size > limit_bytes:
-        message = f"The request body is over the limit of {limit_bytes >> 20} MiB (--http-body-limit-mb)."
-        raise RequestError(413, message, code="body_too_large")

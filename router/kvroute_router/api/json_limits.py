@@ -8,6 +8,8 @@ MAX_DEPTH = 64
 MAX_CONTAINERS_AND_KEYS = 300_000
 # Room for a prompt of a million token ids, and to spare.
 MAX_ELEMENTS = 1_200_000
+# About what each takes as a Python object.
+_CONTAINER_BYTES, _ELEMENT_BYTES = 128, 64
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -23,6 +25,11 @@ class JsonLimits:
     def __init__(self) -> None:
         self._in_string = self._escaped = False
         self._depth = self._containers_and_keys = self._elements = 0
+
+    @property
+    def parsed_bytes(self) -> int:
+        """An estimate of the memory that the structure takes once it is decoded, without the text in it."""
+        return _CONTAINER_BYTES * self._containers_and_keys + _ELEMENT_BYTES * self._elements
 
     def feed(self, chunk: bytes) -> None:
         if not chunk:

@@ -3,87 +3,63 @@
 import asyncio
 import contextlib
 import ipaddress
+import itertools
 import logging
 import socket
 import ssl
 from collections.abc import Iterator
+from functools import partial
 
-import httptools
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvroute_protocols.errors import UserError
-from kvroute_router.api.connection import ClientConnection
+from kvroute_router.api.listener import Listener, OnRefusal
+from kvroute_router.api.uvicorn_protocol import IDLE_TIMEOUT_S, ConnectionProtocol
 from kvroute_router.settings.http import HttpSettings
+from kvroute_router.text.heap import trim_heap
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# Longer than the idle timeouts of common clients and proxies, so that they close first and never race us.
-_KEEP_ALIVE_S = 75
+# A client that takes nothing of its reply for this long is cut off, since its request holds memory.
+REPLY_TIMEOUT_S = 300
+_TRIM_EVERY_S = 10
 # How long requests that are cut off get to tell their clients.
 _LAST_WORDS_S = 1.0
 
 
-class ConnectionProtocol(HttpToolsProtocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._connection = ClientConnection(transport)
-        self.app_state = {"connection": self._connection}
-
-    def data_received(self, data: bytes) -> None:
-        """uvicorn's own drops the body of a request that offers an upgrade, as Java's do with h2c."""
-        self._unset_keepalive_if_required()
-        while data:
-            try:
-                self.parser.feed_data(data)
-                return
-            except httptools.HttpParserError:
-                self.send_400_response("Invalid HTTP request received.")
-                return
-            except httptools.HttpParserUpgrade as upgrade:
-                data = self._decline_upgrade() + data[upgrade.args[0] :] if self._offers_upgrade() else b""
-
-    def _offers_upgrade(self) -> bool:
-        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
-
-    def _decline_upgrade(self) -> bytes:
-        """The request's head without the offer, for a fresh parser: this one has skipped the body."""
-        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
-        lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
-        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
-
-    def on_headers_complete(self) -> None:
-        if not self._offers_upgrade():
-            super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        if self._offers_upgrade():
-            return
-        super().on_message_complete()
-        self._connection.received = self.scope  # type: ignore[assignment]
-        # A large body pauses reading, and then nobody would see the client leave.
-        if not self.pipeline:
-            self.flow.resume_reading()
-
-    def connection_lost(self, error: Exception | None) -> None:
-        super().connection_lost(error)
-        self._connection.lose()
-
-
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, listener: Listener, header_limit_bytes: int) -> None:
         super().__init__(config)
         self.stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._listener = listener
+        self._new_protocol = partial(
+            ConnectionProtocol,
+            listener,
+            header_limit_bytes,
+            config=config,
+            server_state=self.server_state,
+            app_state={},
+        )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn itself gets no socket to accept from."""
+        await super().startup([])
+        self._listener.start(self._new_protocol, self.config.ssl)
 
     async def main_loop(self) -> None:
         """uvicorn's own wakes ten times a second. A tick renews the Date header."""
-        while not self.stopping.done():
+        loop = asyncio.get_running_loop()
+        for second in itertools.count(1):
             await self.on_tick(0)
+            self._listener.expire_overdue()
+            if second % _TRIM_EVERY_S == 0:
+                loop.run_in_executor(None, trim_heap)
             await asyncio.wait([self.stopping], timeout=1)
+            if self.stopping.done():
+                break
+        self._listener.stop()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -110,11 +86,11 @@ class HttpServer:
         self.port: int = port
         self.url = f"{scheme}://[{host}]:{port}" if address.version == 6 else f"{scheme}://{host}:{port}"
 
-    async def start(self, app: ASGIApp) -> None:
-        """Connections made since binding are answered from now on."""
+    async def start(self, app: ASGIApp, on_refusal: OnRefusal = lambda _: None) -> None:
+        """Connections made since binding are answered from now on. The app never sees `on_refusal`'s."""
         config = uvicorn.Config(
             app,
-            http=ConnectionProtocol,
+            http="httptools",
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -124,13 +100,13 @@ class HttpServer:
             # The admin routes trust the peer's address, so no header may replace it.
             proxy_headers=False,
             server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=IDLE_TIMEOUT_S,
             ssl_certfile=self._settings.tls_cert_path,
             ssl_keyfile=self._settings.tls_key_path,
         )
         config.load()
-        self._server = _Uvicorn(config)
+        listener = Listener(self.listener, self._settings.http_max_connections, on_refusal)
+        self._server = _Uvicorn(config, listener, self._settings.http_header_limit_kb << 10)
         self._serving = asyncio.create_task(self._server.serve([self.listener]))
         while not self._server.started and not self._serving.done():
             await asyncio.sleep(0)
@@ -166,6 +142,8 @@ class HttpServer:
             ) from None
         # Accepted sockets inherit this. Without it a token can wait 40 ms for the last one's acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * REPLY_TIMEOUT_S)
         return listener
 
     def _check_tls(self) -> None:

@@ -33,7 +33,7 @@ class HttpInput(Input):
         self.url = self.http_url = self._server.url
 
     async def start(self) -> None:
-        await self._server.start(self._app)
+        await self._server.start(self._app, self._app.count_refusal)
 
     async def stop(self, grace_s: float = 0.0) -> None:
         await self._server.stop(grace_s)

@@ -33,6 +33,13 @@ MEANINGS = {
     "context_length_exceeded": "the request was longer than the context",
     "body_too_large": "the body was over the size limit",
     "body_timeout": "the body did not arrive in time",
+    "memory_full": "other requests had taken the memory for bodies",
+    "headers_too_large": "the headers were over the size limit",
+    "header_timeout": "the headers did not arrive in time",
+    "reply_timeout": "the client stopped reading its reply",
+    "too_many_connections": "the router was at its limit of connections",
+    "out_of_descriptors": "the router was at its limit of open files",
+    "invalid_http": "what the client sent was not HTTP",
     "invalid_request": "the request was not valid",
 }
 

@@ -1,7 +1,8 @@
 """The one way in, for HTTP, gRPC, batch and terminal: finds the model, and picks how to carry the request."""
 
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.billing_line import without_billing_line
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.delta import Delta
+from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES, RequestMemory, Share, preparing_bytes
 from kvroute_router.pipeline.request.openai_schema import Name, RequestTemplate, decode_request
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.tokens.own_workers import OwnWorkers
@@ -46,6 +48,7 @@ class Pipeline:
         leases: Leases,
         own: OwnWorkers,
         outside: OutsideEngines,
+        memory: RequestMemory,
     ) -> None:
         """Reads the request template, so it may raise UserError."""
         self._default_model = settings.model_name
@@ -53,6 +56,7 @@ class Pipeline:
         self._leases = leases
         self.own = own
         self.outside = outside
+        self.memory = memory
         path = settings.http.template_file
         self.template = RequestTemplate.read(path) if path else None
         # The user's own Python, which then answers every model's chats.
@@ -62,6 +66,23 @@ class Pipeline:
         self, path: str, body: bytes, caller: Caller
     ) -> AbstractAsyncContextManager[Reply | Relay | DryRun | Json]:
         """Reads the request. Entering the result admits and sends it, and leaving stops what still runs."""
+        if len(body) <= SMALL_BODY_BYTES:
+            return await self._open(path, body, caller)
+        async with self._turn_to_prepare(body):
+            return await self._open(path, body, caller)
+
+    @asynccontextmanager
+    async def _turn_to_prepare(self, body: bytes) -> AsyncIterator[None]:
+        with Share(self.memory.preparing) as share:
+            await share.wait_for(preparing_bytes(len(body)))
+            # Reading, parsing and sending a large body each hold the loop, so streams go on between them.
+            await asyncio.sleep(0)
+            yield
+            await asyncio.sleep(0)
+
+    async def _open(
+        self, path: str, body: bytes, caller: Caller
+    ) -> AbstractAsyncContextManager[Reply | Relay | DryRun | Json]:
         if self.template is not None and path == paths.CHAT:
             body = self.template.fill(body)
         body = without_billing_line(body)
@@ -95,12 +116,13 @@ class Pipeline:
 
     async def dry_run(self, path: str, body: bytes, caller: Caller) -> tuple[TokenRequest, Decision]:
         """Where a request would go now. Nothing is sent or booked."""
-        body = without_billing_line(body)
-        model = self._model_named_in(body, caller)
-        if model.outside:
-            request = (await self.outside.plan(model, path, body, caller)).request
-        else:
-            request = (await self.own.plan(model, path, body, caller)).choices[0].request
+        async with self._turn_to_prepare(body):
+            body = without_billing_line(body)
+            model = self._model_named_in(body, caller)
+            if model.outside:
+                request = (await self.outside.plan(model, path, body, caller)).request
+            else:
+                request = (await self.own.plan(model, path, body, caller)).choices[0].request
         return request, await self._leases.preview(model, request)
 
     def _model_named_in(self, body: bytes, caller: Caller) -> ServedModel:

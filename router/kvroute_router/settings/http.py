@@ -17,7 +17,20 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
     http_port: Annotated[int, option("Port to listen on; 0 takes a free one.", ge=0, le=65535)] = 8000
     tls_cert_path: Annotated[str, option("PEM certificate chain. With its key, serves HTTPS.")] | None = None
     tls_key_path: Annotated[str, option("PEM private key of the certificate.")] | None = None
-    http_body_limit_mb: Annotated[int, option("Largest request body, in MiB.", ge=1, le=1024)] = 45
+    http_body_limit_mb: Annotated[int, option("Largest request body, in MiB.", ge=1, le=1024)] = 64
+    http_header_limit_kb: Annotated[
+        int, option("Most that a request's address and headers may take, in KiB.", ge=1, le=1024)
+    ] = 32
+    http_max_connections: Annotated[
+        int, option("Most connections of each process; fewer if its limit of open files is low.", ge=1)
+    ] = 16384
+    request_memory_mb: Annotated[
+        Annotated[int, msgspec.Meta(ge=16)] | None,
+        option(
+            "Memory for the bodies of all open requests, in MiB; --processes share it. By default half of "
+            "what the container or the machine has, up to 4096."
+        ),
+    ] = None
     cors_origin: Annotated[
         tuple[str, ...],
         option(

@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import accumulate
@@ -18,56 +18,57 @@ from kvroute_router.text.heap import trim_heap
 from kvroute_router.text.segments import SegmentCache
 from kvroute_router.text.template import Chat, ChatTemplates
 from kvroute_router.text.tokenizer import AddedToken, Tokenizer
+from kvroute_router.text.windows import (
+    LONG_PROMPT_THREADS,
+    WINDOW_CHARS,
+    PromptTooLongError,
+    check_tokens,
+    encode_in_windows,
+)
 
 # Work beyond these goes to the executor. Each is a few milliseconds' worth.
 _INLINE_TOKENIZE_CHARS = 4096
 _INLINE_RENDER_CHARS = 256 * 1024
 _INLINE_MESSAGES = 128
 _SHORT_CACHE_BYTES = 2 * 2**20
-# Cutting a text short changes only the last few of its tokens; this many is ample.
-_CUT_SLACK_TOKENS = 1024
-_FIRST_PROBE_CHARS = 256 * 1024
-
-
-class PromptTooLongError(Exception):
-    """The start of the text alone has more tokens than the limit, so the rest was not read."""
+# Prose and code have about four. A text with more than this for each token of the context is not read at all.
+MAX_CHARS_PER_TOKEN = 32
+# A longer text is not kept for as long as its request runs.
+_KEPT_CHARS = 2**20
 
 
 class ChatPrompt(msgspec.Struct):
-    """A rendered conversation. `tokens` is packed; `segment_tokens` are the ids of each of `segments`."""
+    """A rendered conversation, and its packed ids."""
 
     tokens: bytes
-    chat: Chat
     text: str
-    segments: list[str]
-    segment_tokens: list[bytes]
+    # For each message, how many tokens lead up to the end of its text. Tokenizes nothing.
+    message_ends: Callable[[], list[int]]
 
-    def message_ends(self) -> list[int]:
-        """For each message, how many tokens lead up to the end of its text. Tokenizes nothing.
 
-        Exact where the template closes a message with an added token, and in proportion otherwise.
-        """
-        char_ends = list(accumulate(map(len, self.segments)))
-        byte_ends = list(accumulate(map(len, self.segment_tokens)))
-        ends, position = [], 0
-        # Searching all the rest for every message that a template rewrites would be quadratic.
-        misses_left = 32
-        for message in self.chat.messages:
-            content = message["content"].strip()
-            # Templates may drop a message's start (its reasoning), or have only its tool calls to show.
-            for needle in (content, content[-32:], _last_call_name(message)):
-                limit = None if misses_left > 0 else position + len(content) + 256
-                if needle and (found := _find(self.text, needle, position, limit)) >= 0:
-                    position = found + len(needle)
-                    break
-                misses_left -= bool(needle)
-            if not position:
-                ends.append(0)
-                continue
-            at = bisect_left(char_ends, position)
-            share_left = (char_ends[at] - position) / len(self.segments[at])
-            ends.append(round((byte_ends[at] - share_left * len(self.segment_tokens[at])) / TOKEN_BYTES))
-        return ends
+def _message_ends(chat: Chat, text: str, segments: list[str], segment_tokens: list[bytes]) -> list[int]:
+    """Exact where the template closes a message with an added token, and in proportion otherwise."""
+    char_ends = list(accumulate(map(len, segments)))
+    byte_ends = list(accumulate(map(len, segment_tokens)))
+    ends, position = [], 0
+    # Searching all the rest for every message that a template rewrites would be quadratic.
+    misses_left = 32
+    for message in chat.messages:
+        content = message["content"].strip()
+        # Templates may drop a message's start (its reasoning), or have only its tool calls to show.
+        for needle in (content, content[-32:], _last_call_name(message)):
+            limit = None if misses_left > 0 else position + len(content) + 256
+            if needle and (found := _find(text, needle, position, limit)) >= 0:
+                position = found + len(needle)
+                break
+            misses_left -= bool(needle)
+        if not position:
+            ends.append(0)
+            continue
+        at = bisect_left(char_ends, position)
+        share_left = (char_ends[at] - position) / len(segments[at])
+        ends.append(round((byte_ends[at] - share_left * len(segment_tokens[at])) / TOKEN_BYTES))
+    return ends
 
 
 def _find(text: str, needle: str, start: int, end: int | None) -> int:
@@ -117,48 +118,51 @@ class TextModel:
         add_special_tokens: bool = True,
         limit: int | None = None,
     ) -> bytes:
-        """A plain prompt's packed ids. Far more than `limit` tokens may raise PromptTooLongError."""
-
-        def encode() -> bytes:
-            self._refuse_if_far_too_long(text, limit)
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
+        """A plain prompt's packed ids. More than `limit` tokens may raise PromptTooLongError."""
+        encode = partial(self.tokenizer.encode, text, add_special_tokens=add_special_tokens)
         if len(text) <= _INLINE_TOKENIZE_CHARS:
             return encode()
-        return await asyncio.get_running_loop().run_in_executor(executor, encode)
+        if len(text) <= WINDOW_CHARS:
+            return await asyncio.get_running_loop().run_in_executor(executor, encode)
+        _check_chars(len(text), limit)
+        ids = await encode_in_windows(self.tokenizer, text, executor, limit)
+        return self.tokenizer.with_special_tokens(ids) if add_special_tokens else ids
 
     async def encode_chat(
         self, chat: Chat, executor: Executor | None, *, salt: str = "", limit: int | None = None
     ) -> ChatPrompt:
         """As `encode_text`, through the chat template, which may raise TemplateError."""
-        off_loop = partial(asyncio.get_running_loop().run_in_executor, executor)
-        text = await self.render(chat, executor)
-        if len(text) > _INLINE_RENDER_CHARS:
-            await off_loop(self._refuse_if_far_too_long, text, limit)
-            segments = await off_loop(self._segments.split, text)
-            encoded = await off_loop(self._segments.encode, segments, salt)
-        elif len(text) <= _INLINE_TOKENIZE_CHARS:
-            segments = self._short_segments.split(text)
-            encoded = self._short_segments.encode(segments, salt)
+        run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
+        text = await self.render(chat, executor, limit)
+        cache = self._short_segments if len(text) <= _INLINE_TOKENIZE_CHARS else self._segments
+        if is_long := len(text) > _INLINE_RENDER_CHARS:
+            _check_chars(len(text), limit)
+            segments = await run(threads, cache.split, text, limit)
+            new_chars = await run(threads, cache.uncached_chars, segments, salt)
         else:
-            segments = self._segments.split(text)
-            if (
-                len(segments) <= 4 * _INLINE_MESSAGES
-                and self._segments.uncached_chars(segments, salt) <= _INLINE_TOKENIZE_CHARS
-            ):
-                encoded = self._segments.encode(segments, salt)
-            else:
-                encoded = await off_loop(self._segments.encode, segments, salt)
-        return ChatPrompt(b"".join(encoded), chat, text, segments, encoded)
+            segments = cache.split(text)
+            new_chars = cache.uncached_chars(segments, salt) if cache is self._segments else 0
+        if new_chars > WINDOW_CHARS:
+            encoded = await self._encode_in_turns(segments, salt, executor, limit)
+        elif is_long or new_chars > _INLINE_TOKENIZE_CHARS or len(segments) > 4 * _INLINE_MESSAGES:
+            encoded = await run(threads if is_long else executor, cache.encode, segments, salt)
+        else:
+            encoded = cache.encode(segments, salt)
+        ends: Callable[[], list[int]] = partial(_message_ends, chat, text, segments, encoded)
+        if len(text) > _KEPT_CHARS:
+            ends = (await run(threads, ends)).copy
+        return ChatPrompt(b"".join(encoded), text, ends)
 
-    async def render(self, chat: Chat, executor: Executor | None) -> str:
-        if (
-            len(chat.messages) + len(chat.tools or ()) > _INLINE_MESSAGES
-            or sum([len(message["content"]) for message in chat.messages]) > _INLINE_RENDER_CHARS
-            or (not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS)
+    async def render(self, chat: Chat, executor: Executor | None, limit: int | None = None) -> str:
+        chars = sum([len(message["content"]) for message in chat.messages])
+        if chars > _INLINE_RENDER_CHARS or (
+            not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS
         ):
-            return await asyncio.get_running_loop().run_in_executor(executor, self.templates.render, chat)
-        return self.templates.render(chat)
+            _check_chars(chars, limit)
+            executor = executor or LONG_PROMPT_THREADS
+        elif len(chat.messages) + len(chat.tools or ()) <= _INLINE_MESSAGES:
+            return self.templates.render(chat)
+        return await asyncio.get_running_loop().run_in_executor(executor, self.templates.render, chat)
 
     def as_rebuilt(self) -> "TextModel | None":
         """As transformers may load it, where we know of a difference. It blocks, and it is only a guess."""
@@ -173,15 +177,44 @@ class TextModel:
             return ByteLevelDetokenizer(self.pieces, hidden)
         return WindowDetokenizer(self.tokenizer, hidden, context)
 
-    def _refuse_if_far_too_long(self, text: str, limit: int | None) -> None:
-        """Tokenizing the largest body allowed would take a minute and gigabytes, only to refuse it."""
-        if limit is None:
-            return
-        probe_chars = max(_FIRST_PROBE_CHARS, 8 * limit)
-        while 2 * probe_chars <= len(text):
-            if len(self.tokenizer.encode(text[:probe_chars])) // TOKEN_BYTES > limit + _CUT_SLACK_TOKENS:
-                raise PromptTooLongError
-            probe_chars *= 2
+    async def _encode_in_turns(
+        self, segments: list[str], salt: str, executor: Executor | None, limit: int | None
+    ) -> list[bytes]:
+        run, cache = asyncio.get_running_loop().run_in_executor, self._segments
+        encoded: list[bytes] = []
+        size_bytes = 0
+        for batch in _batches(segments):
+            check_tokens(size_bytes, limit)
+            if len(batch[0]) <= WINDOW_CHARS:
+                found = await run(executor or LONG_PROMPT_THREADS, cache.encode, batch, salt)
+            elif ids := cache.find(key := (salt, batch[0])):
+                found = [ids]
+            else:
+                left = None if limit is None else limit - size_bytes // TOKEN_BYTES
+                found = [cache.keep(key, await encode_in_windows(self.tokenizer, batch[0], executor, left))]
+            encoded += found
+            size_bytes += sum(map(len, found))
+        return encoded
+
+
+def _batches(segments: list[str]) -> Iterator[list[str]]:
+    """Each fits a window, or is one segment that does not."""
+    batch: list[str] = []
+    chars = 0
+    for segment in segments:
+        if batch and chars + len(segment) > WINDOW_CHARS:
+            yield batch
+            batch, chars = [], 0
+        batch.append(segment)
+        chars += len(segment)
+    yield batch
+
+
+def _check_chars(chars: int, limit: int | None) -> None:
+    if limit is not None and chars > max(_INLINE_RENDER_CHARS, MAX_CHARS_PER_TOKEN * limit):
+        raise PromptTooLongError(
+            f"the prompt has {chars:,} characters, over the limit of {MAX_CHARS_PER_TOKEN} for each token"
+        )
 
 
 def _rebuilt_parts(config: dict[str, Any]) -> bytes | None:

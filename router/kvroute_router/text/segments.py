@@ -10,12 +10,13 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_router.text.tokenizer import Tokenizer
+from kvroute_router.text.windows import check_tokens
 
 CACHE_BYTES = 64 * 2**20
 _ENTRY_OVERHEAD_BYTES = 320
@@ -54,11 +55,13 @@ class SegmentCache:
         self._lock = threading.Lock()
         self.size_bytes = 0
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str, limit: int | None = None) -> list[str]:
+        """Each cut is a token, so more than `limit` of them raise PromptTooLongError."""
         if self._cuts is None:
             return [text]
-        starts = [0, *map(re.Match.start, self._cuts.finditer(text)), len(text)]
-        return [text[start:end] for start, end in pairwise(starts) if start < end]
+        cuts = [cut.start() for cut in islice(self._cuts.finditer(text), limit and limit + 1)]
+        check_tokens(len(cuts) * TOKEN_BYTES, limit)
+        return [text[start:end] for start, end in pairwise([0, *cuts, len(text)]) if start < end]
 
     def uncached_chars(self, segments: list[str], salt: str) -> int:
         return sum([len(segment) for segment in segments if (salt, segment) not in self._entries])
@@ -72,29 +75,29 @@ class SegmentCache:
         self, segments: list[str], salt: str, tokenize: Callable[[str], Awaitable[bytes]]
     ) -> list[bytes]:
         """With at most one call, for all that is new. ValueError if its ids do not cut as the text does."""
-        known = {segment: self._find((salt, segment)) for segment in segments}
+        known = {segment: self.find((salt, segment)) for segment in segments}
         if new := [segment for segment, ids in known.items() if not ids]:
             packed = await tokenize("".join(new))
             cuts = np.flatnonzero(np.isin(np.frombuffer(packed, np.uint32), self._cut_ids)) * TOKEN_BYTES
             starts = sorted({0, *cuts.tolist(), len(packed)})
             for segment, (start, end) in list(zip(new, pairwise(starts), strict=True)):
-                known[segment] = self._keep((salt, segment), packed[start:end])
+                known[segment] = self.keep((salt, segment), packed[start:end])
         return [known[segment] for segment in segments]
 
     def _encode_one(self, key: tuple[str, str]) -> bytes:
-        return self._find(key) or self._keep(key, self._tokenizer.encode(key[1]))
+        return self.find(key) or self.keep(key, self._tokenizer.encode(key[1]))
 
-    def _find(self, key: tuple[str, str]) -> bytes:
+    def find(self, key: tuple[str, str]) -> bytes:
         with self._lock:
             if ids := self._entries.get(key, b""):
                 self._entries.move_to_end(key)
         return ids
 
-    def _keep(self, key: tuple[str, str], ids: bytes) -> bytes:
+    def keep(self, key: tuple[str, str], ids: bytes) -> bytes:
         size_bytes = _entry_bytes(key, ids)
         with self._lock:
             # One huge segment must not push out everyone's conversations.
-            if key not in self._entries and size_bytes <= self._capacity_bytes // 8:
+            if self._cuts and key not in self._entries and size_bytes <= self._capacity_bytes // 8:
                 self._entries[key] = ids
                 self.size_bytes += size_bytes
                 while self.size_bytes > self._capacity_bytes:

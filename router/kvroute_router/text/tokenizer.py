@@ -71,6 +71,12 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> bytes:
         return pack_tokens(self._encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def with_special_tokens(self, packed: bytes) -> bytes:
+        """As if they had been encoded with `add_special_tokens`, which only puts tokens around a text."""
+        sample = "a 1"
+        before, _, after = self.encode(sample, add_special_tokens=True).partition(self.encode(sample))
+        return before + packed + after
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are written out; ids beyond the vocabulary, which models pad, give nothing."""
         text: str = self._backend.decode(ids, skip_special_tokens=False)

@@ -61,6 +61,8 @@ class Site:
     def is_idle(self):
         assert not passing_tasks(uvicorn), "leaked tasks"
         assert not self.router.access.open_requests
+        memory = self.router.pipeline.memory
+        assert not any(budget.used_bytes or budget.waiting for budget in (memory.held, memory.preparing))
         return self.fleet.check_zero()
 
 
@@ -77,7 +79,7 @@ async def serve(fleet):
             server, app = HttpServer(router.settings.http), router.app
             stack.push_async_callback(server.stop)
             with standing_tasks():
-                await server.start(app)
+                await server.start(app, app.count_refusal)
             http = await stack.enter_async_context(aiohttp.ClientSession(server.url))
             client = openai_client(server.url)
             sites.append(Site(fleet, router, server, app, http, await stack.enter_async_context(client)))

@@ -193,7 +193,7 @@ async def test_a_cleanup_that_raises_for_one_choice_spares_none(serve, monkeypat
 
 
 async def test_a_body_that_never_ends_gets_a_408(site, monkeypatch):
-    monkeypatch.setattr("kvroute_router.api.exchange.BODY_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("kvroute_router.api.body.BODY_GRACE_S", 0.05)
     reader, writer = await asyncio.open_connection("127.0.0.1", site.server.port)
     writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 100\r\n\r\n{")
     assert b" 408 " in await asyncio.wait_for(reader.readline(), 15)

@@ -228,6 +228,27 @@ def test_a_tiny_prompt_does_not_make_a_worker_look_slow():
     assert rig.table.prefill_token_s.tolist() == pytest.approx([2e-5] * 2, rel=0.1)
 
 
+@pytest.mark.parametrize("ticks_first", [False, True])
+def test_a_stall_of_the_router_does_not_make_a_worker_look_slow(ticks_first):
+    rig = Rig(1)
+    ledger = rig.placer.ledger
+
+    def prefill(stall_s):
+        booking = rig.book(0, 20_000)
+        for _ in range(4):
+            ledger.speeds.on_tick(rig.now)
+            rig.now += 0.1
+        rig.now += stall_s
+        if ticks_first:
+            ledger.speeds.on_tick(rig.now)
+        ledger.on_tokens(booking, 1, rig.now)
+        ledger.release(booking, rig.now)
+
+    for stall_s in (7, 7, 0, 0, 0):
+        prefill(stall_s)
+    assert rig.table.prefill_token_s[0] == pytest.approx(2e-5, rel=0.1)
+
+
 def test_one_long_wait_does_not_make_a_worker_look_slow():
     rig = Rig(1)
     for token_s in [2e-5] * 30 + [1e-3] + [2e-5] * 2:

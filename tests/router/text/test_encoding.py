@@ -6,10 +6,11 @@ import pytest
 
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.cards import TextFiles
-from kvroute_router.text.model import PromptTooLongError, TextModel
+from kvroute_router.text.model import TextModel
 from kvroute_router.text.segments import SegmentCache
 from kvroute_router.text.template import Chat, ChatTemplates, TemplateError
 from kvroute_router.text.tokenizer import Tokenizer
+from kvroute_router.text.windows import PromptTooLongError
 
 
 def chat(*contents):
@@ -110,7 +111,7 @@ async def test_the_loop_keeps_turning_while_a_long_prompt_is_tokenized(smol):
 async def test_a_prompt_far_beyond_the_limit_is_refused_from_its_start(smol):
     with pytest.raises(PromptTooLongError):
         await smol.encode_chat(chat("word " * 8_000_000), None, limit=8192)
-    assert await smol.encode_text(" " * 600_000, None, limit=20_000)
+    assert await smol.encode_text(" " * 300_000, None, limit=10_000)
 
 
 @pytest.mark.parametrize(

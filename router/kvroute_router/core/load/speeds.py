@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import deque
 from itertools import accumulate
 from typing import Any, TypeVar
 
@@ -33,6 +34,10 @@ _OUTLIER = 4.0
 _STEPS_TO_FIRST_TOKEN = 1.5
 # A prefill of fewer tokens is mostly overhead, so it counts by the square of its share of this.
 _FULL_SAMPLE_TOKENS = 1024
+# The router's loop counts as stalled if its ticks are further apart than this.
+STALL_S = 0.2
+# A sample is dropped if a stall could be more than this share of it.
+_STALLED_SHARE = 0.1
 
 
 def step_factor(pool_share: Number, requests: Any) -> Number:
@@ -108,6 +113,17 @@ class Speeds:
         # Each is (prefill, decode).
         self._by_model: dict[str, tuple[_Rates, _Rates]] = {}
         self._by_row: dict[int, tuple[_Rates, _Rates]] = {}
+        # A simulation has no ticks, and no stalls.
+        self._ticked_at_s = math.inf
+        # When each of the latest stalls was over, and how long it took.
+        self._stalls: deque[tuple[float, float]] = deque(maxlen=16)
+
+    def on_tick(self, now: float) -> None:
+        """Tokens that arrive while the router is stalled are seen late, which is no fault of their worker."""
+        if (gap_s := now - self._ticked_at_s) > STALL_S:
+            # Those that have piled up are then seen too close together.
+            self._stalls.append((now + STALL_S, gap_s))
+        self._ticked_at_s = now
 
     def add_worker(self, worker: Worker) -> None:
         row, defaults = worker.row, (_Rates(DEFAULT_PREFILL_TOKEN_S), _Rates(DEFAULT_IDLE_STEP_S))
@@ -121,6 +137,8 @@ class Speeds:
         self._by_model = {name: rates for name, rates in self._by_model.items() if rates[0].by_row}
 
     def on_prefill(self, row: int, tokens: int, elapsed_s: float, now: float) -> None:
+        if self._was_stalled(elapsed_s, now):
+            return
         step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
         # Never all of it, since the step may still be a default that is far too long.
         prefill_s = max(elapsed_s - _STEPS_TO_FIRST_TOKEN * step_s, elapsed_s / 4)
@@ -130,11 +148,15 @@ class Speeds:
 
     def on_decode(self, row: int, steps: int, elapsed_s: float, now: float) -> None:
         """For steps that prefilled nothing."""
+        if self._was_stalled(elapsed_s, now):
+            return
         sample, column = _Sums(elapsed_s, steps * self._step_factor(row), 1.0), self._table.idle_step_s
         self._by_row[row][1].add(row, sample, column.item(row), now, column)
 
     def on_whole_reply(self, row: int, tokens: int, steps: int, elapsed_s: float, now: float) -> None:
         """Splits the time as present beliefs would. Over replies of different shapes, both come right."""
+        if self._was_stalled(elapsed_s, now):
+            return
         prefill_s = tokens * self._table.prefill_token_s.item(row)
         step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
         scale = elapsed_s / (prefill_s + steps * step_s)
@@ -147,6 +169,16 @@ class Speeds:
         queued_s = wait_s(booked * token_s, now - table.prefill_since_s.item(row))
         step_s = table.idle_step_s.item(row) * self._step_factor(row)
         return queued_s + uncached_tokens * token_s + _STEPS_TO_FIRST_TOKEN * step_s
+
+    def _was_stalled(self, elapsed_s: float, now: float) -> bool:
+        # The tokens that have waited may be read before the tick that would tell of the stall.
+        gap_s = now - self._ticked_at_s
+        stalled_s = gap_s if gap_s > STALL_S else 0.0
+        for over_at_s, length_s in reversed(self._stalls):
+            if over_at_s < now - elapsed_s:
+                break
+            stalled_s += length_s
+        return stalled_s > _STALLED_SHARE * max(0.0, elapsed_s)
 
     def _step_factor(self, row: int) -> float:
         table = self._table

@@ -64,7 +64,7 @@ class GrpcInput(Input):
         self._server.add_generic_rpc_handlers([self._kserve.handler()])
         await self._server.start()
         if self._metrics is not None:
-            await self._metrics.start(without_inference)
+            await self._metrics.start(without_inference, self._app.count_refusal)
 
     async def stop(self, grace_s: float = 0.0) -> None:
         await self._server.stop(grace_s)

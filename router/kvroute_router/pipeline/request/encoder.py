@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-from kvroute_protocols.blocks import pack_tokens
+from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.request.openai_schema import (
@@ -14,8 +14,9 @@ from kvroute_router.pipeline.request.openai_schema import (
     CompletionRequest,
     TokenizeRequest,
 )
-from kvroute_router.text.model import ChatPrompt, PromptTooLongError, TextModel
+from kvroute_router.text.model import ChatPrompt, TextModel
 from kvroute_router.text.template import Chat, TemplateError, template_message
+from kvroute_router.text.windows import PromptTooLongError
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def too_long(limit: int, need: str) -> RequestError:
 
 class PromptEncoder:
     def __init__(self, model: ServedModel, executor: Executor | None, limit: int | None = None) -> None:
-        """Reading stops once a text is far past `limit` tokens, which is by default the model's context."""
+        """Reading stops once a text is past `limit` tokens, which is by default the model's context."""
         if model.text is None:
             raise RequestError(400, f"The router has no tokenizer for {model.name!r}.", code="no_tokenizer")
         self.text: TextModel = model.text
@@ -87,6 +88,8 @@ class PromptEncoder:
             if encoded:
                 # Each may be short enough to do on the loop, but not all of them in one go.
                 await asyncio.sleep(0)
+                if (tokens := len(encoded[-1]) // TOKEN_BYTES) > self._limit:
+                    raise too_long(self._limit, f"a prompt has {tokens}")
             encoded.append(
                 await self.plain(prompt) if isinstance(prompt, str) else self.ids(prompt, "prompt")
             )
@@ -95,8 +98,8 @@ class PromptEncoder:
     async def _checked(self, encoding: Awaitable[T]) -> T:
         try:
             return await encoding
-        except PromptTooLongError:
-            raise too_long(self._limit, "the prompt has far more") from None
+        except PromptTooLongError as error:
+            raise too_long(self._limit, str(error)) from None
         except TemplateError as error:
             raise RequestError(400, str(error), param="messages", code="chat_template") from None
 

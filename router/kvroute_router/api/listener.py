@@ -1,0 +1,186 @@
+"""Accepts connections, and keeps their number, their descriptors and their waiting within limits.
+
+The event loop's own server would reset clients in silence when descriptors run out, and would not tell of a
+connection until its TLS handshake is over.
+"""
+
+import asyncio
+import errno
+import logging
+import resource
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Protocol
+
+from kvroute_router.errors import RequestError, unavailable
+
+logger = logging.getLogger(__name__)
+
+# Connections beyond the limit, so that probes are answered and others are told why they are not.
+PROBE_ROOM = 16
+HANDSHAKE_TIMEOUT_S = 20.0
+# When the router is full, a body that has been on its way for longer than this gives up its place.
+SLOW_UPLOAD_S = 1.0
+# For the bus, files, and the sidecars that may share the process.
+_LEAST_OTHER_FILES = 64
+# Few, so that the processes that share a port all get some of a burst.
+_ACCEPTS_AT_ONCE = 4
+_PAUSE_S = 0.05
+_WARNING_INTERVAL_S = 60.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+OnRefusal = Callable[[RequestError], None]
+
+
+class Connection(Protocol):
+    def evict(self, reason: RequestError) -> None:
+        """Close at once."""
+
+    def expire(self) -> None:
+        """Its deadline has passed."""
+
+
+class _Opening:
+    """A connection until it has a transport, which with TLS takes a handshake."""
+
+    def __init__(self, task: "asyncio.Task[object]") -> None:
+        self._task = task
+
+    def evict(self, reason: RequestError) -> None:
+        self._task.cancel()
+
+    def expire(self) -> None:
+        self._task.cancel()
+
+
+class Listener:
+    def __init__(self, listening: socket.socket, max_connections: int, on_refusal: OnRefusal) -> None:
+        self._socket = listening
+        self._loop = asyncio.get_running_loop()
+        self.on_refusal = on_refusal
+        self.limit, self._limit_words = _connection_limit(max_connections)
+        # Those with no request under way and their deadlines, the longest idle first.
+        self.idle: dict[Connection, float] = {}
+        # Those with one; and of these, the ones whose bodies are on their way, and since when.
+        self.busy: set[Connection] = set()
+        self.uploading: dict[Connection, float] = {}
+        self._new_protocol: Callable[[], asyncio.Protocol] = asyncio.Protocol
+        self._tls: ssl.SSLContext | None = None
+        self._opening: set[asyncio.Task[object]] = set()
+        self._resuming: asyncio.TimerHandle | None = None
+        self._warned_at_s = -_WARNING_INTERVAL_S
+
+    def start(self, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+        self._new_protocol, self._tls = new_protocol, tls
+        self._socket.setblocking(False)
+        self._resume()
+
+    def stop(self) -> None:
+        if self._resuming is not None:
+            self._resuming.cancel()
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+        for task in self._opening:
+            task.cancel()
+
+    def make_room_for_request(self) -> RequestError | None:
+        """The refusal, if there is none."""
+        if len(self.busy) < self.limit:
+            return None
+        slowest, since_s = next(iter(self.uploading.items()), (None, 0.0))
+        if slowest is None or self._loop.time() - since_s < SLOW_UPLOAD_S:
+            return self._full()
+        self._evict(slowest, self._full())
+        return None
+
+    def forget(self, connection: Connection) -> None:
+        self.idle.pop(connection, None)
+        self.uploading.pop(connection, None)
+        self.busy.discard(connection)
+
+    def expire_overdue(self) -> None:
+        now = self._loop.time()
+        for connection in [each for each, deadline_s in self.idle.items() if deadline_s <= now]:
+            connection.expire()
+
+    def _resume(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _pause(self) -> None:
+        """New connections wait in the kernel's backlog meanwhile."""
+        self._loop.remove_reader(self._socket.fileno())
+        self._resuming = self._loop.call_later(_PAUSE_S, self._resume)
+
+    def _accept(self) -> None:
+        for accepts in range(_ACCEPTS_AT_ONCE):
+            is_full = len(self.idle) + len(self.busy) >= self.limit + PROBE_ROOM
+            if is_full and not self.idle:
+                self._pause()
+                return
+            try:
+                accepted, _address = self._socket.accept()
+            except OSError as error:
+                # Only the first try is known to have a client waiting.
+                if error.errno in _SHORTAGES and not accepts:
+                    self._on_shortage(error)
+                return
+            if is_full:
+                self._evict(next(iter(self.idle)), self._full())
+            self._open(accepted)
+
+    def _open(self, accepted: socket.socket) -> None:
+        def finish(task: "asyncio.Task[object]") -> None:
+            self._opening.discard(task)
+            self.forget(opening)
+            # A failed handshake is the client's affair.
+            if task.cancelled() or task.exception():
+                accepted.close()
+
+        task: asyncio.Task[object] = self._loop.create_task(
+            self._loop.connect_accepted_socket(self._new_protocol, accepted, ssl=self._tls)
+        )
+        opening = _Opening(task)
+        self.idle[opening] = self._loop.time() + HANDSHAKE_TIMEOUT_S
+        self._opening.add(task)
+        task.add_done_callback(finish)
+
+    def _on_shortage(self, error: OSError) -> None:
+        reason = unavailable(
+            f"The router cannot accept a connection: {error.strerror}. Its limit of open files (ulimit -n) "
+            f"is {_max_files():,}.",
+            "out_of_descriptors",
+        )
+        self._warn(reason)
+        self.on_refusal(reason)
+        # The newer half may have only just arrived.
+        for connection in list(self.idle)[: min(PROBE_ROOM, (len(self.idle) + 1) // 2)]:
+            self._evict(connection, reason)
+        self._pause()
+
+    def _evict(self, connection: Connection, reason: RequestError) -> None:
+        self.forget(connection)
+        connection.evict(reason)
+
+    def _full(self) -> RequestError:
+        message = f"The router is at its limit of {self.limit:,} connections ({self._limit_words})."
+        self._warn(reason := unavailable(message, "too_many_connections"))
+        return reason
+
+    def _warn(self, reason: RequestError) -> None:
+        if (now := self._loop.time()) - self._warned_at_s >= _WARNING_INTERVAL_S:
+            self._warned_at_s = now
+            logger.warning("%s The longest idle connections are closed to make room.", reason.message)
+
+
+def _max_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _connection_limit(wanted: int) -> tuple[int, str]:
+    """And what sets it. A request that is forwarded takes a second descriptor."""
+    files = _max_files()
+    possible = max(1, (files - max(_LEAST_OTHER_FILES, files // 8) - PROBE_ROOM) // 2)
+    if files == resource.RLIM_INFINITY or wanted <= possible:
+        return wanted, "--http-max-connections"
+    return possible, f"all that {files:,} open files allow; raise ulimit -n"

@@ -1,0 +1,102 @@
+"""Tokenize a long text a window at a time, with the ids that it would have had as a whole.
+
+A tokenizer takes hundreds of bytes for each token while it works, and cannot be interrupted. Between windows,
+other prompts get their turn, and the work ends if the client has left or the prompt is already too long.
+
+A window ends at the end of a word, and only if the tokenizer shows that the text after that point leaves the
+ids before it alone. The next window starts a little earlier and drops the ids of that overlap, so whatever a
+tokenizer does at the start of a text, such as adding a space, is not done again.
+"""
+
+import asyncio
+import os
+import re
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
+
+from kvroute_protocols.blocks import TOKEN_BYTES
+from kvroute_router.text.tokenizer import Tokenizer
+
+WINDOW_CHARS = 32 * 1024
+# Text with no end of a word in it has to be tokenized in one piece.
+MAX_UNBROKEN_BYTES = 2**20 + 2**18
+# Longer than any token.
+OVERLAP_CHARS = 256
+_WORD_END = re.compile(r"\w\W|\S ")
+
+# Long prompts have threads of their own, which leave a core to the event loop and short prompts.
+LONG_PROMPT_THREADS = ThreadPoolExecutor(max(1, min(8, (os.cpu_count() or 1) - 1)), "kvroute-long-prompt")
+# An unbroken stretch can take seconds and hundreds of megabytes, so there is one at a time.
+_UNBROKEN_THREAD = ThreadPoolExecutor(1, "kvroute-unbroken-prompt")
+
+
+class PromptTooLongError(Exception):
+    """The text was not read to its end. The message says what it has too much of."""
+
+
+class _Cut(NamedTuple):
+    overlap_start: int
+    at: int
+    overlap_ids: bytes
+
+
+def check_tokens(packed_bytes: int, limit: int | None) -> None:
+    if limit is not None and packed_bytes // TOKEN_BYTES > limit:
+        raise PromptTooLongError("the prompt has more")
+
+
+async def encode_in_windows(
+    tokenizer: Tokenizer, text: str, executor: Executor | None, limit: int | None
+) -> bytes:
+    """Raises PromptTooLongError if there is text left after `limit` tokens."""
+    run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
+    cuts, ids = [_Cut(0, 0, b"")], bytearray()
+    # How much of `ids` comes before each cut.
+    sizes = [0]
+    while cuts[-1].at < len(text):
+        check_tokens(len(ids), limit)
+        end = await run(threads, _next_cut, tokenizer, text, cuts[-1].at)
+        while True:
+            window = text[cuts[-1].overlap_start : end.at]
+            is_unbroken = len(window) > 2 * WINDOW_CHARS
+            if is_unbroken and len(window.encode()) > MAX_UNBROKEN_BYTES:
+                raise _unbroken()
+            thread = _UNBROKEN_THREAD if is_unbroken and executor is None else threads
+            found = await run(thread, tokenizer.encode, window)
+            if found.startswith(cuts[-1].overlap_ids):
+                break
+            # Text further on has changed the ids before the cut after all.
+            del cuts[-1], sizes[-1], ids[sizes[-1] :]
+        ids += found[len(cuts[-1].overlap_ids) :]
+        cuts.append(end)
+        sizes.append(len(ids))
+    return bytes(ids)
+
+
+def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> _Cut:
+    stop = min(len(text), start + MAX_UNBROKEN_BYTES)
+    # The overlap starts at the end of a word too: how a long run is tokenized depends on where it starts.
+    overlap_start = _word_end(text, start + WINDOW_CHARS, stop)
+    while (at := _word_end(text, overlap_start + OVERLAP_CHARS, stop)) < stop:
+        if at - overlap_start <= WINDOW_CHARS:
+            ids = tokenizer.encode(text[overlap_start:at])
+            if ids and tokenizer.encode(text[overlap_start : at + OVERLAP_CHARS]).startswith(ids):
+                return _Cut(overlap_start, at, ids)
+        overlap_start = at
+    if stop < len(text):
+        raise _unbroken()
+    return _Cut(stop, stop, b"")
+
+
+def _word_end(text: str, start: int, stop: int) -> int:
+    # In parts, since a search holds the GIL.
+    for part in range(start, stop, WINDOW_CHARS):
+        if found := _WORD_END.search(text, part, min(stop, part + WINDOW_CHARS + 1)):
+            return found.start() + 1
+    return stop
+
+
+def _unbroken() -> PromptTooLongError:
+    return PromptTooLongError(
+        f"the prompt runs on without a break between words for over the limit of {MAX_UNBROKEN_BYTES:,} bytes"
+    )
