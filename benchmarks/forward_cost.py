@@ -24,6 +24,8 @@ from tests.support.stand_in_prompts import load_tokenizer
 from tests.support.waiting import eventually
 
 NUM_ENGINES, TOKEN_INTERVAL_S = 4, 0.007
+# A million tokens. With less room than the workloads need, kvroute would make requests wait for it.
+POOL = {"page_size": 16, "num_pages": 65536}
 
 
 def event(**fields):
@@ -55,7 +57,8 @@ async def stream_tokens(request, body):
     for _ in range(body["max_tokens"]):
         await asyncio.sleep(TOKEN_INTERVAL_S)
         await response.write(TOKEN_WITH_ID if has_ids else TOKEN)
-    usage = {"prompt_tokens": request.content_length // 3, "completion_tokens": body["max_tokens"]}
+    # Counting would take most of the machine, and a wrong count would make kvroute doubt its own tokens.
+    usage = {"prompt_tokens": 0, "completion_tokens": body["max_tokens"]}
     await response.write_eof(event(choices=[], usage=usage) + b"data: [DONE]\n\n")
     return response
 
@@ -65,7 +68,8 @@ async def fronted_by(start, model_folder, folder):
     # Here, since transformers cannot be imported by two threads at once.
     load_tokenizer("vllm", str(model_folder))
     async with AsyncExitStack() as stack:
-        engines = [StandInEngine("vllm", root=str(model_folder), events=False) for _ in range(NUM_ENGINES)]
+        options = {"root": str(model_folder), "events": False, **POOL}
+        engines = [StandInEngine("vllm", **options) for _ in range(NUM_ENGINES)]
         for engine in engines:
             await stack.enter_async_context(engine)
             engine.script = stream_tokens

@@ -14,7 +14,7 @@ from yarl import URL
 from kvroute_router.core.retry import FailureKind
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
-from kvroute_router.pipeline.forward.tap import tap_of
+from kvroute_router.pipeline.forward.tap import Tap, TappedConnector
 from kvroute_router.settings.router import RouterSettings
 
 CONNECT_TIMEOUT_S = 5.0
@@ -113,22 +113,22 @@ class Call:
         """Returns the first data that is not taken, or nothing once the reply has ended or broken."""
         assert self._response is not None
         content, connection = self._response.content, self._response.connection
-        if connection is None or connection.transport is None or connection.transport.is_closing():
+        if connection is None or not isinstance(tap := connection.protocol, Tap) or tap.transport is None:
             return b""
-        tap, refused = tap_of(connection.transport), asyncio.Future[bytes]()
+        refused: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
         def on_change() -> None:
             if refused.done():
                 return
             try:
-                # Reading can resume aiohttp's parser, so there may be more at once.
-                while not content.is_eof():
-                    if not (data := content.read_nowait()):
-                        return
-                    if not (data.endswith(b"\n\n") and pass_now(data)):
-                        refused.set_result(data)
-                        return
-                refused.set_result(b"")
+                if content.is_eof():
+                    refused.set_result(b"")
+                    return
+                parsed_bytes, data = content.total_bytes, content.read_nowait()
+                # Reading can resume a parser that had paused. What that brings is left to the task.
+                has_more = content.total_bytes != parsed_bytes or content.is_eof()
+                if has_more or (data and not (data.endswith(b"\n\n") and pass_now(data))):
+                    refused.set_result(data)
             except Exception as error:
                 refused.set_exception(error)
 
@@ -180,7 +180,7 @@ class EngineClient:
     def session(self) -> aiohttp.ClientSession:
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+                connector=TappedConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 auto_decompress=False,

@@ -1,6 +1,5 @@
 """A client's body, read just far enough to place it on an outside engine. The engine judges the rest."""
 
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,7 +15,13 @@ from kvroute_router.pipeline.forward.stored_responses import OpenTurn, StoredRes
 from kvroute_router.pipeline.forward.tenancy import confine
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller
-from kvroute_router.pipeline.request.openai_schema import Limit, Nvext, decode_request, invalid_field
+from kvroute_router.pipeline.request.openai_schema import (
+    Limit,
+    Nvext,
+    decode_request,
+    decoder_for,
+    invalid_field,
+)
 from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenRequest
 
 _LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
@@ -27,6 +32,7 @@ _WITH_RANK = (paths.CHAT, paths.COMPLETIONS, paths.MESSAGES, paths.RESPONSES, pa
 _UNSET = (Raw(b"null"), Raw(b"false"))
 
 Fields = dict[str, Raw]
+_Salts = str | list[str] | None
 
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
@@ -135,14 +141,16 @@ def _check_response(model: ServedModel, fields: Fields, caller: Caller) -> None:
 
 def _read(fields: Fields, name: str, kind: Any) -> Any:
     """None if it is missing or odd."""
-    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.json.decode(fields[name], type=kind) if name in fields else None
-    return None
+    try:
+        return decoder_for(kind).decode(fields[name]) if name in fields else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 def _require(fields: Fields, name: str, kind: Any) -> Any:
+    """None if it is missing."""
     try:
-        return msgspec.json.decode(fields.get(name, b"null"), type=kind)
+        return decoder_for(kind).decode(fields[name]) if name in fields else None
     except msgspec.ValidationError as error:
         raise invalid_field(error, name) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -161,7 +169,7 @@ def _read_nvext(raw: Raw | None) -> Nvext | None:
 
 def _put_salt(fields: Fields, caller: Caller) -> str:
     """Replace the client's salt with ours. SGLang takes a list, with one for each prompt."""
-    given = _require(fields, "cache_salt", str | list[str] | None)
+    given = _require(fields, "cache_salt", _Salts)
     salts = [caller.salt(each) for each in given] if given and isinstance(given, list) else None
     salt = salts[0] if salts else caller.salt(given or None)
     if salts or salt:

@@ -1,39 +1,40 @@
 """Hears of a connection's data as soon as aiohttp has parsed it. Waking a task for each token costs more."""
 
-import asyncio
 from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
 
 
-class Tap(asyncio.Protocol):
-    """Stands between a transport and aiohttp's protocol, for as long as the connection lasts."""
-
-    def __init__(self, inner: asyncio.Protocol) -> None:
-        self._inner = inner
-        # Called after data, and after the connection's end.
-        self.on_change: Callable[[], None] | None = None
+class Tap(ResponseHandler):
+    # Called after data, and after the connection's end.
+    on_change: Callable[[], None] | None = None
+    _has_paused = False
 
     def data_received(self, data: bytes) -> None:
-        self._inner.data_received(data)
+        super().data_received(data)
+        # With no data, it is a reader that has resumed the parser.
+        if data and self.on_change is not None:
+            self.on_change()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
         if self.on_change is not None:
             self.on_change()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._inner.connection_lost(error)
-        if self.on_change is not None:
-            self.on_change()
+    def pause_reading(self) -> None:
+        self._has_paused = True
+        super().pause_reading()
 
-    def eof_received(self) -> bool | None:
-        return self._inner.eof_received()
-
-    def pause_writing(self) -> None:
-        self._inner.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._inner.resume_writing()
+    def resume_reading(self, *args: Any, **options: Any) -> None:
+        """aiohttp calls this for every chunk that is read, and runs its parser again for nothing."""
+        if self._has_paused:
+            super().resume_reading(*args, **options)
 
 
-def tap_of(transport: asyncio.Transport) -> Tap:
-    if not isinstance(protocol := transport.get_protocol(), Tap):
-        assert isinstance(protocol, asyncio.Protocol)
-        transport.set_protocol(protocol := Tap(protocol))
-    return protocol
+class TappedConnector(aiohttp.TCPConnector):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._factory = partial(Tap, loop=self._loop)

@@ -1,9 +1,10 @@
 """OpenAI's requests as our own workers take them. A null means the same as leaving a field out."""
 
+import functools
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar, cast
 
 import msgspec
 from msgspec import Meta
@@ -213,11 +214,17 @@ _NULL = msgspec.Raw(b"null")
 _NAMED_FIELD = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
+@functools.cache
+def decoder_for(kind: Any) -> msgspec.json.Decoder[Any]:
+    """`msgspec.json.decode` studies its type anew in each call, which takes longer than a short body does."""
+    return msgspec.json.Decoder(kind)
+
+
 def decode_request(body: bytes, request_type: type[T]) -> T:
     """Any fault is a RequestError that names the field."""
     try:
         try:
-            return msgspec.json.decode(body, type=request_type)
+            return cast(T, decoder_for(request_type).decode(body))
         except msgspec.ValidationError as error:
             if "unknown field" not in str(error):
                 raise

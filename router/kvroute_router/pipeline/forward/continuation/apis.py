@@ -74,6 +74,8 @@ class Choices(Api):
             return _ABORTED
         if choices == [] or any(finishes):
             return Stage.FRAMING
+        if choices and (choices[0].get("delta") or {}).get("content"):
+            return Stage.OUTPUT
         parts = list(self.parts_of(event))
         return Stage.FRAMING if parts and all(part.is_mark for part in parts) else Stage.OUTPUT
 
@@ -87,8 +89,8 @@ class Choices(Api):
             for call in delta.get("tool_calls") or ():
                 yield from _given((index, call.get("index")), call, "id", is_mark=True)
                 yield from _given((index, call.get("index")), call.get("function") or {}, "name", "arguments")
-            logprobs = choice.get("logprobs") or {}
-            yield from _given((index, "logprobs"), logprobs, *logprobs)
+            if logprobs := choice.get("logprobs"):
+                yield from _given((index, "logprobs"), logprobs, *logprobs)
             yield from _given((index,), choice, "finish_reason", is_mark=True)
 
     def restore_ids(self, event: Json, first: Json, marks: dict[Key, Json]) -> None:

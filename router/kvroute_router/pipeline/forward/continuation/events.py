@@ -15,13 +15,15 @@ MISSHAPEN = (*UNREADABLE, AttributeError, LookupError)
 _BLANK_LINE = re.compile(rb"(\r\n\r\n|\n\r?\n|\r\r)")
 # A quote inside a JSON string is escaped, so no text can look like these.
 _TOKEN_IDS = re.compile(rb', ?"(?:prompt_)?token_ids": ?(?:\[[^\]]*\]|null)')
-_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(\[[^\]]*\])')
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[)')
+
+decode_event = msgspec.json.Decoder(Json).decode
 
 
 def split_events(piece: bytes) -> list[bytes]:
     """Each with its blank line, but for a last one that has none."""
     if b"\r" not in piece:
-        # Many times quicker than the pattern, which matters for an event that echoes a long prompt.
+        # Many times quicker than the pattern.
         *whole, rest = piece.split(b"\n\n")
         return [*[each + b"\n\n" for each in whole], *[rest] * bool(rest)]
     *whole, rest = _BLANK_LINE.split(piece)
@@ -52,8 +54,8 @@ def without_ids(piece: bytes) -> bytes:
     return _TOKEN_IDS.sub(b"", piece)
 
 
-def take_prompt_ids(event: bytes) -> tuple[bytes, bytes | None]:
-    """The event without them, and their JSON, which is long and seldom needed."""
-    if (found := _PROMPT_IDS.search(event)) is None:
-        return event, None
-    return b"%bnull%b" % (event[: found.start(1)], event[found.end(1) :]), found[1]
+def take_prompt_ids(piece: bytes) -> tuple[bytes, bytes | None]:
+    """The piece without them, and their JSON, which is long and seldom needed."""
+    if not (found := _PROMPT_IDS.search(piece)) or not (end := piece.find(b"]", found.end()) + 1):
+        return piece, None
+    return b"%bnull%b" % (piece[: found.end()], piece[end:]), piece[found.end() : end]

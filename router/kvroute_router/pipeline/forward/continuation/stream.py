@@ -1,13 +1,12 @@
 """The one stream that a client sees, whichever engines it comes from."""
 
-import msgspec
-
 from kvroute_router.pipeline.forward.continuation.apis import Api, Stage, StreamError
 from kvroute_router.pipeline.forward.continuation.events import (
     DONE,
     MISSHAPEN,
     Json,
     data_of,
+    decode_event,
     encode_event,
     split_events,
     take_prompt_ids,
@@ -65,7 +64,10 @@ class ClientStream:
         return without_ids(piece) if self._hides_ids else piece
 
     def _read(self, piece: bytes, is_last: bool) -> bytes:
-        self.num_tokens, self._sign = 0, None
+        if self._hides_ids:
+            piece, ids = take_prompt_ids(piece)
+            self._echoed_ids = self._echoed_ids or ids
+        self.num_tokens = 0
         ready: list[bytes] = []
         for raw in split_events(piece):
             try:
@@ -77,7 +79,6 @@ class ClientStream:
                     self.failure = DivergedError("The engine sent an event that cannot be read.")
                 elif not (is_last and self.has_output):
                     self.is_unreadable = self.has_output = True
-                    self._sign = None
                     ready += self._release([raw])
             if self.failure is not None:
                 return b"".join(ready)
@@ -90,12 +91,13 @@ class ClientStream:
         return b"".join(ready)
 
     def _on_event(self, raw: bytes) -> list[bytes]:
-        if self._hides_ids:
-            raw, ids = take_prompt_ids(raw)
-            self._echoed_ids = self._echoed_ids or ids
+        if self._sign and self._sign in raw and raw.endswith(b"\n\n"):
+            self.num_tokens += 1
+            return self._release([raw])
+        self._sign = None
         if (data := data_of(raw)) is None:
             return [raw]
-        event: Json = {} if data == DONE else msgspec.json.decode(data, type=Json)
+        event: Json = {} if data == DONE else decode_event(data)
         stage = self._api.stage_of(event) if data != DONE else Stage.LAST
         if isinstance(stage, StreamError):
             self.failure = stage
@@ -115,7 +117,6 @@ class ClientStream:
         self._has_finished = parts[-1].name == "finish_reason" if parts else self._has_finished
         for each in raws:
             self.note_usage(each)
-        self._sign = None
         if not raws or (stage is Stage.FRAMING and len(self._held) < MAX_HELD_EVENTS):
             self._held += raws
             return []

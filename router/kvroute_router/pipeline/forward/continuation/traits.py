@@ -1,5 +1,6 @@
 """What in a streamed request decides how it can be continued. The engine judges the values."""
 
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ _RULE_OUT_RESUMING = (
     *("suffix", "truncate_prompt_tokens", "kv_transfer_params", "background"),
 )
 
+_values_that_rule_out = attrgetter(*_RULE_OUT_RESUMING)
 _Others: Any = msgspec.defstruct("_Others", [(name, Any, None) for name in _RULE_OUT_RESUMING])
 
 
@@ -60,7 +62,7 @@ class Traits(_Others):  # type: ignore[misc]
         )
         choice = self.tool_choice.get("type") if isinstance(self.tool_choice, dict) else self.tool_choice
         return not (
-            any(getattr(self, name) for name in _RULE_OUT_RESUMING)
+            any(_values_that_rule_out(self))
             or self.n not in (None, 1)
             or self._has_several_prompts()
             or (self.logprobs is not None and self.logprobs is not False)
