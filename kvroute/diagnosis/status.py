@@ -16,27 +16,30 @@ _NUMBER_HEADINGS = ("Pool in use", "Running", "Waiting", "Hit rate")
 _MAX_NAME_CHARS = 48
 # Wide enough that no cell is ever cut to fit.
 _WIDTH = 240
+_STYLES = {"ok": "bold green", "warning": "bold yellow", "failure": "bold red"}
 
 
 def print_status(url: str, overview: Overview) -> None:
     console = Console(width=_WIDTH, markup=False, highlight=False, emoji=False)
-    health = "not ready" if not overview.ready else "ready"
+    if health := overview.health:
+        verdict = (f"{health.verdict}.", _STYLES[health.level])
+        console.print(Text.assemble(verdict, " ", printable(health.summary)), soft_wrap=True)
+        for problem in health.problems[1:]:
+            console.print(f"  - {printable(problem.text)}", soft_wrap=True)
+    readiness = ("ready" if overview.ready else "not ready") + (
+        "" if overview.bus_connected else ", without NATS"
+    )
     console.print(
-        Text.assemble(
-            f"{url} is ",
-            (
-                health if overview.bus_connected else f"{health}, without NATS",
-                "green" if overview.ready else "red",
-            ),
-            printable(
-                f". Namespace {overview.namespace!r}, policy {overview.policy or 'none (direct mode)'}, "
-            ),
-            f"{overview.running_requests} running, {overview.queued_requests} queued.\n",
-        )
+        printable(
+            f"{url} is {readiness}. Namespace {overview.namespace!r}, "
+            f"policy {overview.policy or 'none (direct mode)'}, "
+            f"{overview.running_requests} running, {overview.queued_requests} queued."
+        ),
+        end="\n\n",
     )
     if overview.workers:
         console.print(_worker_table(overview.workers))
-    else:
+    elif not health:
         console.print("No workers have joined. `kvroute doctor` looks for the cause.")
     if unlisted := overview.num_workers - len(overview.workers):
         console.print(f"And {unlisted} more; /admin/workers lists them all.")
@@ -48,11 +51,25 @@ def print_status(url: str, overview: Overview) -> None:
         if worker.index_reason:
             note = f"Worker {worker.id}: {worker.index_reason} {worker.index_remedy}"
             console.print(printable(note), soft_wrap=True)
+    _print_last_minute(console, overview)
 
+
+def _print_last_minute(console: Console, overview: Overview) -> None:
     minute = overview.last_minute
-    console.print(
-        f"\nLast minute: {minute.requests} requests, {minute.errors} errors, {minute.migrations} moves."
-    )
+    # An older router counts less.
+    if overview.health is None:
+        counts = f"{minute.errors} errors, {minute.migrations} moves"
+    else:
+        counts = (
+            f"{minute.served} served ({minute.moved} after a move), {minute.errors} failed, "
+            f"{minute.rejected} refused, {minute.cancelled} left by their clients"
+        )
+    console.print(f"\nLast minute: {minute.requests} requests, {counts}.")
+    for each in overview.unserved:
+        model = f" for {each.model[:_MAX_NAME_CHARS]}" if each.model else ""
+        example = f", such as {each.example}" if each.example else ""
+        line = f"  {each.count} with {each.status}{model}: {each.meaning}{example}"
+        console.print(printable(line), soft_wrap=True)
     if minute.hit_rate is not None:
         total = minute.cached_tokens + sum(minute.misses.values())
         causes = ", ".join(f"{cause} {tokens / total:.1%}" for cause, tokens in minute.misses.items())

@@ -1,6 +1,5 @@
 """Real Chromium, driven over its DevTools socket. It can resolve no name, so it reaches only loopback."""
 
-import asyncio
 import base64
 import contextlib
 import itertools
@@ -28,14 +27,16 @@ _FLAGS = [
     # It refuses to start as root otherwise.
     *(["--no-sandbox"] if os.geteuid() == 0 else []),
 ]
+_POLL_S = 0.05
+_KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "End": 35, "ArrowUp": 38, "ArrowDown": 40}
 
 
 class Page:
     def __init__(self, socket):
         self._socket = socket
         self._numbers = itertools.count(1)
-        # Exceptions and refusals by the security policy; every address asked for; every dialog's text.
-        self.errors, self.requested, self.dialogs = [], [], []
+        # Exceptions and refusals by the security policy; every address asked for.
+        self.errors, self.requested = [], []
 
     async def send(self, method, **params):
         number = next(self._numbers)
@@ -52,13 +53,11 @@ class Page:
             self.errors.append(params["entry"]["text"])
         elif method == "Network.requestWillBeSent":
             self.requested.append(params["request"]["url"])
-        elif method == "Page.javascriptDialogOpening":
-            self.dialogs.append(params["message"])
-            accept = {"id": 0, "method": "Page.handleJavaScriptDialog", "params": {"accept": True}}
-            await self._socket.send_json(accept)
 
     async def evaluate(self, expression):
-        result = await self.send("Runtime.evaluate", expression=expression, returnByValue=True)
+        result = await self.send(
+            "Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True
+        )
         assert "exceptionDetails" not in result, result
         return result["result"].get("value")
 
@@ -73,7 +72,13 @@ class Page:
             assert any(text in each for each in texts), (selector, texts, self.errors)
             return True
 
-        await eventually(is_shown, 30)
+        await eventually(is_shown, 30, _POLL_S)
+
+    async def hides(self, selector):
+        async def is_hidden():
+            return not await self.texts(selector)
+
+        await eventually(is_hidden, 30, _POLL_S)
 
     async def click(self, selector):
         await self.evaluate(f"document.querySelector({json.dumps(selector)}).click()")
@@ -81,14 +86,40 @@ class Page:
     async def submit(self, selector, text):
         await self.evaluate(f"document.querySelector({json.dumps(selector)}).focus()")
         await self.send("Input.insertText", text=text)
-        await self.send("Input.dispatchKeyEvent", type="keyDown", key="Enter", text="\r")
+        await self.press("Enter")
+
+    async def press(self, key):
+        code = _KEY_CODES[key]
+        text = {"text": "\r"} if key == "Enter" else {}
+        await self.send("Input.dispatchKeyEvent", type="keyDown", key=key, windowsVirtualKeyCode=code, **text)
+        await self.send("Input.dispatchKeyEvent", type="keyUp", key=key, windowsVirtualKeyCode=code)
+
+    async def point_at(self, selector):
+        """Moves the real pointer there, and returns where that is."""
+        spot = await self.evaluate(f"""{{
+            const node = document.querySelector({json.dumps(selector)});
+            node.scrollIntoView({{block: "nearest"}});
+            const box = node.getBoundingClientRect();
+            ({{x: box.x + box.width / 2, y: box.y + box.height / 2}})
+        }}""")
+        await self.send("Input.dispatchMouseEvent", type="mouseMoved", **spot)
+        return spot
+
+    async def click_at(self, spot):
+        for kind in ("mouseMoved", "mousePressed", "mouseReleased"):
+            await self.send("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **spot)
+
+    async def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        await self.send("Emulation.setDeviceMetricsOverride", **size)
 
     async def screenshot(self):
         return base64.b64decode((await self.send("Page.captureScreenshot"))["data"])
 
 
-@contextlib.asynccontextmanager
-async def open_page(url, folder, width=1360, height=900):
+@contextlib.contextmanager
+def start_chromium(folder):
+    """Gives the file in which it will name its port. It may serve several tests, each with its own loop."""
     process = subprocess.Popen(
         [CHROMIUM, *_FLAGS, f"--user-data-dir={folder}", "about:blank"],
         stdout=subprocess.DEVNULL,
@@ -96,20 +127,25 @@ async def open_page(url, folder, width=1360, height=900):
         start_new_session=True,
     )
     try:
-        port_file = folder / "DevToolsActivePort"
-        port = (await eventually(lambda: port_file.exists() and port_file.read_text().split(), 60))[0]
-        async with aiohttp.ClientSession() as http:
-            async with http.put(f"http://127.0.0.1:{port}/json/new") as response:
-                address = (await response.json())["webSocketDebuggerUrl"]
-            async with http.ws_connect(address, max_msg_size=0) as socket:
-                page = Page(socket)
-                for domain in ("Runtime", "Log", "Network", "Page"):
-                    await page.send(f"{domain}.enable")
-                size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-                await page.send("Emulation.setDeviceMetricsOverride", **size)
-                await page.send("Page.navigate", url=url)
-                yield page
+        yield folder / "DevToolsActivePort"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        await asyncio.to_thread(process.wait)
+        process.wait()
+
+
+@contextlib.asynccontextmanager
+async def open_page(port_file, url, width=1360, height=900):
+    port = (await eventually(lambda: port_file.exists() and port_file.read_text().split(), 60))[0]
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
+        tab = await (await http.put("/json/new")).json()
+        try:
+            async with http.ws_connect(f"/devtools/page/{tab['id']}", max_msg_size=0) as socket:
+                page = Page(socket)
+                for domain in ("Runtime", "Log", "Network", "Page"):
+                    await page.send(f"{domain}.enable")
+                await page.resize(width, height)
+                await page.send("Page.navigate", url=url)
+                yield page
+        finally:
+            await (await http.get(f"/json/close/{tab['id']}")).read()

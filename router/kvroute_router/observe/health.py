@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from kvroute_protocols.cards import engine_name
 from kvroute_router.observe.history import Unserved
 from kvroute_router.observe.overview import Health, Level, Overview, Problem
+from kvroute_router.observe.why import WAITS_FOR
 from kvroute_router.observe.wording import counted, duration, quoted
 from kvroute_router.settings.placement import PlacementSettings
 
@@ -119,10 +120,10 @@ def _workers(overview: Overview) -> Iterator[Problem]:
 
 def _capacity(overview: Overview) -> Iterator[Problem]:
     if overview.waiting and (longest := overview.waiting[0]).longest_s > LONG_WAIT_S:
-        count, need = overview.queued_requests, "cache room" if longest.reason == "cache" else "compute"
-        text = f"{counted(count, 'request')} {_be(count)} waiting in the router"
+        count, need = overview.queued_requests, WAITS_FOR[longest.reason]
+        oldest = f"The oldest has waited {duration(1000 * longest.longest_s)} for {need}."
         yield Problem(
-            "warning", "waiting", f"{text}, for up to {duration(1000 * longest.longest_s)} for {need}."
+            "warning", "waiting", f"{counted(count, 'request')} {_be(count)} in the queue. {oldest}"
         )
     for model in overview.models:
         needed, serving = model.workers_needed, model.worker_states.get("serving", 0)

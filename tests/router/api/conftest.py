@@ -9,6 +9,7 @@ import uvicorn
 
 from kvroute_protocols.messages import Generate
 from kvroute_router.api.uvicorn_server import HttpServer
+from tests.support.browser import start_chromium
 from tests.support.clients import openai_client
 from tests.support.tap import Tap
 from tests.support.tasks import passing_tasks, standing_tasks
@@ -88,6 +89,12 @@ async def serve(fleet):
         yield start
         for site in sites:
             await eventually(site.is_idle)
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    with start_chromium(tmp_path_factory.mktemp("profile")) as port_file:
+        yield port_file
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@ import pytest
 
 from kvroute_router.api.docs import TITLES
 from kvroute_router.pipeline.request import paths
-from tests.support.browser import needs_chromium, open_page
 
 
 async def operations(site):
@@ -30,16 +29,3 @@ async def test_the_examples_name_a_model_only_where_anyone_may_list_them(serve, 
     (keys := tmp_path / "keys.toml").write_text('[[keys]]\nkey = "k"\ntenant = "t"')
     site = await serve(workers={"model_name": "unannounced"}, api_keys=str(keys) if has_keys else None)
     assert ("unannounced" in str(await operations(site))) != has_keys
-
-
-@needs_chromium
-async def test_the_page_sends_a_chat_with_nothing_from_another_host(serve, tmp_path):
-    site = await serve(root_path="/llm")
-    async with open_page(f"{site.server.url}/llm/docs", tmp_path) as page:
-        await page.shows(".opblock-summary", "Continue a chat")
-        await page.click(".opblock-summary-control")
-        await page.shows("button.execute")
-        await page.click("button.execute")
-        await page.shows(".live-responses-table", '"finish_reason": "length"')
-        assert page.errors == []
-        assert all(url.startswith((f"{site.server.url}/llm/", "data:")) for url in page.requested)

@@ -5,13 +5,18 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
+# They are joined into one script, so each may use what those before it define.
+_SCRIPTS = (
+    *("formats", "elements", "api", "hold", "table", "charts", "dialogs", "explanation"),
+    *("top_line", "traffic", "fleet", "workers", "requests", "main"),
+)
+
 
 @cache
 def load_page() -> tuple[str, dict[str, str]]:
     """The HTML and its headers."""
-    html, style, script = (
-        files(__name__).joinpath(name).read_text("utf-8") for name in ("page.html", "page.css", "page.js")
-    )
+    html, style = _read("page.html"), _read("page.css")
+    script = "\n".join(['"use strict";', *(_read(f"script/{name}.js") for name in _SCRIPTS)])
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -25,6 +30,10 @@ def load_page() -> tuple[str, dict[str, str]]:
     }
     html = html.replace("<style></style>", f"<style>{style}</style>")
     return html.replace("<script></script>", f"<script>{script}</script>"), headers
+
+
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text("utf-8")
 
 
 def _digest(source: str) -> str:
