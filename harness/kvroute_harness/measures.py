@@ -76,6 +76,9 @@ class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
     capacity: float | None = None
     workers_needed: int | None = None
     warnings: list[str] = []
+    # In words, for a report's opening: how the load was sent, and to what.
+    pace: str = ""
+    setup: str = ""
 
 
 class Run(msgspec.Struct, kw_only=True):

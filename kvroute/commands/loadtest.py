@@ -65,7 +65,9 @@ async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
                 asyncio.get_running_loop().add_signal_handler(number, task.cancel)
             with suppress(asyncio.CancelledError):
                 await task
-    return test.outcome(name, settings.slo), task.cancelled()
+    outcome = test.outcome(name, settings.slo)
+    outcome.summary.pace, outcome.summary.setup = pace, f"on {target}, as {endpoint.dialect.form}"
+    return outcome, task.cancelled()
 
 
 def _plan(workload: Workload, load: LoadSettings) -> tuple[int | None, str]:

@@ -1,6 +1,7 @@
 """`kvroute simulate`"""
 
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -117,14 +118,32 @@ def run(settings: Settings) -> int:
                 runs.append(experiment.find_capacity())
             else:
                 runs.append(experiment.find_workers() if settings.find_workers else experiment.run())
+        summary = runs[-1].summary
+        summary.pace, summary.setup = _pace(settings), _setup(settings, fleet, summary.workers)
         if settings.agents.agents:
             continue
         # As the hit rate is over complete replies, so is its ceiling.
         outcomes = zip(workload.requests, runs[-1].results, strict=True)
         if served := [request for request, result in outcomes if not result.error]:
-            runs[-1].summary.hit_rate_ceiling = replace(workload, requests=served).hit_rate_ceiling()
+            summary.hit_rate_ceiling = replace(workload, requests=served).hit_rate_ceiling()
     reporter.publish(workload.name, runs, [*workload.warnings, *doubts])
     return 0
+
+
+def _pace(settings: Settings) -> str:
+    agents, goal = settings.agents, f"{settings.goal:.0%} in SLO"
+    if settings.find_capacity:
+        return f"at the highest speed-up with {goal}"
+    pace = f"at a speed-up of {settings.speedup:g}"
+    if agents.agents:
+        pace = f"from {agents.agents} agents" + (f" for {agents.duration:,g} s" if agents.duration else "")
+    return f"{pace}, with the fewest workers for {goal}" if settings.find_workers else pace
+
+
+def _setup(settings: Settings, fleet: FleetSpec, workers: int | None) -> str:
+    recording = settings.trace if settings.calibrate else settings.calibrate_from
+    timing = f"calibrated on {Path(recording).name}" if recording else Path(settings.timing).name
+    return f"on {workers} workers of {fleet.pool_tokens:,} tokens (timing: {timing})"
 
 
 def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming", list[str]]:

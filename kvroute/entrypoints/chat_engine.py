@@ -10,7 +10,7 @@ import msgspec
 
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.errors import unavailable
-from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, json_headers
+from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, Outlet, json_headers
 from kvroute_router.pipeline.request.openai_schema import decode_request
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class _ChatRelay:
         self.status, self.ended = 200, False
         self.headers = list(EVENT_STREAM_HEADERS)
 
-    async def read(self) -> bytes:
+    async def read(self, outlet: Outlet | None = None) -> bytes:
         if self._head is None:
             chunk = await anext(self._chunks, None)
             self.ended = chunk is None

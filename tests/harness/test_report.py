@@ -2,8 +2,10 @@ import json
 import re
 from html.parser import HTMLParser
 
+import msgspec
 import pytest
 
+from kvroute.cli import main
 from kvroute_harness.measures import RequestResult, Run, Slo, summarize
 from kvroute_harness.report.reporter import Reporter
 from kvroute_harness.report.saved import SavedRun, read_runs
@@ -108,6 +110,53 @@ def test_the_page_needs_nothing_else_and_keeps_names_as_text(tmp_path):
     assert page.tags.count("svg") == 8 and not {"script", "img", "link"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
     assert AWKWARD in page.text and "<img src=x>" in page.text and "75.0%" in page.text
+
+
+def with_figures(name, **figures):
+    run = make_run(name)
+    run.summary = msgspec.structs.replace(run.summary, **figures)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("figures", "opening"),
+    [
+        ([{}], "a finished 30 of 40 requests, with 75.0% in SLO."),
+        (
+            [{"capacity": 2}, {"capacity": 3}],
+            "b wins: it carries a speed-up of 3, against 2 for a (1.50 times).",
+        ),
+        ([{"workers_needed": 4}, {"workers_needed": 5}], "a wins: it needs 4 workers, against 5 for b"),
+        (
+            [{"in_slo": 0.9}, {"ttft_mean_ms": 10}],
+            "a wins: it has 90.0% of its requests in SLO, against 75.0%",
+        ),
+        # The third is quickest only because it dropped most of its requests.
+        (
+            [{}, {"ttft_mean_ms": 125}, {"ttft_mean_ms": 1, "requests_per_s": 0.1}],
+            "b wins: its mean time to the first token is 125 ms, against 250 for a (0.50 times).",
+        ),
+        ([{}, {"ttft_mean_ms": 245}], "No run wins: b and a are within 5%"),
+        ([{"pace": "3 at a time"}, {"pace": "9 at a time", "in_slo": 1}], "No winner is named"),
+        ([{}, {"errors": {"503": 40}}], "Only a finished any request."),
+    ],
+)
+def test_the_page_opens_with_who_won_and_by_how_much(tmp_path, capsys, figures, opening):
+    runs = [with_figures(name, **each) for name, each in zip("abc", figures, strict=False)]
+    for run in runs:
+        run.results = []
+    publish(*runs, report=str(tmp_path / "page"))
+    assert re.search("</h1>\n<p[^>]*>([^<]*)", (tmp_path / "page").read_text())[1].startswith(opening)
+    assert capsys.readouterr().out.splitlines()[-1].startswith(opening)
+
+
+def test_the_page_says_how_each_run_was_made(tmp_path):
+    runs, page = str(tmp_path / "runs"), tmp_path / "page"
+    publish(with_figures("live", pace="3 at a time", setup="on a server"), save=runs)
+    main(["simulate", "chat:requests=8", "--workers", "2", "--compare", runs, "--report", str(page)])
+    assert "live was measured 3 at a time on a server." in page.read_text()
+    simulated = "latency was simulated at a speed-up of 1 on 2 workers of 1,048,576 tokens (timing: mock)."
+    assert simulated in page.read_text()
 
 
 @pytest.mark.parametrize("flag", ["report", "save"])

@@ -13,11 +13,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else "?" for char in text)
 
 
-def _share(value: float | None) -> str:
+def format_share(value: float | None) -> str:
     return _MISSING if value is None else f"{value:.1%}"
 
 
-def _number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     if value is None:
         return _MISSING
     return f"{value:,.0f}" if value >= 100 or value % 1 == 0 else f"{value:.3g}"
@@ -35,24 +35,24 @@ def _spread(summary: Summary) -> str:
 
 
 _FIGURES: dict[str, Callable[[Summary], str]] = {
-    "Capacity (speed-up)": lambda s: _number(s.capacity),
-    "Workers needed": lambda s: _number(s.workers_needed),
-    "In SLO": lambda s: _share(s.in_slo),
-    "Hit rate": lambda s: _share(s.hit_rate),
-    "Hit rate ceiling": lambda s: _share(s.hit_rate_ceiling),
-    "TTFT mean, ms": lambda s: _number(s.ttft_mean_ms),
-    "TTFT p50, ms": lambda s: _number(s.ttft_p50_ms),
-    "TTFT p99, ms": lambda s: _number(s.ttft_p99_ms),
-    "TTFT max, ms": lambda s: _number(s.ttft_max_ms),
-    "Per token mean, ms": lambda s: _number(s.tpot_mean_ms),
-    "Per token p99, ms": lambda s: _number(s.tpot_p99_ms),
-    "Requests/s": lambda s: _number(s.requests_per_s),
-    "Output tokens/s": lambda s: _number(s.output_tokens_per_s),
-    "Requests": lambda s: _number(s.requests),
+    "Capacity (speed-up)": lambda s: format_number(s.capacity),
+    "Workers needed": lambda s: format_number(s.workers_needed),
+    "In SLO": lambda s: format_share(s.in_slo),
+    "Hit rate": lambda s: format_share(s.hit_rate),
+    "Hit rate ceiling": lambda s: format_share(s.hit_rate_ceiling),
+    "TTFT mean, ms": lambda s: format_number(s.ttft_mean_ms),
+    "TTFT p50, ms": lambda s: format_number(s.ttft_p50_ms),
+    "TTFT p99, ms": lambda s: format_number(s.ttft_p99_ms),
+    "TTFT max, ms": lambda s: format_number(s.ttft_max_ms),
+    "Per token mean, ms": lambda s: format_number(s.tpot_mean_ms),
+    "Per token p99, ms": lambda s: format_number(s.tpot_p99_ms),
+    "Requests/s": lambda s: format_number(s.requests_per_s),
+    "Output tokens/s": lambda s: format_number(s.output_tokens_per_s),
+    "Requests": lambda s: format_number(s.requests),
     "Errors": _errors,
-    "Duration, s": lambda s: _number(s.duration_s),
-    "Speed-up": lambda s: _number(s.speedup),
-    "Workers": lambda s: _number(s.workers or len(s.requests_by_worker) or None),
+    "Duration, s": lambda s: format_number(s.duration_s),
+    "Speed-up": lambda s: format_number(s.speedup),
+    "Workers": lambda s: format_number(s.workers or len(s.requests_by_worker) or None),
     "Requests per worker": _spread,
 }
 

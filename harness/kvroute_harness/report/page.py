@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import jinja2
 
-from kvroute_harness.measures import Run, Slo
+from kvroute_harness.measures import Slo
+from kvroute_harness.report.conclusion import conclude, describe_run
 from kvroute_harness.report.figures import figure_rows
+from kvroute_harness.report.saved import SavedRun
 
 # How a report is known, so that no other file is ever replaced by one.
 OPENING = "<!doctype html>\n<!-- kvroute report -->\n"
@@ -21,6 +23,8 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #101828; background: white;
   padding: 24px; max-width: 1200px }
 h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere }
 p { color: #475467; margin: 4px 0 16px }
+.conclusion { font-size: 18px; font-weight: 600; color: inherit; margin: 12px 0 8px }
+ul { list-style: none; margin: 0 0 8px; padding: 0; overflow-wrap: anywhere }
 .warning { background: #fffaeb; border-left: 4px solid #e69f00; color: inherit; padding: 8px 12px }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -38,6 +42,8 @@ svg { width: 100%; height: auto }
 <i style="background: {{ colour(index) }}"></i>{{ summaries[index].policy }}
 {%- endmacro %}
 <h1>{{ title }}</h1>
+<p class="conclusion">{{ conclusion }}</p>
+<ul>{% for text in descriptions %}<li>{{ name(loop.index0) }} {{ text }}{% endfor %}</ul>
 <p>{{ caption }}</p>
 {% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <div class="scroll"><table>
@@ -57,12 +63,17 @@ svg { width: 100%; height: auto }
 """
 
 
-def render_page(title: str, caption: str, warnings: Sequence[str], runs: Sequence[Run], slo: Slo) -> str:
+def render_page(
+    title: str, caption: str, warnings: Sequence[str], shown: Sequence[SavedRun], slo: Slo
+) -> str:
     from kvroute_harness.report.plots import colour, draw_plots
 
+    runs = [saved.run for saved in shown]
     summaries = [run.summary for run in runs]
     return OPENING + jinja2.Environment(autoescape=True).from_string(_TEMPLATE).render(
         title=title,
+        conclusion=conclude(shown),
+        descriptions=list(map(describe_run, summaries)),
         caption=caption,
         warnings=warnings,
         summaries=summaries,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvroute_harness.measures import Run, Slo
+from kvroute_harness.report.conclusion import conclude
 from kvroute_harness.report.figures import printable
 from kvroute_harness.report.page import OPENING, render_page
 from kvroute_harness.report.saved import SavedRun, encode_run, read_runs
@@ -51,7 +52,7 @@ class Reporter:
                 for saved in shown:
                     print(encode_run(saved, with_results=False).decode(), end="", flush=True)
             else:
-                print_table([saved.run.summary for saved in shown], caption)
+                print_table([saved.run.summary for saved in shown], caption, conclude(shown))
             for warning in warnings:
                 print(f"Warning: {printable(warning)}", file=sys.stderr)
         finally:
@@ -61,7 +62,7 @@ class Reporter:
                     settings.save, "a+b", b"".join(encode_run(saved, with_results=True) for saved in new)
                 )
             if settings.report is not None:
-                page = render_page(workload, caption, warnings, [saved.run for saved in shown], slo)
+                page = render_page(workload, caption, warnings, shown, slo)
                 write_target(settings.report, "wb", page.encode(errors="replace"))
                 print(f"Wrote {settings.report}", file=sys.stderr)
 

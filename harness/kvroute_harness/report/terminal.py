@@ -32,7 +32,7 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None
         yield lambda done: progress.update(task, completed=done)
 
 
-def print_table(summaries: Sequence[Summary], caption: str) -> None:
+def print_table(summaries: Sequence[Summary], caption: str, conclusion: str) -> None:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
     for summary in summaries:
         table.add_column(Text(printable(summary.policy)), justify="right", overflow="fold")
@@ -41,3 +41,4 @@ def print_table(summaries: Sequence[Summary], caption: str) -> None:
     console = Console() if Console().is_terminal else Console(width=_UNLIMITED_WIDTH)
     console.print(table)
     console.print(Text(caption))
+    console.print(Text(printable(conclusion)))

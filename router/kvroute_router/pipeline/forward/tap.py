@@ -37,4 +37,5 @@ class Tap(ResponseHandler):
 class TappedConnector(aiohttp.TCPConnector):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._factory = partial(Tap, loop=self._loop)
+        # aiohttp has no public way to choose this. If it ever ignores ours, tokens take the slower way.
+        self._factory = partial[ResponseHandler](Tap, loop=self._loop)

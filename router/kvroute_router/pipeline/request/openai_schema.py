@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NotRequired, TypedDict, TypeVar, cast
 
@@ -224,7 +225,7 @@ def decode_request(body: bytes, request_type: type[T]) -> T:
     """Any fault is a RequestError that names the field."""
     try:
         try:
-            return cast(T, decoder_for(request_type).decode(body))
+            return cast(T, decoder_for(cast(Hashable, request_type)).decode(body))
         except msgspec.ValidationError as error:
             if "unknown field" not in str(error):
                 raise
