@@ -10,6 +10,7 @@ from kvroute_protocols.bus.parts import Joiner, split
 from kvroute_protocols.codec import encode
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.errors import RequestError
+from kvroute_router.observe.worker_page import WorkerQuery
 from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import NAMESPACE, Fleet, tokens
 from tests.support.virtual_time import run_virtual
@@ -39,7 +40,7 @@ async def _serve(mutator):
             await fleet.router.indexer.audit()
             await asyncio.sleep(0.5)
         for router in fleet.routers:
-            msgspec.json.encode([await router.whole.overview(), router.status.workers()])
+            msgspec.json.encode([await router.whole.overview(WorkerQuery()), router.status.workers()])
         fleet.router.monitor.collect_metrics()
     finally:
         await fleet.close()

@@ -156,7 +156,7 @@ async def test_the_counts_equal_the_clients_and_the_metrics_in_an_incident(serve
 
 async def test_a_poor_hit_rate_and_a_queue_are_shown_and_old_values_never_pass_for_live(serve, dashboard):
     site = await serve(workers={"num_workers": 7}, policy="round-robin", target_tpot_ms=None)
-    await site.post(site.body(), headers={"x-request-id": "first"})
+    await site.post(site.body("new " * 100, max_tokens=1), headers={"x-request-id": "first"})
     async with dashboard(site, link="#request=first") as page:
         await page.shows("dialog .lead", "missed the cache")
         await page.click("#close")
@@ -236,6 +236,7 @@ async def test_rows_stay_in_place_and_an_action_names_its_target(serve, dashboar
             assert set(cordoned()) == expected
 
         await page.point_at("#verdict")
+        await page.hides("#workers .left")
         await page.shows("#down", str(first.id))
         assert await page.texts(WORKER_IDS) == [str(each.id) for each in (last, second, third)]
 
@@ -289,7 +290,7 @@ async def test_a_thousand_workers_by_keyboard_on_a_phone(serve, dashboard):
         await tab_to("dialog .primary")
         await page.press("Enter")
         await page.hides("dialog")
-        assert await page.evaluate("document.activeElement.ariaLabel") == f"Release worker {before[-2]}"
+        await page.shows(f"[aria-label='Release worker {before[-2]}']:focus")
 
         await page.submit("#worker-search", "CORDONED model-8")
         await page.shows("#worker-range", "1 worker, filtered")

@@ -81,7 +81,7 @@ def test_every_router_publishes_the_whole_fleets_need_and_keeps_it_when_the_work
             first, second = [await gauge(router) for router in routers]
             # Eight at once, on workers that run two.
             assert 3 < first < 5 and second == pytest.approx(first, rel=0.1)
-            assert (await routers[0].whole.overview()).workers_needed[MODEL].workers == first
+            assert (await routers[0].whole.overview(WorkerQuery())).workers_needed[MODEL].workers == first
             await fleet.kill(worker)
             await asyncio.sleep(120)
             assert await gauge(routers[0]) > 2

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from kvroute_router.errors import RequestError
-from kvroute_router.observe.overview import take_activity
+from kvroute_router.observe.worker_page import WorkerQuery
 from tests.support.fleet import MODEL, Fleet, tokens
 from tests.support.virtual_time import on_virtual_time
 from tests.support.waiting import eventually
@@ -60,7 +60,7 @@ async def test_a_wait_shows_with_its_reason_and_has_a_limit():
         count, last_id = len(router.leases.waiting), list(router.leases.waiting)[-1].request.request_id
         record = json.loads(await router.monitor.find(last_id))
         assert (record["outcome"], record["waited_for"]) == ("waiting", "compute")
-        assert take_activity(router.status, router.monitor).queued_for == {"cache": 0, "compute": count}
+        assert (await router.whole.overview(WorkerQuery())).queued_for == {"cache": 0, "compute": count}
         gauge = f'kvroute_router_waiting_requests{{model="{MODEL}",reason="compute"}} {count}.0'
         assert gauge in (await router.whole.metrics()).decode()
         *_, refusal = await asyncio.gather(*asking, return_exceptions=True)

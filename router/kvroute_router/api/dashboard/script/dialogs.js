@@ -3,7 +3,12 @@
 function openDialog(title, ...body) {
   $("dialog-title").textContent = title;
   $("dialog-body").replaceChildren(...body.filter(Boolean));
-  if (!$("dialog").open) $("dialog").showModal();
+  if (!$("dialog").open) {
+    // The button that opened it may be replaced meanwhile, as "Cordon" is by "Release".
+    const cell = document.activeElement.closest("td");
+    $("dialog").onclose = () => cell?.querySelector("button")?.focus({ preventScroll: true });
+    $("dialog").showModal();
+  }
   holdLayout();
 }
 
