@@ -8,6 +8,7 @@ from benchmarks.autoscaling import Autoscaler, ScaledSimulation, Schedule, make_
 from kvroute_harness.settings import AgentSettings
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload
+from kvroute_router.observe.worker_page import WorkerQuery
 from kvroute_worker.engines.timing import MockTiming
 from tests.support.fleet import MODEL, Fleet, tokens
 from tests.support.metrics import Scrape
