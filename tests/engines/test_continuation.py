@@ -30,7 +30,8 @@ STAND_IN_ONLY = ("Reasoning", "Tool call")
 _FUNCTION = {"name": "f", "description": "A tool.", "parameters": SCHEMA}
 _TOOLS = {
     "chat": [{"type": "function", "function": _FUNCTION}],
-    "messages": [{"name": "f", "description": "A tool.", "input_schema": SCHEMA}],
+    # Or vLLM lets the random model write any JSON, which Anthropic's client refuses.
+    "messages": [{"name": "f", "description": "A tool.", "input_schema": SCHEMA, "strict": True}],
     "responses": [{"type": "function", **_FUNCTION}],
 }
 

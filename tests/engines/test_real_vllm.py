@@ -50,7 +50,14 @@ def rig(tmp_path_factory):
         rig.exact, rig.silent = VllmServer(log=log), VllmServer(events=False, log=log)
         try:
             # Before the engines are up, so that they must join by themselves.
-            rig.front = rig.serve("--engine", "vllm", "--engine-url", f"{rig.exact.url},{rig.silent.url}")
+            rig.front = rig.serve(
+                "--engine",
+                "vllm",
+                "--engine-url",
+                f"{rig.exact.url},{rig.silent.url}",
+                "--failover-timeout",
+                5,
+            )
             for server in (rig.exact.start(), rig.silent.start()):
                 server.wait_ready()
             yield rig
@@ -187,15 +194,15 @@ async def test_evictions_and_salts_are_followed(rig):
 
 
 @pytest.mark.parametrize(("stream", "status"), [(False, 400), (True, 200)])
-async def test_the_engines_error_arrives_unchanged_as_a_status_or_an_event(rig, stream, status):
+async def test_the_engines_error_arrives_as_a_status_even_if_it_hides_in_a_stream(rig, stream, status):
     await rig.wait_for(rig.exact, state="serving")
     body, replies = {"model": MODEL, "prompt": [1, 999_999], "stream": stream}, []
     for url in (rig.exact.url, rig.front.url):
         async with aiohttp.request("POST", f"{url}/v1/completions", json=body) as reply:
             replies.append((reply.status, await reply.read()))
-    assert replies[0] == replies[1]
-    assert replies[0][0] == status
-    assert b"out of vocabulary" in replies[0][1]
+    assert [each for each, _ in replies] == [status, 400]
+    assert all(b"out of vocabulary" in text for _, text in replies)
+    assert stream or replies[0] == replies[1]
 
 
 async def test_a_client_that_leaves_stops_the_engine_and_other_load_is_seen(rig):
@@ -226,7 +233,7 @@ async def test_a_killed_engine_ends_its_stream_with_an_error_and_rejoins_cold(ri
         rig.exact.kill()
         # At once, before the sidecar can have noticed, and with its cache still making it the best place.
         assert (await client.completions.create(model=MODEL, prompt=prompt, max_tokens=2)).usage
-        with pytest.raises(openai.APIError, match="mid-reply"):
+        with pytest.raises(openai.APIError, match="no other could take over"):
             [_ async for _ in stream]
     await rig.wait_for(rig.exact, id=None)
     await asyncio.to_thread(rig.exact.start().wait_ready)

@@ -90,6 +90,18 @@ async def test_a_template_that_takes_parts_is_left_to_the_engine_and_repeats_are
     assert len(engine.tokenizations) == 4 and "--chat-template" in site.traces[-1].request.tokens_note
 
 
+@pytest.mark.parametrize(("trim", "in_the_end"), [("| trim", "router"), (".rstrip()", "engine")])
+async def test_trust_in_plain_parts_does_not_cover_padded_ones(site, tmp_path, trim, in_the_end):
+    template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content TRIM }}{% else %}"
+        "{% for part in m.content %}{{ part.text TRIM }}{% endfor %}{% endif %}{% endfor %}"
+    ).replace("TRIM", trim)
+    (engine,) = await site.serve(root=model_with(tmp_path / "trimming", template))
+    for text in ("a", "b", "c", " d\n", " e\n", " f\n"):
+        source = await send_exactly(site, engine, CHAT, chat(parts(text, text)))
+    assert source == in_the_end
+
+
 async def test_a_call_that_was_cut_off_is_read_as_the_engine_reads_it(site, tmp_path):
     template = (
         "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"

@@ -33,6 +33,7 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     engine: str
     # Between the text parts of one message.
     part_separator: str = "\n"
+    trims_parts: bool = False
     # Whether a system message of /v1/messages or /v1/responses may stand in mid-conversation.
     inline_system: bool = True
     # What becomes of an earlier turn's thinking on /v1/messages, and what its `thinking` switch sets.
@@ -71,7 +72,9 @@ def shape_of(chat: Json) -> int:
             kinds = {part["type"] for part in content}
             for kind in kinds - {"text"}:
                 refuse_media(kind)
-            traits.add((role, len(content) > 1, *sorted(kinds), *message))
+            # A template may trim each part, which agreement on parts without padding would not show.
+            is_padded = any(map(_is_padded, content))
+            traits.add((role, len(content) > 1, is_padded, *sorted(kinds), *message))
         elif len(message) > 2 or not content:
             traits.add((role, content is None, bool(content), *message))
     traits.add((previous,))
@@ -83,6 +86,11 @@ def shape_of(chat: Json) -> int:
         elif name != "messages":
             traits.add((name, msgspec.json.encode(value)))
     return hash(frozenset(traits))
+
+
+def _is_padded(part: Json) -> bool:
+    text: str = part.get("text") or ""
+    return text[:1].isspace() or text[-1:].isspace()
 
 
 def tokenize_body(chat: Json, dialect: Dialect) -> Json:
@@ -147,9 +155,9 @@ def _shaped(message: Json, dialect: Dialect) -> Json:
     shaped = {name: value for name, value in message.items() if value is not None}
     if not isinstance(content := shaped.get("content", ""), str):
         # A tool's result is joined by the engine even if the template would take parts.
-        usual = " " if dialect.is_sglang else "\n"
-        separator = usual if message["role"] == "tool" else dialect.part_separator
-        content = separator.join([part["text"] for part in content])
+        joiner = Dialect.usual(dialect.engine) if message["role"] == "tool" else dialect
+        texts = [part["text"] for part in content]
+        content = joiner.part_separator.join(map(str.strip, texts) if joiner.trims_parts else texts)
     shaped["content"] = content
     if (thought := shaped.pop("reasoning", shaped.get("reasoning_content"))) is not None:
         shaped["reasoning_content"] = thought

@@ -24,7 +24,7 @@ AWKWARD = (
 )
 
 _USER, _ASSISTANT = {"role": "user", "content": AWKWARD}, {"role": "assistant", "content": "Yes."}
-_PARTS = [{"type": "text", "text": "Read this"}, {"type": "text", "text": "and that."}]
+_PARTS = [{"type": "text", "text": "Read this\n"}, {"type": "text", "text": " and that."}]
 _PLAIN_CHAT = {"messages": [_USER]}
 _CHAT = {"messages": [{"role": "user", "content": _PARTS}, _ASSISTANT, _USER]}
 # For each habit of a Dialect, its values and a request to /v1/messages whose length shows which is right.
@@ -95,7 +95,7 @@ async def study(
     agreeing = text and await _agreeing_tokenizer(text, fingerprint, executor)
     segments = SegmentCache(text.tokenizer, text.markup) if text and not agreeing else None
     if agreeing:
-        dialect = await _with_right_separator(dialect, agreeing, fingerprint, executor)
+        dialect = await _with_right_joining(dialect, agreeing, fingerprint, executor)
     findings = Findings(dialect=dialect, text=agreeing, segments=segments)
 
     async def length_of(request: Json, tried: Dialect) -> int | None:
@@ -125,12 +125,12 @@ async def _agreeing_tokenizer(
     return rebuilt if rebuilt and await rebuilt.encode_text(AWKWARD, executor) == fingerprint.plain else None
 
 
-async def _with_right_separator(
+async def _with_right_joining(
     dialect: Dialect, text: TextModel, fingerprint: Fingerprint, executor: Executor | None
 ) -> Dialect:
-    """A template that is handed the parts themselves usually writes them with nothing between."""
-    for separator in (dialect.part_separator, ""):
-        tried = replace(dialect, part_separator=separator)
+    """A template that is handed the parts themselves usually writes them with nothing between, trimmed or not."""
+    for separator, trims in ((dialect.part_separator, False), ("", False), ("", True)):
+        tried = replace(dialect, part_separator=separator, trims_parts=trims)
         with suppress(TemplateError):
             made = await text.encode_chat(template_input(_CHAT, tried, knows_developer=True), executor)
             if made.tokens == fingerprint.chat:
