@@ -31,7 +31,10 @@ sglang)
     python_environment
     # Its own list of dependencies is mostly CUDA kernels.
     install --no-deps sglang==1.0.1
-    cp "$recipes/sglang.py" "$("$home/bin/python" -c 'import site; print(site.getsitepackages()[0])')/sitecustomize.py"
+    # Not as sitecustomize, since Debian's Python has one of its own that comes first.
+    site=$("$home/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+    cp "$recipes/sglang.py" "$site/sglang_on_cpu.py"
+    echo 'import sglang_on_cpu' >"$site/sglang_on_cpu.pth"
     ;;
 llama)
     command -v micromamba >/dev/null || { echo "llama-server is installed with micromamba, which is not on PATH." >&2; exit 1; }

@@ -1,4 +1,4 @@
-"""SGLang's `sitecustomize`. It imports GPU and media packages that text on a CPU never uses."""
+"""Runs before SGLang, which imports GPU and media packages that text on a CPU never uses."""
 
 import importlib.util
 import sys
