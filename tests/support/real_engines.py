@@ -183,11 +183,11 @@ class SglangServer(RealEngine):
             *f"--served-model-name {self.model} --device cpu --dtype float32".split(),
             *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
             # Without the last, an idle server spins.
-            *("--grammar-backend", "llguidance", "--disable-overlap-schedule", "--sleep-on-idle"),
+            *("--disable-overlap-schedule", "--sleep-on-idle"),
             *f"--max-total-tokens {self.pool_tokens} --context-length {self.pool_tokens}".split(),
             *f"--max-running-requests {self.max_seqs} --page-size {self.page_size}".split(),
             *("--enable-cache-report", "--enable-metrics", "--tool-call-parser", "qwen"),
-            "--enable-response-store",
+            *("--enable-response-store", "--trust-request-chat-template"),
             *(("--kv-events-config", events) if events else ()),
         ]
 
