@@ -4,7 +4,8 @@ set -eu
 engine=$1
 root=${TEST_ENGINES_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/kvroute/engines}
 home=$root/$engine
-recipes=$(cd "$(dirname "$0")/../tests/support/engine_recipes" && pwd)
+repository=$(cd "$(dirname "$0")/.." && pwd)
+recipes=$repository/tests/support/engine_recipes
 
 stamp=$(cat "$0" "$recipes/$engine".* | cksum)
 [ "$(cat "$home/.installed" 2>/dev/null)" = "$stamp" ] && exit 0
@@ -13,14 +14,14 @@ echo "Installing $engine into $home"
 # pip fetches torch, so that its settings can choose the CPU build. uv does the rest, since it can leave packages out.
 python_environment() {
     [ -x "$home/bin/python" ] || "${PYTHON:-python3}" -m venv "$home"
-    "$home/bin/python" -m pip install -q --no-deps --no-compile uv torch==2.13.0
+    "$home/bin/python" -m pip install -q --no-deps --no-compile "$(grep '^uv==' "$repository/constraints.txt")" torch==2.13.0
     "$home/bin/python" -c 'from importlib.metadata import version; print("torch==" + version("torch"))' >"$home/overrides.txt"
     printf '%s; sys_platform == "never"\n' torchvision torchaudio torchcodec >>"$home/overrides.txt"
     install -r "$recipes/$engine.txt"
 }
 
 install() {
-    "$home/bin/uv" pip install -q --native-tls --python "$home/bin/python" --override "$home/overrides.txt" "$@"
+    "$home/bin/uv" pip install -q --system-certs --python "$home/bin/python" --override "$home/overrides.txt" "$@"
 }
 
 case $engine in

@@ -128,7 +128,7 @@ async def _agreeing_tokenizer(
 async def _with_right_joining(
     dialect: Dialect, text: TextModel, fingerprint: Fingerprint, executor: Executor | None
 ) -> Dialect:
-    """A template that is handed the parts themselves usually writes them with nothing between, trimmed or not."""
+    """A template that gets the parts themselves usually writes them with nothing between, trimmed or not."""
     for separator, trims in ((dialect.part_separator, False), ("", False), ("", True)):
         tried = replace(dialect, part_separator=separator, trims_parts=trims)
         with suppress(TemplateError):
