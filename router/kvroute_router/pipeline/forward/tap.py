@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -38,4 +38,4 @@ class TappedConnector(aiohttp.TCPConnector):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         # aiohttp has no public way to choose this. If it ever ignores ours, tokens take the slower way.
-        self._factory = partial[ResponseHandler](Tap, loop=self._loop)
+        self._factory = cast("partial[ResponseHandler]", partial(Tap, loop=self._loop))
