@@ -23,7 +23,11 @@ STARTS = {
     "lmetric": (5.2, 6.14, 1.69),
     "dynamo": (4.89, 5.45, 0.46),
 }
-H200_STARTS = {"latency": (3.97, 4.64, 0.648), "affinity": (3.58, 4.25, 0.543), "lmetric": (3.63, 3.64, 0.7)}
+H200_STARTS = {
+    "latency": (3.97, 4.64, 0.648),
+    "affinity": (3.58, 4.25, 0.543),
+    "lmetric": (3.63, 3.64, 0.215),
+}
 DYNAMOS_CAPACITY = (4.89, 5.45, 0.451)
 FLEETS = {
     "4 workers": (FleetSpec(workers=4), (2.5, 2.85, 0.3)),
