@@ -17,6 +17,7 @@ ReasoningParser = Literal["basic", "deepseek_r1", "qwen3", "mistral", "none"]
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 BlockSize = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS = 65_536, 2048
 
 
 class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,6 +61,8 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefix_caching: bool = True
     # It understands a Generate's `same_prompt`.
     shares_prompts: bool = False
+    # Up to SHORT_PROMPT_TOKENS, a prompt does not wait there for one of over LONG_PROMPT_TOKENS.
+    short_prompts_pass: bool = False
     role: Role = "agg"
     # The component and endpoint of the worker's dyn:// address.
     component: str = "backend"

@@ -43,8 +43,9 @@ async def talk(http, urls, tally, rng):
         sampling = rng.choice(({"temperature": 0}, {}, *([] if path == "/v1/messages" else [{"seed": 1}])))
         body = {"model": MODEL, "stream": True, "max_tokens": 100, **sampling}
         body |= given.get(path, {"messages": [{"role": "user", "content": prompt}]})
+        url, request_id = rng.choice(urls), f"chaos-{rng.getrandbits(64)}"
         try:
-            async with http.post(rng.choice(urls) + path, json=body) as reply:
+            async with http.post(url + path, json=body, headers={"x-request-id": request_id}) as reply:
                 assert reply.status == 200, await reply.text()
                 text = text_in(await reply.read())
             assert is_whole(text, NUM_WORDS), f"wrong text: {text!r}"
@@ -53,7 +54,17 @@ async def talk(http, urls, tally, rng):
                 assert text == text_in(b"".join([each async for each in oracle])), f"other text: {text!r}"
             tally.served += 1
         except (AssertionError, aiohttp.ClientError, TimeoutError) as error:
-            tally.failures.append(f"{path} {sampling} {error!r}")
+            async with http.get(f"{url}/admin/requests/{request_id}") as explanation:
+                tally.failures.append(f"{path} {sampling} {error!r} {await explanation.text():.1500}")
+
+
+def writer_for(engine):
+    """Its prompts are cached, or the routers would doubt their tokens when no event shows them."""
+
+    def cache(ids):
+        engine.caches[0].serve(ids)
+
+    return Writer("vllm", byte_tokens, token_s=0.005, num_words=NUM_WORDS, on_prompt=cache)
 
 
 async def break_for_a_while(engine, fault):
@@ -80,7 +91,7 @@ async def run(folder, nats, requests, limit_s, rng):
         deployment, root = stack.enter_context(Deployment(folder, nats.url)), write_byte_model(Path(folder))
         engines = [await stack.enter_async_context(StandInEngine(root=root)) for _ in range(NUM_ENGINES)]
         for engine in engines:
-            engine.script = Writer("vllm", byte_tokens, token_s=0.005, num_words=NUM_WORDS)
+            engine.script = writer_for(engine)
         routers = [deployment.router("--stall-timeout", STALL_TIMEOUT_S) for _ in range(NUM_ROUTERS)]
         deployment.worker("--engine", "vllm", "--engine-url", ",".join(engine.url for engine in engines))
         for router in routers:

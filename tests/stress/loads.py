@@ -11,7 +11,7 @@ import random
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ class Answer(NamedTuple):
     # `served`, an error's status and code, or what became of the connection.
     outcome: str
     message: str = ""
+    # The connection was closed while the request was being sent, which urllib would show in place of the answer.
+    is_cut: bool = False
 
 
 def words(tokens):
@@ -64,9 +66,12 @@ def _exchange(port, *pieces, patience_s=PATIENCE_S):
 
 
 def _answer(link, *pieces):
+    is_cut = True
     try:
-        for piece in pieces:
-            link.sendall(piece)
+        with suppress(ConnectionError):
+            for piece in pieces:
+                link.sendall(piece)
+            is_cut = False
         with closing(http.client.HTTPResponse(link)) as reply:
             reply.begin()
             body = reply.read()
@@ -77,7 +82,7 @@ def _answer(link, *pieces):
     if reply.status == 200:
         return Answer("served") if body.endswith(b"[DONE]\n\n") else Answer("broken", repr(body[-300:]))
     error = json.loads(body)["error"]
-    return Answer(f"{reply.status} {error['code']}", error["message"])
+    return Answer(f"{reply.status} {error['code']}", error["message"], is_cut)
 
 
 def _at_once(calls, threads=None):

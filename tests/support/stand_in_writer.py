@@ -43,7 +43,8 @@ def byte_tokens(path, body):
 
 
 class Writer:
-    def __init__(self, kind, tokens_of, *, token_s=0.0, num_words=NUM_WORDS, rng=None):
+    def __init__(self, kind, tokens_of, *, token_s=0.0, num_words=NUM_WORDS, rng=None, on_prompt=None):
+        self._on_prompt = on_prompt
         self._rng = rng or random.Random()
         self._is_vllm, self._tokens_of, self._token_s = kind == "vllm", tokens_of, token_s
         self._num_words = num_words
@@ -62,6 +63,8 @@ class Writer:
 
     async def stream(self, path, body):
         ids = self._prompt(path, body)
+        if self._on_prompt:
+            self._on_prompt(ids)
         write = {"/v1/messages": self._message, "/v1/responses": self._response}.get(path, self._choices)
         async for event in write(path, body, ids, self._parsed(path, body, ids)):
             name = f"event: {event['type']}\n" if "type" in event else ""
@@ -89,7 +92,9 @@ class Writer:
 
     async def _sampled(self, path, body, ids):
         """Each token, and then the reason for stopping."""
-        end = len(ids) - ids[::-1].index(ASSISTANT if ASSISTANT in ids else ord(PROMPT_END[-1]))
+        marker = ASSISTANT if ASSISTANT in ids else ord(PROMPT_END[-1])
+        # A probe's prompt has none.
+        end = len(ids) - (ids[::-1].index(marker) if marker in ids else 0)
         asked, said = bytes(token for token in ids[:end] if token < 256), ids[end:]
         script, made = self._script(body, asked), 0
         if "json_schema" in json.dumps(body) or body.get("tool_choice") in ("required", {"type": "any"}):

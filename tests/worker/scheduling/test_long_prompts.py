@@ -58,6 +58,13 @@ def test_the_choices_of_a_very_long_prompt_leave_places_for_others():
     assert step(scheduler).keys() == {*choices[:7], short}
 
 
+def test_a_step_admits_only_so_many_cached_blocks(monkeypatch):
+    monkeypatch.setattr(scheduling, "MAX_ADMITTED_BLOCKS", 10)
+    scheduler = make_scheduler()
+    choices = [add(scheduler, 4 * 1024 + 1, 1) for _ in range(7)]
+    assert [list(step(scheduler)) for _ in range(2)] == [choices[:2], choices[:4]]
+
+
 def test_a_flood_of_short_prompts_does_not_starve_a_very_long_one(monkeypatch):
     monkeypatch.setattr(scheduling, "_PASSING_HEAD_START", 20)
     scheduler = make_scheduler()

@@ -12,7 +12,7 @@ from typing import Any, Self
 import msgspec
 
 from kvroute_protocols.blocks import reusable_blocks
-from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.cards import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WorkerCard
 from kvroute_worker.blocks.block_cache import BlockCache
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, Step
@@ -20,9 +20,11 @@ from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, 
 # A stream that another worker began goes before new requests of its priority.
 _RESUMED_HEAD_START = 2**60
 # A very long prompt is passed by the short ones among this many later arrivals, so it cannot starve.
-LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, _PASSING_HEAD_START = 65_536, 2048, 4096
+_PASSING_HEAD_START = 4096
 # What very long prompts leave to others: of a step, while a short one waits, and of --max-num-seqs.
 _PASSING_STEP_SHARE, _PASSING_PLACES_SHARE = 1 / 4, 1 / 8
+# Cached blocks cost none of a step's tokens, but some 20 ms of CPU for this many, while all streams wait.
+MAX_ADMITTED_BLOCKS = 32_768
 _rank = attrgetter("rank")
 
 
@@ -56,6 +58,7 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
             prefix_caching=card.prefix_caching,
             chunked_prefill=chunked_prefill,
             run_ahead=run_ahead,
+            short_prompts_pass=card.short_prompts_pass,
             **stated,
         )
 
@@ -160,12 +163,14 @@ class Scheduler:
             if end % block_size < end - start:
                 self._register(sequence, start, end)
         is_open_to_all, budget = budget > 0, budget + held_back
-        while self.waiting and budget and self.preemptions == preemptions:
+        blocks_left = MAX_ADMITTED_BLOCKS
+        while self.waiting and budget and blocks_left > 0 and self.preemptions == preemptions:
             sequence = self.waiting[0]
             chunk = self._admit(sequence, budget) if is_open_to_all or sequence.passes else None
             if chunk is None:
                 break
             budget -= chunk.end - chunk.start
+            blocks_left -= len(sequence.block_table)
             chunks.append(chunk)
             if chunk.end == sequence.num_tokens:
                 sampling.append(sequence)

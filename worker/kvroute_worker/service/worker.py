@@ -63,9 +63,9 @@ class Worker:
         network: Network | None = None,
         transfer_block_delay_s: float = 0.0,
     ) -> None:
-        card = msgspec.structs.replace(card, shares_prompts=True)
+        card = msgspec.structs.replace(card, shares_prompts=True, short_prompts_pass=True)
         config = SchedulerConfig.from_card(card, watermark, chunked_prefill, engine.runs_ahead)
-        self.scheduler = Scheduler(msgspec.structs.replace(config, short_prompts_pass=True))
+        self.scheduler = Scheduler(config)
         self.cache = self.scheduler.cache
         self._announcer = Announcer(
             bus,

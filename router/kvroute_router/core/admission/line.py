@@ -2,7 +2,7 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Literal
 
 import msgspec
@@ -59,8 +59,9 @@ class Line:
         for lane in sorted(self.lanes, key=self._granted_tokens.__getitem__):
             yield from self.lanes[lane]
 
-    def next_lane(self) -> list[Waiter]:
-        return self.lanes[min(self.lanes, key=self._granted_tokens.__getitem__)]
+    def next_lane(self, passed_over: Container[Lane]) -> list[Waiter] | None:
+        lanes = [lane for lane in self.lanes if lane not in passed_over]
+        return self.lanes[min(lanes, key=self._granted_tokens.__getitem__)] if lanes else None
 
     def is_owed(self, waiter: Waiter) -> bool:
         """Whether its lane has had less than its share."""

@@ -9,7 +9,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from kvroute_protocols.cards import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS
 from kvroute_router.core.admission.concurrency import ConcurrencyLimit
+from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.index.chains import Flags, Floats, Ints
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.load.workers import WorkerTable
@@ -49,13 +51,14 @@ class Pacing:
             if each.first_token_at_s is None and not each.released
         }
 
-    def takers(self, rows: Ints, tokens: int, is_owed: bool, now: float) -> Flags:
+    def takers(self, rows: Ints, waiter: Waiter, is_owed: bool, now: float) -> Flags:
         """A lane that is owed its share need not wait for a batch."""
         table = self._table
         size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
         batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)
         if is_owed:
-            return batches_booked <= 2
+            lets_pass = table.short_prompts_pass[rows] * table.prefill_tokens[rows] > LONG_PROMPT_TOKENS
+            return (batches_booked <= 2) | (lets_pass & (waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS))
         has_space = (_fullness(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
         is_kept_apart = self._flags(self._alone)[rows]
         is_below_limit = table.requests[rows] < self.concurrency.at(now)
@@ -63,6 +66,7 @@ class Pacing:
         early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
         early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
         self.ready_at_s = now + early_s.min(where=is_next & (early_s > 0), initial=math.inf)
+        tokens = waiter.uncached_tokens
         is_filling = self._flags(row for row, left in self._batches.items() if left >= tokens)[rows]
         return (is_next & (early_s <= 0)) | (has_space & is_filling)
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from kvroute_router.core.admission.flood import Flood
-from kvroute_router.core.admission.line import Line, Placed, Waiter, WaitReason
+from kvroute_router.core.admission.line import Lane, Line, Placed, Waiter, WaitReason
 from kvroute_router.core.admission.pacing import Pacing, backlogged
 from kvroute_router.core.admission.room import TURN_AFTER_S, home_row, needs_room, rows_with_room
 from kvroute_router.core.index.chains import Flags, Ints
@@ -20,7 +20,7 @@ from kvroute_router.settings.placement import NO_THRESHOLDS, BusyThresholds
 FLOOD_WAIT_S = 2.0
 # Past this share of its time limit a prompt stops waiting for room: a slow reply is better than none.
 ROOM_WAIT_SHARE = 0.85
-# How far down the line to look for a prompt that fits the room there is.
+# How far down the line to look for a prompt that can go.
 LOOKAHEAD = 16
 
 
@@ -119,9 +119,9 @@ class Queue:
             line.grant(waiter, booking.prefill_tokens if booking else 0)
 
     def _release_for_compute(self, now: float) -> None:
-        line = self.lines["compute"]
-        while line:
-            waiter = (lane := line.next_lane())[0]
+        line, passed_over = self.lines["compute"], set[Lane]()
+        while len(passed_over) < LOOKAHEAD and (lane := line.next_lane(passed_over)):
+            waiter = lane[0]
             if self._flood.is_from(waiter.tenant):
                 waiter = max(lane, key=lambda each: each.arrived_at_s + each.head_start_s)
             rows, is_owed, booking = waiter.rows(), line.is_owed(waiter), None
@@ -134,7 +134,11 @@ class Queue:
                 self.lines["cache"].add(waiter)
                 continue
             elif (closed := self._closed(waiter, rows, is_owed, now)).all():
-                return
+                if not is_owed:
+                    return
+                # Another lane that is owed may have a prompt short enough to pass.
+                passed_over.add(waiter.lane)
+                continue
             elif booking := self._place(waiter, rows, now, closed):
                 has_rivals = any(tenant != waiter.tenant for tenant, _ in line.lanes)
                 self.pacing.on_booked(booking, alone=is_owed and has_rivals)
@@ -175,7 +179,7 @@ class Queue:
             return self._over_threshold(rows)
         if not self._placer.admits:
             return np.zeros(len(rows), np.bool_)
-        return ~self.pacing.takers(rows, waiter.uncached_tokens, is_owed, now)
+        return ~self.pacing.takers(rows, waiter, is_owed, now)
 
     def _over_threshold(self, rows: Ints) -> Flags:
         return self._placer.busy(rows, BusyThresholds(active_prefill_tokens_threshold_frac=self._threshold))

@@ -41,6 +41,7 @@ class WorkerTable:
     # The longest prompt plus reply that fits both the context and the pool.
     max_tokens: Ints
     caches_prefixes: Ints
+    short_prompts_pass: Ints
     # What is booked, by this router and its replicas.
     requests: Ints
     prefilling_requests: Ints
@@ -106,6 +107,7 @@ class WorkerTable:
         self.max_num_seqs[row] = card.max_num_seqs or UNREPORTED_LIMIT
         self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)
         self.caches_prefixes[row] = card.prefix_caching
+        self.short_prompts_pass[row] = card.short_prompts_pass
 
     def remove(self, worker: Worker) -> None:
         worker.gone = True

@@ -36,29 +36,30 @@ _MEDIA_KEYS = frozenset({"url", "image_url", "data", "file_data", "image_embeds"
 def stand_in_tokens(fields: dict[str, msgspec.Raw], max_tokens: int) -> bytes:
     """Four bytes to a token, which is near enough to the engine's count. Never empty."""
     pieces: list[bytes] = []
+    max_bytes = max_tokens * TOKEN_BYTES
     for name in PROMPT_FIELDS:
         if name in fields:
             try:
-                _flatten(msgspec.json.decode(fields[name]), pieces)
+                _flatten(msgspec.json.decode(fields[name]), pieces, max_bytes)
             except (msgspec.DecodeError, UnicodeDecodeError):
                 pieces.append(bytes(fields[name]))
-    data = b"\x1f".join(pieces)[: max_tokens * TOKEN_BYTES]
+    data = b"\x1f".join(pieces)[:max_bytes]
     return data + bytes(TOKEN_BYTES - len(data) % TOKEN_BYTES)
 
 
-def _flatten(value: Any, pieces: list[bytes]) -> None:
+def _flatten(value: Any, pieces: list[bytes], max_bytes: int) -> None:
     """Only the values, so that a string and a list of one text part come to the same."""
     if isinstance(value, str):
         if value:
-            pieces.append(value.encode())
+            pieces.append(value[:max_bytes].encode())
     elif isinstance(value, dict):
         for key in sorted(value.keys() - _UNSTABLE_KEYS):
             if key in _MEDIA_KEYS and isinstance(value[key], str):
                 pieces.append(shake_128(value[key].encode()).digest(MEDIA_TOKENS * TOKEN_BYTES))
             else:
-                _flatten(value[key], pieces)
+                _flatten(value[key], pieces, max_bytes)
     elif isinstance(value, list):
         for item in value:
-            _flatten(item, pieces)
+            _flatten(item, pieces, max_bytes)
     elif value is not None:
         pieces.append(str(value).encode())

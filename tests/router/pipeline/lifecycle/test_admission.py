@@ -69,6 +69,20 @@ async def test_a_wait_shows_with_its_reason_and_has_a_limit():
         assert counter in (await router.whole.metrics()).decode()
 
 
+@on_virtual_time
+async def test_a_short_prompt_is_not_held_behind_the_choices_of_very_long_ones():
+    async with Fleet() as fleet:
+        fleet.excuse_predictions("the choices share blocks that are not yet computed")
+        router = await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0.1, block_size=256, num_blocks=2048)
+        prompts = [tokens(70_000, 0)] * 8 + [tokens(70_000, 1)] * 4
+        asking = [asyncio.create_task(fleet.ask(prompt, 1)) for prompt in prompts]
+        await eventually(lambda: router.leases.waiting)
+        await fleet.ask(tokens(1000, 2), 1)
+        assert not any(task.done() for task in asking)
+        await asyncio.gather(*asking)
+
+
 @pytest.mark.parametrize("comes_back", [True, False])
 @on_virtual_time
 async def test_those_in_line_sit_out_a_short_outage(comes_back):
