@@ -90,7 +90,8 @@ async def stress(processes, worker, carrier, name, flags):
         "memory did not come back": max(kept_mb) > MAX_KEPT_MB,
         f"{len(seen.failures)} ordinary requests failed: {seen.failures[:1]}": seen.failures,
     }
-    return [words for words, is_missed in checks.items() if is_missed] + _faults_in(answers, outcomes, scrape)
+    faults = _faults_in(answers, outcomes, scrape, "max_files" in options)
+    return [words for words, is_missed in checks.items() if is_missed] + faults
 
 
 async def _settled(watched, before_mb):
@@ -102,7 +103,7 @@ async def _settled(watched, before_mb):
         await asyncio.sleep(0.5)
 
 
-def _faults_in(answers, outcomes, scrape):
+def _faults_in(answers, outcomes, scrape, lacks_files):
     faults, counted = [], Counter()
     for sample in scrape.samples:
         if sample.name == "kvroute_router_unserved_requests_total":
@@ -112,6 +113,9 @@ def _faults_in(answers, outcomes, scrape):
         names_limit = "limit" in answer.message or "maximum" in answer.message
         if answer.outcome not in outcomes:
             faults.append(f"{count} got {answer}")
+        elif answer.is_cut and not lacks_files:
+            # To hear a refused upload out takes a descriptor.
+            faults.append(f"{count} were cut off while sending, before {answer}")
         elif is_our_refusal and not (names_limit or answer.outcome == "400 invalid_http"):
             faults.append(f"no limit is named in {answer}")
         elif is_our_refusal and counted[answer.outcome] < count:

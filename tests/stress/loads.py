@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
+from tests.stress.engine import CONTEXT_TOKENS
 from tests.support.stand_in_engine import MODEL
 
 MIB = 2**20
@@ -30,7 +31,7 @@ class Answer(NamedTuple):
     # `served`, an error's status and code, or what became of the connection.
     outcome: str
     message: str = ""
-    # The connection was closed while the request was being sent, which urllib would show in place of the answer.
+    # The connection was closed during the upload, which urllib would show in place of the answer.
     is_cut: bool = False
 
 
@@ -99,8 +100,9 @@ def large_bodies():
 
 
 def wide_bodies():
-    """One emoji makes a string take four bytes a character, and this is not too long to be tokenized."""
-    return _posts([chat("🙂" + (words(250_000) * 30)[: 30 * MIB])] * 20, patience_s=10)
+    """One emoji makes a string take four bytes a character. Half are just short enough to be tokenized."""
+    text = "🙂" + words(250_000) * 30
+    return _posts([chat(text[: 30 * MIB]), chat(text[: 8 * CONTEXT_TOKENS - 1000])] * 10, patience_s=10)
 
 
 def compressed_bodies():

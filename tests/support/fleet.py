@@ -36,7 +36,14 @@ from tests.support.waiting import eventually
 
 MODEL = "m"
 NAMESPACE = "test"
-_BOOKED_COLUMNS = ("requests", "prefilling_requests", "prefill_tokens", "prompt_blocks", "output_milliblocks")
+_BOOKED_COLUMNS = (
+    "requests",
+    "prefilling_requests",
+    "long_prefills",
+    "prefill_tokens",
+    "prompt_blocks",
+    "output_milliblocks",
+)
 assert set(_BOOKED_COLUMNS) <= WorkerTable.__annotations__.keys()
 
 

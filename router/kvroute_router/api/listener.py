@@ -14,13 +14,14 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES
 
 logger = logging.getLogger(__name__)
 
 # Connections beyond the limit, so that probes are answered and others are told why they are not.
 PROBE_ROOM = 16
 HANDSHAKE_TIMEOUT_S = 20.0
-# When the router is full, a body that has been on its way for longer than this gives up its place.
+# When the router is full, an upload gives up its place: after this long, or at once to a small body.
 SLOW_UPLOAD_S = 1.0
 # For the bus, files, and the sidecars that may share the process.
 _LEAST_OTHER_FILES = 64
@@ -84,12 +85,13 @@ class Listener:
         for task in self._opening:
             task.cancel()
 
-    def make_room_for_request(self) -> RequestError | None:
+    def make_room_for_request(self, headers: list[tuple[bytes, bytes]]) -> RequestError | None:
         """The refusal, if there is none."""
         if len(self.busy) < self.limit:
             return None
         slowest, since_s = next(iter(self.uploading.items()), (None, 0.0))
-        if slowest is None or self._loop.time() - since_s < SLOW_UPLOAD_S:
+        is_small = 0 < int(dict(headers).get(b"content-length", 0)) <= SMALL_BODY_BYTES
+        if slowest is None or not (is_small or self._loop.time() - since_s >= SLOW_UPLOAD_S):
             return self._full()
         self._evict(slowest, self._full())
         return None

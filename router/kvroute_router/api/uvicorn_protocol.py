@@ -118,7 +118,11 @@ class ConnectionProtocol(HttpToolsProtocol):
         if self._offers_upgrade():
             return
         is_probe = self.url.endswith(_PROBES) and self.parser.get_method() in (b"GET", b"HEAD")
-        if not is_probe and self not in listener.busy and (refusal := listener.make_room_for_request()):
+        if (
+            not is_probe
+            and self not in listener.busy
+            and (refusal := listener.make_room_for_request(self.headers))
+        ):
             raise refusal
         super().on_headers_complete()
         listener.idle.pop(self, None)

@@ -33,6 +33,8 @@ _INLINE_MESSAGES = 128
 _SHORT_CACHE_BYTES = 2 * 2**20
 # Prose and code have about four. A text with more than this for each token of the context is not read at all.
 MAX_CHARS_PER_TOKEN = 32
+# Rendering holds the GIL while it copies, so beyond this size less is allowed for each token.
+_HUGE_CHARS, _HUGE_CHARS_PER_TOKEN = 2**23, 8
 # A longer text is not kept for as long as its request runs.
 _KEPT_CHARS = 2**20
 
@@ -211,9 +213,10 @@ def _batches(segments: list[str]) -> Iterator[list[str]]:
 
 
 def _check_chars(chars: int, limit: int | None) -> None:
-    if limit is not None and chars > max(_INLINE_RENDER_CHARS, MAX_CHARS_PER_TOKEN * limit):
+    per_token = _HUGE_CHARS_PER_TOKEN if chars > _HUGE_CHARS else MAX_CHARS_PER_TOKEN
+    if limit is not None and chars > max(_INLINE_RENDER_CHARS, per_token * limit):
         raise PromptTooLongError(
-            f"the prompt has {chars:,} characters, over the limit of {MAX_CHARS_PER_TOKEN} for each token"
+            f"the prompt has {chars:,} characters, over the limit of {per_token} for each token"
         )
 
 

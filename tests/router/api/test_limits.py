@@ -132,8 +132,12 @@ async def test_a_full_router_refuses_requests_and_answers_probes(serve):
     await asyncio.wait(chats)
 
 
-async def test_a_body_that_trickles_gives_up_its_place_when_the_router_is_full(serve, connect, monkeypatch):
-    monkeypatch.setattr(listener, "SLOW_UPLOAD_S", 0)
+@pytest.mark.parametrize(("slow_s", "small_bytes"), [(0, 0), (3600, 2**16)], ids=["slow", "small"])
+async def test_an_upload_gives_up_its_place_in_a_full_router(
+    serve, connect, monkeypatch, slow_s, small_bytes
+):
+    monkeypatch.setattr(listener, "SLOW_UPLOAD_S", slow_s)
+    monkeypatch.setattr(listener, "SMALL_BODY_BYTES", small_bytes)
     site = await serve(http_max_connections=1)
     slow = await connect(site, POST + b"content-length: 99\r\n\r\n{")
     await eventually(lambda: books(site).uploading)

@@ -121,6 +121,12 @@ async def test_a_prompt_that_cannot_fit_is_not_read_to_its_end(smol, counted, te
     assert sum(chars for chars, _ in counted) <= most_chars
 
 
+async def test_a_huge_text_may_have_fewer_characters_for_each_token(smol, counted):
+    with pytest.raises(PromptTooLongError, match="8 for each token"):
+        await smol.encode_chat(chat("word " * 2_000_000), None, limit=1_000_000)
+    assert not counted
+
+
 @pytest.mark.parametrize("text", [" " * 2**21, "数" * 2**19], ids=["spaces", "wide"])
 async def test_a_stretch_with_no_break_has_a_limit_whatever_the_context(smol, counted, text):
     with pytest.raises(PromptTooLongError, match="without a break"):

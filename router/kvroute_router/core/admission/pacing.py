@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvroute_protocols.cards import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS
+from kvroute_protocols.cards import SHORT_PROMPT_TOKENS
 from kvroute_router.core.admission.concurrency import ConcurrencyLimit
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.index.chains import Flags, Floats, Ints
@@ -41,24 +41,23 @@ class Pacing:
         # By row: the tokens that its batch has room for, and a prefill that is to have a step to itself.
         self._batches: dict[int, int] = {}
         self._alone: dict[int, Booking] = {}
+        # Short prompts that pass a very long one: a batch at most, or a flood would end up in the worker.
+        self._passing: list[Booking] = []
 
     def end_batches(self) -> None:
         self.ready_at_s = math.inf
         self._batches.clear()
-        self._alone = {
-            row: each
-            for row, each in self._alone.items()
-            if each.first_token_at_s is None and not each.released
-        }
+        self._alone = {row: each for row, each in self._alone.items() if _is_prefilling(each)}
+        self._passing = list(filter(_is_prefilling, self._passing))
 
     def takers(self, rows: Ints, waiter: Waiter, is_owed: bool, now: float) -> Flags:
         """A lane that is owed its share need not wait for a batch."""
         table = self._table
         size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
         batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)
+        passes = self.passable()[rows] & (waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS)
         if is_owed:
-            lets_pass = table.short_prompts_pass[rows] * table.prefill_tokens[rows] > LONG_PROMPT_TOKENS
-            return (batches_booked <= 2) | (lets_pass & (waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS))
+            return (batches_booked <= 2) | passes
         has_space = (_fullness(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
         is_kept_apart = self._flags(self._alone)[rows]
         is_below_limit = table.requests[rows] < self.concurrency.at(now)
@@ -68,10 +67,20 @@ class Pacing:
         self.ready_at_s = now + early_s.min(where=is_next & (early_s > 0), initial=math.inf)
         tokens = waiter.uncached_tokens
         is_filling = self._flags(row for row, left in self._batches.items() if left >= tokens)[rows]
-        return (is_next & (early_s <= 0)) | (has_space & is_filling)
+        return (is_next & (early_s <= 0)) | (has_space & is_filling) | passes
+
+    def passable(self) -> Flags:
+        """By row: a very long prefill is booked, and one more short prompt could pass it."""
+        flags: Flags = self._table.short_prompts_pass * self._table.long_prefills > 0
+        batches = np.zeros(len(flags))
+        for each in self._passing:
+            batches[each.worker.row] += max(each.prefill_tokens / BATCH_TOKENS, 1 / BATCH_REQUESTS)
+        return flags & (batches < 1)
 
     def on_booked(self, booking: Booking, *, alone: bool) -> None:
         row = booking.worker.row
+        if booking.prompt.num_tokens <= SHORT_PROMPT_TOKENS and self.passable()[row]:
+            self._passing.append(booking)
         if alone:
             self._alone[row] = booking
         else:
@@ -82,6 +91,10 @@ class Pacing:
         flags = np.zeros(len(self._table.by_row), np.bool_)
         flags[list(rows)] = True
         return flags
+
+
+def _is_prefilling(booking: Booking) -> bool:
+    return booking.first_token_at_s is None and not booking.released
 
 
 def _prefill_left_s(table: WorkerTable, rows: Ints, now: float) -> Floats:

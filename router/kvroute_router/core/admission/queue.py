@@ -134,9 +134,9 @@ class Queue:
                 self.lines["cache"].add(waiter)
                 continue
             elif (closed := self._closed(waiter, rows, is_owed, now)).all():
-                if not is_owed:
+                if not self.pacing.passable().any():
                     return
-                # Another lane that is owed may have a prompt short enough to pass.
+                # Another lane may have a prompt short enough to pass.
                 passed_over.add(waiter.lane)
                 continue
             elif booking := self._place(waiter, rows, now, closed):

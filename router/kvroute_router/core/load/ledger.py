@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 
 from kvroute_protocols.blocks import ID_BYTES
-from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.cards import LONG_PROMPT_TOKENS, WorkerCard
 from kvroute_protocols.messages import Load
 from kvroute_router.core.index.prompt_trie import PromptTrie
 from kvroute_router.core.index.unconfirmed import UnconfirmedPrefixes
@@ -81,6 +81,8 @@ class Ledger:
         table.add_turnover(worker, booking.prefill_tokens)
         table.requests[row] += 1
         table.prefilling_requests[row] += 1
+        if prompt.num_tokens > LONG_PROMPT_TOKENS:
+            table.long_prefills[row] += 1
         table.prefill_tokens[row] += booking.prefill_tokens
         table.prompt_blocks[row] += self._counted_blocks(ids, distinct_blocks)
         table.last_booking[row] = next(self._serial)
@@ -225,6 +227,8 @@ class Ledger:
 
     def _end_prefill(self, booking: Booking) -> None:
         self.table.prefilling_requests[booking.worker.row] -= 1
+        if booking.prompt.num_tokens > LONG_PROMPT_TOKENS:
+            self.table.long_prefills[booking.worker.row] -= 1
         self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
         if not self.table.prefilling_requests[booking.worker.row]:
             self.table.last_wait_s[booking.worker.row] = 0.0

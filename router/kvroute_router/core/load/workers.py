@@ -45,6 +45,8 @@ class WorkerTable:
     # What is booked, by this router and its replicas.
     requests: Ints
     prefilling_requests: Ints
+    # Those of them that have over LONG_PROMPT_TOKENS.
+    long_prefills: Ints
     prefill_tokens: Ints
     prompt_blocks: Ints
     # In thousandths, since output blocks fade as a reply nears its expected end.

@@ -75,10 +75,11 @@ async def test_a_short_prompt_is_not_held_behind_the_choices_of_very_long_ones()
         fleet.excuse_predictions("the choices share blocks that are not yet computed")
         router = await fleet.add_router()
         await fleet.add_mock_workers(speedup=0.1, block_size=256, num_blocks=2048)
-        prompts = [tokens(70_000, 0)] * 8 + [tokens(70_000, 1)] * 4
+        prompts = [tokens(120_000, 0)] * 8 + [tokens(120_000, 1)] * 4
         asking = [asyncio.create_task(fleet.ask(prompt, 1)) for prompt in prompts]
         await eventually(lambda: router.leases.waiting)
-        await fleet.ask(tokens(1000, 2), 1)
+        for seed in range(2, 7):
+            await fleet.ask(tokens(2000, seed), 1)
         assert not any(task.done() for task in asking)
         await asyncio.gather(*asking)
 
