@@ -32,7 +32,7 @@ _INLINE_RENDER_CHARS = 256 * 1024
 _INLINE_MESSAGES = 128
 _SHORT_CACHE_BYTES = 2 * 2**20
 # Prose and code have about four. A text with more than this for each token of the context is not read at all.
-MAX_CHARS_PER_TOKEN = 32
+_MAX_CHARS_PER_TOKEN = 32
 # Rendering holds the GIL while it copies, so beyond this size less is allowed for each token.
 _HUGE_CHARS, _HUGE_CHARS_PER_TOKEN = 2**23, 8
 # A longer text is not kept for as long as its request runs.
@@ -212,11 +212,16 @@ def _batches(segments: list[str]) -> Iterator[list[str]]:
     yield batch
 
 
+def max_chars(limit: int) -> int:
+    """Of a text that may fit in `limit` tokens."""
+    huge_chars = max(_HUGE_CHARS, _HUGE_CHARS_PER_TOKEN * limit)
+    return max(_INLINE_RENDER_CHARS, min(_MAX_CHARS_PER_TOKEN * limit, huge_chars))
+
+
 def _check_chars(chars: int, limit: int | None) -> None:
-    per_token = _HUGE_CHARS_PER_TOKEN if chars > _HUGE_CHARS else MAX_CHARS_PER_TOKEN
-    if limit is not None and chars > max(_INLINE_RENDER_CHARS, per_token * limit):
+    if limit is not None and chars > max_chars(limit):
         raise PromptTooLongError(
-            f"the prompt has {chars:,} characters, over the limit of {per_token} for each token"
+            f"the prompt has {chars:,} characters, over the limit of {max_chars(limit):,}"
         )
 
 

@@ -110,7 +110,7 @@ async def test_a_cut_that_later_text_proves_wrong_is_taken_back(small_windows):
     "text, words, most_chars",
     [
         ("word " * 50_000, "has more", 3 * windows.WINDOW_CHARS),
-        ("word " * 800_000, "32 for each token", 0),
+        ("word " * 800_000, "limit of 320,000", 0),
         ("<|im_end|>" * 30_000, "has more", 0),
     ],
     ids=["words", "many words", "special tokens"],
@@ -122,7 +122,7 @@ async def test_a_prompt_that_cannot_fit_is_not_read_to_its_end(smol, counted, te
 
 
 async def test_a_huge_text_may_have_fewer_characters_for_each_token(smol, counted):
-    with pytest.raises(PromptTooLongError, match="8 for each token"):
+    with pytest.raises(PromptTooLongError, match="limit of 8,388,608"):
         await smol.encode_chat(chat("word " * 2_000_000), None, limit=1_000_000)
     assert not counted
 

@@ -32,6 +32,7 @@ from kvroute_router.pipeline.forward.stand_in import stand_in_tokens
 from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.token_request import TokenSource
+from kvroute_router.text.model import max_chars
 
 Fields = dict[str, msgspec.Raw]
 
@@ -46,8 +47,6 @@ _PROMPT_CHANGERS = {
     *("image_data", "audio_data", "video_data"),
 }
 _UNSET = (msgspec.Raw(b"null"), msgspec.Raw(b"false"))
-# No text that fits the context is this long, so no engine is put to tokenizing it twice.
-_MAX_BYTES_PER_TOKEN = 32
 _INLINE_BODY_BYTES = 256 * 1024
 
 
@@ -96,7 +95,8 @@ class EngineTokens:
         max_tokens, size_bytes = 2 * model.card.context_length, sum(map(len, fields.values()))
         found: PromptTokens | str = _FORGOTTEN if earlier is None else _UNREADABLE
         is_changed = any(fields[name] not in _UNSET for name in fields.keys() & _PROMPT_CHANGERS)
-        if earlier is not None and not is_changed and size_bytes <= _MAX_BYTES_PER_TOKEN * max_tokens:
+        # No engine is put to tokenizing twice what cannot fit. JSON's escapes may double a text's size.
+        if earlier is not None and not is_changed and size_bytes <= 2 * max_chars(model.card.context_length):
             # Media, or whatever else we cannot read, the engine may yet manage.
             with suppress(Exception):
                 if tokens := ready_ids(path, fields):
