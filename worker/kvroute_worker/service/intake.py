@@ -4,9 +4,9 @@ from collections.abc import Collection
 from weakref import WeakValueDictionary
 
 from kvroute_protocols.blocks import TOKEN_BYTES, root_id, unpack_tokens
-from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.cards import SHORT_PROMPT_TOKENS, WorkerCard
 from kvroute_protocols.messages import Failure, Generate
-from kvroute_worker.scheduling.scheduler import SHORT_PROMPT_TOKENS, Scheduler
+from kvroute_worker.scheduling.scheduler import Scheduler
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import InvalidRequestError
 from kvroute_worker.scheduling.tokens import Prompt, Tokens
