@@ -37,7 +37,7 @@ async def test_the_default_values_serve_through_an_upgrade(site):
     assert [len(site.running(f"kvroute-{part}")) for part in ("router", "worker", "nats")] == [2, 2, 1]
     async with aiohttp.request("GET", f"{site.url}/v1/models") as reply:
         assert reply.status == 401
-    assert (await site.running("kvroute-router")[0].kvroute("status")).count("serving") == 2
+    assert "2 workers serving" in await site.running("kvroute-router")[0].kvroute("status")
     async with site.load("builtin", clients=2) as load:
         await site.upgrade()
     print(f"Mock workers: {load.served} streams through an upgrade, and no error.")
