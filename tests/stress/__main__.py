@@ -23,7 +23,7 @@ from tests.support.metrics import Scrape
 MAX_PAUSE_S, MAX_ADDED_TTFT_S, MAX_KEPT_MB, SETTLING_S = 0.5, 1.0, 100, 60
 # Work that clients have left behind shows in this time.
 AFTERMATH_S = 2
-MAX_GROWTH = 10
+MAX_GROWTH, CPU_TICK_S = 10, 0.01
 
 _TOO_LONG = {"400 context_length_exceeded", "400 engine"}
 _NO_ROOM = {"503 memory_full"}
@@ -145,7 +145,8 @@ async def grow(processes, carrier, name, flags):
             flush=True,
         )
     for what, small, large in zip(("time", "CPU", "memory"), *costs, strict=True):
-        if large > MAX_GROWTH * small:
+        # The kernel counts CPU in whole ticks.
+        if large > MAX_GROWTH * (small + (CPU_TICK_S if what == "CPU" else 0)):
             missed.append(f"ten times the {name} took {large / small:.1f} times the {what}")
     return missed
 

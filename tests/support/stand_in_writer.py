@@ -54,8 +54,8 @@ class Writer:
 
     async def __call__(self, request, body):
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
-        await response.prepare(request)
         with suppress(ConnectionResetError):
+            await response.prepare(request)
             async for event in self.stream(request.path, body):
                 await response.write(event)
             await response.write_eof()
