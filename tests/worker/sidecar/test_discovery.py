@@ -92,12 +92,13 @@ async def test_sglangs_hybrid_models_are_approximate_though_their_evictions_are_
     for seed in (0, 1):
         await site.complete(tokens(65, seed))
         await site.settled()
-    await eventually(
-        lambda: (
-            site.router.placer.unconfirmed.expire(asyncio.get_running_loop().time())
-            or not site.router.placer.unconfirmed.trie.num_entries
+        # Each time, or the next prompt could evict this one before the router has looked for it.
+        await eventually(
+            lambda: (
+                site.router.placer.unconfirmed.expire(asyncio.get_running_loop().time())
+                or not site.router.placer.unconfirmed.trie.num_entries
+            )
         )
-    )
     assert (await site.complete(tokens(65, 0))).predicted == 0
 
 

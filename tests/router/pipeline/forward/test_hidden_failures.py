@@ -86,6 +86,10 @@ async def test_the_streams_of_a_hung_engine_move_though_it_says_that_it_is_well(
     assert [(worker, kind) for worker, kind, _ in site.traces[-1].migrations] == [
         (site.id_of(engine), "gone")
     ]
+    member = site.router.membership.members[site.id_of(engine)]
+    assert member.stalled
+    engine.script.stepping.set()
+    await eventually(lambda: not member.stalled)
 
 
 async def test_a_begun_stream_waits_for_a_place_and_goes_before_new_requests(site):
