@@ -87,7 +87,7 @@ async def test_the_streams_of_a_hung_engine_move_though_it_says_that_it_is_well(
         (site.id_of(engine), "gone")
     ]
     member = site.router.membership.members[site.id_of(engine)]
-    assert member.stalled
+    await eventually(lambda: member.stalled)
     engine.script.stepping.set()
     await eventually(lambda: not member.stalled)
 
