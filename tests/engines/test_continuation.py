@@ -25,8 +25,9 @@ SAMPLINGS = {
     "Seeded": {"temperature": 1, "seed": 7},
     "Unseeded": {"temperature": 1},
 }
-# The real engines' model has random weights.
-STAND_IN_ONLY = ("Reasoning", "Tool call")
+# The real engines' model has random weights, so it never ends a forced call either. Of a call that the limit
+# cuts short, SGLang streams more or less from run to run.
+STAND_IN_ONLY = {"vllm": ("Reasoning", "Tool call"), "sglang": ("Reasoning", "Tool call", "Forced call")}
 _FUNCTION = {"name": "f", "description": "A tool.", "parameters": SCHEMA}
 _TOOLS = {
     "chat": [{"type": "function", "function": _FUNCTION}],
@@ -124,7 +125,7 @@ def check_is_whole(reply, feature):
 async def test_the_table_holds(rig, api):
     row, rng, seen, expected = table()[rig.kind, api], random.Random(api), {}, {}
     features = ["", *(name for name, cell in row.items() if name not in SAMPLINGS and cell != "–")]
-    for feature in (each for each in features if not (rig.is_real and each in STAND_IN_ONLY)):
+    for feature in (each for each in features if not (rig.is_real and each in STAND_IN_ONLY[rig.kind])):
         for sampling in (name for name in SAMPLINGS if row[name] != "–"):
             expected[feature, sampling] = row[feature if feature and sampling == "Unseeded" else sampling]
             outcome = await outcome_of(rig, api, feature, sampling, rng)
