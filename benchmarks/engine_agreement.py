@@ -3,7 +3,7 @@
 python -m benchmarks.engine_agreement http://127.0.0.1:8001 [--engine vllm] [--agents 3 6] [--rounds 6]
 
 The first run is recorded. Its sessions take turns among the four APIs, and half of its requests are not
-streamed. The second is a load test of chats through another router, which `kvroute simulate` predicts from
+streamed. The second is a load test through another router, which `kvroute simulate` predicts from
 that recording alone. The two alternate in short rounds, so that a machine whose speed drifts slows both.
 """
 
@@ -75,7 +75,7 @@ async def measure(options):
                 await one_round(
                     recorded_url, FORMS, f"{options.workload},seed={seed}", first, options.seconds
                 )
-                results += await one_round(url, ["chat"], predicted, second, options.seconds)
+                results += await one_round(url, [options.prompts], predicted, second, options.seconds)
                 loads.append(os.getloadavg()[0])
         if options.keep:
             shutil.copy(recording, options.keep)
@@ -103,6 +103,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=8, help="of each run in a round")
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--workload", default=WORKLOAD)
+    parser.add_argument("--prompts", default="ids", choices=("ids", *FORMS), help="of the second run")
     parser.add_argument("--keep", metavar="FILE", help="copy the recording here")
     asyncio.run(measure(parser.parse_args()))
 
