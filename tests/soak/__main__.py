@@ -157,7 +157,8 @@ def print_table(series):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--rate", type=float, default=15, help="Requests a second.")
+    # Enough to fill the router's table of conversations in the first third of the run.
+    parser.add_argument("--rate", type=float, default=35, help="Requests a second.")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
