@@ -85,6 +85,9 @@ def test_how_a_trace_was_saved_changes_nothing(load, content):
         ({"hash_ids": [1, 2, 3]}, "hash_ids"),
         ({"kvroute_trace": 2}, "kvroute_trace"),
         ({"kvroute_trace": 1}, "block_size"),
+        ({"kvroute_trace": 1, "block_size": 10**400}, "block_size"),
+        ({"kvroute_trace": 1, "block_size": 512, "ended_ms": 10**400}, "ended_ms"),
+        ({"kvroute_trace": 1, "block_size": 512, "ended_ms": float("nan")}, "ended_ms"),
     ],
 )
 def test_a_bad_line_is_named_by_file_line_and_field(load, change, field):

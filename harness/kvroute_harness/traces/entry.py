@@ -7,7 +7,8 @@ import msgspec
 
 from kvroute_router.observe.recorder import MAX_TOKENS
 
-Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+MAX_MS = 1e15
+Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=MAX_MS)]
 NO_TIMESTAMP = -1.0
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,80}")
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 
 from kvroute_harness.lines import bad_line, decode_line
-from kvroute_harness.traces.entry import NO_TIMESTAMP, Entry, Numbered
+from kvroute_harness.traces.entry import MAX_MS, NO_TIMESTAMP, Entry, Numbered
 from kvroute_router.observe.recorder import FORMAT_VERSION
 
 E = TypeVar("E", bound=Entry)
@@ -41,8 +41,8 @@ def read_json_lines(path: str, lines: Iterable[tuple[int, str]], warnings: list[
             )
         if not entry.is_recorded:
             entry.outcome = entry.ended_ms = None
-        elif not isinstance(entry.ended_ms, int | float | None):
-            raise bad_line(path, number, "the field `ended_ms` must be a number.")
+        elif not (isinstance(ended_ms := entry.ended_ms or 0, int | float) and 0 <= ended_ms <= MAX_MS):
+            raise bad_line(path, number, "the field `ended_ms` must be a number of milliseconds.")
     if len({str(entry.key_id) for entry in entries if entry.is_recorded}) > 1:
         warnings.append(
             "It joins recordings that were made under different keys, so they share no prefixes and may "

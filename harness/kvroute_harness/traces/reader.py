@@ -13,6 +13,7 @@ from kvroute_harness.traces.sessions import add_histories, find_sessions, follow
 from kvroute_harness.traces.tables import find_header, read_table
 from kvroute_harness.workload import MOONCAKE_BLOCK_SIZE, TraceRequest, Workload
 from kvroute_protocols.errors import UserError
+from kvroute_router.observe.recorder import MAX_TOKENS
 
 MAX_LINES = 5_000_000
 # Tried in this order for a trace that does not state its own.
@@ -110,8 +111,8 @@ def _check_block_size(path: str, numbered: list[Numbered], given: int | None) ->
     stated = given
     for number, entry in numbered:
         if entry.is_recorded:
-            if not isinstance(entry.block_size, int) or entry.block_size < 1:
-                raise bad_line(path, number, "the field `block_size` must be a whole number above 0.")
+            if not isinstance(entry.block_size, int) or not 1 <= entry.block_size <= MAX_TOKENS:
+                raise bad_line(path, number, "the field `block_size` must be a whole number of tokens.")
             if stated not in (None, entry.block_size):
                 source = "--trace-block-size" if given else "that of earlier lines"
                 raise bad_line(path, number, f"`block_size` is {entry.block_size}, but {source} is {stated}.")
