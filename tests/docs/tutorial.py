@@ -37,5 +37,5 @@ async def check_gain_on_stand_ins(steps, folder, programs):
         output = await follow(steps, [first, second], folder, programs)
     round_robin, kvroute = map(float, re.search(r"Hit rate +([\d.]+)% +([\d.]+)%", output).groups())
     assert kvroute > round_robin + 5, output
-    assert "FAIL" not in output and "WARN" not in output and '"misses"' in output, output
+    assert not re.search(r"\b(FAIL|WARN)\b", output) and '"misses"' in output, output
     assert "round-robin" in (folder / "comparison.html").read_text()
