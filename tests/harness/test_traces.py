@@ -86,6 +86,7 @@ def test_how_a_trace_was_saved_changes_nothing(load, content):
         ({"kvroute_trace": 2}, "kvroute_trace"),
         ({"kvroute_trace": 1}, "block_size"),
         ({"kvroute_trace": 1, "block_size": 10**400}, "block_size"),
+        ({"kvroute_trace": 1, "block_size": 512, "ended_ms": ""}, "ended_ms"),
         ({"kvroute_trace": 1, "block_size": 512, "ended_ms": 10**400}, "ended_ms"),
         ({"kvroute_trace": 1, "block_size": 512, "ended_ms": float("nan")}, "ended_ms"),
     ],

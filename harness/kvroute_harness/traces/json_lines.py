@@ -41,7 +41,7 @@ def read_json_lines(path: str, lines: Iterable[tuple[int, str]], warnings: list[
             )
         if not entry.is_recorded:
             entry.outcome = entry.ended_ms = None
-        elif not (isinstance(ended_ms := entry.ended_ms or 0, int | float) and 0 <= ended_ms <= MAX_MS):
+        elif (ms := entry.ended_ms) is not None and not (isinstance(ms, int | float) and 0 <= ms <= MAX_MS):
             raise bad_line(path, number, "the field `ended_ms` must be a number of milliseconds.")
     if len({str(entry.key_id) for entry in entries if entry.is_recorded}) > 1:
         warnings.append(
