@@ -23,7 +23,7 @@ _RESUMED_HEAD_START = 2**60
 _PASSING_HEAD_START = 4096
 # What very long prompts leave to others: of a step, while a short one waits, and of --max-num-seqs.
 _PASSING_STEP_SHARE, _PASSING_PLACES_SHARE = 1 / 4, 1 / 8
-# Cached blocks cost none of a step's tokens, but some 20 ms of CPU for this many, while all streams wait.
+# Cached blocks cost none of a step's tokens, but each takes some CPU, while all streams wait.
 MAX_ADMITTED_BLOCKS = 32_768
 _rank = attrgetter("rank")
 
