@@ -1,74 +1,94 @@
 """Fits the weights of the `latency` policy on some workloads, and judges them on others.
 
-python -m benchmarks.fit_latency --fit WORKLOAD@SPEEDUP... --judge WORKLOAD@SPEEDUP... [--seed N]
+python -m benchmarks.fit_latency --judge CASE... [--fit CASE...]
 
-A workload is a trace's path or a generator. Choose speed-ups at which about 90% of requests are in SLO.
-Each round scales a few weights at random, and keeps the change if more requests are in SLO.
+A case is WORKLOAD@SPEEDUP or WORKLOAD@SPEEDUP@TIMING, and a workload is a trace's path or a generator. To
+fit, choose speed-ups at which 80 to 90% of requests can be in SLO. To judge, the speed-up is where the search
+for the capacity starts. Every weight starts at 1, so the result owes nothing to the default weights.
 """
 
 import argparse
-import random
 import statistics
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload
-from kvroute_router.core.policy.weights import FITTED
+from kvroute_router.core.policy.weights import Weights
 from kvroute_worker.engines.timing import load_timing
 
-CHANGED_PER_ROUND = 3
+_LONG = "block=512,requests=2000,spread=1"
+_CHATS = f"chat:{_LONG},rate=4,prefix=512,context=12000,turns=4,input=1500,output=300,pause=90"
+_AGENTS = f"agents:{_LONG},rate=2,context=30000,turns=25,input=2000,output=300,pause=30"
+_DOCUMENTS = f"shared-prefix:{_LONG},rate=4,prefixes=500,prefix=16384,input=2000,output=150"
+# Each at 1.1 times the capacity that `affinity` has on it.
+GENERATED = (
+    f"{_CHATS}@4.8",
+    f"{_AGENTS}@6.2",
+    f"{_AGENTS}@1.8@h200-llama-8b",
+    f"{_DOCUMENTS}@3.9@h200-llama-8b",
+)
+# Half the standard pool, so that so few requests overflow the caches.
+FITTING_POOL_TOKENS = 524_288
+# The length of a reply is not searched for, but read off the workloads.
+SEARCHED = [name for name in Weights.__struct_fields__ if name != "reply_tokens"]
+# Each pass tries these factors on one weight after another. The first is wide, to cross flat stretches.
+PASSES = ((4, 16, 64, 256, 1024), (1 / 4, 4), (1 / 2, 2), (1 / 2, 2))
 # Any change reshuffles the placements, so a gain below this is taken for luck.
 LEAST_GAIN = 0.002
 
 
 def in_slo(experiments, weights):
-    return [replace(experiment, weights=weights).run().summary.in_slo for experiment in experiments]
+    return statistics.mean(replace(each, weights=weights).run().summary.in_slo for each in experiments)
 
 
-def fit(experiments, weights, rounds, rng):
-    best = statistics.mean(in_slo(experiments, weights))
-    for number in range(rounds):
-        changed = rng.sample(sorted(asdict(weights).items()), CHANGED_PER_ROUND)
-        scaled = {name: float(f"{value * rng.lognormvariate(0, 0.7):.2g}") for name, value in changed}
-        share = statistics.mean(in_slo(experiments, replace(weights, **scaled)))
-        print(f"round {number}: {share:.1%} against {best:.1%} with {scaled}", flush=True)
-        if share > best + LEAST_GAIN:
-            best, weights = share, replace(weights, **scaled)
+def uninformed(experiments):
+    replies = (request.output_length for each in experiments for request in each.workload.requests)
+    return Weights(reply_tokens=round(statistics.mean(replies)), **dict.fromkeys(SEARCHED, 1.0))
+
+
+def fit(experiments, passes=PASSES):
+    weights = uninformed(experiments)
+    best = in_slo(experiments, weights)
+    for factors in passes:
+        for name in SEARCHED:
+            for trial in [replace(weights, **{name: getattr(weights, name) * each}) for each in factors]:
+                share = in_slo(experiments, trial)
+                print(f"{name} {getattr(trial, name):g}: {share:.1%} in SLO, against {best:.1%}", flush=True)
+                if share > best + LEAST_GAIN:
+                    best, weights = share, trial
     return weights
 
 
+def experiment(case, fleet):
+    spec, speedup, timing, *_ = *case.split("@"), "", ""
+    return Experiment(
+        workload=load_workload(spec),
+        fleet=fleet,
+        speedup=float(speedup or 1),
+        timing=load_timing(timing or "mock"),
+    )
+
+
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fit", nargs="+", required=True)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--fit", nargs="+", default=GENERATED, help="by default, generated workloads")
     parser.add_argument("--judge", nargs="+", required=True)
     parser.add_argument("--workers", type=int, default=FleetSpec().workers)
-    parser.add_argument("--pool-tokens", type=int, default=FleetSpec().pool_tokens)
-    parser.add_argument("--timing", default="mock")
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pool-tokens", type=int, default=FITTING_POOL_TOKENS, help="while fitting")
     options = parser.parse_args(arguments)
-    fleet = FleetSpec(workers=options.workers, pool_tokens=options.pool_tokens)
-
-    def experiment(case):
-        spec, _, speedup = case.partition("@")
-        return Experiment(
-            workload=load_workload(spec),
-            fleet=fleet,
-            speedup=float(speedup or 1),
-            timing=load_timing(options.timing),
-        )
-
-    fitting, judging = ([experiment(case) for case in cases] for cases in (options.fit, options.judge))
+    fleet = FleetSpec(workers=options.workers)
+    fitting = [experiment(case, replace(fleet, pool_tokens=options.pool_tokens)) for case in options.fit]
+    judging = [experiment(case, fleet) for case in options.judge]
     if {each.workload.name for each in fitting} & {each.workload.name for each in judging}:
         parser.error("A workload that the weights are fitted on cannot judge them.")
-    weights = fit(fitting, FITTED, options.rounds, random.Random(options.seed))
-    print(weights)
-    for case, before, after in zip(
-        options.judge, in_slo(judging, FITTED), in_slo(judging, weights), strict=True
-    ):
-        print(f"held out, {case}: {before:.1%} in SLO with the default weights, {after:.1%} with these")
+    print(weights := fit(fitting), flush=True)
+    for case, each in zip(options.judge, judging, strict=True):
+        capacity = replace(each, weights=weights).find_capacity(stride=1.0199).summary.capacity
+        print(f"held out, {case}: capacity {capacity:.3g}", flush=True)
 
 
 if __name__ == "__main__":
