@@ -31,8 +31,12 @@ GENERATED = (
 )
 # Half the standard pool, so that so few requests overflow the caches.
 FITTING_POOL_TOKENS = 524_288
-# The length of a reply is not searched for, but read off the workloads.
-SEARCHED = [name for name in Weights.__struct_fields__ if name != "reply_tokens"]
+# The prices of the cache come first: until they are about right the fleet collapses, and hides the others'
+# effects. The length of a reply is not searched for, but read off the workloads.
+SEARCHED = (
+    *("copy", "eviction", "move_steps", "common_prompts"),
+    *("miss_tokens", "late", "decode", "pool_drain_steps"),
+)
 # Each pass tries these factors on one weight after another. The first is wide, to cross flat stretches.
 PASSES = ((4, 16, 64, 256, 1024), (1 / 4, 4), (1 / 2, 2), (1 / 2, 2))
 # Any change reshuffles the placements, so a gain below this is taken for luck.
