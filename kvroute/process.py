@@ -86,7 +86,10 @@ def run_fleet(
     shutdown = Shutdown()
 
     async def serve() -> int:
-        async with open_bus(bus) as opened, Serving(opened, address or Address(bus.namespace)) as serving:
+        async with (
+            open_bus(bus, echo=workers is not None) as opened,
+            Serving(opened, address or Address(bus.namespace)) as serving,
+        ):
             if router is not None:
                 await serving.start_router(router)
             if workers is not None:

@@ -25,13 +25,14 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def open_bus(settings: BusSettings) -> AsyncIterator[Bus]:
+async def open_bus(settings: BusSettings, *, echo: bool = True) -> AsyncIterator[Bus]:
+    """Without `echo`, NATS spares a process its own messages, which a router without workers ignores."""
     if settings.nats is None:
         yield MemoryBus()
         return
     from kvroute_protocols.bus.nats import NatsBus
 
-    bus = NatsBus(settings)
+    bus = NatsBus(settings, echo=echo)
     try:
         await bus.start()
         yield bus

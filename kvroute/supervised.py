@@ -16,6 +16,7 @@ from kvroute.serving import Serving, open_bus
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.errors import UserError
 from kvroute_router.access.shared_counts import SharedCounts
+from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.api.siblings import Siblings, Topic
 from kvroute_router.observe.recorder import Recording
 from kvroute_router.settings.router import RouterSettings
@@ -62,15 +63,17 @@ class _Supervised:
             return await channel.ask((topic, argument, timeout_s), 2 * timeout_s) or []
 
         configure_logging(orders.log)
+        counts = SharedCounts(orders.key_counts, orders.processes, orders.number)
         siblings = Siblings(
             processes=orders.processes,
-            listener=socket.socket(fileno=orders.listener),
-            key_counts=SharedCounts(orders.key_counts, orders.processes, orders.number),
+            port=SharedPort(socket.socket(fileno=orders.listener), counts, orders.processes),
+            key_counts=counts,
             recording=orders.recording,
             age_s=lambda: time.monotonic() - orders.started_at_s,
             ask=ask,
         )
-        async with open_bus(orders.bus) as bus, Serving(bus, Address(orders.bus.namespace)) as serving:
+        address = Address(orders.bus.namespace)
+        async with open_bus(orders.bus, echo=False) as bus, Serving(bus, address) as serving:
             await serving.start_router(orders.router, siblings=siblings)
             tune_collector()
             self._serving, self._shutdown.can_drain = serving, True

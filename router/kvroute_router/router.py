@@ -167,7 +167,7 @@ class Router:
             self.monitor,
             self.status,
             self._executor,
-            self._siblings.listener,
+            self._siblings.port,
         )
 
     async def start(self) -> None:

@@ -150,6 +150,28 @@ async def test_two_processes_are_one_router_also_when_one_is_replaced(rig, nats,
     assert rig.router.log.count("Listening on") == 1
 
 
+async def test_connections_are_divided_and_a_frozen_process_holds_none_up(rig):
+    await rig.start()
+    await rig.connect_to_each()
+    frozen, _ = rig.children()
+
+    def held():
+        port = int(rig.router.url.rpartition(":")[2])
+        return [
+            sum(each.laddr.port == port and bool(each.raddr) for each in child.net_connections("tcp"))
+            for child in rig.children()
+        ]
+
+    frozen.suspend()
+    await asyncio.gather(*(call(rig.connect(), "/live") for _ in range(30)))
+    assert held()[0] <= 2 and held()[1] >= 30
+    frozen.resume()
+    for _ in range(24):
+        await call(rig.connect(), "/live")
+    # On a busy machine a process may come too late for some.
+    assert held()[0] >= 19
+
+
 async def test_sigterm_to_every_process_drains_each_once(rig):
     await rig.start("--drain-delay", 0)
     children, sessions = rig.children(), await rig.connect_to_each()

@@ -279,6 +279,15 @@ async def test_subjects_keep_their_order_among_each_other_and_a_failing_handler_
         assert heard == sent
 
 
+async def test_without_echo_a_process_hears_the_others_and_not_itself(nats):
+    settings, heard = BusSettings(nats=nats.url), []
+    async with open_bus(settings, echo=False) as bus, open_bus(settings) as other:
+        await bus.subscribe("a", heard.append)
+        await other.subscribe("a", lambda payload: payload == b"own" and other.publish("a", b"answer"))
+        await eventually(lambda: bus.publish("a", b"own") or heard)
+        assert set(heard) == {b"answer"}
+
+
 async def test_closing_sends_what_is_waiting(nats):
     async with open_bus(BusSettings(nats=nats.url)) as listener:
         await listener.subscribe("a", (heard := []).append)

@@ -63,8 +63,9 @@ class NatsBus:
     abandoned requests.
     """
 
-    def __init__(self, settings: BusSettings) -> None:
+    def __init__(self, settings: BusSettings, *, echo: bool = True) -> None:
         self.access = Access(settings)
+        self._echo = echo
         self.dropped = 0
         self.client = NatsClient()
         self.url = self.access.urls[0]
@@ -134,7 +135,7 @@ class NatsBus:
     async def _connect(self, url: str) -> NatsClient | None:
         client = NatsClient()
         try:
-            await client.open(self.access.options(url), self._on_error)
+            await client.open(self.access.options(url) | {"no_echo": not self._echo}, self._on_error)
             return client
         except BaseException as error:
             await client.close()

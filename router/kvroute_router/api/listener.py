@@ -13,6 +13,7 @@ import ssl
 from collections.abc import Callable
 from typing import Protocol
 
+from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES
 
@@ -25,9 +26,10 @@ HANDSHAKE_TIMEOUT_S = 20.0
 SLOW_UPLOAD_S = 1.0
 # For the bus, files, and the sidecars that may share the process.
 _LEAST_OTHER_FILES = 64
-# Few, so that the processes that share a port all get some of a burst.
-_ACCEPTS_AT_ONCE = 4
+_ACCEPTS_AT_ONCE = 64
 _PAUSE_S = 0.05
+# How long a process with more than its share of connections leaves a new one to the others.
+_GIVE_WAY_S = 0.01
 _WARNING_INTERVAL_S = 60.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -56,8 +58,11 @@ class _Opening:
 
 
 class Listener:
-    def __init__(self, listening: socket.socket, max_connections: int, on_refusal: OnRefusal) -> None:
+    def __init__(
+        self, listening: socket.socket, max_connections: int, on_refusal: OnRefusal, shared: SharedPort | None
+    ) -> None:
         self._socket = listening
+        self._shared = shared
         self._loop = asyncio.get_running_loop()
         self.on_refusal = on_refusal
         self.limit, self._limit_words = _connection_limit(max_connections)
@@ -71,6 +76,10 @@ class Listener:
         self._opening: set[asyncio.Task[object]] = set()
         self._resuming: asyncio.TimerHandle | None = None
         self._warned_at_s = -_WARNING_INTERVAL_S
+
+    @property
+    def _connections(self) -> int:
+        return len(self.idle) + len(self.busy)
 
     def start(self, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
         self._new_protocol, self._tls = new_protocol, tls
@@ -101,24 +110,38 @@ class Listener:
         self.uploading.pop(connection, None)
         self.busy.discard(connection)
 
-    def expire_overdue(self) -> None:
+    def on_tick(self) -> None:
         now = self._loop.time()
         for connection in [each for each, deadline_s in self.idle.items() if deadline_s <= now]:
             connection.expire()
+        if self._shared is not None:
+            self._shared.publish(self._connections)
 
     def _resume(self) -> None:
         self._loop.add_reader(self._socket.fileno(), self._accept)
 
-    def _pause(self) -> None:
+    def _pause(self, seconds: float, then: Callable[[], None]) -> None:
         """New connections wait in the kernel's backlog meanwhile."""
         self._loop.remove_reader(self._socket.fileno())
-        self._resuming = self._loop.call_later(_PAUSE_S, self._resume)
+        self._resuming = self._loop.call_later(seconds, then)
 
-    def _accept(self) -> None:
+    def _exceeds_share(self) -> bool:
+        return self._shared is not None and self._shared.exceeds_share(self._connections)
+
+    def _take_what_is_left(self) -> None:
+        """The other processes may be busy, hung or gone."""
+        self._resume()
+        if self._exceeds_share():
+            self._accept(gives_way=False)
+
+    def _accept(self, *, gives_way: bool = True) -> None:
         for accepts in range(_ACCEPTS_AT_ONCE):
-            is_full = len(self.idle) + len(self.busy) >= self.limit + PROBE_ROOM
+            if gives_way and self._exceeds_share():
+                self._pause(_GIVE_WAY_S, self._take_what_is_left)
+                return
+            is_full = self._connections >= self.limit + PROBE_ROOM
             if is_full and not self.idle:
-                self._pause()
+                self._pause(_PAUSE_S, self._resume)
                 return
             try:
                 accepted, _address = self._socket.accept()
@@ -158,7 +181,7 @@ class Listener:
         # The newer half may have only just arrived.
         for connection in list(self.idle)[: min(PROBE_ROOM, (len(self.idle) + 1) // 2)]:
             self._evict(connection, reason)
-        self._pause()
+        self._pause(_PAUSE_S, self._resume)
 
     def _evict(self, connection: Connection, reason: RequestError) -> None:
         self.forget(connection)

@@ -1,13 +1,13 @@
 """What makes the processes of `--processes` one router to its users. To the fleet, each is a router."""
 
 import asyncio
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 import msgspec
 
 from kvroute_router.access.shared_counts import SharedCounts
+from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.activity import take_activity
 from kvroute_router.observe.explanation import Summary
@@ -32,7 +32,7 @@ class Siblings(msgspec.Struct, frozen=True, kw_only=True):
     """What the supervisor hands to a process. The defaults are those of a router that is one process."""
 
     processes: int = 1
-    listener: socket.socket | None = None
+    port: SharedPort | None = None
     key_counts: SharedCounts | None = None
     recording: Recording | None = None
     # How long the router has run, so that all its processes count time from the same moment.

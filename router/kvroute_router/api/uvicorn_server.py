@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 
 from kvroute_protocols.errors import UserError
 from kvroute_router.api.listener import Listener, OnRefusal
+from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.api.uvicorn_protocol import IDLE_TIMEOUT_S, ConnectionProtocol
 from kvroute_router.settings.http import HttpSettings
 from kvroute_router.text.heap import trim_heap
@@ -53,7 +54,7 @@ class _Uvicorn(uvicorn.Server):
         loop = asyncio.get_running_loop()
         for second in itertools.count(1):
             await self.on_tick(0)
-            self._listener.expire_overdue()
+            self._listener.on_tick()
             if second % _TRIM_EVERY_S == 0:
                 loop.run_in_executor(None, trim_heap)
             await asyncio.wait([self.stopping], timeout=1)
@@ -69,16 +70,17 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     """Binds when built, so that a port in use is reported before any model loads."""
 
-    def __init__(self, settings: HttpSettings, listener: socket.socket | None = None) -> None:
-        """`listener` is a socket that the supervisor has bound."""
+    def __init__(self, settings: HttpSettings, shared: SharedPort | None = None) -> None:
+        """`shared` is a port that the supervisor has bound."""
         self._settings = settings
+        self._shared = shared
         self._server: _Uvicorn | None = None
         self._serving: asyncio.Task[None] | None = None
         self._check_tls()
-        self.listener = listener or self._bind()
+        self.listener = shared.listener if shared else self._bind()
         host, port = self.listener.getsockname()[:2]
         address = ipaddress.ip_address(host)
-        if not address.is_loopback and settings.api_keys is None and listener is None:
+        if not address.is_loopback and settings.api_keys is None and shared is None:
             logger.warning("Listening on %s with no --api-keys: anyone who can reach it can use it.", host)
         if address.is_unspecified:
             host = "127.0.0.1" if address.version == 4 else "::1"
@@ -105,7 +107,7 @@ class HttpServer:
             ssl_keyfile=self._settings.tls_key_path,
         )
         config.load()
-        listener = Listener(self.listener, self._settings.http_max_connections, on_refusal)
+        listener = Listener(self.listener, self._settings.http_max_connections, on_refusal, self._shared)
         self._server = _Uvicorn(config, listener, self._settings.http_header_limit_kb << 10)
         self._serving = asyncio.create_task(self._server.serve([self.listener]))
         while not self._server.started and not self._serving.done():

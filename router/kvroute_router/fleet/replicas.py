@@ -14,6 +14,9 @@ from kvroute_router.fleet.membership import Membership
 
 BEATS_PER_TIMEOUT = 4
 MAX_PEERS = 256
+# Each message wakes NATS and every router. So the end of a prefill or a request waits this long for company,
+# and meanwhile the others see a little too much load. A booking never waits: they would see too little.
+ENDS_WAIT_S = 0.025
 
 
 class _Peer(msgspec.Struct):
@@ -39,6 +42,8 @@ class Replicas:
         self._numbers: dict[Booking, int] = {}
         self._serial = itertools.count()
         self._news: BookingNews | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
         self._beat_at_s = float("-inf")
 
     def on_booked(self, booking: Booking) -> None:
@@ -48,12 +53,12 @@ class Replicas:
 
     def on_prefilled(self, booking: Booking) -> None:
         if self.peers:
-            self._pending().prefilled.append(self._numbers[booking])
+            self._pending(can_wait=True).prefilled.append(self._numbers[booking])
 
     def on_released(self, booking: Booking) -> None:
         number = self._numbers.pop(booking)
         if self.peers:
-            self._pending().released.append(number)
+            self._pending(can_wait=True).released.append(number)
 
     def on_news(self, news: BookingNews, now: float) -> None:
         if news.router == self._router_id:
@@ -68,6 +73,8 @@ class Replicas:
         elif self._router_id in news.resend:
             self._pending().booked.extend(map(self._describe, self._numbers))
         peer.heard_at_s = now
+        # First, since a booking in the same message may be the next turn of one that has ended.
+        self._end(peer, news, now)
         peer.unbooked |= {each.number: each for each in news.booked if each.number not in peer.bookings}
         for booked in list(peer.unbooked.values()):
             if member := self._members.get(booked.worker):
@@ -81,6 +88,10 @@ class Replicas:
                 peer.bookings[booked.number] = booking
         if any(number not in peer.bookings and number not in peer.unbooked for number in news.live or ()):
             self._pending().resend.append(news.router)
+        if news.booked:
+            self._end(peer, news, now)
+
+    def _end(self, peer: _Peer, news: BookingNews, now: float) -> None:
         for number in news.prefilled:
             if number in peer.bookings:
                 self._placer.ledger.on_tokens(peer.bookings[number], 0, now)
@@ -123,14 +134,18 @@ class Replicas:
             prompt.opaque,
         )
 
-    def _pending(self) -> BookingNews:
-        """One message for all that happens in a turn of the loop."""
+    def _pending(self, *, can_wait: bool = False) -> BookingNews:
+        """The next message. Unless it can wait, it is sent at the end of this turn of the loop."""
         if self._news is None:
             self._news = BookingNews(router=self._router_id)
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._timer = self._loop.call_later(ENDS_WAIT_S, self._flush)
+        if not can_wait:
+            self._loop.call_soon(self._flush)
         return self._news
 
     def _flush(self) -> None:
         news, self._news = self._news, None
+        if self._timer is not None:
+            self._timer.cancel()
         if news is not None:
             self._bus.publish(self._subject, encode(news))

@@ -1,9 +1,9 @@
 """What every input has in common, and the plainest one."""
 
 import asyncio
-import socket
 
 from kvroute_router.api.app import App
+from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.settings.http import HttpSettings
 
@@ -27,9 +27,9 @@ class Input:
 
 
 class HttpInput(Input):
-    def __init__(self, settings: HttpSettings, app: App, listener: socket.socket | None) -> None:
+    def __init__(self, settings: HttpSettings, app: App, port: SharedPort | None) -> None:
         self._app = app
-        self._server = HttpServer(settings, listener)
+        self._server = HttpServer(settings, port)
         self.url = self.http_url = self._server.url
 
     async def start(self) -> None:

@@ -1,11 +1,11 @@
 """From settings to an input. Those with libraries of their own are imported only if chosen."""
 
-import socket
 from concurrent.futures import Executor
 
 from kvroute_protocols.errors import UserError
 from kvroute_router.access.gate import Access
 from kvroute_router.api.app import App
+from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.inputs.base import HttpInput, Input
 from kvroute_router.inputs.terminal import StdinInput, TextInput
@@ -22,11 +22,11 @@ def open_input(
     monitor: Monitor,
     fleet: FleetStatus,
     executor: Executor | None,
-    listener: socket.socket | None,
+    port: SharedPort | None,
 ) -> Input:
     kind = settings.inputs.kind
     if kind == "http":
-        return HttpInput(settings.http, app, listener)
+        return HttpInput(settings.http, app, port)
     if kind == "batch":
         from kvroute_router.inputs.batch import BatchInput
 

@@ -10,6 +10,7 @@ from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.messages import Cancel, EventBatch, Generate, Heartbeat, Sampling
 from kvroute_protocols.peer_messages import BookingNews
 from kvroute_router.errors import RequestError
+from kvroute_router.fleet.replicas import ENDS_WAIT_S
 from kvroute_worker.models import builtin_model
 from tests.support.fleet import MODEL, Fleet, read_all, tokens
 from tests.support.tap import Tap, drop, once
@@ -312,9 +313,27 @@ async def test_a_lost_release_between_routers_is_repaired():
         await asyncio.sleep(1)
         Tap(fleet.bus, BookingNews, once((), lambda news: news.released))
         await fleet.ask(tokens(100))
-        await asyncio.sleep(0.001)
+        await asyncio.sleep(2 * ENDS_WAIT_S)
         assert active_requests(other) == 1
         await eventually(fleet.check_zero, 1)
+
+
+@on_virtual_time
+async def test_an_end_travels_with_the_next_booking_and_is_taken_to_come_before_it():
+    async with Fleet() as fleet:
+        _, other = await fleet.add_router(), await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0)
+        await asyncio.sleep(1.01)
+        news = Tap(fleet.bus, BookingNews)
+        await fleet.ask(tokens(100))
+        await asyncio.sleep(0.001)
+        await fleet.ask(tokens(100) + tokens(50, 1))
+        await asyncio.sleep(ENDS_WAIT_S + 0.001)
+        told = [(len(each.booked), each.released) for each in news.seen if each.live is None]
+        assert told == [(1, []), (1, [0]), (0, [1])] and active_requests(other) == 0
+        # The other router has seen the pause between the two turns end.
+        (pause,) = other.placer.ledger.sessions.pauses[MODEL, False]._samples
+        assert pause.length_s < ENDS_WAIT_S
 
 
 @pytest.mark.parametrize("allowed", [True, False])
