@@ -6,12 +6,15 @@
 
 DIR is the folder given to dynamo-peer.sh, for its tokenizer. The engines are stand-ins that stream a token
 every 7 ms and publish no events. kvroute's figure includes its sidecars, which run in the same process.
+A bare proxy on the same HTTP libraries shows how much of the cost is theirs.
 """
 
 import asyncio
 import json
+import sys
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
@@ -117,6 +120,13 @@ def gateway(program, deployment, urls):
     return router, "/workers"
 
 
+def bare_proxy(deployment, urls):
+    port = free_port()
+    proxy = deployment.run(Path(__file__).with_name("bare_proxy.py"), port, *urls, program=sys.executable)
+    proxy.url = f"http://127.0.0.1:{port}"
+    return proxy, "/"
+
+
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("gateway", nargs="?")
@@ -127,7 +137,11 @@ def main():
             args.peer, programs = stack.enter_context(beside(args.baseline))
             starts = {name: partial(kvroute, program) for name, program in programs.items()}
         elif args.gateway:
-            starts = {"kvroute": partial(kvroute, args.program), "gateway": partial(gateway, args.gateway)}
+            starts = {
+                "kvroute": partial(kvroute, args.program),
+                "bare proxy": bare_proxy,
+                "gateway": partial(gateway, args.gateway),
+            }
         else:
             parser.error("name the gateway's program after the folder")
         sides = {name: partial(fronted_by, start, args.peer / "model") for name, start in starts.items()}
