@@ -39,13 +39,12 @@ class JsonLimits:
         parts = chunk.translate(None, _NOT_STRUCTURE).split(b'"')
         structure = b"".join(parts[self._in_string :: 2])
         self._in_string ^= len(parts) % 2 == 0
-        if not structure:
-            return
-        depths = self._depth + _DEPTH_CHANGE[np.frombuffer(structure, np.uint8)].cumsum()
-        self._depth = int(depths[-1])
-        self._containers_and_keys += sum(map(structure.count, b"[{:"))
+        opened, closed = (sum(map(structure.count, marks)) for marks in (b"[{", b"]}"))
+        room = MAX_DEPTH - self._depth
+        self._depth += opened - closed
+        self._containers_and_keys += opened + structure.count(b":")
         self._elements += structure.count(b",")
-        if depths.max() > MAX_DEPTH:
+        if opened > room and _DEPTH_CHANGE[np.frombuffer(structure, np.uint8)].cumsum().max() > room:
             raise RequestError(
                 400, f"The request body is nested over {MAX_DEPTH} deep.", code="body_too_deep"
             )

@@ -72,6 +72,8 @@ class Pacing:
     def passable(self) -> Flags:
         """By row: a very long prefill is booked, and one more short prompt could pass it."""
         flags: Flags = self._table.short_prompts_pass * self._table.long_prefills > 0
+        if not self._passing:
+            return flags
         batches = np.zeros(len(flags))
         for each in self._passing:
             batches[each.worker.row] += max(each.prefill_tokens / BATCH_TOKENS, 1 / BATCH_REQUESTS)

@@ -171,8 +171,11 @@ class Queue:
         if self._threshold is not None:
             return bool(self._over_threshold(rows).all())
         # The first test is quick, and nearly always settles it.
-        prefilling = self._table.prefilling_requests[rows].all() or self._table.unseen_until_s.max() > now
-        return self._placer.admits and bool(prefilling and backlogged(self._table, rows, now).all())
+        table = self._table
+        are_all_prefilling = np.count_nonzero(table.prefilling_requests[rows]) == len(rows)
+        if not (are_all_prefilling or table.unseen_until_s.item(table.unseen_until_s.argmax()) > now):
+            return False
+        return self._placer.admits and bool(backlogged(table, rows, now).all())
 
     def _closed(self, waiter: Waiter, rows: Ints, is_owed: bool, now: float) -> Flags:
         if self._threshold is not None:

@@ -116,7 +116,8 @@ class Leases:
         is_named = request.worker_id is not None or self.placer.settings.router_mode == "direct"
         if is_named or not model.queue.is_in_use(loop.time()):
             return self.take(self.decide(model, request, prompt))
-        self._require_fitting(model, model.eligible.decode_rows, prompt)
+        if not model.outside:
+            self._require_fitting(model, model.eligible.decode_rows, prompt)
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 
         def deliver(result: Placed | Refusal) -> None:
