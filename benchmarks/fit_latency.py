@@ -34,7 +34,7 @@ FITTING_POOL_TOKENS = 524_288
 # The prices of the cache come first: until they are about right the fleet collapses, and hides the others'
 # effects. The length of a reply is not searched for, but read off the workloads.
 SEARCHED = (
-    *("copy", "eviction", "move_steps", "common_prompts"),
+    *("common_prompts", "copy", "eviction", "move_steps"),
     *("miss_tokens", "late", "decode", "pool_drain_steps"),
 )
 # Each pass tries these factors on one weight after another. The first is wide, to cross flat stretches.
