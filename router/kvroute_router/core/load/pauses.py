@@ -11,6 +11,8 @@ REFRESH_S = 0.25
 # Beyond the longest pause that was worth waiting for.
 _MARGIN = 1.1
 _MARGIN_S = 0.05
+# Of the cost of computing all the prompts again. Less is not worth narrowing the choice of workers.
+_LEAST_GAIN_SHARE = 0.05
 
 
 class Pause(msgspec.Struct, gc=False):
@@ -49,4 +51,5 @@ class Pauses:
         held_s = np.append(0.0, idle_s.cumsum())[shorter] + ended_s * (len(idle_s) - shorter)
         gains_s = refill_s * np.arange(1, len(ended_s) + 1) - held_s
         best = gains_s.argmax()
-        return _MARGIN * float(ended_s[best]) + _MARGIN_S if gains_s[best] > 0 else 0.0
+        is_worth_it = gains_s[best] > _LEAST_GAIN_SHARE * refill_s * len(idle_s)
+        return _MARGIN * float(ended_s[best]) + _MARGIN_S if is_worth_it else 0.0
