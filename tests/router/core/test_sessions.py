@@ -89,6 +89,8 @@ def test_the_working_set_agrees_with_counting_distinct_blocks_and_memory_stays_b
         (lambda rng: rng.uniform(1, 5), 0.9, 5.5),
         (lambda rng: 5, 0.05, 0),
         (lambda rng: 70, 1, 0),
+        # It would gain a little, but so few return.
+        (lambda rng: 0.1, 0.02, 0),
         # A few long pauses are not worth waiting for.
         (lambda rng: 2 if rng.random() < 0.97 else rng.uniform(2, 59), 0.8, 2.2),
     ],
