@@ -56,12 +56,13 @@ def main():
     )
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--apart", action="store_true", help="run the two in turns, not at once")
     args = parser.parse_args()
     workloads, hit_rates = args.workload or list(WORKLOADS), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         download(model := Path(folder, "model"))
         sides = {f"--processes {n}": partial(fleet, n, model, workloads, hit_rates) for n in (2, 1)}
-        asyncio.run(compare(sides, workloads, args.runs, together=True))
+        asyncio.run(compare(sides, workloads, args.runs, together=not args.apart))
     print("hit rate", *(f"--processes {n} {median(hit_rates[n]):.1%}" for n in (2, 1)), sep="  ")
 
 
