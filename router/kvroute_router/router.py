@@ -194,6 +194,8 @@ class Router:
         while self._subscriptions:
             await self._subscriptions.pop()()
         self.controls.close()
+        if self.replicas is not None:
+            self.replicas.close()
         await self.pipeline.outside.tokens.close()
         await self.pipeline.outside.client.close()
         if self.durable is not None:

@@ -1,4 +1,4 @@
-"""Open requests for each key, in memory that all the processes of one router share."""
+"""Counts by name, such as each key's open requests, in memory that all the processes of one router share."""
 
 import hashlib
 import mmap

@@ -26,7 +26,8 @@ HANDSHAKE_TIMEOUT_S = 20.0
 SLOW_UPLOAD_S = 1.0
 # For the bus, files, and the sidecars that may share the process.
 _LEAST_OTHER_FILES = 64
-_ACCEPTS_AT_ONCE = 64
+# Few, so that a full router reads a new connection before later ones push it out.
+_ACCEPTS_AT_ONCE = 4
 _PAUSE_S = 0.05
 # How long a process with more than its share of connections leaves a new one to the others.
 _GIVE_WAY_S = 0.01
@@ -63,6 +64,7 @@ class Listener:
     ) -> None:
         self._socket = listening
         self._shared = shared
+        self._gives_way = True
         self._loop = asyncio.get_running_loop()
         self.on_refusal = on_refusal
         self.limit, self._limit_words = _connection_limit(max_connections)
@@ -131,12 +133,12 @@ class Listener:
     def _take_what_is_left(self) -> None:
         """The other processes may be busy, hung or gone."""
         self._resume()
-        if self._exceeds_share():
-            self._accept(gives_way=False)
+        self._gives_way = not self._exceeds_share()
+        self._accept()
 
-    def _accept(self, *, gives_way: bool = True) -> None:
+    def _accept(self) -> None:
         for accepts in range(_ACCEPTS_AT_ONCE):
-            if gives_way and self._exceeds_share():
+            if self._gives_way and self._exceeds_share():
                 self._pause(_GIVE_WAY_S, self._take_what_is_left)
                 return
             is_full = self._connections >= self.limit + PROBE_ROOM
@@ -146,6 +148,7 @@ class Listener:
             try:
                 accepted, _address = self._socket.accept()
             except OSError as error:
+                self._gives_way = True
                 # Only the first try is known to have a client waiting.
                 if error.errno in _SHORTAGES and not accepts:
                     self._on_shortage(error)

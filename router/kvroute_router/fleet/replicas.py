@@ -113,6 +113,10 @@ class Replicas:
             self._beat_at_s = now + self._timeout_s / BEATS_PER_TIMEOUT
             self._beat()
 
+    def close(self) -> None:
+        """Or the others would keep the last requests on their books until this router times out."""
+        self._flush()
+
     def _beat(self) -> None:
         news = self._pending()
         shared = self._numbers if self.peers else {}

@@ -336,6 +336,18 @@ async def test_an_end_travels_with_the_next_booking_and_is_taken_to_come_before_
         assert pause.length_s < ENDS_WAIT_S
 
 
+@on_virtual_time
+async def test_a_router_that_stops_first_tells_of_its_last_ends():
+    async with Fleet() as fleet:
+        leaving, other = await fleet.add_router(), await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0)
+        await asyncio.sleep(1.01)
+        await fleet.ask(tokens(100))
+        await fleet.remove_router(leaving)
+        await asyncio.sleep(0.001)
+        assert active_requests(other) == 0
+
+
 @pytest.mark.parametrize("allowed", [True, False])
 @on_virtual_time
 async def test_a_pinned_prompt_outlasts_eviction_if_the_router_allows_pins(allowed):
