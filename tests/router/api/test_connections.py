@@ -18,6 +18,7 @@ from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Frame, Generate
 from kvroute_router.api.openai_format import Formatter
 from kvroute_router.api.uvicorn_server import HttpServer
+from kvroute_router.pipeline.tokens.reply import MAX_DELTA_TOKENS
 from kvroute_router.settings.http import HttpSettings
 from tests.support.tap import Tap, drop
 from tests.support.tasks import passing_tasks
@@ -214,6 +215,13 @@ async def test_a_client_that_does_not_read_holds_little_and_delays_nobody(serve)
         each.transport.get_write_buffer_size() for each in site.server._server.server_state.connections
     )
     assert 0 < held < 256 * 1024
+    # It catches up in pieces too.
+    writer.transport.resume_reading()
+    sizes = []
+    while not (line := await asyncio.wait_for(reader.readline(), 60)).startswith(b"data: [DONE]"):
+        if line.startswith(b"data: ") and (logprobs := json.loads(line[6:])["choices"][0].get("logprobs")):
+            sizes.append(len(logprobs["content"]))
+    assert sum(sizes) == 15_000 and max(sizes) == MAX_DELTA_TOKENS
     writer.close()
 
 

@@ -16,6 +16,9 @@ from kvroute_router.pipeline.tokens.carrier import TokenCarrier
 from kvroute_router.pipeline.tokens.choice import join_deltas
 from kvroute_router.pipeline.tokens.prepare import Plan, PlannedChoice
 
+# A reader that has fallen behind catches up in pieces, since a token with log probabilities takes kilobytes.
+MAX_DELTA_TOKENS = 256
+
 
 class PromptTokensDetails(msgspec.Struct):
     cached_tokens: int
@@ -39,7 +42,8 @@ class _Running:
     async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
         def offer() -> bool:
             delta = self._take()
-            if delta.finish or shortcut is None or not shortcut(delta):
+            is_behind = self._choice.num_tokens < len(self.carrier.tokens)
+            if delta.finish or is_behind or shortcut is None or not shortcut(delta):
                 self._declined = delta
                 return False
             return True
@@ -49,12 +53,14 @@ class _Running:
         return delta or self._take()
 
     def _take(self) -> Delta:
-        """The tokens that have arrived since the last call."""
+        """The next of the tokens that have arrived."""
         carrier, seen = self.carrier, self._choice.num_tokens
         if self.planned.prompt_only:
             delta = self._choice.feed((), None, "length")
         else:
-            delta = self._choice.feed(carrier.tokens[seen:], carrier.logprobs[seen:], carrier.finish)
+            end = seen + MAX_DELTA_TOKENS
+            finish = carrier.finish if end >= len(carrier.tokens) else None
+            delta = self._choice.feed(carrier.tokens[seen:end], carrier.logprobs[seen:end], finish)
         if self._echo is not None:
             delta.text, self._echo = self._echo + delta.text, None
             if carrier.request.sampling.prompt_logprobs:
