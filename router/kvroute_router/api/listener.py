@@ -134,9 +134,9 @@ class Listener:
         """The other processes may be busy, hung or gone."""
         self._resume()
         self._gives_way = not self._exceeds_share()
-        self._accept()
+        self._accept(has_client=False)
 
-    def _accept(self) -> None:
+    def _accept(self, has_client: bool = True) -> None:
         for accepts in range(_ACCEPTS_AT_ONCE):
             if self._gives_way and self._exceeds_share():
                 self._pause(_GIVE_WAY_S, self._take_what_is_left)
@@ -148,9 +148,10 @@ class Listener:
             try:
                 accepted, _address = self._socket.accept()
             except OSError as error:
-                self._gives_way = True
-                # Only the first try is known to have a client waiting.
-                if error.errno in _SHORTAGES and not accepts:
+                if error.errno not in _SHORTAGES:
+                    self._gives_way = True
+                # With no descriptor left, accepting fails even if nobody waits. A client wakes us again.
+                elif has_client and not accepts:
                     self._on_shortage(error)
                 return
             if is_full:

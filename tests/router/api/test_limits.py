@@ -9,6 +9,7 @@ import re
 import socket
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
@@ -157,6 +158,31 @@ async def test_running_out_of_descriptors_is_logged_counted_and_mended(site, con
     monkeypatch.setattr(socket.socket, "accept", accept_once_one_is_free)
     assert await counted(site, "out_of_descriptors") and "ulimit -n" in caplog.text
     assert (await refusal(idle))[:2] == (503, "out_of_descriptors")
+
+
+async def test_a_process_with_no_descriptor_left_counts_no_shortage_for_a_client_that_another_took():
+    refusals, tries = [], []
+
+    class Exhausted(socket.socket):
+        def accept(self):
+            tries.append(self)
+            raise OSError(errno.EMFILE, "Too many open files")
+
+    def exceeds_share(_connections):
+        if for_the_other:
+            for_the_other.pop().accept()[0].close()
+        return True
+
+    with socket.create_server(("127.0.0.1", 0)) as port, Exhausted(fileno=port.dup().detach()) as ours:
+        for_the_other = [port]
+        door = listener.Listener(ours, 8, refusals.append, SimpleNamespace(exceeds_share=exceeds_share))
+        door.start(asyncio.Protocol, None)
+        with socket.create_connection(port.getsockname()):
+            await eventually(lambda: tries)
+        assert not refusals
+        with socket.create_connection(port.getsockname()):
+            await eventually(lambda: refusals)
+        door.stop()
 
 
 def test_a_low_limit_of_open_files_leaves_each_connection_two(monkeypatch):
