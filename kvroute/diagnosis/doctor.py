@@ -24,6 +24,7 @@ from kvroute_router.settings.http import HttpSettings
 from kvroute_router.settings.router import RouterSettings
 
 MAX_CONCURRENT_WORKERS = 16
+MAX_LOADING_S = 30.0
 # Two of the default heartbeat intervals.
 _DISCOVERY_S = 1.0
 _POLL_S = 0.1
@@ -79,6 +80,9 @@ async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: floa
         remedy = "Start nats-server, or correct the router's --nats. The router's log has the cause."
         yield Finding("failure", "nats", "The router cannot connect to NATS.", remedy)
         return
+    if overview.loading_models:
+        message = "The router is still loading a tokenizer or probing an engine, so a fault may go unseen."
+        yield Finding("warning", "router", message, "Run this again. If it lasts, read the router's log.")
     for sentence in describe_missing(overview):
         yield Finding("warning", "workers", sentence, "Read its log, and the sidecar's.")
     workers = (await client.call("/admin/workers", WorkerList)).workers
@@ -112,12 +116,13 @@ def _check_model(model: str, workers: list[WorkerStatus]) -> Finding:
 
 
 async def _once_settled(client: RouterClient, wait_s: float) -> Overview:
-    """A fleet that has just started is given time."""
-    loop = asyncio.get_running_loop()
-    deadline_s = loop.time() + wait_s
+    """A fleet that has just started is given time: `wait_s` for what may never come, more for loading."""
+    now = asyncio.get_running_loop().time
+    started_s = now()
     while True:
         overview = await client.call("/admin/overview", Overview)
-        settled = overview.ready and not overview.loading_models and "resyncing" not in overview.index_states
-        if settled or loop.time() >= deadline_s:
+        has_joined = overview.ready and "resyncing" not in overview.index_states
+        patience_s = max(0 if has_joined else wait_s, MAX_LOADING_S if overview.loading_models else 0)
+        if now() - started_s >= patience_s:
             return overview
         await asyncio.sleep(_POLL_S)

@@ -133,7 +133,7 @@ class Router:
             partial(self._publish, peers.operations),
             self.leases.waiting,
         )
-        self.whole = WholeRouter(self.status, self.monitor, siblings)
+        self.whole = WholeRouter(self.status, self.monitor, tokens, siblings)
         self.access = Access(settings.http, siblings.key_counts)
         limits = RetryLimits(moves=settings.migration_limit, failover_timeout_s=settings.failover_timeout)
         lifecycle = partial(

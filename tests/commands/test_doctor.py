@@ -126,6 +126,16 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
     assert summary(await doctor(url)) == [("failure", "events")]
 
 
+def engine_that_names_other_files(folder, normalizer, template=TEMPLATE, **engine):
+    root = Path(write_byte_model(folder))
+    tokenizer = json.loads(builtin_model.FILES.tokenizer_json) | {
+        "normalizer": normalizer and {"type": normalizer}
+    }
+    (root / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (root / "chat_template.jinja").write_text(template)
+    return StandInEngine(root=str(root), tokenizer=byte_model(), **engine)
+
+
 @pytest.mark.parametrize(
     ("engine", "normalizer", "template", "expected", "words"),
     [
@@ -172,23 +182,49 @@ async def test_a_worker_whose_events_are_lost_is_named(doctor, broken_fleet):
 async def test_what_is_wrong_with_an_engine_is_named(
     doctor, broken_fleet, tmp_path, engine, normalizer, template, expected, words
 ):
-    root = Path(write_byte_model(tmp_path))
-    tokenizer = json.loads(builtin_model.FILES.tokenizer_json) | {
-        "normalizer": normalizer and {"type": normalizer}
-    }
-    (root / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (root / "chat_template.jinja").write_text(template)
     url = await broken_fleet.listen()
-    async with StandInEngine(root=str(root), tokenizer=byte_model(), **engine) as server:
+    async with engine_that_names_other_files(tmp_path, normalizer, template, **engine) as server:
         settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
         sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
         index = "exact" if engine.get("events", True) and "own_preamble" not in engine else "approximate"
         await eventually(lambda: [each.index for each in broken_fleet.router.status.workers()] == [index])
-        await eventually(lambda: server.kind == "openai" or broken_fleet.router.catalog.served()[0].text)
-        findings = await doctor(url, wait=1 if expected else 10)
+        # Blocks that never come are waited for to the end.
+        findings = await doctor(url, wait=2 if expected and expected[0] == "failure" else 10)
         await sidecar.close()
     assert summary(findings) == ([expected] if expected else [])
     assert words in json.dumps(findings)
+
+
+@pytest.mark.parametrize("is_too_slow", [False, True])
+async def test_the_checks_wait_until_the_router_has_probed_an_engine_or_say_that_they_did_not(
+    doctor, broken_fleet, tmp_path, monkeypatch, is_too_slow
+):
+    url, router = await broken_fleet.listen(), broken_fleet.router
+    overview, loading = router.whole.overview, []
+
+    async def answer_probes_at_the_third_look(query):
+        seen = await overview(query)
+        loading.append(seen.loading_models)
+        if is_too_slow or len(loading) == 3:
+            server.tokenizing.set()
+        return seen
+
+    monkeypatch.setattr(router.whole, "overview", answer_probes_at_the_third_look)
+    if is_too_slow:
+        monkeypatch.setattr("kvroute.diagnosis.doctor.MAX_LOADING_S", 0)
+    async with engine_that_names_other_files(tmp_path, "NFD") as server:
+        server.tokenizing.clear()
+        settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
+        sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
+        await eventually(lambda: [each.index for each in router.status.workers()] == ["exact"])
+        await eventually(lambda: router.catalog.served()[0].text and server.tokenizations)
+        findings = await doctor(url, wait=10)
+        await sidecar.close()
+    if is_too_slow:
+        assert summary(findings)[0] == ("warning", "router") and "still" in findings[0]["message"]
+    else:
+        assert summary(findings) == [("warning", "tokenizer")]
+        assert loading[:3] == [1, 1, 1] and loading[-1] == 0
 
 
 async def test_status_shows_workers_and_traffic_with_names_as_plain_text(kvroute, broken_fleet):

@@ -18,6 +18,7 @@ from kvroute_router.observe.overview import Overview, take_overview
 from kvroute_router.observe.recorder import Recording
 from kvroute_router.observe.records import newest
 from kvroute_router.observe.worker_page import WorkerQuery
+from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 from kvroute_router.settings.placement import BusyThresholds
 
 Topic = Literal["metrics", "activity", "recent", "ready", "state", "thresholds"]
@@ -49,8 +50,10 @@ class _State(msgspec.Struct):
 
 
 class WholeRouter:
-    def __init__(self, fleet: FleetStatus, monitor: Monitor, siblings: Siblings) -> None:
-        self._fleet, self._monitor, self._ask = fleet, monitor, siblings.ask
+    def __init__(
+        self, fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens, siblings: Siblings
+    ) -> None:
+        self._fleet, self._monitor, self._tokens, self._ask = fleet, monitor, tokens, siblings.ask
         self._processes = siblings.processes
 
     async def metrics(self) -> bytes:
@@ -92,7 +95,7 @@ class WholeRouter:
             case "metrics":
                 return self._monitor.collect_metrics()
             case "activity":
-                return take_activity(self._fleet, self._monitor)
+                return take_activity(self._fleet, self._monitor, self._tokens)
             case "recent":
                 return self._monitor.recent(argument)
             case "ready":

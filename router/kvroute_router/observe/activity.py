@@ -9,9 +9,11 @@ import msgspec
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.core.load.demand import Needed
 from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.fleet.tokenizers import Tokenizer
 from kvroute_router.observe.explanation import Summary
 from kvroute_router.observe.history import History
 from kvroute_router.observe.monitor import Monitor
+from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 
 MAX_REQUESTS_SHOWN = 30
 
@@ -30,6 +32,7 @@ class Waiting(msgspec.Struct, kw_only=True):
 
 class Activity(msgspec.Struct, kw_only=True):
     ready: bool
+    loading_models: set[str]
     # By model.
     running: Counter[str]
     waiting: list[Waiting]
@@ -38,7 +41,7 @@ class Activity(msgspec.Struct, kw_only=True):
     needed: dict[str, Needed]
 
 
-def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
+def take_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) -> Activity:
     monitor.catch_up()
     now = asyncio.get_running_loop().time()
     waiting = (
@@ -53,8 +56,10 @@ def take_activity(fleet: FleetStatus, monitor: Monitor) -> Activity:
         for trace in monitor.waiting
         if trace.waiter and trace.waiter.reason
     )
+    loading = (model for model in fleet.catalog.served() if _is_loading(model.tokenizer))
     return Activity(
         ready=fleet.ready or fleet.draining,
+        loading_models={model.name for model in (*loading, *tokens.probing())},
         running=Counter(trace.model for trace in monitor.running),
         waiting=grouped(waiting),
         history=monitor.history,
@@ -72,3 +77,7 @@ def grouped(waiting: Iterable[Waiting]) -> list[Waiting]:
             groups[key] = msgspec.structs.replace(each, count=0)
         groups[key].count += each.count
     return list(groups.values())
+
+
+def _is_loading(tokenizer: Tokenizer | None) -> bool:
+    return tokenizer is not None and (tokenizer.wanted or tokenizer.loading)

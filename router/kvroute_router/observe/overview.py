@@ -10,7 +10,6 @@ from kvroute_protocols.messages import DownEngine, FailingSource
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.core.load.demand import Needed
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
-from kvroute_router.fleet.tokenizers import Tokenizer
 from kvroute_router.observe.activity import MAX_REQUESTS_SHOWN, Activity, Waiting, grouped
 from kvroute_router.observe.departures import LostWorker
 from kvroute_router.observe.explanation import Summary
@@ -56,7 +55,7 @@ class Overview(msgspec.Struct, kw_only=True):
     processes: int = 1
     silent_processes: int = 0
     unready_processes: int = 0
-    # Models whose tokenizer is still on its way from a worker.
+    # Models whose tokenizer is still on its way from a worker, or being compared with their engines'.
     loading_models: int
     # None in direct mode, where each request names its worker.
     policy: str | None
@@ -109,7 +108,7 @@ def take_overview(
         processes=processes,
         silent_processes=max(0, processes - len(activities)),
         unready_processes=sum(not each.ready for each in activities),
-        loading_models=sum(_is_loading(model.tokenizer) for model in fleet.catalog.served()),
+        loading_models=len({name for each in activities for name in each.loading_models}),
         policy=None if fleet.placer.settings.router_mode == "direct" else fleet.placer.policy_name,
         policies=get_args(PolicyName),
         running_requests=sum(each.running.total() for each in activities),
@@ -133,7 +132,3 @@ def take_overview(
         failing_sources=fleet.missing.failing_sources(),
         requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
     )
-
-
-def _is_loading(tokenizer: Tokenizer | None) -> bool:
-    return tokenizer is not None and (tokenizer.wanted or tokenizer.loading)

@@ -63,9 +63,13 @@ class EngineTokens:
     @property
     def is_settled(self) -> bool:
         """Whether no question of the router's own is open or due."""
+        return not (self.probing() or self._comparisons)
+
+    def probing(self) -> set[ServedModel]:
+        """The models whose engines are being probed, or will be at the next tick."""
         now = asyncio.get_running_loop().time()
-        is_due = any(self._engines_of(model).is_out_of_date(now) for model in self._base_models())
-        return not (is_due or self._refreshing or self._comparisons)
+        due = (model for model in self._base_models() if self._engines_of(model).is_out_of_date(now))
+        return {*due, *self._refreshing}
 
     def on_tick(self, now: float) -> None:
         self._engines = {model: self._engines_of(model) for model in self._base_models()}
