@@ -249,6 +249,20 @@ def test_a_stall_of_the_router_does_not_make_a_worker_look_slow(ticks_first):
     assert rig.table.prefill_token_s[0] == pytest.approx(2e-5, rel=0.1)
 
 
+@pytest.mark.parametrize("phase", range(8))
+def test_a_worker_that_prefills_in_most_steps_is_timed_in_the_others(phase):
+    rig = Rig(1)
+    ledger, reply = rig.placer.ledger, rig.book(0, 64)
+    ledger.on_tokens(reply, 1, rig.now)
+    for step in range(40):
+        prefill = rig.book(0, 64, step + 1) if step % 8 != phase else None
+        rig.now += 0.1 if prefill is None else 0.4
+        ledger.on_tokens(reply, 1, rig.now)
+        if prefill is not None:
+            ledger.release(prefill, rig.now)
+    assert rig.table.idle_step_s[0] == pytest.approx(0.1, rel=0.05)
+
+
 def test_one_long_wait_does_not_make_a_worker_look_slow():
     rig = Rig(1)
     for token_s in [2e-5] * 30 + [1e-3] + [2e-5] * 2:

@@ -212,10 +212,12 @@ class Ledger:
 
     def _sample_gap(self, booking: Booking, count: int, now: float) -> None:
         table, worker = self.table, booking.worker
-        worker.tokens_until_sample = _STEPS_PER_SAMPLE * table.requests.item(worker.row)
         stalled = (
             table.prefill_tokens[worker.row] or table.prefill_since_s[worker.row] > booking.last_token_at_s
         )
+        decoding = table.requests.item(worker.row) - table.prefilling_requests.item(worker.row)
+        # A busy worker has few steps without a prefill, so the next one is tried.
+        worker.tokens_until_sample = (1 if stalled else _STEPS_PER_SAMPLE) * decoding
         if count and not stalled:
             self.speeds.on_decode(worker.row, count, now - booking.last_token_at_s, now)
 
