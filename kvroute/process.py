@@ -19,6 +19,7 @@ from kvroute.serving import Serving
 from kvroute.serving import open_bus as open_bus
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings.router import RouterSettings
+from kvroute_router.text.heap import limit_thread_heaps
 from kvroute_worker.settings.metrics import MetricsSettings
 from kvroute_worker.settings.worker import WorkerSettings
 
@@ -95,6 +96,9 @@ def run_fleet(
             if workers is not None:
                 await serving.start_workers(workers, metrics=metrics)
             tune_collector()
+            # Not beside torch, which would pay for new pages at every large tensor.
+            if router is not None and (workers is None or workers.engine != "torch"):
+                limit_thread_heaps()
             shutdown.can_drain = router is None or router.inputs.is_server
             await serving.run(shutdown.drain, announce_once_ready(serving, alongside))
         return 0

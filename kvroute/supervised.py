@@ -20,6 +20,7 @@ from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.api.siblings import Siblings, Topic
 from kvroute_router.observe.recorder import Recording
 from kvroute_router.settings.router import RouterSettings
+from kvroute_router.text.heap import limit_thread_heaps
 
 
 class Orders(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,6 +77,7 @@ class _Supervised:
         async with open_bus(orders.bus, echo=False) as bus, Serving(bus, address) as serving:
             await serving.start_router(orders.router, siblings=siblings)
             tune_collector()
+            limit_thread_heaps()
             self._serving, self._shutdown.can_drain = serving, True
             await channel.ask(("started",), None)
             await serving.run(

@@ -2,10 +2,22 @@
 
 import ctypes
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_libc = ctypes.CDLL(None)
+_is_glibc = hasattr(_libc, "malloc_trim")
+# From malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Ordinary requests stay below this, and reuse their memory.
+_LARGE_BLOCK_BYTES = 4 * 2**20
 
 
 def trim_heap() -> None:
     """glibc keeps what a tokenizer's file or a large request has freed, unless it is asked."""
-    if _malloc_trim is not None:
-        _malloc_trim(0)
+    if _is_glibc:
+        _libc.malloc_trim(0)
+
+
+def limit_thread_heaps() -> None:
+    """After a large request glibc lets each thread keep 64 MiB, which `trim_heap` does not reach."""
+    if _is_glibc:
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
