@@ -5,20 +5,23 @@ import sys
 import pytest
 
 LARGE_REQUESTS_ON_A_THREAD = """
+import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
-
-import psutil
+from pathlib import Path
 
 from kvroute_router.text.heap import limit_thread_heaps, trim_heap
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
 if sys.argv[1] == "True":
     limit_thread_heaps()
-before = psutil.Process().memory_info().rss
+before = resident_bytes()
 with ThreadPoolExecutor(1) as thread:
     list(thread.map(lambda mib: len(b"x" * (mib << 20)), [30, 30]))
     trim_heap()
-    print((psutil.Process().memory_info().rss - before) >> 20)
+    print((resident_bytes() - before) >> 20)
 """
 
 
