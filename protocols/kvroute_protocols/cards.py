@@ -47,6 +47,8 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     # Plain text here, so that a newer worker's parser does not make its heartbeats unreadable.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    # Tells one set of weights from another of the same name. Replies and KV blocks stay within one.
+    weights: str = ""
 
 
 class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -88,6 +90,13 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # False where an outside engine does not say. The card's figure is then only too large to matter.
     knows_context_length: bool = True
     knows_num_blocks: bool = True
+    # The release of an outside engine, such as "0.32.0". Empty if it does not say.
+    engine_version: str = ""
+    # What an outside engine applies to a request that does not set it, by the names in
+    # generation_config.json, such as `presence_penalty` and `max_new_tokens`.
+    sampling_defaults: dict[str, float] = {}
+    # True where a request's seed does not make its reply repeatable, as under SGLang's speculative decoding.
+    ignores_seeds: bool = False
 
     @property
     def known_num_blocks(self) -> int | None:
