@@ -69,6 +69,7 @@ class Access:
         return Caller(
             request_id=request_id,
             tenant=key.tenant if key else "",
+            priority_class=key.priority if key else "normal",
             shares_cache=self._shares_cache,
             may_name_workers=key is None or key.admin,
             worker_id=_worker_id(named.get(b"x-worker-instance-id")),

@@ -11,12 +11,13 @@ from typing import Annotated, Literal
 import msgspec
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.priority import PriorityClass
 from kvroute_protocols.user_files import open_text
 
 logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S = 0.25
-_FORMAT = "Each [[keys]] table takes key, tenant, and optionally admin and max_concurrent."
+_FORMAT = "Each [[keys]] table takes key, tenant, and optionally admin, max_concurrent and priority."
 
 
 class ApiKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -25,6 +26,7 @@ class ApiKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     tenant: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
     admin: bool = False
     max_concurrent: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    priority: PriorityClass = "normal"
 
     def __repr__(self) -> str:
         return f"ApiKey(tenant={self.tenant!r})"

@@ -76,7 +76,7 @@ async def read_request(
     """Books nothing. A RequestError is about our own fields; the prompt never causes one."""
     given = decode_request(body, Fields)
     fields = given.copy()
-    placement = caller.placement(_read_nvext(fields.pop("nvext", None)))
+    placement = caller.placement(_read_nvext(fields.pop("nvext", None)), _read(fields, "service_tier", str))
     salt = _put_salt(fields, caller)
     is_response = path == paths.RESPONSES
     if is_response:

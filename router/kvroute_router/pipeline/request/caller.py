@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from kvroute_protocols.blocks import derive_salt
+from kvroute_protocols.priority import PriorityClass
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request.openai_schema import AgentHints, Nvext
 
@@ -23,6 +24,7 @@ class Caller(msgspec.Struct, kw_only=True):
 
     request_id: str
     tenant: str = ""
+    priority_class: PriorityClass = "normal"
     shares_cache: bool = False
     may_name_workers: bool = True
     # From routing headers, which beat the body.
@@ -43,7 +45,7 @@ class Caller(msgspec.Struct, kw_only=True):
     def salt(self, cache_salt: str | None) -> str:
         return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
 
-    def placement(self, nvext: Nvext | None) -> dict[str, Any]:
+    def placement(self, nvext: Nvext | None, service_tier: object) -> dict[str, Any]:
         """The fields of a TokenRequest that say whose it is and where it should go."""
         nvext = nvext or _NO_NVEXT
         hints = nvext.agent_hints or _NO_HINTS
@@ -53,6 +55,7 @@ class Caller(msgspec.Struct, kw_only=True):
             raise RequestError(403, "Naming a worker needs an admin key.", param="nvext", code="admin_only")
         return {
             "tenant": self.tenant,
+            "priority_class": "batch" if service_tier == "flex" else self.priority_class,
             "traceparent": self.traceparent,
             "arrived_at_s": self.arrived_at_s,
             "worker_id": worker_id,

@@ -101,6 +101,7 @@ class GenerationRequest(Strict, kw_only=True):
     response_format: ResponseFormat | None = None
     cache_salt: Name | None = None
     nvext: Nvext | None = None
+    service_tier: Name | None = None
     user: Ignored = None
 
 
@@ -155,7 +156,6 @@ class ChatRequest(GenerationRequest, kw_only=True):
     prompt_cache_key: Ignored = None
     prompt_cache_retention: Ignored = None
     safety_identifier: Ignored = None
-    service_tier: Ignored = None
     store: Ignored = None
 
 

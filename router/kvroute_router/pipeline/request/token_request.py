@@ -7,6 +7,7 @@ import msgspec
 
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.messages import Sampling
+from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.load.booking import ChainKey
 
 # The opaque prompt of a forwarded request that computes and caches nothing, such as one to count tokens.
@@ -31,6 +32,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     # `seed` is used as it is: draw one if the client gave none.
     sampling: Sampling = Sampling()
     tenant: str = ""
+    # From the key, unless the request has lowered it.
+    priority_class: PriorityClass = "normal"
     # From `derive_salt`.
     salt: str = ""
     # The prompt only stands in for tokens that the router cannot know.
@@ -42,6 +45,7 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     bypasses_cache: bool = False
     worker_id: int | None = None
     prefill_worker_id: int | None = None
+    # Its order within one of our own workers, where a lower number goes first.
     priority: int = 0
     latency_sensitivity_s: float = 0.0
     expected_output_tokens: int | None = None

@@ -55,7 +55,7 @@ async def prepare(
     """Everything that is the client's fault is raised here, as a RequestError. Nothing is booked."""
     encoder = PromptEncoder(model, executor)
     text, nvext, salt = encoder.text, request.nvext or _NO_NVEXT, caller.salt(request.cache_salt)
-    placement = caller.placement(nvext)
+    placement = caller.placement(nvext, request.service_tier)
     if isinstance(request, ChatRequest):
         constraints, echo = chat_constraints(request, encoder.card, text), False
     else:
