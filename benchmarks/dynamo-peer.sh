@@ -8,4 +8,4 @@ python3 -m venv "$dir/venv"
 "$python" -m pip install -q ai-dynamo-runtime==1.6.1 aiohttp certifi msgspec numpy prometheus-client psutil \
     pyzmq tqdm transformers zstandard 'kubernetes<33' 'redis<9'
 "$python" -m pip install -q --no-deps ai-dynamo==1.6.1
-"$python" "$(dirname "$0")/long_tokenizer.py" "$dir/model"
+"$python" "$(dirname "$0")/../tests/support/long_tokenizer.py" "$dir/model"

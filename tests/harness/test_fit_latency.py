@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.fit_latency import fit, in_slo, main, uninformed
+from benchmarks.simulated.fit_latency import fit, in_slo, main, uninformed
 from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload

@@ -182,7 +182,7 @@ def main():
     if unknown := set(options.scenarios) - set(names):
         parser.error(f"there is no scenario {unknown.pop()}")
     missed = asyncio.run(run(options))
-    if "overload" in options.scenarios and subprocess.call([sys.executable, "-m", "benchmarks.live_flood"]):
+    if "overload" in options.scenarios and subprocess.call([sys.executable, "-m", "benchmarks.live.flood"]):
         missed.append("overload: see above")
     if missed:
         raise SystemExit("\n".join(["Missed:", *missed]))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.live_fleet import deployment
-from benchmarks.long_tokenizer import download
 from tests.stress.engine import CONTEXT_TOKENS
+from tests.support.live_fleet import deployment
+from tests.support.long_tokenizer import download
 from tests.support.ports import free_port
 from tests.support.processes import START_TIMEOUT_S
 from tests.support.stand_in_engine import MODEL

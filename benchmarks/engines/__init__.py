@@ -1,0 +1,1 @@
+"""The speed and accuracy of engines on a CPU. Those on a GPU are measured in benchmarks/gpu/."""

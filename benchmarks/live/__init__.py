@@ -1,0 +1,1 @@
+"""The latency and throughput that clients get from real processes."""

@@ -1,0 +1,1 @@
+"""The CPU and memory that the router and its parts use."""

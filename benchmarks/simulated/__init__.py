@@ -1,0 +1,1 @@
+"""How well requests are placed and admitted, measured in the simulator."""
