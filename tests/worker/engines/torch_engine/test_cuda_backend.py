@@ -1,8 +1,10 @@
 """The whole CUDA back end: on a CPU under Triton's interpreter and without graphs, and on a GPU as it is."""
 
+import gc
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -201,3 +203,45 @@ def test_with_the_default_limits_the_check_reaches_every_graph(folder):
     every = [trials.spans(shape, checks.CONTEXT_TOKENS) for shape in shapes]
     assert [ours.inputs.load(spans, [], [0] * len(spans))[0] for spans in every] == shapes
     assert len(shapes) == 24
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_garbage_is_finalized_while_graphs_are_captured(folder, monkeypatch, fails):
+    """A dead kernel's finalizer unloads its module, which invalidates a capture."""
+    finalized_in_capture, is_capturing = [], False
+
+    class DeadKernel:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            finalized_in_capture.append(is_capturing)
+
+    def record(run):
+        nonlocal is_capturing
+        DeadKernel()
+        is_capturing = True
+        _enough_objects_to_start_a_collection = [[] for _ in range(gc.get_threshold()[0] + 1)]
+        is_capturing = False
+        return fail() if fails else run
+
+    monkeypatch.setattr(compiling, "with_compiled_layers", lambda module: module)
+    monkeypatch.setattr(backend, "Recorder", lambda device: SimpleNamespace(record=record))
+    plain = load_engine(folder)._backend
+    with pytest.raises(RuntimeError) if fails else nullcontext():
+        backend.CudaBackend(plain._model, plain._pool, PassLimits(2, 2)).record_graphs()
+    assert gc.isenabled()
+    gc.collect()
+    assert finalized_in_capture and not any(finalized_in_capture)
+
+
+def test_the_check_refuses_another_sequences_logits_though_all_share_a_large_offset(folder, monkeypatch):
+    plain = load_engine(folder, dtype="bfloat16")._backend
+    plain._model.module.lm_head.register_forward_hook(lambda _, __, logits: logits.float() + 50)
+    ours = backend.CudaBackend(plain._model, plain._pool, PassLimits(4, 4))
+    shapes = [max(shape for shape in ours.inputs.shapes if not shape.mixed)]
+    monkeypatch.setattr(ours, "forward", plain.forward)
+    checks.check_passes(ours, shapes)
+    monkeypatch.setattr(ours, "forward", lambda *work: plain.forward(*work)[[0] * len(work[1])])
+    with pytest.raises(checks.DisagreementError, match="logits"):
+        checks.check_passes(ours, shapes)

@@ -10,7 +10,7 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from kvroute_protocols.errors import UserError, first_line
-from kvroute_worker.engines.torch_engine.backends.base import LOGIT_TOLERANCE, PagedModel, Span
+from kvroute_worker.engines.torch_engine.backends.base import LOGIT_TOLERANCE, PagedModel, Span, logit_errors
 from kvroute_worker.engines.torch_engine.backends.plain.backend import PlainBackend
 from kvroute_worker.engines.torch_engine.backends.plain.packing import pack_projections
 from kvroute_worker.engines.torch_engine.copies import upload
@@ -119,8 +119,8 @@ class Decoder:
             # Not in the order of the row, so that a model which returns every logit is noticed.
             wanted = [(index, offset) for index in (1, 0) for offset in range(len(spans[index].tokens))]
             for (index, offset), row in zip(wanted, plain.forward(spans, wanted), strict=True):
-                own = expected[index][spans[index].start + offset].float()
-                errors[index].append(((row - own).norm() / own.norm()).item())
+                own = expected[index][spans[index].start + offset]
+                errors[index].append(logit_errors(row[None], own[None]).item())
         if not all(map(math.isfinite, errors[0] + errors[1])):
             raise _UnsupportedError(f"it overflows in {self.dtype}, so try another --dtype")
         # In 16 bits, rounding alone sends the odd token to another expert.

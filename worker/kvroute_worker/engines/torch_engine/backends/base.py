@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-# Relative error of the logits. Rounding stays far below these; a wrong mask or position does not.
+# Limits on `logit_errors`. Rounding stays far below these; a wrong mask or position does not.
 LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 # (span, token within it)
 Wanted = Sequence[tuple[int, int]]
@@ -55,3 +55,18 @@ class Backend(Protocol):
 
     def add_noise(self, scores: torch.Tensor, keys: torch.Tensor) -> None:
         """Adds to each row the Gumbel noise of its key, which is the same on every back end."""
+
+
+def relative_errors(ours: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return, for each row, the norm of the difference as a share of the expected row's norm."""
+    ours, expected = ours.flatten(1).float(), expected.flatten(1).float()
+    errors: torch.Tensor = (ours - expected).norm(dim=1) / expected.norm(dim=1)
+    return errors
+
+
+def logit_errors(ours: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Return the relative errors of rows of logits, each less its mean.
+
+    Softmax ignores an offset that all tokens share, and in real models it would hide most of an error.
+    """
+    return relative_errors(*(rows.float() - rows.float().mean(1, keepdim=True) for rows in (ours, expected)))

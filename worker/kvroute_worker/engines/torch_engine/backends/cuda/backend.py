@@ -9,7 +9,7 @@ import torch
 from kvroute_worker.engines.torch_engine.backends.base import PagedModel, PassLimits, Span, Wanted
 from kvroute_worker.engines.torch_engine.backends.cuda import compiling, kernels
 from kvroute_worker.engines.torch_engine.backends.cuda.attention import Card, KernelBatch, Tiling
-from kvroute_worker.engines.torch_engine.backends.cuda.graphs import Recorder
+from kvroute_worker.engines.torch_engine.backends.cuda.graphs import Recorder, collector_paused
 from kvroute_worker.engines.torch_engine.backends.cuda.inputs import Inputs, Shape, Skipped
 from kvroute_worker.engines.torch_engine.backends.cuda.long_prefill import blocks_to_skip
 from kvroute_worker.engines.torch_engine.backends.plain import noise
@@ -42,6 +42,7 @@ class CudaBackend:
         self._logits = torch.empty(self.inputs.max_spans, model.vocab_size, device=pool.device)
 
     @torch.inference_mode()
+    @collector_paused()
     def record_graphs(self) -> None:
         self._module = compiling.with_compiled_layers(self.model.module)
         recorder = Recorder(self.pool.device)

@@ -9,7 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvroute_worker.engines.torch_engine.backends.base import LOGIT_TOLERANCE, Span
+from kvroute_worker.engines.torch_engine.backends.base import (
+    LOGIT_TOLERANCE,
+    Span,
+    logit_errors,
+    relative_errors,
+)
 from kvroute_worker.engines.torch_engine.backends.cuda import long_prefill
 from kvroute_worker.engines.torch_engine.backends.cuda.attention import KernelBatch
 from kvroute_worker.engines.torch_engine.backends.cuda.backend import CudaBackend
@@ -84,8 +89,8 @@ def check_passes(backend: CudaBackend, shapes: Sequence[Shape]) -> None:
             )
         (logits, stored), (plain_logits, plain_stored) = results
         # Medians, since in 16 bits rounding alone sends the odd token to another expert.
-        _require(_errors(logits, plain_logits).quantile(0.5), logit_tolerance, "logits", shape)
-        errors, singles = _errors(stored, plain_stored), sum(len(span.tokens) == 1 for span in spans)
+        _require(logit_errors(logits, plain_logits).quantile(0.5), logit_tolerance, "logits", shape)
+        errors, singles = relative_errors(stored, plain_stored), sum(len(span.tokens) == 1 for span in spans)
         for part in filter(len, (errors[:singles], errors[singles:])):
             _require(part.quantile(0.5), trials.tolerance, "cached keys and values", shape)
 
@@ -153,7 +158,7 @@ class _Trials:
         ours = batch.attend(query, key, value, head_size**-0.5)[0, :rows]
         plain = PagedBatch(spans, pool, [window], query.dtype)
         expected = plain.attend(query[:, :, :rows], key[:, :, :rows], value[:, :, :rows], {})[0]
-        _require(_errors(ours, expected).max(), self.tolerance, "attention outputs", shape)
+        _require(relative_errors(ours, expected).max(), self.tolerance, "attention outputs", shape)
         self._taken = 0
 
     def _work(self, shape: Shape, context: int) -> Iterator[tuple[int, int]]:
@@ -192,13 +197,6 @@ def _stored(pool: Pool, spans: Sequence[Span], layer: int) -> torch.Tensor:
         if pool.scales is None
         else dequantize(data, pool.scales[:, layer][blocks, offsets], torch.float32)
     )
-
-
-def _errors(ours: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
-    """Relative, for each row."""
-    ours, plain = ours.flatten(1).float(), plain.flatten(1).float()
-    errors: torch.Tensor = (ours - plain).norm(dim=1) / plain.norm(dim=1)
-    return errors
 
 
 def _require(error: torch.Tensor, tolerance: float, what: str, shape: Shape) -> None:

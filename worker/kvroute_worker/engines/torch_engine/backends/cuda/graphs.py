@@ -1,7 +1,9 @@
 """CUDA graphs: a pass's hundreds of launches, recorded once and replayed with one call."""
 
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -26,6 +28,22 @@ class Recorder:
         ):
             run()
         return graph.replay
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Collect garbage once, and then not until the block ends.
+
+    Finalizing a dead graph or kernel calls CUDA, which would invalidate a capture that is under way.
+    """
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _refuse_waits(run: Callable[[], None]) -> None:
