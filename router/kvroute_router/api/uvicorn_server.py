@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.listening import listen_on
 from kvroute_router.api.listener import Listener, OnRefusal
 from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.api.uvicorn_protocol import IDLE_TIMEOUT_S, ConnectionProtocol
@@ -83,10 +84,10 @@ class HttpServer:
         if not address.is_loopback and settings.api_keys is None and shared is None:
             logger.warning("Listening on %s with no --api-keys: anyone who can reach it can use it.", host)
         if address.is_unspecified:
-            host = "127.0.0.1" if address.version == 4 else "::1"
+            host = "127.0.0.1"
         scheme = "https" if settings.tls_cert_path else "http"
         self.port: int = port
-        self.url = f"{scheme}://[{host}]:{port}" if address.version == 6 else f"{scheme}://{host}:{port}"
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     async def start(self, app: ASGIApp, on_refusal: OnRefusal = lambda _: None) -> None:
         """Connections made since binding are answered from now on. The app never sees `on_refusal`'s."""
@@ -134,9 +135,7 @@ class HttpServer:
     def _bind(self) -> socket.socket:
         host, port = self._settings.http_host, self._settings.http_port
         try:
-            # IPv4 first: "localhost" should mean the address that most clients try.
-            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+            listener = listen_on(host, port, _BACKLOG)
         except (OSError, UnicodeError) as error:
             reason = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
             raise UserError(

@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import NamedTuple
 
+from kvroute_protocols.listening import listen_on
+
 MAX_HEAD_BYTES = 32 * 2**10
 # For the request's head to arrive, and again for the reply to be taken.
 TIMEOUT_S = 10.0
@@ -39,7 +41,7 @@ async def serve_pages(pages: Pages, host: str, port: int) -> AsyncIterator[int]:
         task.add_done_callback(lambda _: connections.pop(writer, None))
         task.add_done_callback(lambda _: writer.transport.abort())
 
-    server = await asyncio.start_server(accept, host, port, limit=MAX_HEAD_BYTES)
+    server = await asyncio.start_server(accept, sock=listen_on(host, port), limit=MAX_HEAD_BYTES)
     try:
         yield server.sockets[0].getsockname()[1]
     finally:

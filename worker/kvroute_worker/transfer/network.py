@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.listening import listen_on
 
 # From this size on, a thread moves the bytes: one core cannot fill a fast link, and the loop has other work.
 BULK_BYTES = 256 * 2**10
@@ -52,9 +53,7 @@ class TcpNetwork:
 
     async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
         try:
-            # One address, since each address of a name would get a port of its own.
-            found = await asyncio.get_running_loop().getaddrinfo(self._host, 0, type=socket.SOCK_STREAM)
-            listener = socket.create_server(found[0][4], family=found[0][0])
+            listener = await asyncio.to_thread(listen_on, self._host, 0)
         except (OSError, UnicodeError) as error:
             raise UserError(
                 f"Cannot listen for KV transfers on {self._host!r} ({error}). "

@@ -50,7 +50,7 @@ class KubernetesApi:
             elif host:
                 port = int(os.environ.get("KUBERNETES_SERVICE_PORT", 443))
                 self._server = url_of(host, port).replace("http", "https", 1)
-                self._tls = ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt")
+                self._tls = _trusting((SERVICE_ACCOUNT / "ca.crt").read_text())
                 self._token_file = SERVICE_ACCOUNT / "token"
         except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
             # YAML's message quotes the file, which holds credentials.
@@ -102,7 +102,7 @@ class KubernetesApi:
         folder, cluster = find("cluster", context["cluster"])
         self._server = cluster["server"].rstrip("/")
         authority = _pem(folder, cluster, "certificate-authority")
-        self._tls = ssl.create_default_context(cadata=authority or None)
+        self._tls = _trusting(authority) if authority else ssl.create_default_context()
         if cluster.get("insecure-skip-tls-verify"):
             self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
         folder, user = find("user", context["user"]) if context.get("user") else (folder, {})
@@ -115,6 +115,16 @@ class KubernetesApi:
             with tempfile.NamedTemporaryFile("w") as both:
                 print(certificate, _pem(folder, user, "client-key"), sep="\n", file=both, flush=True)
                 self._tls.load_cert_chain(both.name)
+
+
+def _trusting(authority_pem: str) -> ssl.SSLContext:
+    """Return a TLS context that trusts the cluster's own certificate authority, and no other."""
+    if not authority_pem:
+        raise ValueError("its certificate authority is empty")
+    context = ssl.create_default_context(cadata=authority_pem)
+    # Python 3.13 demands extensions that the certificates of older EKS clusters lack. kubectl does not.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def _pem(folder: Path, entry: dict[str, Any], field: str) -> str:
