@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import psutil
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
@@ -227,3 +228,22 @@ def test_a_bad_mocker_file_is_named_with_its_fault(tmp_path, content, words):
     path.write_text(content)
     with pytest.raises(UserError, match=f"mocker.json.*{words}"):
         apply_engine_args(WorkerSettings(), str(path))
+
+
+@pytest.mark.parametrize(
+    ("settings", "hosts"),
+    [
+        ({}, []),
+        ({"disaggregation_mode": "decode"}, []),
+        ({"disaggregation_mode": "prefill"}, ["127.0.0.1"]),
+        ({"advertise_host": "127.0.0.1"}, ["127.0.0.1"]),
+    ],
+)
+async def test_only_a_worker_that_is_set_up_to_send_blocks_opens_a_port(settings, hosts):
+    def listening():
+        return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+    before = listening()
+    async with running_rig() as rig:
+        await start(rig, **MOCK, **settings)
+        assert [address.ip for address in listening() - before] == hosts

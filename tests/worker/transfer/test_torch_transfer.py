@@ -25,6 +25,7 @@ async def test_real_blocks_arrive_bit_for_bit_from_either_tier(tmp_path, monkeyp
         model=str(folder),
         model_name="model",
         num_workers=2,
+        advertise_host="127.0.0.1",
         num_gpu_blocks=8,
         num_host_blocks=8,
         torch=TorchSettings(devices=device, dtype="float32", kv_cache_dtype=kv_cache_dtype),

@@ -31,6 +31,9 @@ class Engine(ABC):
     async def run(self, step: Step) -> list[Sampled]:
         """One result for each chunk that samples, in order. Never blocks the event loop."""
 
+    async def check_device(self) -> None:
+        """Raise if the failure of a step or a copy has left the device unusable to this process."""
+
     @abstractmethod
     async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes | memoryview:
         """`block_bytes` for each block, scales included. Called between steps, like `import_blocks`.

@@ -52,6 +52,7 @@ class Runner:
             logger.exception("The engine failed to drop a finished request.")
 
     async def run(self) -> None:
+        """Run steps and copies until cancelled. A failed one ends the loop only if the device is lost."""
         scheduler = self._scheduler
         while True:
             # Only the jobs already waiting, so that transfers and steps take turns.
@@ -77,7 +78,7 @@ class Runner:
 
     async def _run_step(self, step: ScheduledStep) -> None:
         self._listener.on_blocks_changed()
-        self._in_step = True
+        self._in_step, has_failed = True, False
         try:
             results = await self.engine.run(step)
             if len(results) != len(step.sampling):
@@ -90,7 +91,7 @@ class Runner:
             raise
         except Exception as error:
             logger.exception("An engine step failed, and its %d requests with it.", len(step.chunks))
-            failed = self._scheduler.fail(step)
+            failed, has_failed = self._scheduler.fail(step), True
             self._listener.on_blocks_changed()
             self._listener.on_engine_error(failed, error)
         else:
@@ -100,6 +101,8 @@ class Runner:
         self._in_step = False
         while self._leaving:
             self.retire(self._leaving.pop())
+        if has_failed:
+            await self.engine.check_device()
 
     def _between_steps(self, job: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
         """Cancelling the future skips a job that has not begun, and never cuts one short."""
@@ -117,6 +120,7 @@ class Runner:
             logger.exception("The engine failed to copy blocks for a transfer.")
             if not future.done():
                 future.set_exception(error)
+            await self.engine.check_device()
         else:
             if not future.done():
                 future.set_result(result)

@@ -75,8 +75,13 @@ async def start_workers(
     component: str | None = None,
     endpoint: str = "generate",
     runtime_data: dict[str, Any] | None = None,
+    peer_pull: bool = False,
 ) -> WorkerGroup:
-    """Returns once every worker that can has sent its first heartbeat. The keywords go into their cards."""
+    """Returns once every worker that can has sent its first heartbeat.
+
+    `peer_pull` says that a router of this process has workers fetch blocks from each other. The other
+    keywords go into the workers' cards.
+    """
     if settings.extra_engine_args and settings.engine == "mock":
         settings = apply_engine_args(settings, settings.extra_engine_args)
     check_settings(settings)
@@ -94,16 +99,20 @@ async def start_workers(
         runtime_data=runtime_data or {},
     )
     group = WorkerGroup(settings.drain_timeout_s)
-    start = _start_sidecars if settings.engine in OUTSIDE_ENGINES else _start_own
     try:
-        await start(group, settings, blank, bus)
+        if settings.engine in OUTSIDE_ENGINES:
+            await _start_sidecars(group, settings, blank, bus)
+        else:
+            await _start_own(group, settings, blank, bus, peer_pull)
     except BaseException:
         await group.close()
         raise
     return group
 
 
-async def _start_own(group: WorkerGroup, settings: WorkerSettings, blank: WorkerCard, bus: Bus) -> None:
+async def _start_own(
+    group: WorkerGroup, settings: WorkerSettings, blank: WorkerCard, bus: Bus, peer_pull: bool
+) -> None:
     block_size = settings.block_size or (64 if settings.engine == "mock" else 16)
     loaded = await in_daemon_thread(lambda: load(settings, block_size))
     if settings.engine == "torch":
@@ -141,6 +150,7 @@ async def _start_own(group: WorkerGroup, settings: WorkerSettings, blank: Worker
             chunked_prefill=settings.enable_chunked_prefill,
             max_pinned_share=settings.max_pinned_share,
             network=TcpNetwork(settings.advertise_host or "127.0.0.1"),
+            sends_blocks=settings.advertise_host is not None or card.role == "prefill" or peer_pull,
             transfer_block_delay_s=loaded.transfer_block_delay_s,
         )
         await worker.start()

@@ -8,6 +8,7 @@ import msgspec
 
 from kvroute_protocols.cards import ModelCard, TextFiles
 from kvroute_protocols.errors import UserError, first_line
+from kvroute_worker.models.weights import digest_weights
 
 _TEXT_FILES = [
     "config.json",
@@ -20,7 +21,14 @@ _TEXT_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 # In order of preference. Many repositories hold the same weights in several formats.
-_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
+_WEIGHT_PATTERNS = ("model*.safetensors*", "pytorch_model*.bin*")
+# transformers loads the first of these that exists. An index names the shards.
+_WEIGHT_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -41,7 +49,9 @@ def load_model(
     for required in ("config.json", "tokenizer.json"):
         if not (folder / required).is_file():
             raise UserError(f"The model {model!r} has no {required}. Use a model in transformers' format.")
-    if weights and not _has_weights(folder):
+    # Every byte is read, which also fills the page cache from which the model is loaded next.
+    digest = weights_digest(folder) if weights else ""
+    if weights and not digest:
         raise UserError(f"The model {model!r} has no weights. Add model.safetensors, or use --engine mock.")
 
     config = _read_config(folder)
@@ -63,10 +73,20 @@ def load_model(
         context_length=context_length,
         files_digest=files.digest(),
         vocab_size=config.get("vocab_size") or 0,
+        weights=digest,
     )
     return LocalModel(
         folder=folder, card=card, files=files, eos_token_ids=_eos_token_ids(folder, config, tokenizer_config)
     )
+
+
+def weights_digest(folder: Path, *, sampled: bool = False) -> str:
+    """Return a digest of a folder's weights and config, or "" if it has no weights. Raises UserError.
+
+    `sampled` reads at most 64 MiB of each file, for a process that will not load the model.
+    """
+    files = _weight_files(folder)
+    return digest_weights(files, _read_config(folder), sampled) if files else ""
 
 
 def kv_bytes_per_token(model: LocalModel) -> int:
@@ -84,19 +104,30 @@ def _is_path(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
-def _has_weights(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+def _weight_files(folder: Path) -> list[Path]:
+    """Return the files from which transformers would load the weights, or none."""
+    named = _read_json(folder / "config.json").get("transformers_weights")
+    for path in (folder / str(name) for name in ([named] if named else _WEIGHT_ENTRY_POINTS)):
+        if path.is_file() and path.suffix == ".json":
+            shards = _read_json(path).get("weight_map")
+            names = set(map(str, shards.values())) if isinstance(shards, dict) else ()
+            return [folder / name for name in sorted(names)]
+        if path.is_file():
+            return [path]
+    return []
 
 
 def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        for weight_files in _WEIGHT_FILES:
-            patterns = [*_TEXT_FILES, weight_files] if weights else _TEXT_FILES
+        for weight_pattern in _WEIGHT_PATTERNS:
+            patterns = [*_TEXT_FILES, weight_pattern] if weights else _TEXT_FILES
             folder = Path(snapshot_download(model, allow_patterns=patterns))
-            if not weights or _has_weights(folder):
+            if not weights or _weight_files(folder):
                 break
+    except UserError:
+        raise
     except errors.GatedRepoError:
         raise UserError(
             f"The model {model!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN."

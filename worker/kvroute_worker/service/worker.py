@@ -39,8 +39,9 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
-    """Await `start`, and in the end `drain` or `close`. Without a `network` it takes no part in transfers.
+    """Serves one engine to the routers. Await `start`, and in the end `drain` or `close`.
 
+    With a `network` it can fetch KV blocks from peers, and with `sends_blocks` it opens a port for theirs.
     The card gives the pool's shape and the scheduler's limits. Only the loop's time is used, so with a
     `worker_id` and an `epoch` a run on a virtual clock repeats exactly.
     """
@@ -61,6 +62,7 @@ class Worker:
         chunked_prefill: bool = True,
         max_pinned_share: float = 0.25,
         network: Network | None = None,
+        sends_blocks: bool = True,
         transfer_block_delay_s: float = 0.0,
     ) -> None:
         card = msgspec.structs.replace(card, shares_prompts=True, short_prompts_pass=True)
@@ -83,6 +85,7 @@ class Worker:
         self._engine = engine
         self._bus = bus
         self._network = network if card.prefix_caching else None
+        self._sends_blocks = sends_blocks
         self._counters = Counters()
         intake = Intake(card, self.scheduler, max_waiting, max_waiting_tokens)
         self._streams = Streams(engine, self.scheduler, self._announcer, bus, self._counters, intake)
@@ -147,7 +150,9 @@ class Worker:
 
     async def start(self) -> None:
         if self._network:
-            address, self._stop_listening = await self._network.listen(self._source.accept)
+            address = ""
+            if self._sends_blocks:
+                address, self._stop_listening = await self._network.listen(self._source.accept)
             self._announcer.card = msgspec.structs.replace(
                 self.card, transfer_address=address, kv_layout=self._engine.kv_layout
             )

@@ -19,7 +19,8 @@ class TorchSettings(msgspec.Struct, frozen=True, kw_only=True):
     devices: Annotated[
         str,
         option(
-            "Devices that workers take in turn, such as cuda:0,cuda:1. auto is every GPU, or else the CPU.",
+            "Devices that workers take in turn, such as cuda:0,cuda:1. cuda is every GPU; auto is "
+            "the same, or the CPU if there is none.",
             min_length=1,
         ),
     ] = "auto"

@@ -1,4 +1,6 @@
 import asyncio
+import logging
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -92,8 +94,15 @@ async def test_the_remedy_for_rescaled_positions_works(tmp_path):
     assert len(output) == 3
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_start_up_trial_catches_a_model_that_ignores_positions(tiny_folder, monkeypatch, dtype):
+@pytest.mark.parametrize(("dtype", "offset"), [("float32", 0), ("bfloat16", 0), ("bfloat16", 50)])
+def test_the_start_up_trial_catches_a_model_that_ignores_positions(tiny_folder, monkeypatch, dtype, offset):
+    """Real models add an offset to all logits, which softmax ignores and which must not hide the fault."""
+    forward = modeling_qwen3.Qwen3ForCausalLM.forward
+    monkeypatch.setattr(
+        modeling_qwen3.Qwen3ForCausalLM,
+        "forward",
+        lambda *words, **options: SimpleNamespace(logits=forward(*words, **options).logits.float() + offset),
+    )
     rotate = modeling_qwen3.Qwen3RotaryEmbedding.forward
     monkeypatch.setattr(
         modeling_qwen3.Qwen3RotaryEmbedding,
@@ -112,3 +121,16 @@ def test_missing_or_damaged_weights_are_refused(tmp_path):
     path.write_bytes(b"cut short")
     with pytest.raises(UserError, match="cannot run"):
         load_engine(tmp_path)
+
+
+def test_the_log_names_the_device_and_asking_for_cuda_never_falls_back_to_the_cpu(
+    tiny_folder, caplog, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    caplog.set_level(logging.INFO)
+    load_engine(tiny_folder, devices="auto")
+    assert "on cpu, in float32" in caplog.text
+    with pytest.raises(UserError, match=r"no GPU.*LD_LIBRARY_PATH"):
+        load_engine(tiny_folder, devices="cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert list(map(str, loading.parse_devices("cuda"))) == ["cuda:0", "cuda:1"]

@@ -64,6 +64,7 @@ class TorchEngine(Engine):
         device_pool: Pool,
         host_pool: Pool,
         *,
+        weights_digest: str,
         end_tokens: Collection[int],
         grammars: GrammarCompiler,
         backend: str,
@@ -74,7 +75,7 @@ class TorchEngine(Engine):
         self.num_blocks = device_pool.num_blocks
         self.num_host_blocks = host_pool.num_blocks
         self.block_bytes = layout.block_bytes
-        self.kv_layout = f"torch-v1 {layout.dtype} {'x'.join(map(str, layout.shape))}"
+        self.kv_layout = f"torch-v1 {layout.dtype} {'x'.join(map(str, layout.shape))} {weights_digest}"
         self._block_size = layout.shape[1]
         self._decoder = decoder
         self._pools = {Tier.DEVICE: device_pool, Tier.HOST: host_pool}
@@ -113,6 +114,11 @@ class TorchEngine(Engine):
 
     async def run(self, step: Step) -> list[Sampled]:
         return await self._off_loop(lambda: self._run(step))
+
+    async def check_device(self) -> None:
+        # After a bad address or a failed assertion in a kernel, CUDA fails every call of the process.
+        device = self._decoder.device
+        await self._off_loop(lambda: torch.get_device_module(device).synchronize(device))
 
     async def export_blocks(self, tier: Tier, blocks: list[int]) -> memoryview:
         def read() -> memoryview:

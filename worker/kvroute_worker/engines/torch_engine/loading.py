@@ -1,5 +1,6 @@
 """Puts a model on its devices, and divides their memory and threads among the workers."""
 
+import logging
 from collections import Counter
 
 import torch
@@ -27,6 +28,8 @@ _MIN_LOGIT_ROWS = 64
 _CPU_SHARE = 0.25
 _MAX_CPU_POOL_BYTES = 2 << 30
 
+logger = logging.getLogger(__name__)
+
 
 def load_engines(
     model: LocalModel,
@@ -50,6 +53,8 @@ def load_engines(
         device: load_decoder(card.name, model.folder, settings.dtype, device, card.context_length)
         for device in workers_on
     }
+    for device, decoder in decoders.items():
+        logger.info("Loaded %s on %s, in %s.", card.name, device, str(decoder.dtype).removeprefix("torch."))
     vocab_size = decoders[devices[0]].vocab_size
     end_tokens = frozenset(token for token in model.eos_token_ids if 0 <= token < vocab_size)
     grammars = GrammarCompiler(model.files.tokenizer_json, vocab_size, end_tokens)
@@ -71,6 +76,7 @@ def load_engines(
                 decoders[device],
                 Pool(layouts[device], sizes[device], device),
                 Pool.on_host(layouts[device], num_host_blocks),
+                weights_digest=card.weights,
                 end_tokens=end_tokens,
                 grammars=grammars,
                 backend=settings.torch_backend,
@@ -89,10 +95,16 @@ def default_step_tokens(settings: TorchSettings) -> int:
 
 def parse_devices(text: str) -> list[torch.device]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if text == "auto":
+    text = text.strip().lower()
+    if text == "cuda" and not gpus:
+        raise UserError(
+            "--devices is cuda, but torch finds no GPU. Check that torch was built for CUDA, and that the "
+            "driver's libcuda.so.1 is installed or in LD_LIBRARY_PATH."
+        )
+    if text in ("auto", "cuda"):
         return gpus or [_CPU]
     known = {"cpu": _CPU} | {str(gpu): gpu for gpu in gpus}
-    names = [name.strip().lower() for name in text.split(",")]
+    names = [name.strip() for name in text.split(",")]
     names = ["cuda:0" if name == "cuda" else f"cuda:{name}" if name.isdigit() else name for name in names]
     for name in names:
         if name not in known:
