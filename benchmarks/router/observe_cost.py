@@ -14,6 +14,7 @@ from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Heartbeat
 from kvroute_router.observe.calls import Call
+from kvroute_router.observe.records import Records
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.router import Router
@@ -45,6 +46,8 @@ async def serve(router: Router, request_id: str, prompt: bytes) -> tuple[float, 
     router.monitor.on_answered(Call(request_id=request_id, path="/v1/completions", status=200))
     observed_s = perf_counter()
     lease.release()
+    # The monitor's own callbacks get their turn, as they would in a server.
+    await asyncio.sleep(0)
     return placed_s - started_s, observed_s - placed_s
 
 
@@ -59,16 +62,16 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     times = [await serve(router, f"{n:032}", rng.randbytes(4 * prompt_tokens)) for n in range(num_requests)]
     placing_us, observing_us = (1e6 * statistics.mean(each) for each in zip(*times, strict=True))
 
-    # The first round fills the placer's own window of recent prompts, which belongs to no record.
+    # A record's size is what dropping it frees. The placer also keeps something of each recent prompt.
     tracemalloc.start()
-    held_bytes = []
-    for round_number in range(2):
-        for number in range(100):
-            await serve(router, f"{round_number}-{number:030}", rng.randbytes(4 * prompt_tokens))
-        router.monitor.catch_up()
-        gc.collect()
-        held_bytes.append(tracemalloc.get_traced_memory()[0])
-    record_bytes = (held_bytes[1] - held_bytes[0]) / 100
+    for number in range(100):
+        await serve(router, f"kept-{number:027}", rng.randbytes(4 * prompt_tokens))
+    router.monitor.catch_up()
+    gc.collect()
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    router.monitor._records = Records(0)
+    gc.collect()
+    record_bytes = (held_bytes - tracemalloc.get_traced_memory()[0]) / 100
     tracemalloc.stop()
 
     started_s = perf_counter()

@@ -9,12 +9,12 @@ import msgspec
 from kvroute_router.access.shared_counts import SharedCounts
 from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.fleet.status import FleetStatus
-from kvroute_router.observe.activity import take_activity
+from kvroute_router.observe.activity import build_activity
 from kvroute_router.observe.explanation import Summary
-from kvroute_router.observe.health import judge
+from kvroute_router.observe.health import assess_health
 from kvroute_router.observe.joined_metrics import render
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.observe.overview import Overview, take_overview
+from kvroute_router.observe.overview import Overview, build_overview
 from kvroute_router.observe.recorder import Recording
 from kvroute_router.observe.records import newest
 from kvroute_router.observe.worker_page import WorkerQuery
@@ -62,8 +62,8 @@ class WholeRouter:
 
     async def overview(self, query: WorkerQuery) -> Overview:
         activities = await self._gather("activity")
-        overview = take_overview(self._fleet, self._monitor, activities, self._processes, query)
-        overview.health = judge(overview, self._fleet.placer.settings)
+        overview = build_overview(self._fleet, self._monitor, activities, self._processes, query)
+        overview.health = assess_health(overview, self._fleet.placer.settings)
         return overview
 
     async def recent(self, count: int) -> list[Summary]:
@@ -95,7 +95,7 @@ class WholeRouter:
             case "metrics":
                 return self._monitor.collect_metrics()
             case "activity":
-                return take_activity(self._fleet, self._monitor, self._tokens)
+                return build_activity(self._fleet, self._monitor, self._tokens)
             case "recent":
                 return self._monitor.recent(argument)
             case "ready":

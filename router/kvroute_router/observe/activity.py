@@ -1,4 +1,4 @@
-"""The requests of one router process, as it hands them to whichever process was asked for the overview."""
+"""A snapshot of one router process's requests. The overview joins those of all the processes."""
 
 import asyncio
 from collections import Counter
@@ -31,6 +31,8 @@ class Waiting(msgspec.Struct, kw_only=True):
 
 
 class Activity(msgspec.Struct, kw_only=True):
+    """What one process is serving and queueing, and what it has served lately."""
+
     ready: bool
     loading_models: set[str]
     # By model.
@@ -41,7 +43,7 @@ class Activity(msgspec.Struct, kw_only=True):
     needed: dict[str, Needed]
 
 
-def take_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) -> Activity:
+def build_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) -> Activity:
     monitor.catch_up()
     now = asyncio.get_running_loop().time()
     waiting = (
@@ -61,15 +63,15 @@ def take_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) ->
         ready=fleet.ready or fleet.draining,
         loading_models={model.name for model in (*loading, *tokens.probing())},
         running=Counter(trace.model for trace in monitor.running),
-        waiting=grouped(waiting),
+        waiting=group_waiting(waiting),
         history=monitor.history,
         recent=monitor.recent(MAX_REQUESTS_SHOWN),
         needed=fleet.demand.needed(),
     )
 
 
-def grouped(waiting: Iterable[Waiting]) -> list[Waiting]:
-    """The longest wait first."""
+def group_waiting(waiting: Iterable[Waiting]) -> list[Waiting]:
+    """Merge the entries that share a model, a tenant and a reason. The longest wait comes first."""
     groups: dict[tuple[str, str, WaitReason], Waiting] = {}
     for each in sorted(waiting, key=lambda each: -each.longest_s):
         key = each.model, each.tenant, each.reason

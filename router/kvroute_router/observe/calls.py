@@ -54,7 +54,7 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
     status: int
     code: str | None = None
     streamed: bool = False
-    # None unless the gate let it in.
+    # This is None if the call was refused before its key was accepted.
     caller: Caller | None = None
 
     @property
@@ -65,7 +65,7 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
 
     @property
     def model(self) -> str:
-        """A served model's name, or empty."""
+        """The name of the served model that it asked for, or an empty string."""
         return self.caller.model if self.caller else ""
 
     @property
@@ -74,11 +74,12 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
 
     @property
     def reason(self) -> str | None:
-        """Why it was not served. None if it was, or if its client left."""
+        """The error code that says why it was not served. It is None if it was, or if its client left."""
         if self.status < 400 or self.status == CLIENT_LEFT:
             return None
         return self.code or ("invalid_request" if self.status < 500 else "internal_error")
 
 
 def meaning_of(code: str) -> str:
+    """Return what an error code means, as a clause that can follow "because"."""
     return MEANINGS.get(code) or f"the error was {code}"

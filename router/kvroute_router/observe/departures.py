@@ -1,4 +1,4 @@
-"""Workers that are no longer there. Otherwise a fleet that has lost half of them would look whole."""
+"""Remembers the workers that have left, so that a fleet that has lost half of them does not look whole."""
 
 import asyncio
 import time
@@ -16,6 +16,8 @@ RETIRED_AFTER_S = 900.0
 
 
 class LostWorker(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker that stopped sending heartbeats without draining first."""
+
     id: int
     model: str
     # In Unix seconds.
@@ -23,6 +25,8 @@ class LostWorker(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Departures:
+    """Follows the workers that leave, and tells those that were lost from those that were stopped."""
+
     def __init__(self, fleet: FleetStatus) -> None:
         self._fleet = fleet
         self._now = asyncio.get_running_loop().time
@@ -32,12 +36,12 @@ class Departures:
         fleet.membership.on_leave.append(self._on_leave)
 
     def lost(self) -> list[LostWorker]:
-        """Our own workers that went silent lately and are not back. Outside engines are listed as down."""
+        """Return our own workers that went silent lately. Outside engines are listed as down instead."""
         members, since_s = self._fleet.membership.members, self._now() - REMEMBER_LOST_S
         return list({w.id: w for w, at_s in self._lost if at_s > since_s and w.id not in members}.values())
 
     def is_retired(self, model: str) -> bool:
-        """For a model with no workers."""
+        """Return whether a model that has no workers was stopped on purpose, long enough ago."""
         stopped_at_s = self._stopped_at_s.get(model)
         return stopped_at_s is not None and self._now() - stopped_at_s > RETIRED_AFTER_S
 

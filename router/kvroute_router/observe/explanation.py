@@ -1,5 +1,6 @@
 """What became of one request, and why each of its uncached tokens was not cached. No text is kept."""
 
+import re
 from bisect import bisect_right
 
 import msgspec
@@ -10,9 +11,14 @@ from kvroute_router.observe.placement import Candidate, PassedOver, Placement
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 
+# Version, trace id, parent id and flags. Later versions may add fields; ids of zeros are invalid.
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
+)
+
 
 class Misses(msgspec.Struct, kw_only=True, gc=False):
-    """Tokens by cause, in the order in which they lie in the prompt after the cached ones."""
+    """A prompt's uncached tokens by cause, in the order in which they follow the cached ones."""
 
     stale: int
     elsewhere: int
@@ -40,12 +46,16 @@ class MatchEnd(msgspec.Struct, gc=False):
 
 
 class Migration(msgspec.Struct, gc=False):
+    """One move away from a worker, and how many tokens had been sent by then."""
+
     from_worker: int
     reason: str
     output_tokens: int
 
 
 class Summary(msgspec.Struct, kw_only=True, gc=False):
+    """A request's outcome, times and token counts, as the admin API and the log show them."""
+
     id: str
     # Seconds since 1970.
     time: float
@@ -53,40 +63,40 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     tenant: str
     # waiting, running, ok, cancelled, error or dry_run.
     outcome: str
-    error: str | None
+    error: str | None = None
     # The HTTP status that the client got, if it was refused or failed.
     status: int | None = None
     # The worker that decoded last.
-    worker: int | None
-    prompt_tokens: int
-    output_tokens: int
-    predicted_cached_tokens: int | None
+    worker: int | None = None
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    predicted_cached_tokens: int | None = None
     # The worker's own count.
-    cached_tokens: int | None
+    cached_tokens: int | None = None
     # With `cached_tokens` they add up to the prompt; if `estimated`, with the prediction.
-    misses: Misses | None
-    estimated: bool
-    match_end: MatchEnd | None
-    tokenize_ms: float | None
-    queue_ms: float | None
+    misses: Misses | None = None
+    estimated: bool = False
+    match_end: MatchEnd | None = None
+    tokenize_ms: float | None = None
+    queue_ms: float | None = None
     # What it last waited for in the router, if anything.
     waited_for: WaitReason | None = None
-    ttft_ms: float | None
-    duration_ms: float | None
-    migrations: list[Migration]
+    ttft_ms: float | None = None
+    duration_ms: float | None = None
+    migrations: list[Migration] = []
     # Attempts repeated after a lost message or a refusal.
-    retries: int
+    retries: int = 0
     # How a reply that had begun went on after each move: by ids, restart or text. Or why it could not.
     continuations: list[str] = []
     unmovable: str | None = None
-    trace_id: str | None
+    trace_id: str | None = None
     # Who made the prompt's tokens: router, engine, unchecked or estimate; and why, with what would help.
     tokens: str = "router"
     tokens_note: str | None = None
 
     @property
     def has_moved(self) -> bool:
-        """It left a worker, and another finished it."""
+        """Whether the request left one worker and was finished by another."""
         return self.outcome == "ok" and bool(self.migrations)
 
     @property
@@ -97,6 +107,8 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Explanation(Summary, kw_only=True):
+    """A summary, together with the workers that were considered and a plain-words account."""
+
     router: int
     # The rest in words: one sentence on why it failed, was slow or missed, and one for each detail.
     why: str = ""
@@ -115,6 +127,7 @@ class Explanation(Summary, kw_only=True):
 
 
 def attribute_misses(placement: Placement, prompt_tokens: int, cached_tokens: int) -> Misses:
+    """Split the tokens that were not cached among the causes, by what was known at placement."""
     predicted = placement.predicted_cached_tokens
     cacheable = max(cached_tokens, predicted, placement.cacheable_tokens)
     stale_end = max(cached_tokens, predicted)
@@ -131,14 +144,9 @@ def attribute_misses(placement: Placement, prompt_tokens: int, cached_tokens: in
 
 
 def summarize(
-    trace: RequestTrace,
-    placement: Placement | None,
-    epoch_s: float,
-    trace_id: str | None,
-    *,
-    dry_run: bool = False,
+    trace: RequestTrace, placement: Placement | None, epoch_s: float, *, dry_run: bool = False
 ) -> Summary:
-    """`epoch_s` is the time of day at which the loop's clock stood at 0."""
+    """Summarize a request, ended or not. `epoch_s` is the Unix time at which the loop's clock read 0."""
     request = trace.request
     prompt_tokens = request.num_prompt_tokens
     arrived_at_s = trace.received_at_s if request.arrived_at_s is None else request.arrived_at_s
@@ -173,14 +181,14 @@ def summarize(
         retries=trace.retries,
         continuations=list(trace.continuations),
         unmovable=trace.unmovable,
-        trace_id=trace_id,
+        trace_id=_trace_id(request),
         tokens=request.tokens,
         tokens_note=request.tokens_note or None,
     )
 
 
 def summarize_refusal(call: Call, ended_at: float, took_s: float) -> Summary:
-    """For a call that ended before it could be placed. `ended_at` is in seconds since 1970."""
+    """Summarize a call that ended before it could be placed. `ended_at` is a Unix time."""
     return Summary(
         id=call.request_id,
         time=round(ended_at - took_s, 3),
@@ -189,25 +197,12 @@ def summarize_refusal(call: Call, ended_at: float, took_s: float) -> Summary:
         outcome="error",
         error=call.reason,
         status=call.status,
-        worker=None,
-        prompt_tokens=0,
-        output_tokens=0,
-        predicted_cached_tokens=None,
-        cached_tokens=None,
-        misses=None,
-        estimated=False,
-        match_end=None,
-        tokenize_ms=None,
-        queue_ms=None,
-        ttft_ms=None,
         duration_ms=_ms(0.0, took_s),
-        migrations=[],
-        retries=0,
-        trace_id=None,
     )
 
 
 def explain(summary: Summary, placement: Placement | None, router_id: int) -> Explanation:
+    """Add the details of a request's placement to its summary."""
     explanation = Explanation(**msgspec.structs.asdict(summary), router=router_id)
     if placement is None:
         return explanation
@@ -235,6 +230,12 @@ def _match_end(request: TokenRequest, misses: Misses, block_size: int) -> MatchE
             end.message = bisect_right(ends, end.token)
             end.through_message = min(bisect_right(ends, end.token + block_size - 1), len(ends) - 1)
     return end
+
+
+def _trace_id(request: TokenRequest) -> str | None:
+    """Return the trace id in the client's W3C `traceparent` header, if that is valid."""
+    match = _TRACEPARENT.fullmatch(request.traceparent) if request.traceparent else None
+    return match[1] if match else None
 
 
 def _ms(start_s: float | None, end_s: float | None) -> float | None:

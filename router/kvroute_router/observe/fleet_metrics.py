@@ -21,6 +21,8 @@ _SYNC_COUNTS = ("batches_applied", "gaps", "digest_mismatches", "snapshots")
 
 
 class FleetMetrics:
+    """Reads the gauges and counters of models, workers, engines, the index and the bus."""
+
     def __init__(
         self,
         settings: RouterSettings,
@@ -36,8 +38,8 @@ class FleetMetrics:
         self._migration_limit = settings.migration_limit
         self._prefix = settings.observe.metrics_prefix
         # Counters must not fall when a worker leaves.
-        self._of_departed: Counter[str] = Counter()
-        fleet.membership.on_leave.append(lambda member: self._of_departed.update(_sync_counts(member)))
+        self._counts_of_departed: Counter[str] = Counter()
+        fleet.membership.on_leave.append(lambda member: self._counts_of_departed.update(_sync_counts(member)))
 
     def collect(self, running: Iterable[RequestTrace]) -> Iterable[Metric]:
         return [*self._models(running), *self._workers(), *self._engines(), *self._index(), *self._process()]
@@ -115,7 +117,7 @@ class FleetMetrics:
         yield _gauge("kvroute_router_indexes", "Workers by their index's state.", ["model", "state"], indexes)
 
     def _engines(self) -> Iterator[Metric]:
-        """The labels are not `url` and `pod`, since Prometheus gives those of the router that it scrapes."""
+        """Yield the engines' gauges. Prometheus itself sets `url` and `pod`, so our labels differ."""
         missing, labels = self._fleet.missing, ["engine_url", "engine_pod"]
         is_up = {(engine.url, engine.pod or ""): False for engine in missing.down()}
         names = {}
@@ -131,7 +133,7 @@ class FleetMetrics:
         yield _gauge("kvroute_router_discovery_failing", "1 while its last list stands.", ["source"], failing)
 
     def _index(self) -> Iterator[Metric]:
-        counts = self._of_departed.copy()
+        counts = self._counts_of_departed.copy()
         for member in self._fleet.membership.members.values():
             counts.update(_sync_counts(member))
         for name, text, count in (

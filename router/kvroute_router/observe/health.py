@@ -1,4 +1,4 @@
-"""Whether anything is wrong, and what: the top line of the dashboard and of `kvroute status`."""
+"""Judges whether anything is wrong, for the top line of the dashboard and of `kvroute status`."""
 
 from collections.abc import Iterator
 
@@ -16,10 +16,10 @@ LONG_WAIT_S = 2.0
 # The hit rate is poor when it is this far below the possible one.
 HIT_RATE_GAP = 0.2
 # Fewer requests than this say little about speed or hits.
-LEAST_REQUESTS = 20
+MIN_REQUESTS = 20
 
 _VERDICTS: dict[Level, str] = {"ok": "All is well", "warning": "Needs attention", "failure": "Failing"}
-_SICK_STATES = {
+_UNHEALTHY_STATES = {
     "stalled": "stalled, with work but no progress",
     "sidelined": "sidelined after failures",
     "kept_apart": "kept apart for having another tokenizer, template or engine",
@@ -31,7 +31,8 @@ _MISS_CAUSES = {
 }
 
 
-def judge(overview: Overview, targets: PlacementSettings) -> Health:
+def assess_health(overview: Overview, targets: PlacementSettings) -> Health:
+    """Return the problems that an overview shows, the worst first, and a verdict."""
     found = [
         *_router(overview),
         *_models(overview),
@@ -83,6 +84,7 @@ def _models(overview: Overview) -> Iterator[Problem]:
 
 
 def _calls(overview: Overview) -> Iterator[Problem]:
+    """Yield a problem if calls failed in the last minute, and one if many were refused."""
     minute = overview.last_minute
 
     def sentence(count: int, verb: str, reasons: list[Unserved]) -> str:
@@ -109,7 +111,7 @@ def _workers(overview: Overview) -> Iterator[Problem]:
     if lost := overview.lost:
         who = f"Worker {lost[0].id}" if len(lost) == 1 else counted(len(lost), "worker")
         yield Problem("warning", "workers", f"{who} went silent in the last five minutes.")
-    for state, words in _SICK_STATES.items():
+    for state, words in _UNHEALTHY_STATES.items():
         if count := overview.worker_states.get(state):
             yield Problem("warning", "workers", f"{counted(count, 'worker')} {_be(count)} {words}.")
     for source in overview.failing_sources:
@@ -119,6 +121,7 @@ def _workers(overview: Overview) -> Iterator[Problem]:
 
 
 def _capacity(overview: Overview) -> Iterator[Problem]:
+    """Yield a problem if requests wait long, and one for each model that has too few workers."""
     if overview.waiting and (longest := overview.waiting[0]).longest_s > LONG_WAIT_S:
         count, need = overview.queued_requests, WAITS_FOR[longest.reason]
         oldest = f"The oldest has waited {duration(1000 * longest.longest_s)} for {need}."
@@ -134,8 +137,9 @@ def _capacity(overview: Overview) -> Iterator[Problem]:
 
 
 def _quality(overview: Overview, targets: PlacementSettings) -> Iterator[Problem]:
+    """Yield a problem for each latency target that is missed, and one for a poor hit rate."""
     minute = overview.last_minute
-    if minute.served < LEAST_REQUESTS:
+    if minute.served < MIN_REQUESTS:
         return
     for topic, what, median_ms, target_ms in (
         ("ttft", "time to the first token", minute.ttft_p50_ms, targets.target_ttft_ms),

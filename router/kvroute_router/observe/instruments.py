@@ -11,6 +11,8 @@ Labels = tuple[str, ...]
 
 
 class Counter:
+    """A Prometheus counter. Callers add to `values`, under the values of its labels."""
+
     def __init__(self, name: str, text: str, labels: Labels) -> None:
         self._name, self._text, self._labels = name, text, labels
         self.values: defaultdict[Labels, float] = defaultdict(int)
@@ -23,6 +25,8 @@ class Counter:
 
 
 class Histogram:
+    """A Prometheus histogram. Each series must be started before it is given a value."""
+
     def __init__(self, name: str, text: str, labels: Labels, bounds: tuple[float, ...]) -> None:
         self._name, self._text, self._labels, self._bounds = name, text, labels, bounds
         # A count for each bound, one for what is above them all, and the sum.

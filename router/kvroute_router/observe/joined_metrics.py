@@ -1,44 +1,38 @@
-"""One page of metrics from those of a router's processes."""
+"""Joins the metrics of a router's processes into one page."""
 
-from collections.abc import Iterable
+from types import SimpleNamespace
 
 from prometheus_client import Metric, generate_latest
-from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 # Gauges, by the ends of their names. Any other describes the fleet, which each process sees whole.
-_COUNTING = ("_disconnected_clients",)
-_ADDED = (
+_CUMULATIVE_GAUGES = ("_disconnected_clients",)
+_SUMMED = (
     "_inflight_requests",
     "_queued_requests",
     "_queue_length",
     "_waiting_requests",
     "_memory_bytes",
     "_fds",
-    *_COUNTING,
+    *_CUMULATIVE_GAUGES,
 )
-_LEAST = ("_router_ready", "_router_bus_connected", "_start_time_seconds")
-_MOST = ("_workers_needed",)
-
-
-class _Collected(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families
+_MINIMUM = ("_router_ready", "_router_bus_connected", "_start_time_seconds")
+_MAXIMUM = ("_workers_needed",)
 
 
 def render(pages: list[list[Metric]]) -> bytes:
-    return generate_latest(_Collected(pages[0] if len(pages) == 1 else join(pages)))
+    """Return the processes' metrics as one page in Prometheus's text format."""
+    families = pages[0] if len(pages) == 1 else join(pages)
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def lasting(page: list[Metric]) -> list[Metric]:
-    """What must outlive its process, since Prometheus takes any fall in it for a restart from zero."""
-    return [family for family in page if family.type != "gauge" or family.name.endswith(_COUNTING)]
+    """Return the metrics that must outlive their process: Prometheus takes a fall in them for a restart."""
+    return [family for family in page if family.type != "gauge" or family.name.endswith(_CUMULATIVE_GAUGES)]
 
 
 def join(pages: list[list[Metric]]) -> list[Metric]:
+    """Combine the families that have the same name, series by series."""
     by_name: dict[str, list[Metric]] = {}
     for page in pages:
         for family in page:
@@ -48,9 +42,9 @@ def join(pages: list[list[Metric]]) -> list[Metric]:
 
 def _join_family(parts: list[Metric]) -> Metric:
     first = parts[0]
-    if first.type == "gauge" and not first.name.endswith(_ADDED + _LEAST + _MOST):
+    if first.type == "gauge" and not first.name.endswith(_SUMMED + _MINIMUM + _MAXIMUM):
         return first
-    combine = min if first.name.endswith(_LEAST) else max if first.name.endswith(_MOST) else sum
+    combine = min if first.name.endswith(_MINIMUM) else max if first.name.endswith(_MAXIMUM) else sum
     series: dict[tuple[object, ...], list[Sample]] = {}
     for part in parts:
         for sample in part.samples:

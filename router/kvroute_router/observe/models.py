@@ -1,4 +1,4 @@
-"""Each model's workers and traffic. An adapter's count for the model whose workers serve it."""
+"""Each model's workers and traffic. A LoRA adapter's traffic counts for its base model."""
 
 from collections import Counter, defaultdict
 
@@ -9,11 +9,13 @@ from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.activity import Activity
-from kvroute_router.observe.calls import CALL_OUTCOMES, CallOutcome
+from kvroute_router.observe.calls import CALL_OUTCOMES
 from kvroute_router.observe.departures import Departures
 
 
 class ModelStatus(msgspec.Struct, kw_only=True):
+    """One model's row in the overview."""
+
     name: str
     # ready, unavailable, or retired: stopped in good order long ago, and no longer asked for.
     state: str = "ready"
@@ -27,17 +29,17 @@ class ModelStatus(msgspec.Struct, kw_only=True):
     running: int = 0
     waiting: int = 0
     # In the last minute.
-    calls: dict[CallOutcome, int]
+    calls: dict[str, int]
 
 
-def take_models(
+def describe_models(
     fleet: FleetStatus,
     states: dict[Member, str],
     activities: list[Activity],
-    calls: Counter[tuple[str, CallOutcome]],
+    calls: Counter[tuple[str, str]],
     departures: Departures,
 ) -> list[ModelStatus]:
-    """In the order of their names, which does not change under a reader."""
+    """Return each model's status, sorted by name so that rows stay in place between refreshes."""
     members = defaultdict(list)
     for member in states:
         members[member.card.model.name].append(member)

@@ -1,8 +1,7 @@
-"""The one object through which a router is watched."""
+"""Collects everything that a router shows about its requests: metrics, explanations, spans and logs."""
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from kvroute_router.core.policy.decision import Decision
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.calls import Call
+from kvroute_router.observe.counts import count_call, count_request
 from kvroute_router.observe.departures import Departures
 from kvroute_router.observe.explanation import Explanation, Summary, explain, summarize
 from kvroute_router.observe.fleet_metrics import FleetMetrics
@@ -35,19 +35,14 @@ from kvroute_router.settings.router import RouterSettings
 if TYPE_CHECKING:
     from kvroute_router.observe.spans import Spans
 
-# Version, trace id, parent id and flags. Later versions may add fields; ids of zeros are invalid.
-_TRACEPARENT = re.compile(
-    r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
-)
-
-# Ended requests are filed this many at a time, which is far quicker than each alone on cold CPU caches.
-_FILED_TOGETHER = 32
+# Ended requests are recorded this many at a time, which is far quicker than each alone on cold CPU caches.
+_BATCH_SIZE = 32
 
 logger = logging.getLogger(__name__)
 
 
 class Monitor:
-    """The lifecycle's Observer."""
+    """Is told of each placement, ended request and answered call. It is the lifecycle's `Observer`."""
 
     def __init__(
         self,
@@ -63,16 +58,17 @@ class Monitor:
         self._loop = asyncio.get_running_loop()
         self._past = PastBlocks(settings.observe.remembered_blocks)
         self._capture = DecisionCapture(fleet.placer, fleet.membership, fleet.catalog, self._past)
-        self.running: dict[RequestTrace, Placement] = {}
+        self.running: dict[RequestTrace, Placement | None] = {}
+        self._uncaptured: list[RequestTrace] = []
         self.waiting = waiting
-        self._unfiled: list[tuple[RequestTrace, Placement | None]] = []
+        self._unrecorded: list[tuple[RequestTrace, Placement | None]] = []
         self._records = Records(settings.observe.explained_requests)
         self.departures = Departures(fleet)
         self.metrics = RequestMetrics(settings.observe.metrics_prefix)
-        self.remote = RemoteLookup(fleet.router_id, publish, self._find_here)
+        self.remote = RemoteLookup(fleet.router_id, publish, self._find_locally)
         self.history = History(0.0)
         # Each is called once for each request, when it has ended.
-        self.listeners: list[Callable[[RequestTrace], None]] = [self._keep]
+        self.listeners: list[Callable[[RequestTrace], None]] = [self._queue_ended]
         self._recorder: Recorder | None = None
         endpoint = settings.observe.otlp_endpoint
         self._spans = None if endpoint is None else _load_spans(endpoint)
@@ -80,6 +76,7 @@ class Monitor:
         fleet.membership.on_change.append(self._on_worker)
 
     def start(self, recording: Recording | None, age_s: float) -> None:
+        """Begin the history, and the recording if one is wanted. The router is `age_s` seconds old."""
         settings, now = self._settings, self._loop.time()
         self.history = History(now - age_s)
         if settings.record is not None:
@@ -102,11 +99,11 @@ class Monitor:
             await asyncio.to_thread(self._recorder.close)
 
     def on_placed(self, trace: RequestTrace) -> None:
-        assert trace.decision is not None
-        try:
-            self.running[trace] = self._capture.take(trace.decision, trace.request)
-        except Exception:
-            logger.exception("The placement of request %r could not be recorded.", trace.request.request_id)
+        self.running[trace] = None
+        if not self._uncaptured:
+            # The request is sent in the loop's next pass. Its explanation waits for the pass after that.
+            self._loop.call_soon(self._loop.call_soon, self._capture_placements)
+        self._uncaptured.append(trace)
 
     def on_ended(self, trace: RequestTrace) -> None:
         for listener in self.listeners:
@@ -116,7 +113,7 @@ class Monitor:
                 logger.exception("An observer failed on request %r.", trace.request.request_id)
 
     def on_answered(self, call: Call) -> None:
-        """Whoever answers or refuses a call tells this, once, so that every count is of the same calls."""
+        """Count a call. Whoever answers or refuses one must report it here, exactly once."""
         now = self._loop.time()
         if call.reason and call.request_id:
             self.catch_up()
@@ -126,15 +123,17 @@ class Monitor:
                 # An engine's own error is passed on unread, and another choice's ends this one too.
                 call.code = call.code or summary.error
                 summary.outcome, summary.status, summary.error = "error", call.status, call.reason
-        self.metrics.count(call)
-        self.history.count(call, now)
+        increments = count_call(call)
+        self.metrics.add_call(call, increments)
+        self.history.add_call(call, increments, now)
 
     def catch_up(self) -> None:
-        """Call before reading `history`, and at each tick, which lets go of ended requests' prompts."""
-        unfiled, self._unfiled = self._unfiled, []
-        for trace, placement in unfiled:
+        """Record the requests that have ended, which frees their prompts. Call it before any reading."""
+        self._capture_placements()
+        unrecorded, self._unrecorded = self._unrecorded, []
+        for trace, placement in unrecorded:
             try:
-                self._file(trace, placement)
+                self._record(trace, placement)
             except Exception:
                 logger.exception("The end of request %r could not be recorded.", trace.request.request_id)
 
@@ -143,19 +142,20 @@ class Monitor:
         return [*self._fleet_metrics.collect(self.running), *self.metrics.collect()]
 
     async def find(self, request_id: str) -> bytes | None:
-        """The explanation as JSON, from whichever router has it."""
-        return self._find_here(request_id) or await self.remote.ask(request_id)
+        """Return a request's explanation as JSON, from this router or whichever other has it."""
+        return self._find_locally(request_id) or await self.remote.ask(request_id)
 
     def recent(self, count: int) -> list[Summary]:
-        """Newest first."""
+        """Return the requests that ended last, newest first."""
         self.catch_up()
         return self._records.recent(count)
 
     def explain_dry_run(self, request: TokenRequest, decision: Decision) -> Explanation:
+        """Explain where a request would go, without recording anything."""
         now, model = self._loop.time(), decision.candidates.prompt.model
         placement = self._capture.take(decision, request)
         trace = RequestTrace(request=request, model=model, received_at_s=now, worker_id=placement.worker)
-        summary = summarize(trace, placement, time.time() - now, _trace_id(request), dry_run=True)
+        summary = summarize(trace, placement, time.time() - now, dry_run=True)
         return self._explain(summary, placement)
 
     def _explain(self, summary: Summary, placement: Placement | None) -> Explanation:
@@ -163,13 +163,12 @@ class Monitor:
         record.why, record.notes = why(record, self._settings.placement), list(notes(record))
         return record
 
-    def _find_here(self, request_id: str) -> bytes | None:
+    def _find_locally(self, request_id: str) -> bytes | None:
         self.catch_up()
         # A client may use an id again, and then the latest request has it.
         for trace, placement in reversed((dict.fromkeys(self.waiting) | self.running).items()):
             if trace.request.request_id == request_id:
-                epoch_s = time.time() - self._loop.time()
-                summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
+                summary = summarize(trace, placement, time.time() - self._loop.time())
                 return msgspec.json.encode(self._explain(summary, placement))
         record = self._records.find(request_id)
         return (
@@ -181,21 +180,35 @@ class Monitor:
         for name in (member.card.model.name, *member.card.adapters):
             self.metrics.add_model(name)
 
-    def _keep(self, trace: RequestTrace) -> None:
+    def _capture_placements(self) -> None:
+        """Note the state of the fleet that explains each recent placement, before that state changes."""
+        while self._uncaptured:
+            trace = self._uncaptured.pop()
+            assert trace.decision is not None
+            try:
+                self.running[trace] = self._capture.take(trace.decision, trace.request)
+            except Exception:
+                logger.exception("The placement of %r could not be recorded.", trace.request.request_id)
+
+    def _queue_ended(self, trace: RequestTrace) -> None:
+        """Remember the blocks that an ended request stored, and queue the request to be recorded."""
+        self._capture_placements()
         if (decision := trace.decision) is not None and trace.was_prefilled:
             # No event reports the blocks of a worker that dies, is cleared or sends no events.
             hit_blocks = decision.cached_tokens // decision.worker.card.block_size
             self._past.add(decision.candidates.prompt.ids_for(decision.worker)[hit_blocks * ID_BYTES :])
-        self._unfiled.append((trace, self.running.pop(trace, None)))
-        if len(self._unfiled) >= _FILED_TOGETHER:
+        self._unrecorded.append((trace, self.running.pop(trace, None)))
+        if len(self._unrecorded) >= _BATCH_SIZE:
             self.catch_up()
 
-    def _file(self, trace: RequestTrace, placement: Placement | None) -> None:
+    def _record(self, trace: RequestTrace, placement: Placement | None) -> None:
+        """Turn an ended request into its record, metrics, spans and log line."""
         epoch_s = time.time() - self._loop.time()
-        summary = summarize(trace, placement, epoch_s, _trace_id(trace.request))
+        summary = summarize(trace, placement, epoch_s)
         self._records.add(Record(summary, placement, trace.request.arrived_at_s))
-        self.metrics.observe(trace, summary)
-        self.history.add(summary, trace.ended_at_s or 0.0)
+        increments = count_request(summary)
+        self.metrics.add_request(trace, summary, increments)
+        self.history.add_request(summary, increments, trace.ended_at_s or 0.0)
         if self._spans is not None:
             summary.trace_id = self._spans.emit(trace, summary, epoch_s) or summary.trace_id
         # Refusals are left to the metrics: they come in floods.
@@ -204,12 +217,8 @@ class Monitor:
             _log(summary, logging.WARNING if troubled else logging.INFO, self._settings.observe.log_requests)
 
 
-def _trace_id(request: TokenRequest) -> str | None:
-    match = _TRACEPARENT.fullmatch(request.traceparent) if request.traceparent else None
-    return match[1] if match else None
-
-
 def _log(summary: Summary, level: int, is_asked_for: bool) -> None:
+    """Log a request's summary. Lines that `--log-requests` asks for are exempt from the rate limit."""
     if logger.isEnabledFor(level):
         fields = msgspec.to_builtins(summary)
         fields["request_id"] = fields.pop("id")

@@ -10,14 +10,14 @@ from kvroute_protocols.messages import DownEngine, FailingSource
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.core.load.demand import Needed
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
-from kvroute_router.observe.activity import MAX_REQUESTS_SHOWN, Activity, Waiting, grouped
+from kvroute_router.observe.activity import MAX_REQUESTS_SHOWN, Activity, Waiting, group_waiting
 from kvroute_router.observe.departures import LostWorker
 from kvroute_router.observe.explanation import Summary
 from kvroute_router.observe.history import Totals, Traffic, Unserved
-from kvroute_router.observe.models import ModelStatus, take_models
+from kvroute_router.observe.models import ModelStatus, describe_models
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.records import newest
-from kvroute_router.observe.worker_page import PAGE_SIZE, WorkerQuery, take_page
+from kvroute_router.observe.worker_page import PAGE_SIZE, WorkerQuery, select_page
 from kvroute_router.settings.placement import PolicyName
 
 # Of the reasons for which calls were not served, and of the groups that wait.
@@ -27,6 +27,8 @@ Level = Literal["ok", "warning", "failure"]
 
 
 class Problem(msgspec.Struct, frozen=True):
+    """One thing that is wrong, in a sentence."""
+
     level: Level
     # What it is about, such as "hit_rate" or "model".
     topic: str
@@ -34,6 +36,8 @@ class Problem(msgspec.Struct, frozen=True):
 
 
 class Health(msgspec.Struct, kw_only=True):
+    """The verdict on the fleet, and the problems behind it."""
+
     level: Level
     # The top line: a few words, and a sentence.
     verdict: str
@@ -43,18 +47,18 @@ class Health(msgspec.Struct, kw_only=True):
 
 
 class Overview(msgspec.Struct, kw_only=True):
-    """What has a default is missing from an older router's reply."""
+    """The reply of `GET /admin/overview`. `health` is filled in last, from the other fields."""
 
     health: Health | None = None
     router: int
     namespace: str
     ready: bool
-    draining: bool = False
+    draining: bool
     bus_connected: bool
     # With --processes: how many there should be, and those that gave no answer or can serve nothing.
-    processes: int = 1
-    silent_processes: int = 0
-    unready_processes: int = 0
+    processes: int
+    silent_processes: int
+    unready_processes: int
     # Models whose tokenizer is still on its way from a worker, or being compared with their engines'.
     loading_models: int
     # None in direct mode, where each request names its worker.
@@ -63,38 +67,38 @@ class Overview(msgspec.Struct, kw_only=True):
     running_requests: int
     queued_requests: int
     # Those by what they wait for: cache or compute.
-    queued_for: dict[WaitReason, int] = {}
-    waiting: list[Waiting] = []
+    queued_for: dict[WaitReason, int]
+    waiting: list[Waiting]
     last_minute: Traffic
-    unserved: list[Unserved] = []
+    unserved: list[Unserved]
     series: list[Traffic]
-    models: list[ModelStatus] = []
+    models: list[ModelStatus]
     num_workers: int
     # By model.
-    workers_needed: dict[str, Needed] = {}
+    workers_needed: dict[str, Needed]
     worker_states: dict[str, int]
     index_states: dict[str, int]
     # One page of those that match the query. By default, those in trouble come first.
     workers: list[WorkerStatus]
-    num_matching: int = 0
-    offset: int = 0
-    page_size: int = PAGE_SIZE
-    kept_workers: list[WorkerStatus] = []
-    down: list[DownEngine] = []
-    lost: list[LostWorker] = []
-    failing_sources: list[FailingSource] = []
+    num_matching: int
+    offset: int
+    page_size: int
+    kept_workers: list[WorkerStatus]
+    down: list[DownEngine]
+    lost: list[LostWorker]
+    failing_sources: list[FailingSource]
     requests: list[Summary]
 
 
-def take_overview(
+def build_overview(
     fleet: FleetStatus, monitor: Monitor, activities: list[Activity], processes: int, query: WorkerQuery
 ) -> Overview:
-    """All but its health, which is judged from the rest."""
+    """Build the overview, apart from its health, from the fleet and each process's activity."""
     age_s = monitor.history.age_s(asyncio.get_running_loop().time())
     totals, states = Totals([each.history for each in activities], age_s), fleet.states()
-    models = take_models(fleet, states, activities, totals.calls_by_model(), monitor.departures)
-    page = take_page(fleet, states, query)
-    waiting = grouped(group for each in activities for group in each.waiting)
+    models = describe_models(fleet, states, activities, totals.calls_by_model(), monitor.departures)
+    page = select_page(fleet, states, query)
+    waiting = group_waiting(group for each in activities for group in each.waiting)
     queued_for = {
         reason: sum(each.count for each in waiting if each.reason == reason)
         for reason in get_args(WaitReason)
@@ -126,6 +130,7 @@ def take_overview(
         workers=page.workers,
         num_matching=page.num_matching,
         offset=page.offset,
+        page_size=PAGE_SIZE,
         kept_workers=page.kept,
         down=fleet.missing.down(),
         lost=monitor.departures.lost(),

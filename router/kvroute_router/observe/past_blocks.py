@@ -1,4 +1,4 @@
-"""Blocks that some worker once held, in a table of bounded size."""
+"""Remembers which blocks were once cached, so that an evicted prefix can be told from a new one."""
 
 import numpy as np
 
@@ -13,9 +13,10 @@ _PLACES_PER_BLOCK = 16
 
 
 class PastBlocks:
-    """One word of an id picks its place, and another is kept there until some other id needs the place.
+    """A lossy hash set of block ids, of bounded size.
 
-    An id stands for its whole prefix, so the deepest one still here speaks for those that were overwritten.
+    One word of an id picks its slot, and another word is stored there until some other id needs the slot. An
+    id stands for its whole prefix, so the deepest one that is left also vouches for those before it.
     """
 
     def __init__(self, max_size: int) -> None:
@@ -40,7 +41,7 @@ class PastBlocks:
             self._marks[words[at] % self._size] = words[at + 1]
 
     def depth(self, ids: bytes) -> int:
-        """How many blocks of a chain lead up to the last one that is remembered."""
+        """Return the number of blocks in a chain, up to and including the last one that is remembered."""
         if len(ids) > _SHORT_BYTES:
             column = np.frombuffer(ids, np.uint32)
             found: bytes = (self._array.take(column[::_WORDS] % self._size) == column[1::_WORDS]).tobytes()

@@ -1,4 +1,4 @@
-"""A decision, cut down to what explains it. The fleet moves on, so this is taken as the request is placed."""
+"""Keeps the part of a routing decision that is needed to explain it later."""
 
 import msgspec
 import numpy as np
@@ -17,6 +17,8 @@ MAX_SHOWN_WORKERS = 8
 
 
 class Candidate(msgspec.Struct, gc=False):
+    """A worker that was costed for a request, with its cache overlap, its load and its cost's terms."""
+
     worker: int | None
     cost: float
     busy: bool
@@ -32,12 +34,16 @@ class Candidate(msgspec.Struct, gc=False):
 
 
 class PassedOver(msgspec.Struct, gc=False):
+    """A worker that was not chosen, how much of the prompt it had cached, and why it was not."""
+
     worker: int | None
     cached_tokens: int
     reason: str
 
 
 class Placement(msgspec.Struct, kw_only=True, gc=False):
+    """A compact copy of a decision, which refers to no prompt and to no live worker."""
+
     worker: int
     block_size: int
     policy: str
@@ -70,7 +76,7 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
 
 
 class DecisionCapture:
-    """Looks at the fleet when a decision has just been made."""
+    """Makes a `Placement` of a decision. That reads the fleet's state, so it must follow promptly."""
 
     def __init__(self, placer: Placer, membership: Membership, catalog: Catalog, past: PastBlocks) -> None:
         self._placer = placer
@@ -100,7 +106,7 @@ class DecisionCapture:
         if filtered and filtered[0].cached_tokens > most:
             elsewhere = filtered[0]
         elif most > decision.cached_tokens:
-            elsewhere = PassedOver(self._id_at(c.rows[longest]), most, _lost_by(decision, longest))
+            elsewhere = PassedOver(self._id_at(c.rows[longest]), most, _why_it_lost(decision, longest))
 
         cacheable = reusable_blocks(prompt.num_tokens, block_size)
         known = (elsewhere.cached_tokens if elsewhere else decision.cached_tokens) // block_size
@@ -128,12 +134,12 @@ class DecisionCapture:
         )
 
     def _id_at(self, row: int) -> int | None:
-        """None for a worker that left while the request waited for its turn on the loop."""
+        """Return the id of the worker in a row of the load table, or None if it has just left."""
         worker = self._placer.table.by_row[row]
         return None if worker is None else worker.id
 
     def _filtered(self, decision: Decision, request: TokenRequest) -> tuple[int, list[PassedOver]]:
-        """The model's workers that were never costed: their number, and those with the longest prefixes."""
+        """Return how many of the model's workers were not costed, and those with the longest prefixes."""
         prompt, table, index = decision.candidates.prompt, self._placer.table, self._placer.index
         count, serves_model = self._rows_of(prompt.model)
         if count == len(decision.candidates.rows):
@@ -170,7 +176,7 @@ class DecisionCapture:
         return "tried_or_unreachable" if prefills else "tried"
 
     def _rows_of(self, name: str) -> tuple[int, Flags]:
-        """How many workers have a model of this name, and which rows they are."""
+        """Return how many workers serve a model of this name, and a mask of their rows."""
         if name not in self._rows_by_model:
             groups = [group for group in self._catalog.all_groups() if group.name == name]
             rows = [member.worker.row for group in groups for member in group.members.values()]
@@ -181,13 +187,13 @@ class DecisionCapture:
 
 
 def _cheapest(decision: Decision, longest: int) -> Ints:
-    """The winner and the longest prefix are among these positions, whatever they cost."""
+    """Return the positions of the cheapest candidates, always with the winner and the longest prefix."""
     ranks = decision.costs.copy()
     ranks[decision.position] = ranks[longest] = -np.inf
     return ranks.argpartition(MAX_SHOWN_WORKERS)[:MAX_SHOWN_WORKERS]
 
 
-def _lost_by(decision: Decision, position: int) -> str:
+def _why_it_lost(decision: Decision, position: int) -> str:
     if decision.busy is not None and decision.busy[position]:
         return "busy"
     # A tie, or a draw at a temperature above 0.

@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 
 class Recording(NamedTuple):
+    """A trace file that is open for appending."""
+
     path: Path
     # A descriptor, to which all the processes of a router append.
     file: int
@@ -48,7 +50,7 @@ class _Pending(msgspec.Struct, gc=False):
 
 
 class Recorder:
-    """One of `Monitor.listeners`. A thread hashes and writes, a whole line at a time.
+    """Is called with each ended request. A thread hashes its prompt, and appends a line to the file.
 
     The hashes' key is never stored, so nobody can test a guessed prompt against a recording. Routers
     with a `shared_key` make the same hashes and count time from 1970, so that their files can be joined.
@@ -127,6 +129,7 @@ class Recorder:
         }
 
     def _hash_ids(self, pending: _Pending) -> list[int]:
+        """Return a keyed hash for each block of the prompt, the last partial block included."""
         size, prompt_bytes = self._block_size, pending.fields["input_length"] * TOKEN_BYTES
         # The engine may have counted more or fewer tokens than the router did.
         prompt = pending.prompt[:prompt_bytes].ljust(prompt_bytes, b"\xff")
@@ -154,7 +157,7 @@ class Recorder:
             os.close(self._file)
 
     def _append(self, line: bytes) -> bool:
-        """All of it or none. False if the file is full."""
+        """Write the whole line or none of it. Return False if the file has reached its size limit."""
         # Some network filesystems have no locks. Appending is then still safe, unless the disk fills.
         with suppress(OSError):
             fcntl.lockf(self._file, fcntl.LOCK_EX)
@@ -175,7 +178,7 @@ class Recorder:
 
 
 def open_recording(name: str) -> Recording:
-    """A taken name gets a number, so that a restarted router neither fails nor overwrites."""
+    """Create the file. A name that is taken gets a number, so that a restart overwrites nothing."""
     wanted = Path(name)
     if os.path.isdir(wanted):
         raise UserError(f"--record needs a file name, but {str(wanted)!r} is a folder.")

@@ -1,4 +1,4 @@
-"""The requests that ended last, by id."""
+"""Keeps the records of the requests that ended last, so that they can be explained."""
 
 import heapq
 import itertools
@@ -16,6 +16,8 @@ MAX_REFUSALS = 1024
 
 
 class Record(msgspec.Struct, gc=False):
+    """What is kept of one ended request."""
+
     summary: Summary
     placement: Placement | None
     # On the loop's clock. It tells this call from an earlier one with the same id.
@@ -23,7 +25,7 @@ class Record(msgspec.Struct, gc=False):
 
 
 class Records:
-    """Calls refused before placement are kept apart, so that a flood of them pushes out no other record."""
+    """Recent records by id. Refusals have their own limit, so a flood of them pushes out no other record."""
 
     def __init__(self, max_placed: int) -> None:
         self._max_placed = max_placed
@@ -35,7 +37,7 @@ class Records:
         _keep(self._placed, record, self._max_placed)
 
     def of_call(self, call: Call) -> Summary | None:
-        """The record of its first choice, if it got as far as having one."""
+        """Return the summary of a call's first choice, if the call got as far as having one."""
         record = self._placed.get(call.request_id)
         is_its_own = record and call.caller and record.arrived_at_s == call.caller.arrived_at_s
         return record.summary if record and is_its_own else None
@@ -46,7 +48,7 @@ class Records:
         _keep(self._refused, Record(summary, None, arrived_at_s), MAX_REFUSALS)
 
     def find(self, request_id: str) -> Record | None:
-        """A client may use an id again, and then the latest request has it."""
+        """Return the latest record with this id. Clients may use an id more than once."""
         return self._refused.get(request_id) or self._placed.get(request_id)
 
     def recent(self, count: int) -> list[Summary]:
@@ -55,7 +57,7 @@ class Records:
 
 
 def newest(lists: Iterable[Iterable[Summary]], count: int) -> list[Summary]:
-    """From lists that each have the latest to end first."""
+    """Merge lists that are each sorted newest first, and return the first `count` of the result."""
     merged = heapq.merge(*lists, key=lambda each: each.time + (each.duration_ms or 0) / 1000, reverse=True)
     return list(itertools.islice(merged, count))
 

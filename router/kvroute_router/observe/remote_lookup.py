@@ -13,6 +13,8 @@ MAX_OPEN_QUESTIONS = 256
 
 
 class RemoteLookup:
+    """Finds a request's explanation over the bus, when another router served the request."""
+
     def __init__(
         self, router_id: int, publish: Callable[[Message], None], find: Callable[[str], bytes | None]
     ) -> None:
@@ -23,7 +25,7 @@ class RemoteLookup:
         self._questions: dict[int, asyncio.Future[bytes]] = {}
 
     async def ask(self, request_id: str) -> bytes | None:
-        """Another router's explanation, as JSON. Those without one stay silent."""
+        """Return another router's explanation as JSON, or None if no router answers in time."""
         if len(self._questions) >= MAX_OPEN_QUESTIONS:
             raise unavailable("Too many look-ups are under way. Try again shortly.", "busy")
         number = next(self._numbers)

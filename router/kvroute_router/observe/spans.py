@@ -22,7 +22,10 @@ _EXPORT_TIMEOUT_S = 2
 
 
 class Spans:
-    """The SDK's own variables set the sampler, headers and resource. It queues 2,048 spans, then drops."""
+    """Exports spans over OTLP. The SDK queues 2,048 of them, and drops any more.
+
+    The SDK's own environment variables set the sampler, the headers and the resource.
+    """
 
     def __init__(self, endpoint: str) -> None:
         if not _is_http_url(endpoint):
@@ -37,7 +40,7 @@ class Spans:
         self._propagator = TraceContextTextMapPropagator()
 
     def emit(self, trace: RequestTrace, summary: Summary, epoch_s: float) -> str | None:
-        """The trace's id, if it was sampled."""
+        """Export the spans of an ended request. Return the trace's id, or None if it was not sampled."""
 
         def ns(loop_time_s: float) -> int:
             return round((epoch_s + loop_time_s) * 1e9)

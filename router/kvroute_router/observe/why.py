@@ -32,7 +32,7 @@ _WAYS = {"ids": "from its token ids", "restart": "by being made again and compar
 
 
 def why(record: Explanation, targets: PlacementSettings) -> str:
-    """Slow means beyond the router's own targets."""
+    """Return one sentence on how a request went. It was slow if it missed the router's latency targets."""
     match record.outcome:
         case "error":
             return _failure(record)
@@ -48,6 +48,7 @@ def why(record: Explanation, targets: PlacementSettings) -> str:
 
 
 def notes(record: Explanation) -> Iterator[str]:
+    """Yield a sentence for each detail of a request that is worth knowing."""
     if (end := record.match_end) and end.message is not None:
         yield f"The prompt is new from {_position(end)}."
     if other := record.elsewhere:
@@ -104,6 +105,7 @@ def _slowness(record: Explanation, targets: PlacementSettings) -> str | None:
 
 
 def _delay(record: Explanation, ttft_ms: float) -> str:
+    """Return the main cause of a late first token, as a clause that can follow "because"."""
     tokenize_ms, queue_ms = record.tokenize_ms or 0.0, record.queue_ms or 0.0
     longest_ms = max(tokenize_ms, queue_ms, ttft_ms - tokenize_ms - queue_ms)
     if longest_ms == queue_ms:

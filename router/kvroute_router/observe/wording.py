@@ -1,4 +1,4 @@
-"""Numbers and names as they stand in a sentence."""
+"""Formats numbers and names for use in a sentence."""
 
 _MAX_NAME_CHARS = 60
 

@@ -17,6 +17,8 @@ _RANKS = {state: rank for rank, state in enumerate(_WORST_FIRST)}
 
 
 class WorkerQuery(msgspec.Struct, frozen=True, kw_only=True):
+    """Which workers a reader wants to see, and in what order."""
+
     model: str = ""
     # Each of its words must be in the worker's id, model, state, index state, engine, role, URL or Pod.
     search: str = ""
@@ -28,13 +30,15 @@ class WorkerQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class WorkerPage(msgspec.Struct):
+    """A page of workers, and in `kept` those of the query's `keep` that are not on the page."""
+
     workers: list[WorkerStatus]
     kept: list[WorkerStatus]
     num_matching: int
     offset: int
 
 
-def take_page(fleet: FleetStatus, states: dict[Member, str], query: WorkerQuery) -> WorkerPage:
+def select_page(fleet: FleetStatus, states: dict[Member, str], query: WorkerQuery) -> WorkerPage:
     matching = [each for each in states if not query.model or each.card.model.name == query.model]
     if words := query.search.lower().split():
         texts = {each: _searched_text(each, states[each]) for each in matching}

@@ -16,10 +16,12 @@ from kvroute_protocols.blocks import ID_BYTES, hash_blocks, pack_tokens, root_id
 from kvroute_protocols.messages import EventBatch, Heartbeat, Sampling
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.calls import Call
+from kvroute_router.observe.counts import count_call, count_request
 from kvroute_router.observe.explanation import Misses, Summary
 from kvroute_router.observe.history import History, Totals
 from kvroute_router.observe.instruments import Histogram
 from kvroute_router.observe.past_blocks import PastBlocks
+from kvroute_router.observe.placement import DecisionCapture
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_worker.models import builtin_model
 from kvroute_worker.transfer.network import MemoryNetwork
@@ -272,6 +274,22 @@ async def test_a_cordon_holds_on_every_router_and_across_restarts_until_it_is_re
     assert is_everywhere("serving")
 
 
+async def test_a_request_is_sent_before_its_placement_is_captured(fleet, monkeypatch):
+    router = await fleet.add_router()
+    await fleet.add_mock_workers(2)
+    take, attempts_sent = DecisionCapture.take, []
+
+    def take_and_look(*arguments):
+        attempts_sent.append(router.dispatch.num_attempts)
+        return take(*arguments)
+
+    monkeypatch.setattr(DecisionCapture, "take", take_and_look)
+    request = TokenRequest(request_id="r", prompt=pack_tokens(tokens(100)), sampling=Sampling(max_tokens=4))
+    await read_all(await router.pipeline.own.generate(router.catalog.get(MODEL), request))
+    assert attempts_sent == [1]
+    assert json.loads(await router.monitor.find("r"))["num_candidates"] == 2
+
+
 async def test_records_keep_no_prompt_alive(fleet):
     router = await fleet.add_router()
     await fleet.add_mock_workers(12, speedup=0, block_size=512, num_blocks=256)
@@ -286,7 +304,7 @@ async def test_records_keep_no_prompt_alive(fleet):
             )
             await read_all(await router.pipeline.own.generate(router.catalog.get(MODEL), request))
         await fleet.check()
-        await eventually(lambda: not router.monitor._unfiled)
+        await eventually(lambda: not router.monitor._unrecorded)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 
@@ -351,8 +369,9 @@ def test_history_keeps_five_minutes_and_totals_the_last_one():
     for second in range(400):
         misses = Misses(stale=0, elsewhere=10, evicted=0, new=80 if second < 300 else 20, tail=5)
         summary = Summary(**fields | {"misses": misses, "ttft_ms": second, "duration_ms": second + 50})
-        history.add(summary, 1000.0 + second)
-        history.count(Call(request_id="", path="", status=200), 1000.0 + second)
+        history.add_request(summary, count_request(summary), 1000.0 + second)
+        call = Call(request_id="", path="", status=200)
+        history.add_call(call, count_call(call), 1000.0 + second)
     minute = Totals([history], 400.0).last_minute()
     assert (minute.requests / minute.seconds, minute.hit_rate, minute.possible_hit_rate) == (1, 0.65, 0.75)
     assert (minute.ttft_p50_ms, minute.ttft_p99_ms, minute.tpot_p50_ms) == (370, 399, 5)

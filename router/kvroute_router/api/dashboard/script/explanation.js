@@ -36,8 +36,7 @@ function explanationOf(record) {
   const againstPrediction = (format, actual, predicted) =>
     predicted !== null && `${format(actual)}, predicted ${format(predicted)}`;
   return [
-    // An older router's record has no sentences.
-    el("p.lead", record.why ?? record.error ?? record.outcome),
+    el("p.lead", record.why),
     el("p", Object.assign(el("span.mono", record.id), { id: "full-id" }), " ", button("button", "Copy id", copyId)),
     facts({
       Arrived: dateAndClock(record.time),
@@ -51,7 +50,7 @@ function explanationOf(record) {
       Duration: record.duration_ms === null ? `not ended at ${clock(Date.now() / 1000)}` : millis(record.duration_ms),
       Trace: record.trace_id,
     }),
-    ...(record.notes ?? []).map((text) => el("p", text)),
+    ...record.notes.map((text) => el("p", text)),
     ...(record.misses ? [el("h3", `${count(record.prompt_tokens)} prompt tokens`), ...causesOf(tokensOf(record), count)] : []),
     ...(record.candidates.length ? candidatesOf(record) : []),
   ];
