@@ -37,9 +37,9 @@ RUN groupadd --gid 10001 kvroute \
     && install -d -o 10001 -g 10001 -m 750 /models /secrets/bus /secrets/keys /secrets/grafana
 COPY --chmod=755 deploy/image/ /usr/local/bin/
 ENV HF_HOME=/models \
-    KVROUTE_HTTP_HOST=0.0.0.0 \
+    KVROUTE_HTTP_HOST=:: \
     KVROUTE_HTTP_PORT=8000 \
-    KVROUTE_WORKER_METRICS_HOST=0.0.0.0 \
+    KVROUTE_WORKER_METRICS_HOST=:: \
     KVROUTE_WORKER_METRICS_PORT=9400
 USER 10001:10001
 ENTRYPOINT ["kvroute"]
@@ -50,6 +50,8 @@ USER root
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 USER 10001:10001
 ENV XDG_CACHE_HOME=/models/cache
+# GKE mounts NVIDIA's driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=build-worker /opt/venv /opt/venv
 EXPOSE 9400
 # The start period covers a model's download.

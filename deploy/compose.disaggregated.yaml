@@ -12,6 +12,8 @@ services:
     image: ${CPU_WORKER_IMAGE:-kvroute-worker-prefill}
     command: [worker, --disaggregation-mode, prefill]
     depends_on: [nats]
+    environment:
+      ADVERTISE_OWN_ADDRESS: 1
 
   decode:
     extends: {file: templates.yaml, service: cpu-worker}

@@ -13,6 +13,8 @@ services:
     depends_on: [nats]
     environment:
       KVROUTE_NUM_WORKERS: ${WORKERS:-1}
+      # Without a driver it must fail, and not serve on the CPU.
+      KVROUTE_DEVICES: ${DEVICES:-cuda}
     deploy:
       resources:
         reservations:

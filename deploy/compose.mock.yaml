@@ -11,8 +11,6 @@ services:
     extends: {file: templates.yaml, service: light-worker}
     command: [worker, builtin, --engine, mock]
     depends_on: [nats]
-    environment:
-      ADVERTISE_OWN_ADDRESS: 1
     deploy: {replicas: "${WORKERS:-4}"}
 
   loadtest:

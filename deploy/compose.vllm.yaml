@@ -11,12 +11,14 @@ x-vllm: &vllm
     - --port=8000
     - --enable-prefix-caching
     - --enable-prompt-tokens-details
+    # By default vLLM aborts its running requests as soon as it is told to stop.
+    - --shutdown-timeout=600
     - --kv-events-config
     - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
   environment:
     HF_TOKEN:
   restart: unless-stopped
-  stop_grace_period: ${STOP_GRACE_PERIOD:-35s}
+  stop_grace_period: ${STOP_GRACE_PERIOD:-610s}
   shm_size: 8gb
   logging: {driver: json-file, options: {max-size: 20m}}
   # Not the volume `models`: this image runs as root, and the sidecar could not write beside its files.

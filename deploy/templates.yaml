@@ -14,8 +14,8 @@ x-kvroute: &kvroute
 x-server: &server
   <<: *kvroute
   restart: unless-stopped
-  # Above --drain-delay plus --drain-timeout. Raise them together.
-  stop_grace_period: ${STOP_GRACE_PERIOD:-35s}
+  # Above --drain-delay plus --drain-timeout. A server stops as soon as it is idle.
+  stop_grace_period: ${STOP_GRACE_PERIOD:-610s}
 
 # Also here, since an image in OCI format loses the Dockerfile's. The start period covers a model's download.
 x-health: &health {interval: 5s, timeout: 5s, start_period: 30m}
@@ -65,7 +65,6 @@ services:
     build: {target: worker}
     environment:
       KVROUTE_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-      ADVERTISE_OWN_ADDRESS: 1
 
   cpu-worker:
     extends: torch-worker

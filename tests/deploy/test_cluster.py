@@ -44,6 +44,28 @@ async def test_the_default_values_serve_through_an_upgrade(site):
     await site.uninstall()
 
 
+async def test_a_chart_that_is_only_rendered_makes_its_secrets_once(site):
+    """As Argo CD does: the hooks first, then the rest, and the hooks are deleted."""
+    few = "--set=router.replicas=1,workers.replicas=1"
+    objects = list(
+        filter(None, yaml.safe_load_all(await site.tool("helm", "template", "kvroute", CHART, few)))
+    )
+    hooks = [each for each in objects if "helm.sh/hook" in (each["metadata"].get("annotations") or {})]
+    stored = []
+    for _ in range(2):
+        await site.plane.apply(*hooks)
+        await site.tool("kubectl", "wait", "--for=jsonpath={.status.succeeded}=1", "job/kvroute-secrets")
+        await site.plane.apply(*(each for each in objects if each not in hooks))
+        await site.tool("kubectl", "delete", "-f-", stdin=yaml.safe_dump_all(hooks))
+        stored.append(await site.tool("kubectl", "get", "secrets", "kvroute-keys", "kvroute-nats", "-oyaml"))
+    assert stored[0] == stored[1]
+    keys, nats = (each["data"] for each in yaml.safe_load(stored[0])["items"])
+    assert keys["admin.key"] != nats["token"]
+    await site.find_routers()
+    async with site.load("builtin", clients=1) as load:
+        await site.until(lambda: load.served or load.failures)
+
+
 async def test_torch_workers_run_with_the_users_own_nats_and_keys(site, make_nats):
     from tests.support.tiny_models import make_tiny_model
 

@@ -1,14 +1,13 @@
 """What every compose file must hold to, including those that cannot run without a GPU."""
 
-import argparse
 import importlib
 import re
 
 import pytest
 
-from kvroute.flags import add_flags, options_of, read_settings
+from kvroute.flags import options_of
 from tests.support.compose import Spec, copy_deploy, grace_s, read_services
-from tests.support.images import CHECKOUT, DEPLOY, read_stages
+from tests.support.images import CHECKOUT, DEPLOY, read_command, read_stages
 from tests.support.processes import Deployment
 
 FILES = sorted(path.name for path in DEPLOY.glob("*.yaml") if path.name != "compose.override.yaml")
@@ -25,12 +24,7 @@ def services(request, tmp_path_factory):
 def settings_of(service):
     """As the command itself reads them. None for other programs."""
     spec = Spec(service)
-    if spec.entrypoint != ["kvroute"]:
-        return None
-    settings_type = importlib.import_module(f"kvroute.commands.{spec.command[0]}").Settings
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    add_flags(parser, settings_type)
-    return read_settings(settings_type, vars(parser.parse_intermixed_args(spec.command[1:])), spec.variables)
+    return read_command(spec.command, spec.variables) if spec.entrypoint == ["kvroute"] else None
 
 
 def test_every_variable_is_one_that_a_command_reads(services):
@@ -51,14 +45,24 @@ def test_servers_can_be_reached_from_other_containers_and_have_time_to_drain(ser
         settings = settings_of(service)
         if name == "router":
             router = settings.router
-            assert router.http.http_host == "0.0.0.0"
+            assert router.http.http_host == "::" and router.http.api_keys
             assert grace_s(service) >= router.drain_delay + router.drain_timeout + 5
         elif worker := getattr(settings, "worker", None):
-            assert settings.metrics.worker_metrics_host == "0.0.0.0"
+            assert settings.metrics.worker_metrics_host == "::"
             assert "workers" in service["networks"]["default"]["aliases"]
             assert grace_s(service) >= worker.drain_timeout_s + 5
             has_torch = service["build"]["target"] == "worker"
             assert has_torch == (worker.engine == "torch") or name == "light-worker"
+            assert ("ADVERTISE_OWN_ADDRESS" in service["environment"]) == (name == "prefill")
+        elif name.startswith("vllm"):
+            flags = dict(word.partition("=")[::2] for word in service["command"])
+            assert 0 < int(flags["--shutdown-timeout"]) <= grace_s(service) - 5
+
+
+def test_a_worker_that_is_given_gpus_finds_gkes_driver_and_never_serves_on_the_cpu(deploy):
+    worker = read_services(deploy / "compose.gpu.yaml")["worker"]
+    assert "/usr/local/nvidia/lib64" in Spec(worker).variables["LD_LIBRARY_PATH"].split(":")
+    assert settings_of(worker).worker.torch.devices == "cuda"
 
 
 def test_servers_rotate_their_logs_and_ours_have_a_health_check_that_any_image_format_keeps(services):

@@ -84,6 +84,7 @@ class Container:
             owner = self if match[1] in _OWN_HOSTS else self.project.resolve(match[1])[0]
             return f"127.0.0.1:{owner.port(match[2])}"
 
+        text = "127.0.0.1" if text == "::" else text
         return under(self.root, _ADDRESS.sub(move, text)).replace("0.0.0.0", "127.0.0.1")
 
     def create(self):

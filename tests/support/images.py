@@ -1,5 +1,7 @@
 """deploy/Dockerfile without Docker: an image is a folder, and its absolute paths are moved under it."""
 
+import argparse
+import importlib
 import json
 import os
 import re
@@ -11,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+
+from kvroute.flags import add_flags, read_settings
 
 CHECKOUT = Path(__file__).parents[2]
 DEPLOY = CHECKOUT / "deploy"
@@ -34,6 +38,14 @@ def run(*command, status=0, **options):
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
     assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def read_command(words, variables):
+    """The settings of `kvroute WORDS`, as the command itself reads them."""
+    settings_type = importlib.import_module(f"kvroute.commands.{words[0]}").Settings
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_flags(parser, settings_type)
+    return read_settings(settings_type, vars(parser.parse_intermixed_args(words[1:])), variables)
 
 
 def under(root, text):

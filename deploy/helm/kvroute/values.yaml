@@ -58,8 +58,8 @@ router:
   replicas: 2
   # Seconds in which a stopping router still takes requests, while load balancers learn of it.
   drainDelay: 5
-  # Seconds that running requests then get. Keep it above your longest reply.
-  drainTimeout: 60
+  # Seconds that running requests then get. The Pod stops as soon as they have ended.
+  drainTimeout: 600
   service:
     type: ClusterIP
     port: 8000
@@ -84,7 +84,7 @@ sidecar:
   # Each follows every engine, and one speaks for it.
   replicas: 2
   # Seconds for which an engine that leaves is still watched, if it has requests.
-  drainTimeout: 60
+  drainTimeout: 600
   resources:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 4Gi}
@@ -138,6 +138,11 @@ networkPolicy:
   # A router has one port for both, so with `clients`, name Prometheus in `scrapers`.
   clients: []
   scrapers: []
+  # The engines' event ports carry every prompt and ask for no key. With the labels of the engines' Pods, only
+  # the sidecars and those Pods reach them, whatever `enabled` says. The routers and `clients` reach engines.port.
+  engines:
+    podLabels: {}
+    clients: []
 
 # Follows kvroute_router_workers_needed, so Prometheus must scrape the routers.
 autoscaling:

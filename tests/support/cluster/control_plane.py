@@ -21,7 +21,12 @@ from tests.support.waiting import eventually
 NETWORK, BRIDGE = "10.99.0", "pods"
 HOST, PORT = f"{NETWORK}.1", 6443
 ETCD = "http://127.0.0.1:2379"
-_CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,disruption"
+_CONTROLLERS = "deployment,replicaset,endpointslice,serviceaccount,garbagecollector,disruption,job"
+
+
+def as_ipv6(address):
+    """The second address of a host on the bridge."""
+    return f"fd99::{address.rpartition('.')[2]}"
 
 
 class ControlPlane:
@@ -36,6 +41,7 @@ class ControlPlane:
         run("ip", "link", "set", "lo", "up")
         run("ip", "link", "add", "name", BRIDGE, "address", "02:00:00:00:00:01", "up", "type", "bridge")
         run("ip", "address", "add", f"{HOST}/24", "dev", BRIDGE)
+        run("ip", "address", "add", f"{as_ipv6(HOST)}/64", "dev", BRIDGE, "nodad")
         run("ip", "route", "add", "default", "dev", BRIDGE)
         run("openssl", "genrsa", "-out", self.folder / "accounts.key", "2048")
         (self.folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")

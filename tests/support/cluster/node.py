@@ -12,7 +12,7 @@ import aiohttp
 from tests.support.cluster.control_plane import BRIDGE, HOST, NETWORK
 from tests.support.cluster.pods import ENGINE_IMAGE, EnginePod, ProcessPod
 from tests.support.images import need, run
-from tests.support.processes import Process
+from tests.support.processes import START_TIMEOUT_S, Process
 from tests.support.stand_in_engine import write_byte_model
 
 _POLL_S = 0.3
@@ -103,6 +103,11 @@ class Node:
             return
         try:
             await pod.start()
+            if pod.spec["restartPolicy"] != "Always":
+                assert await pod.process.exit_status(START_TIMEOUT_S) == 0, pod.process.log
+                await self.plane.call("PATCH", f"{path}/status", {"status": {"phase": "Succeeded"}})
+                del self.pods[uid]
+                return
             while not pod.is_deleted.is_set():
                 if (is_ready := await pod.is_ready()) != reported:
                     conditions = [{"type": "Ready", "status": str(is_ready)}]

@@ -11,7 +11,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests.support.cluster.control_plane import BRIDGE, HOST, PORT
+from tests.support.cluster.control_plane import BRIDGE, HOST, PORT, as_ipv6
 from tests.support.images import CHECKOUT, DEPLOY, need, read_stages, run
 from tests.support.processes import KVROUTE, Process
 from tests.support.stand_in_engine import StandInEngine
@@ -91,12 +91,15 @@ class ProcessPod(Pod):
         veth = ("type", "veth", "peer", "name", "eth0", "netns", pid)
         run("ip", "link", "add", "name", link, "master", BRIDGE, "up", *veth)
         steps = ("link set lo up", "link set eth0 up", f"address add {self.address}/24 dev eth0")
+        steps += (f"address add {as_ipv6(self.address)}/64 dev eth0 nodad",)
         (self.folder / "steps").write_text("\n".join([*steps, f"route add default via {HOST}\n"]))
         run(*inside, "ip", "-batch", self.folder / "steps")
 
         mounts = [await self._mount(each) for each in self.container["volumeMounts"]]
         command = ["sh", "/opt/entrypoint", *self.container.get("args", [])]
-        if words := self.container.get("command"):
+        if (words := self.container.get("command")) and (DEPLOY / "image" / words[0]).exists():
+            command = [sys.executable, DEPLOY / "image" / words[0], *self.container["args"]]
+        elif words:
             command = [f"/opt/{words[0]}", *words[1:]]
             mounts.append(("--ro-bind", need(words[0]), command[0]))
         user = self.spec["securityContext"]["runAsUser"]
@@ -161,8 +164,10 @@ class ProcessPod(Pod):
         port = next(
             each["containerPort"] for each in self.container["ports"] if each["name"] == probe["port"]
         )
+        # Only the Pod's first address is probed, and that may be of either family.
+        host = f"[{as_ipv6(self.address)}]" if kind == "livenessProbe" else self.address
         try:
-            async with aiohttp.request("GET", f"http://{self.address}:{port}{probe['path']}") as reply:
+            async with aiohttp.request("GET", f"http://{host}:{port}{probe['path']}") as reply:
                 return reply.status == 200
         except aiohttp.ClientError:
             return False

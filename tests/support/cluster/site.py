@@ -33,11 +33,14 @@ class Site(Node):
         """Installs or upgrades, and waits until only the new Pods are left."""
         words = ("upgrade", "--install", "kvroute", CHART, "--wait", f"--timeout={WAIT_S}s", "--values=-")
         await self.tool("helm", *words, *flags, stdin=yaml.safe_dump(values or {}))
+        await self.find_routers((values or {}).get("keys", {}).get("secret", "kvroute-keys"))
+
+    async def find_routers(self, secret="kvroute-keys"):
+        """Waits until every Pod is ready, and reads the routers' address and admin key."""
         await self.until(
             lambda: len(self.running("")) == len(self.pods) and self.endpoints.get("kvroute-router")
         )
         self.url = f"http://{self.addresses['kvroute-router']}:8000"
-        secret = (values or {}).get("keys", {}).get("secret", "kvroute-keys")
         stored = await self.plane.call("GET", f"/api/v1/namespaces/{self.namespace}/secrets/{secret}")
         self.key = base64.b64decode(stored["data"]["admin.key"]).decode()
 

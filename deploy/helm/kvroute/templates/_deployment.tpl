@@ -53,7 +53,7 @@ spec:
               {{- include "kvroute.selector" $self | nindent 14 }}
       containers:
         - name: {{ .component }}
-          image: {{ printf "%s:%s" (list $all.image.registry .image | compact | join "/") ($all.image.tag | default $root.Chart.AppVersion) | quote }}
+          image: {{ include "kvroute.image" (list $root .image) }}
           imagePullPolicy: {{ $all.image.pullPolicy }}
           args: {{ concat .args .values.args | toStrings | toJson }}
           env:

@@ -55,12 +55,18 @@ metadata:
 {{ if not (or .Values.nats.url .Values.nats.secret) }}true{{ end }}
 {{- end }}
 
-{{/* A list of the root, a component's name and an entry: what that Secret already holds, or else new text. */}}
-{{- define "kvroute.lastingSecret" -}}
+{{/* The image's full name. It takes a list: the root, and the short name. */}}
+{{- define "kvroute.image" -}}
 {{- $root := first . -}}
-{{- $name := printf "%s-%s" (include "kvroute.name" $root) (index . 1) -}}
-{{- $held := dig "data" (last .) "" (lookup "v1" "Secret" $root.Release.Namespace $name) | b64dec -}}
-{{ $held | default (randAlphaNum 40) }}
+{{- $image := $root.Values.image -}}
+{{ printf "%s:%s" (list $image.registry (last .) | compact | join "/") ($image.tag | default $root.Chart.AppVersion) | quote }}
+{{- end }}
+
+{{/* Empty unless the flags or variables ask for a split or for pulls, in which workers send each other KV blocks. */}}
+{{- define "kvroute.transfersBlocks" -}}
+{{- $given := list .Values.router.args .Values.router.env .Values.workers.args .Values.workers.env | toJson -}}
+{{- $asks := regexMatch `(?i)("--|kvroute_)(router.peer.pull|disaggregation.mode|advertise.host)` $given -}}
+{{ if and $asks (not .Values.engines.service) }}true{{ end }}
 {{- end }}
 
 {{/* What the spec of every Pod has. It takes a list: the root, and a component's values. */}}

@@ -10,16 +10,6 @@ kind: Secret
 data:
   url: {{ .Values.nats.url | b64enc }}
 {{- else if include "kvroute.runsNats" . }}
-{{- $token := include "kvroute.lastingSecret" (list . "nats" "token") }}
-apiVersion: v1
-kind: Secret
-{{ include "kvroute.metadata" $self }}
-data:
-  token: {{ $token | b64enc }}
-  url: {{ printf "nats://%s@%s:4222" $token $name | b64enc }}
-  {{- /* max_pending has room for two of kvroute's largest messages, before a slow reader is cut off. */}}
-  nats.conf: {{ printf "port: 4222\nhttp_port: 8222\nmax_pending: 256MB\nauthorization {token: %q}\n" $token | b64enc }}
----
 apiVersion: apps/v1
 kind: Deployment
 {{ include "kvroute.metadata" $self }}

@@ -1,6 +1,7 @@
-{{- if .Values.networkPolicy.enabled }}
 {{- $policy := .Values.networkPolicy }}
 {{- $workers := include "kvroute.workerComponent" . }}
+{{- $transfersBlocks := include "kvroute.transfersBlocks" . }}
+{{- if $policy.enabled }}
 {{- if and .Values.serviceMonitor.enabled $policy.clients (not $policy.scrapers) }}
 {{- fail "networkPolicy.clients would shut Prometheus out of the routers. Name it in networkPolicy.scrapers." }}
 {{- end }}
@@ -15,6 +16,8 @@ spec:
   ingress:
     - from: {{ toJson (ternary list (concat $policy.clients $policy.scrapers) (empty $policy.clients)) }}
       ports: [{port: http}]
+{{- end }}
+{{- if or $policy.enabled $transfersBlocks }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -27,14 +30,14 @@ spec:
   ingress:
     - from: {{ toJson $policy.scrapers }}
       ports: [{port: http}]
-    {{- if eq $workers "worker" }}
-    # Workers fetch KV blocks from each other, on any port.
+    {{- if $transfersBlocks }}
+    # Workers fetch KV blocks from each other, on any port. A split has its two roles in two releases.
     - from:
         - podSelector:
-            matchLabels:
-              {{- include "kvroute.selector" (list . $workers) | nindent 14 }}
+            matchLabels: {app.kubernetes.io/name: kvroute, app.kubernetes.io/component: worker}
     {{- end }}
-{{- if include "kvroute.runsNats" . }}
+{{- end }}
+{{- if and $policy.enabled (include "kvroute.runsNats" .) }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -52,4 +55,32 @@ spec:
               app.kubernetes.io/instance: {{ .Release.Name | quote }}
       ports: [{port: client}]
 {{- end }}
+{{- with dig "engines" "podLabels" dict $policy }}
+{{- $_ := required "networkPolicy.engines is for the Pods of engines.service, so set that." $.Values.engines.service }}
+{{- $port := int $.Values.engines.port | default "" | required "networkPolicy.engines needs engines.port as a number." }}
+{{- $ours := dict "matchLabels" (dict "kubernetes.io/metadata.name" $.Release.Namespace) }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "kvroute.metadata" (list $ "engines" (include "kvroute.enginesNamespace" $)) }}
+spec:
+  podSelector: {matchLabels: {{ toJson . }}}
+  policyTypes: [Ingress]
+  ingress:
+    # On any port, since an engine may choose those of its events, and of its ranks on other Pods.
+    - from:
+        - podSelector: {matchLabels: {{ toJson . }}}
+        - namespaceSelector: {{ toJson $ours }}
+          podSelector:
+            matchLabels:
+              {{- include "kvroute.selector" (list $ "sidecar") | nindent 14 }}
+    - from:
+        - namespaceSelector: {{ toJson $ours }}
+          podSelector:
+            matchLabels:
+              {{- include "kvroute.selector" (list $ "router") | nindent 14 }}
+        {{- range $policy.engines.clients }}
+        - {{ toJson . }}
+        {{- end }}
+      ports: [{port: {{ $port }}}]
 {{- end }}

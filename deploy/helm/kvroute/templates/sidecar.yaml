@@ -4,7 +4,7 @@
 {{- $role := list . "sidecar" $namespace }}
 {{- $args := list "worker" (printf "--engine=%s" $engines.kind)
       (printf "--engine-discovery=k8s:%s/%s:%v" $namespace $engines.service $engines.port)
-      "--worker-metrics-host=0.0.0.0" "--worker-metrics-port=9400" (printf "--drain-timeout=%d" (int .Values.sidecar.drainTimeout)) }}
+      "--worker-metrics-host=::" "--worker-metrics-port=9400" (printf "--drain-timeout=%d" (int .Values.sidecar.drainTimeout)) }}
 {{- include "kvroute.deployment" (dict "root" . "component" "sidecar" "values" .Values.sidecar "image" .Values.image.router
       "args" $args "env" list "port" 9400 "drainSeconds" .Values.sidecar.drainTimeout "hasToken" true) }}
 ---

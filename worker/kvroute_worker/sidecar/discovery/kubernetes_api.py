@@ -61,20 +61,20 @@ class KubernetesApi:
     async def call(
         self, method: str, path: str, *, timeout_s: float = TIMEOUT_S, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Whatever goes wrong, also while the reply is read, is a SourceError. A body is a merge patch."""
+        """Whatever goes wrong, also while the reply is read, is a SourceError. A PATCH is a merge patch."""
         timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=TIMEOUT_S / 5)
         try:
             # The token in a file is replaced while we run.
             token = self._token_file.read_text().strip() if self._token_file else self._token
             headers = {"authorization": f"Bearer {token}"} if token else {}
-            headers |= {"content-type": "application/merge-patch+json"} if "json" in options else {}
+            headers |= {"content-type": "application/merge-patch+json"} if method == "PATCH" else {}
             async with (
                 aiohttp.ClientSession(timeout=timeout, read_bufsize=_MAX_LINE_BYTES) as session,
                 session.request(
                     method, self._server + path, headers=headers, ssl=self._tls, **options
                 ) as response,
             ):
-                if response.status != 200:
+                if response.status not in (200, 201):
                     message = response.reason or ""
                     with suppress(msgspec.DecodeError):
                         message = msgspec.json.decode(await response.read(), type=Status).message
