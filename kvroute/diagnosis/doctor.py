@@ -107,7 +107,16 @@ async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: floa
 
 
 def _check_model(model: str, workers: list[WorkerStatus]) -> Finding:
-    if any(each.role != "prefill" and each.state in ("serving", "sidelined") for each in workers):
+    if any(each.role != "prefill" and each.state in ("serving", "sidelined", "paused") for each in workers):
+        if len(weights := sorted({each.weights for each in workers if each.weights})) > 1:
+            message = (
+                f"The workers of {model!r} name {len(weights)} sets of weights, such as {weights[0]!r} and "
+                f"{weights[1]!r}. A reply cannot move from one to another."
+            )
+            remedy = (
+                "If they are the same, load them from one id or path, or let the sidecar read each folder."
+            )
+            return Finding("warning", "workers", message, remedy)
         return Finding("ok", "workers", f"Workers that have joined with {model!r}: {len(workers)}.")
     message = f"There are no workers that can decode {model!r}."
     return Finding(

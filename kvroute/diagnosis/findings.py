@@ -7,7 +7,7 @@ import msgspec
 
 class Finding(msgspec.Struct, frozen=True):
     level: Literal["ok", "warning", "failure"]
-    # nats, jetstream, router, workers, tokenizer, chat_template, events or prediction.
+    # nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, tenants or engine.
     check: str
     message: str
     remedy: str | None = None

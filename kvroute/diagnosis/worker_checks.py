@@ -76,6 +76,8 @@ class WorkerCheck:
         self._name = f"Worker {worker.id}{where}"
         self._headers = {"x-worker-instance-id": str(worker.id)}
         self._lacks_counts = False
+        # For each route that was tried, whether a prompt missed the cache under another `cache_salt`.
+        self._salt_holds: dict[str, bool] = {}
 
     async def run(self) -> list[Finding]:
         worker = self._worker
@@ -88,12 +90,16 @@ class WorkerCheck:
         if worker.state in ("cordoned", "draining"):
             remedy = f"POST /admin/workers/{worker.id}/release." if worker.state == "cordoned" else None
             return [Finding("warning", "workers", f"{self._name} is {worker.state}.", remedy, worker.id)]
+        if worker.state == "paused":
+            return [
+                self._warning("workers", "is asleep or paused.", "Wake or resume it, and run this again.")
+            ]
         if worker.state == "stalled":
             return [
                 self._failure("workers", "has work, but finishes no step.", "Read its log, and restart it.")
             ]
         try:
-            return await self._probe()
+            return [*await self._probe(), *self._report_settings()]
         except CallError as error:
             message = f"did not serve a trial request. {error.cause}"
             return [self._failure("workers", message, "Read its log and the router's.")]
@@ -129,6 +135,32 @@ class WorkerCheck:
             findings.append(Finding("ok", "prediction", message, worker=worker.id))
         return findings
 
+    def _report_settings(self) -> list[Finding]:
+        """Return what the engine's card and the trials of its salt hold against it."""
+        worker, tried = self._worker, self._salt_holds
+        findings = [
+            Finding("warning", "engine", f"{self._name}: {each.message}", each.remedy, worker.id)
+            for each in worker.warnings
+        ]
+        remedy = "Use a release that honours it, or give each tenant engines of its own."
+        if shared := [path for path, holds in tried.items() if not holds]:
+            message = f"ignores cache_salt on {', '.join(shared)}, so tenants share its cache."
+            findings.append(self._warning("tenants", message, remedy))
+        elif self._lacks_counts and (
+            unknown := [path for path in worker.unsalted_paths if path not in tried]
+        ):
+            message = (
+                f"is not known to honour cache_salt on {', '.join(unknown)}, so tenants may share its cache."
+            )
+            findings.append(self._warning("tenants", message, remedy))
+        return findings
+
+    async def _try_salt(self, path: str, body: dict[str, Any]) -> None:
+        """Send a prompt that has just hit the cache again, with a fresh salt that should make it miss."""
+        if self._worker.engine_url:
+            usage = await self._send(path, body | {"cache_salt": secrets.token_hex(16)})
+            self._salt_holds[path] = not usage.cached
+
     async def _check_api(self, path: str, body: dict[str, Any]) -> Finding:
         check = _check_of(path)
         ours = await self._dry_run(path, body)
@@ -161,10 +193,12 @@ class WorkerCheck:
         """For a server that has no events to check, and whose tokens therefore need not be ours."""
         await self._send(path, body)
         if not (cached := (await self._send(path, body)).cached):
+            self._lacks_counts = True
             remedy = "Turn on its prompt cache, if it has one. Without one, placing by prefix gains nothing."
             return self._warning(
                 "prediction", "serves, but reports no cached tokens for a repeated prompt.", remedy
             )
+        await self._try_salt(path, body)
         message = f"{self._name} serves, and had {cached} tokens of a repeated prompt cached."
         return Finding("ok", "prediction", message, worker=self._worker.id)
 
@@ -206,6 +240,7 @@ class WorkerCheck:
             message = f"had {cached} tokens of a repeat on {path} cached, but {predicted} were predicted."
             remedy = "Check its block size, and run POST /admin/audit. A full pool may have evicted them."
             return self._failure("prediction", message, remedy)
+        await self._try_salt(path, body)
         return Finding("ok", "prediction", f"{cached} tokens hit ({predicted} predicted)")
 
     async def _dry_run(self, path: str, body: dict[str, Any]) -> Explanation:

@@ -51,6 +51,13 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     weights: str = ""
 
 
+class EngineWarning(msgspec.Struct, frozen=True):
+    """A setting of an outside engine that its operator should change. Both fields are whole sentences."""
+
+    message: str
+    remedy: str
+
+
 class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     model: ModelCard
     engine: str
@@ -97,6 +104,9 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampling_defaults: dict[str, float] = {}
     # True where a request's seed does not make its reply repeatable, as under SGLang's speculative decoding.
     ignores_seeds: bool = False
+    # The generation routes on which an outside engine is not known to keep caches apart by `cache_salt`.
+    unsalted_paths: tuple[str, ...] = ()
+    warnings: tuple[EngineWarning, ...] = ()
 
     @property
     def known_num_blocks(self) -> int | None:
@@ -110,7 +120,9 @@ def engine_name(url: str, pod: str | None) -> str:
 
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
     """Whether `destination` can fetch KV blocks from `source` and use them."""
-    same_blocks = (source.kv_layout, source.block_size) == (destination.kv_layout, destination.block_size)
-    return (
-        bool(source.transfer_address) and same_blocks and source.prefix_caching and destination.prefix_caching
-    )
+    both_cache = source.prefix_caching and destination.prefix_caching
+    return bool(source.transfer_address) and both_cache and _block_kind(source) == _block_kind(destination)
+
+
+def _block_kind(card: WorkerCard) -> tuple[object, ...]:
+    return card.model.name, card.model.weights, card.engine, card.kv_layout, card.block_size

@@ -68,6 +68,8 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     problem: str = ""
     # The problem is only that it does not answer its sidecar, so a good reply refutes it.
     is_silent: bool = False
+    # The engine says that it is asleep or paused: it takes requests, and runs none until it is resumed.
+    is_paused: bool = False
     # For other sidecars on the same engine: which process speaks, and that it wants one to take over.
     sidecar: int = 0
     is_leaving: bool = False

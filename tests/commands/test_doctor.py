@@ -14,6 +14,7 @@ from kvroute_worker.settings.worker import WorkerSettings
 from tests.support.fleet import NAMESPACE, Fleet, tokens
 from tests.support.nats_server import free_port
 from tests.support.stand_in_engine import StandInEngine, byte_model, write_byte_model
+from tests.support.stand_in_pages import TalkativeEngine
 from tests.support.tap import Tap, drop
 from tests.support.waiting import eventually
 
@@ -191,8 +192,30 @@ async def test_what_is_wrong_with_an_engine_is_named(
         # Blocks that never come are waited for to the end.
         findings = await doctor(url, wait=2 if expected and expected[0] == "failure" else 10)
         await sidecar.close()
-    assert summary(findings) == ([expected] if expected else [])
+    assert [each for each in summary(findings) if each[1] != "tenants"] == ([expected] if expected else [])
     assert words in json.dumps(findings)
+
+
+@pytest.mark.parametrize(
+    ("engine", "check", "words"),
+    [
+        ({"dialect": "openai", "events": False, "ignores_salt": True}, "tenants", "ignores cache_salt"),
+        ({"dialect": "openai", "events": False, "reports_cached": False}, "tenants", "not known to honour"),
+        (
+            {"pages": {"/server_info": {"vllm_config": {"shutdown_timeout": 0}}}},
+            "engine",
+            "--shutdown-timeout",
+        ),
+    ],
+)
+async def test_an_engines_unsafe_settings_are_named(doctor, broken_fleet, engine, check, words):
+    url = await broken_fleet.listen()
+    async with TalkativeEngine(root=byte_model(), **engine) as server:
+        settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
+        sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
+        findings = await doctor(url, wait=10)
+        await sidecar.close()
+    assert summary(findings)[-1] == ("warning", check) and words in json.dumps(findings[-1])
 
 
 @pytest.mark.parametrize("is_too_slow", [False, True])

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from kvroute_protocols.bus import Bus
+from kvroute_protocols.cards import EngineWarning
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.demand import FleetDemand
@@ -23,7 +24,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     backend: str | None = None
     role: str
     namespace: str
-    # serving, draining, cordoned, stalled, sidelined or kept_apart.
+    # serving, draining, cordoned, stalled, paused, sidelined or kept_apart.
     state: str
     # Why its sidecar has sidelined an outside engine.
     problem: str | None = None
@@ -31,6 +32,11 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     index: str
     index_reason: str | None
     index_remedy: str | None
+    # As on its card: which weights it has, an outside engine's release, and what is amiss in its settings.
+    weights: str | None = None
+    engine_version: str | None = None
+    unsalted_paths: tuple[str, ...] = ()
+    warnings: tuple[EngineWarning, ...] = ()
     tokenizer_digest: str
     block_size: int
     # None for an outside engine that does not say.
@@ -110,6 +116,10 @@ class FleetStatus(msgspec.Struct):
             index_reason=reason,
             problem=member.problem or None,
             index_remedy=remedy,
+            weights=card.model.weights or None,
+            engine_version=card.engine_version or None,
+            unsalted_paths=card.unsalted_paths,
+            warnings=card.warnings,
             tokenizer_digest=card.model.files_digest,
             block_size=card.block_size,
             num_blocks=card.known_num_blocks,

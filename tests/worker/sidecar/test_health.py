@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import itertools
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -12,7 +13,7 @@ from kvroute_protocols.codec import Reader
 from kvroute_protocols.subjects import Subjects
 from kvroute_worker.sidecar import service
 from tests.support.engine_site import open_site
-from tests.support.fleet import NAMESPACE
+from tests.support.fleet import NAMESPACE, tokens
 from tests.support.waiting import eventually
 
 STALL_S = 0.9
@@ -96,15 +97,24 @@ async def test_an_engine_that_passes_the_real_probe_has_only_a_slow_request(site
     assert 1 < len(engine.requests) < 9
 
 
-async def test_an_older_sidecar_counts_no_progress_and_its_engine_never_stalls(site):
-    (engine,) = await site.serve()
-    (rank,) = site.groups[0].workers
-    report = rank._announcer._report
-    rank._announcer._report = lambda beat: (report(beat), setattr(beat, "progress", 0))
-    engine.generating.clear()
-    async with site.http.post("/v1/completions", json=STREAM):
-        await outlast_the_stall_timeout(site)
-    assert (site.stalls, len(engine.requests)) == ([], 1)
+async def test_sglangs_several_http_processes_are_not_taken_for_restarts(site, caplog):
+    engine = await site.add_engine("sglang")
+    engine.facts, pages, answers = {"tokenizer_worker_num": 4}, engine._sglang_pages, []
+    start_times = itertools.cycle(range(1, 8))
+
+    def pages_of_any_process():
+        engine._started_at = float(next(start_times))
+        answers.append(None)
+        return pages()
+
+    engine._sglang_pages = pages_of_any_process
+    await site.attach(engine)
+    await eventually(lambda: len(answers) > 30)
+    assert "restarted" not in caplog.text
+    await site.complete(tokens(65))
+    await eventually(lambda: site.router.status.workers()[0].hit_rate is not None)
+    engine.queried = 0
+    await eventually(lambda: "has restarted" in caplog.text)
 
 
 @pytest.mark.parametrize("path", ["/metrics", "/health"])

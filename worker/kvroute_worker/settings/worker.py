@@ -14,6 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUILTIN_MODEL = "builtin"
 # 64 MiB of token ids, and minutes of prefill for any engine.
 DEFAULT_MAX_WAITING_TOKENS = 2**24
+DEFAULT_MAX_NUM_SEQS = 256
 
 _BlockSize = Annotated[int, msgspec.Meta(ge=2, le=65536)]
 _PoolSize = Annotated[int, msgspec.Meta(ge=1, le=2**24)]

@@ -4,10 +4,13 @@ import asyncio
 import errno
 import re
 import socket
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
+
+from kvroute_protocols.cards import EngineWarning
 
 T = TypeVar("T")
 
@@ -15,6 +18,13 @@ T = TypeVar("T")
 TIMEOUT_S = 60.0
 MAX_REPLY_BYTES = 32 * 2**20
 MAX_RANKS = 1024
+GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
+# The values at which a sampling parameter has no effect.
+_NEUTRAL_SAMPLING = {
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("min_p", "presence_penalty", "frequency_penalty"), (0,)),
+    **dict.fromkeys(("top_k", "max_new_tokens"), (0, -1)),
+}
 _ENDPOINT = re.compile(r"tcp://(\*|[\w.-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})|ipc://[!-~]{1,100}", re.ASCII)
 # Failures to connect that say nothing about the engine.
 _OUR_OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL, socket.EAI_AGAIN)
@@ -63,10 +73,43 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int | None = None
     context_length: int | None = None
     tokenizer: str | None = None
+    version: str = ""
 
     @property
     def are_missing(self) -> bool:
         return not any(rank.page_size for rank in self.ranks.values())
+
+
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How an engine treats requests. Unlike its Facts, these may change without a new start of its ranks."""
+
+    # Where the weights were loaded from, if the list of models does not say, and what else tells them apart.
+    weights_path: str = ""
+    weights_version: str = ""
+    # The parameters that the engine takes from the model's generation_config.json, and those set over them.
+    sampling_from_model: tuple[str, ...] = ()
+    sampling_overrides: dict[str, Any] = {}
+    ignores_seeds: bool = False
+    unsalted_paths: tuple[str, ...] = GENERATION_PATHS
+    warnings: tuple[EngineWarning, ...] = ()
+
+    def sampling_defaults(self, generation_config: dict[str, Any]) -> dict[str, float]:
+        """Return the parameters that change a reply whose request does not set them."""
+        stated = {name: generation_config.get(name) for name in self.sampling_from_model}
+        stated |= self.sampling_overrides
+        return {
+            name: float(value)
+            for name, neutral in _NEUTRAL_SAMPLING.items()
+            if isinstance(value := stated.get(name), int | float) and abs(value) < 2**53
+            if value not in neutral
+        }
+
+
+class Health(msgspec.Struct, frozen=True):
+    """An engine's own word on whether it can run requests."""
+
+    problem: str = ""
+    is_paused: bool = False
 
 
 class RankLoad(msgspec.Struct, kw_only=True):
@@ -135,12 +178,23 @@ class Probe:
         self.passing_failures = 0
         self.answered_at_s = asyncio.get_running_loop().time()
         self._session = session
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """Forget what was learned of the engine, which may have been replaced by another release."""
+        self._missing_paths: set[str] = set()
+        self._unsalted_paths: tuple[str, ...] | None = None
 
     async def describe(self) -> Facts:
         raise NotImplementedError
 
-    async def check_health(self) -> None:
+    async def options(self, facts: Facts) -> ServerOptions:
+        """Return the engine's present options. Those that need a restart to change are read only once."""
+        raise NotImplementedError
+
+    async def check_health(self) -> Health:
         await self._get("/health", needed=True)
+        return Health()
 
     async def status(self) -> Status:
         raise NotImplementedError
@@ -212,6 +266,29 @@ class Probe:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
 
+    async def _get_field(self, path: str, name: str) -> Any:
+        """Return one field of a route that is polled, or None. A route that is missing is not asked again."""
+        return (await self._poll_object(path)).get(name)
+
+    async def _poll_object(self, path: str) -> dict[str, Any]:
+        """Return a route's JSON object, or an empty one. A route that is missing is not asked again."""
+        if path not in self._missing_paths:
+            with suppress(ProbeError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                status, body = await self._request(path)
+                if status == 200:
+                    return msgspec.json.decode(body, type=dict[str, Any])
+                if status < 500:
+                    self._missing_paths.add(path)
+        return {}
+
+    async def _find_unsalted_paths(self, *, is_known_release: bool = False) -> tuple[str, ...]:
+        """Return the generation routes on which nothing shows that the engine honours `cache_salt`."""
+        if is_known_release:
+            return ()
+        if self._unsalted_paths is None:
+            self._unsalted_paths = unsalted_paths(await self._poll_object("/openapi.json"))
+        return self._unsalted_paths
+
     async def _get_metrics(self, *names: str) -> list[Sample]:
         """A page has thousands of lines and is read twice a second, so only those named are parsed."""
         text = "\n" + (await self._get("/metrics") or b"").decode(errors="replace")
@@ -222,6 +299,43 @@ class Probe:
         ]
 
 
+def unsalted_paths(openapi: dict[str, Any]) -> tuple[str, ...]:
+    """Return the generation routes whose request has no `cache_salt` in a server's OpenAPI document."""
+    paths = openapi.get("paths")
+    served = [path for path in GENERATION_PATHS if isinstance(paths, dict) and path in paths]
+
+    def takes_salt(path: str) -> bool:
+        schema = dig(paths, path, "post", "requestBody", "content", "application/json", "schema")
+        if isinstance(reference := dig(schema, "$ref"), str):
+            schema = dig(openapi, *reference.split("/")[1:])
+        return dig(schema, "properties", "cache_salt") is not None
+
+    return tuple(path for path in served or GENERATION_PATHS if not takes_salt(path))
+
+
+def dig(value: Any, *keys: str) -> Any:
+    """Return what lies under `keys` in nested JSON objects, or None."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def text_of(value: object) -> str:
+    """Return an engine's string at a length that fits a card, and "" for anything else."""
+    return value[:1024] if isinstance(value, str) else ""
+
+
+def weights_version(*labels: object) -> str:
+    """Join an engine's labels for its weights, without those that it has when none is given."""
+    return "@".join(text for label in labels if (text := text_of(label)) not in ("", "main", "default"))
+
+
+def is_at_least(version: str, release: tuple[int, ...]) -> bool:
+    """Whether a version such as "0.32.0+cpu" is that release or a later one. An unknown one is not."""
+    found = re.match(r"v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", version)
+    return found is not None and tuple(map(int, found.groups())) >= release
+
+
 def is_endpoint(text: str) -> bool:
     found = _ENDPOINT.fullmatch(text)
     return found is not None and 0 < int(found[2] or 1) < 2**16
@@ -230,6 +344,7 @@ def is_endpoint(text: str) -> bool:
 def source_from(config: dict[str, Any]) -> EventSource | None:
     """From an engine's --kv-events-config. Its defaults are the same in both engines."""
     endpoint, replay = str(config.get("endpoint") or "tcp://*:5557"), str(config.get("replay_endpoint"))
+    endpoint = endpoint.replace("tcp://:::", "tcp://*:")
     if config.get("publisher") != "zmq" or not is_endpoint(endpoint):
         return None
     return EventSource(endpoint, replay if is_endpoint(replay) else "", str(config.get("topic") or ""))

@@ -60,7 +60,7 @@ class Rank:
         # It would be in the fleet, but another process speaks for the engine.
         self.stands_by = False
         # As in a heartbeat.
-        self.problem, self.is_silent = "", False
+        self.problem, self.is_silent, self.is_paused = "", False, False
         # When an event last came, and when a router last said that it has requests here.
         self.heard_at_s = self.in_use_at_s = float("-inf")
         self._facts = facts
@@ -113,6 +113,8 @@ class Rank:
         if load is not None and self._engine_load is not None:
             self._progress += load.shows_work_since(self._engine_load)
         self._engine_load = load
+        # An engine that says it is paused is not hung, so its open requests stay where they are.
+        self._progress += self.is_paused
         with suppress(ProbeError):
             self._progress += bool(self._is_running.take())
         self.mirror.chunks.expire(asyncio.get_running_loop().time())
@@ -225,7 +227,7 @@ class Rank:
             case EngineInquiry():
                 if message.has_requests:
                     self.in_use_at_s = asyncio.get_running_loop().time()
-                if message.wants_probe and self.in_fleet:
+                if message.wants_probe and self.in_fleet and not self.is_paused:
                     self._is_running.ask()
 
     def _report(self, heartbeat: Heartbeat) -> None:
@@ -235,6 +237,7 @@ class Rank:
         heartbeat.load, heartbeat.progress = self.load, self._progress
         heartbeat.approximate_reason, heartbeat.approximate_remedy = doubt.reason, doubt.remedy
         heartbeat.trust_events, heartbeat.has_gap = doubt.trust_events, doubt.has_gap
+        heartbeat.is_paused = self.is_paused
         if heartbeat.state != "serving":
             return
         if self.problem:

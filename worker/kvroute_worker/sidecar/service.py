@@ -20,11 +20,13 @@ from kvroute_worker.sidecar.probe import (
     TIMEOUT_S,
     EventSource,
     Facts,
+    Health,
     ListedModel,
     NoAnswerError,
     Probe,
     ProbeError,
     RankFacts,
+    ServerOptions,
     Status,
     UnwellError,
 )
@@ -32,8 +34,9 @@ from kvroute_worker.sidecar.question import Question
 from kvroute_worker.sidecar.rank import Rank
 from kvroute_worker.sidecar.sglang import SglangProbe
 from kvroute_worker.sidecar.standby import OtherSidecars
-from kvroute_worker.sidecar.tokenizers import Tokenizers
+from kvroute_worker.sidecar.tokenizers import ModelFiles, Tokenizers
 from kvroute_worker.sidecar.vllm import VllmProbe
+from kvroute_worker.sidecar.weights import WeightsIdentity
 
 # For an engine that states neither. They are too large to keep any request from it, and are never shown.
 UNKNOWN_CONTEXT_TOKENS = UNKNOWN_POOL_TOKENS = 2**20
@@ -93,23 +96,30 @@ class Sidecar:
             connector=aiohttp.TCPConnector(keepalive_timeout=2.0),
         )
         self._probe = _PROBES[settings.engine](session, self.url)
-        self._ask_health, self._ask_status = Question(self._complaint), Question(self._probe.status)
+        self._ask_health, self._ask_status = Question(self._check_health), Question(self._probe.status)
         self._ask_models, self._ask_facts = Question(self._probe.models), Question(self._current_facts)
+        self._ask_options = Question(lambda: self._probe.options(self._facts))
+        self._options: ServerOptions | None = None
+        self._weights = WeightsIdentity()
         self._facts = Facts(ranks={})
         self._has_all_facts = False
         self._models: list[ListedModel] = []
         self._status = Status()
         self._state: State = "serving"
         self._is_up = False
-        self._last_complaint = ""
+        self._health = Health()
         self._polls = 0
-        self._files: TextFiles | None = None
+        self._model_files: ModelFiles | None = None
         self._files_digest = ""
         self._watching: asyncio.Task[None] | None = None
 
     @property
     def workers(self) -> list[Rank]:
         return [rank for rank in self.ranks.values() if rank.in_fleet]
+
+    @property
+    def _files(self) -> TextFiles | None:
+        return self._model_files.text if self._model_files else None
 
     async def start(self) -> None:
         """Returns after a first look, whether or not the engine is up."""
@@ -135,6 +145,7 @@ class Sidecar:
             await asyncio.wait([self._watching])
         await self._close_ranks()
         await self._drop_questions()
+        await self._weights.reading.drop()
         await self._probe.close()
 
     async def _watch(self) -> None:
@@ -161,7 +172,7 @@ class Sidecar:
             return
         heard_at_s = max(self._probe.answered_at_s, *(rank.heard_at_s for rank in self.ranks.values()))
         is_silent = asyncio.get_running_loop().time() - heard_at_s > SILENCE_S
-        problem = self._last_complaint or (
+        problem = self._health.problem or (
             f"it has answered nothing for {SILENCE_S:g} s" if is_silent else ""
         )
         self._set_problem(problem, "%s gets requests only if no other engine can: %s.")
@@ -170,7 +181,8 @@ class Sidecar:
         }
         for number, rank in self.ranks.items():
             rank.shares_endpoint = rank.feed is not None and rank.feed.source.endpoint in taken
-            rank.problem, rank.is_silent = problem, not self._last_complaint
+            rank.problem, rank.is_silent = problem, not self._health.problem
+            rank.is_paused = self._health.is_paused and not is_silent
             rank.on_poll(self._status.loads.get(number))
             rank.card = self._with_models(rank)
             rank.announce(self._files, self._state)
@@ -178,9 +190,11 @@ class Sidecar:
     async def _refresh(self) -> None:
         """Takes what answers there are. Raises only if the engine cannot serve."""
         await self._wait_for(self._ask_health.ask(), self._ask_status.ask())
+        was_paused = self._health.is_paused
         with suppress(NoAnswerError):
-            if (complaint := self._ask_health.take()) is not None:
-                self._last_complaint = complaint
+            self._health = self._ask_health.take() or self._health
+        if self._health.is_paused != was_paused:
+            logger.info("%s %s.", self._name, "has resumed" if was_paused else "is asleep or paused")
         if (status := self._ask_status.take()) is not None:
             if status.follows_restart(self._status):
                 logger.warning("%s has restarted.", self._name)
@@ -190,7 +204,8 @@ class Sidecar:
                 await self._drop_questions()
             self._status = status
         self._polls += 1
-        if not self._is_up or self._polls % POLLS_PER_MODEL_LIST == 0:
+        # Weights are replaced during a pause, so they are looked at as soon as it ends.
+        if not self._is_up or was_paused or self._polls % POLLS_PER_MODEL_LIST == 0:
             self._has_all_facts &= self._is_up
             await self._wait_for(self._ask_models.ask(), self._ask_facts.ask())
         try:
@@ -208,12 +223,29 @@ class Sidecar:
         period_s = _POLL_SHARE * self._settings.heartbeat_interval_s
         await asyncio.wait(answers, timeout=period_s / 2 if self._is_up else ANSWER_WAIT_S)
 
-    async def _complaint(self) -> str:
+    async def _check_health(self) -> Health:
         try:
-            await self._probe.check_health()
+            return await self._probe.check_health()
         except UnwellError as error:
-            return str(error)
-        return ""
+            return Health(str(error))
+
+    async def _update_options(self) -> None:
+        if not self._is_up:
+            # An engine that has restarted may have read other weights from the same path.
+            await self._weights.update("", "")
+        await self._wait_for(self._ask_options.ask())
+        before, self._options = self._options, self._ask_options.take() or self._options
+        options = self._options or ServerOptions()
+        if await self._weights.update(options.weights_path or self._base.root or "", options.weights_version):
+            await self._wait_for(self._weights.reading.ask())
+        paths = options.unsalted_paths
+        if self._options and paths and not (before and before.unsalted_paths == paths):
+            logger.warning(
+                "%s is not known to honour cache_salt on %s, so tenants would share its cache there. "
+                "`kvroute doctor` tries it.",
+                self._name,
+                ", ".join(paths),
+            )
 
     async def _current_facts(self) -> tuple[Facts, bool]:
         """And whether they are all. While a route fails, the known ones stay, as others mean new ranks."""
@@ -245,14 +277,15 @@ class Sidecar:
                 for rank in self.ranks.values():
                     rank.mirror.retire_adapter(adapter.id)
         loading = self._tokenizers.find(facts.tokenizer or base.root, base.id)
+        await self._update_options()
         if not self._is_up:
             await asyncio.wait([loading], timeout=_TOKENIZER_WAIT_S)
             await self._wait_for_events()
             logger.info("%s serves %r.", self._name, base.id)
             self._is_up = True
         files = loading.result() if loading.done() else None
-        if files is not self._files:
-            self._files, self._files_digest = files, files.digest() if files else ""
+        if files is not self._model_files:
+            self._model_files, self._files_digest = files, files.text.digest() if files else ""
 
     async def _wait_for_events(self) -> None:
         feeds = [rank.feed for rank in self.ranks.values() if rank.feed]
@@ -280,6 +313,7 @@ class Sidecar:
             num_blocks=max(1, (pool_tokens or UNKNOWN_POOL_TOKENS) // block_size),
             knows_num_blocks=bool(pool_tokens),
             max_num_seqs=facts.max_num_seqs,
+            engine_version=facts.version,
             max_num_batched_tokens=settings.max_num_batched_tokens or facts.max_num_batched_tokens,
             prefix_caching=own.prefix_caching,
             data_parallel_rank=position,
@@ -318,8 +352,18 @@ class Sidecar:
             elif model is not base:
                 # A further name for the base model is an adapter that changes nothing.
                 adapters[model.id] = self._probe.cache_name(model)
-        model_card = replace(rank.card.model, files_digest=self._files_digest)
-        return replace(rank.card, model=model_card, adapters=adapters, engine_model_names=engine_names)
+        model_card = replace(rank.card.model, files_digest=self._files_digest, weights=self._weights.name)
+        options, files = self._options or ServerOptions(), self._model_files
+        return replace(
+            rank.card,
+            model=model_card,
+            adapters=adapters,
+            engine_model_names=engine_names,
+            sampling_defaults=options.sampling_defaults(files.generation_config if files else {}),
+            ignores_seeds=options.ignores_seeds,
+            unsalted_paths=options.unsalted_paths,
+            warnings=options.warnings,
+        )
 
     def _set_problem(self, problem: str, warning: str) -> None:
         if problem and problem != self.problem:
@@ -337,7 +381,13 @@ class Sidecar:
         await self._drop_questions()
 
     async def _drop_questions(self) -> None:
-        for question in (self._ask_health, self._ask_status, self._ask_models, self._ask_facts):
+        for question in (
+            self._ask_health,
+            self._ask_status,
+            self._ask_models,
+            self._ask_facts,
+            self._ask_options,
+        ):
             await question.drop()
 
     async def _close_ranks(self) -> None:

@@ -11,20 +11,30 @@ from kvroute_worker.sidecar.probe import (
     MAX_RANKS,
     EventSource,
     Facts,
+    Health,
     Probe,
     ProbeError,
     RankFacts,
     RankLoad,
+    ServerOptions,
     Status,
     UnwellError,
+    dig,
+    is_at_least,
     positive,
     source_from,
+    text_of,
+    weights_version,
 )
 from kvroute_worker.sidecar.question import Question
 
 _COUNTS = {"sglang:num_running_reqs": "running", "sglang:num_queue_reqs": "waiting"}
 _USAGE = "sglang:token_usage"
 _QUERIED, _HITS = "sglang:prompt_tokens_total", "sglang:cached_tokens_total"
+# What SGLang takes from a model's generation_config.json, on every API but completions.
+_MODEL_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# The oldest release that was seen to honour `cache_salt` on all four APIs.
+_SALTED_RELEASE = (1, 0, 1)
 
 
 class _RankLoad(msgspec.Struct):
@@ -44,18 +54,25 @@ class _Loads(msgspec.Struct):
 
 class SglangProbe(Probe):
     usual_page_size = 1
-    event_flags = '--kv-events-config \'{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\''
+    # Without "bind", SGLang dials a concrete address.
+    event_flags = (
+        '--kv-events-config \'{"publisher":"zmq","endpoint":"tcp://PRIVATE_IP:5557","bind":true,'
+        '"replay_endpoint":"tcp://PRIVATE_IP:5657"}\''
+    )
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         super().__init__(session, url)
         self._recheck = Question(lambda: self._request("/health_generate"))
+        self._info: dict[str, Any] = {}
 
     async def describe(self) -> Facts:
+        self._start_afresh()
         info = (
             await self._get_json("/server_info", dict[str, Any])
             or await self._get_json("/get_server_info", dict[str, Any])
             or {}
         )
+        self._info = info or self._info
         events = info["kv_events"] if isinstance(info.get("kv_events"), dict) else {}
         source = _source(info.get("kv_events_config"), events)
         num_ranks = min(positive(events.get("dp_size")) or positive(info.get("dp_size")) or 1, MAX_RANKS)
@@ -71,23 +88,40 @@ class SglangProbe(Probe):
                 )
                 for rank in range(num_ranks)
             },
-            max_num_seqs=positive(info.get("max_running_requests")),
+            max_num_seqs=positive(dig(_first_state(info), "effective_max_running_requests_per_dp"))
+            or positive((positive(info.get("max_running_requests")) or 0) // num_ranks),
             max_num_batched_tokens=positive(info.get("chunked_prefill_size")),
             tokenizer=tokenizer if isinstance(tokenizer, str) else None,
+            version=text_of(info.get("version")),
         )
 
-    async def check_health(self) -> None:
+    async def options(self, facts: Facts) -> ServerOptions:
+        # An update of the weights shows only in /model_info.
+        info = self._info | await self._poll_object("/model_info")
+        is_salted = is_at_least(facts.version, _SALTED_RELEASE)
+        is_deterministic = info.get("enable_deterministic_inference")
+        return ServerOptions(
+            weights_path=text_of(info.get("model_path")),
+            weights_version=weights_version(info.get("revision"), info.get("weight_version")),
+            sampling_from_model=_MODEL_SAMPLING if info.get("sampling_defaults") != "openai" else (),
+            ignores_seeds=bool(info.get("speculative_algorithm")) and not is_deterministic,
+            unsalted_paths=await self._find_unsalted_paths(is_known_release=is_salted),
+        )
+
+    async def check_health(self) -> Health:
         try:
             is_ready = await self._get("/ready", needed=True) is not None
         except UnwellError:
+            # /ping is /ready without its test for a pause.
+            if await self._get("/ping") is not None:
+                return Health(is_paused=True)
             # One probe that timed out, from anyone, leaves /ready failing until another probe passes.
             with suppress(ProbeError):
                 self._recheck.take()
             self._recheck.ask()
             raise
         # /health generates a token, which takes a second, so it is only for releases without /ready.
-        if not is_ready:
-            await super().check_health()
+        return Health() if is_ready else await super().check_health()
 
     async def status(self) -> Status:
         loads, totals = defaultdict[int, RankLoad](RankLoad), defaultdict[str, int](int)
@@ -112,7 +146,9 @@ class SglangProbe(Probe):
             for load in loads.values():
                 load.queried_tokens = totals[_QUERIED] // len(loads)
                 load.hit_tokens = totals[_HITS] // len(loads)
-        return Status(loads=dict(loads), started_at=reply.process_start_time)
+        # The start time is that of whichever HTTP process answered, so it counts only if there is one.
+        has_one_process = bool(self._info) and (positive(self._info.get("tokenizer_worker_num")) or 1) == 1
+        return Status(loads=dict(loads), started_at=reply.process_start_time if has_one_process else None)
 
     async def is_running(self, position: int | None, model: str) -> bool:
         """Output from any rank passes this, so one hung rank among several is not noticed."""
@@ -127,29 +163,28 @@ class SglangProbe(Probe):
         await super().close()
 
 
+def _first_state(info: dict[str, Any]) -> object:
+    """Return what the first rank's scheduler says of itself, or None."""
+    states = info.get("internal_states")
+    return states[0] if isinstance(states, list) and states else None
+
+
 def _is_hybrid(info: dict[str, Any]) -> bool:
-    match info:
-        case {"internal_states": [{"memory_usage": dict(memory)}, *_]}:
-            has_window = memory.get("token_capacity_swa") or memory.get("token_capacity_window")
-        case _:
-            has_window = False
+    memory = dig(_first_state(info), "memory_usage")
+    has_window = dig(memory, "token_capacity_swa") or dig(memory, "token_capacity_window")
     return bool(has_window or info.get("uses_mamba_radix_cache"))
 
 
 def _source(config_json: object, events: dict[str, Any]) -> EventSource | None:
-    """From the description that newer releases give, or else from the flag's own text."""
-    if port := events.get("endpoint_port_base"):
-        host, replay_port = events.get("endpoint_host") or "*", events.get("replay_endpoint_port_base")
-        host = "*" if host == "::" else host
-        return source_from(
-            {
-                "publisher": "zmq",
-                **events,
-                "endpoint": f"tcp://{host}:{port}",
-                "replay_endpoint": f"tcp://*:{replay_port}",
-            }
-        )
-    try:
+    """Return the first rank's endpoints from the flag's own text, or else from the engine's summary of it."""
+    # The summary leaves out the replay endpoint's host.
+    with suppress(msgspec.DecodeError):
         return source_from(msgspec.json.decode(str(config_json), type=dict[str, Any]))
-    except msgspec.DecodeError:
+    if not (port := events.get("endpoint_port_base")):
         return None
+    host, replay_port = events.get("endpoint_host") or "*", events.get("replay_endpoint_port_base")
+    endpoints = {
+        "endpoint": f"tcp://{'*' if host == '::' else host}:{port}",
+        "replay_endpoint": f"tcp://*:{replay_port}",
+    }
+    return source_from({"publisher": "zmq", **events, **endpoints})

@@ -1,9 +1,12 @@
 """Finding an engine's tokenizer, which it does not hand out. Without one, only precision is lost."""
 
 import asyncio
+import json
 import logging
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from kvroute_protocols.cards import TextFiles
@@ -19,15 +22,22 @@ MAX_KEPT_LOADS = 16
 logger = logging.getLogger(__name__)
 
 
+class ModelFiles(msgspec.Struct, frozen=True):
+    """What a sidecar reads from a model's folder."""
+
+    text: TextFiles
+    generation_config: dict[str, Any]
+
+
 class Tokenizers:
     """Loads each model's files once, for all the engines of a process."""
 
     def __init__(self, override: str | None, template_path: str | None) -> None:
         self._override = override
         self._template = _read_template(template_path) if template_path else None
-        self._loads: dict[tuple[str, ...], tuple[asyncio.Task[TextFiles | None], float]] = {}
+        self._loads: dict[tuple[str, ...], tuple[asyncio.Task[ModelFiles | None], float]] = {}
 
-    def find(self, loaded_from: str | None, served_name: str) -> "asyncio.Task[TextFiles | None]":
+    def find(self, loaded_from: str | None, served_name: str) -> "asyncio.Task[ModelFiles | None]":
         # A served name may be anything, so only one in the form of a hub id is tried.
         guesses = [loaded_from, served_name if served_name.count("/") == 1 else None]
         names = (self._override,) if self._override else tuple(dict.fromkeys(filter(None, guesses)))
@@ -44,17 +54,20 @@ class Tokenizers:
         for task, _ in self._loads.values():
             task.cancel()
 
-    def _load(self, names: tuple[str, ...], served_name: str) -> TextFiles | None:
+    def _load(self, names: tuple[str, ...], served_name: str) -> ModelFiles | None:
         problems = []
         for name in names:
             try:
                 # The engine states the context length, so any will do here.
-                files = load_model(name, weights=False, context_length=1).files
+                model = load_model(name, weights=False, context_length=1)
+                path = model.folder / "generation_config.json"
+                generation_config = json.loads(path.read_bytes()) if path.is_file() else {}
             # These are someone else's files, in whatever state.
             except Exception as error:
                 problems.append(str(error))
             else:
-                return replace(files, chat_templates={"default": self._template}) if self._template else files
+                templates = {"default": self._template} if self._template else model.files.chat_templates
+                return ModelFiles(replace(model.files, chat_templates=templates), generation_config)
         logger.warning(
             "No tokenizer for %r, so its prompts are matched by their text. %s",
             served_name,

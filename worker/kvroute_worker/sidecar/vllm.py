@@ -3,16 +3,23 @@
 from collections import defaultdict
 from typing import Any
 
+from kvroute_protocols.cards import EngineWarning
 from kvroute_worker.sidecar.probe import (
     MAX_RANKS,
     Facts,
+    Health,
     Probe,
     RankFacts,
     RankLoad,
     Sample,
+    ServerOptions,
     Status,
+    dig,
+    is_at_least,
     positive,
     source_from,
+    text_of,
+    weights_version,
 )
 
 _COUNTS = {
@@ -25,18 +32,34 @@ _COUNTS = {
 # The second is its name in older releases.
 _USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
 _STARTED = "process_start_time_seconds"
+_SLEEP_STATE = "vllm:engine_sleep_state"
+# What vLLM takes from a model's generation_config.json.
+_MODEL_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "max_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+# The oldest release that was seen to honour `cache_salt` on all four APIs.
+_SALTED_RELEASE = (0, 32, 0)
+_ABORTS_ON_STOP = EngineWarning(
+    "Its shutdown timeout is 0, so it aborts its open requests when it is told to stop.",
+    "Start vLLM with a --shutdown-timeout that covers your longest reply.",
+)
 
 
 class VllmProbe(Probe):
     usual_page_size = 16
-    _has_counts = False
+    _has_counts = _gauge_says_asleep = False
+    _config: dict[str, Any] | None = None
+    # vLLM dials a concrete address. With port 0 it listens on the node's own address alone, and says where.
     event_flags = (
         "--enable-prefix-caching --kv-events-config "
-        '\'{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557",'
-        '"replay_endpoint":"tcp://*:5657"}\''
+        '\'{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:0",'
+        '"replay_endpoint":"tcp://*:0"}\' and its private address in VLLM_HOST_IP'
     )
 
     async def describe(self) -> Facts:
+        self._start_afresh()
+        self._config = None
         configs = {_rank(each): each.labels for each in await self._get_metrics("vllm:cache_config_info")}
         sources = await self._get_json("/kv_event_sources", dict[int, dict[str, Any]]) or {}
         numbers = sorted(configs or sources or [0])[:MAX_RANKS]
@@ -53,18 +76,48 @@ class VllmProbe(Probe):
                 prefix_caching=config.get("enable_prefix_caching") != "False",
                 source=source_from(sources.get(rank, {})),
             )
-        return Facts(ranks=ranks)
+        version = dig(await self._get_json("/version", dict[str, Any]), "version")
+        return Facts(ranks=ranks, version=text_of(version))
+
+    async def options(self, facts: Facts) -> ServerOptions:
+        # /server_info and /weight_info exist only with VLLM_SERVER_DEV_MODE=1.
+        if not self._config:
+            self._config = await self._poll_object("/server_info?config_format=json")
+        config = dig(self._config, "vllm_config")
+        model = dig(config, "model_config")
+        overrides = dig(model, "override_generation_config")
+        is_salted = is_at_least(facts.version, _SALTED_RELEASE)
+        return ServerOptions(
+            weights_version=weights_version(
+                dig(model, "revision"), await self._get_field("/weight_info", "weight_version")
+            ),
+            sampling_from_model=_MODEL_SAMPLING if dig(model, "generation_config") != "vllm" else (),
+            sampling_overrides=overrides if isinstance(overrides, dict) else {},
+            unsalted_paths=await self._find_unsalted_paths(is_known_release=is_salted),
+            warnings=(_ABORTS_ON_STOP,) if dig(config, "shutdown_timeout") == 0 else (),
+        )
+
+    async def check_health(self) -> Health:
+        await super().check_health()
+        # /health stays at 200 meanwhile. The gauge misses a pause, and a /resume that ends a sleep.
+        is_asleep = await self._get_field("/is_sleeping", "is_sleeping")
+        if is_asleep is None:
+            is_asleep = self._gauge_says_asleep
+        return Health(is_paused=bool(is_asleep or await self._get_field("/is_paused", "is_paused")))
 
     async def status(self) -> Status:
         status, loads = Status(), defaultdict[int, RankLoad](RankLoad)
-        for sample in await self._get_metrics(*_COUNTS, *_USAGE, _STARTED):
-            if sample.name == _STARTED:
+        is_asleep = False
+        for sample in await self._get_metrics(*_COUNTS, *_USAGE, _STARTED, _SLEEP_STATE):
+            if sample.name == _SLEEP_STATE:
+                is_asleep |= sample.labels.get("sleep_state") == "awake" and not sample.value
+            elif sample.name == _STARTED:
                 status.started_at = sample.value
             elif sample.name in _USAGE:
                 loads[_rank(sample)].used_share = sample.value
             else:
                 setattr(loads[_rank(sample)], _COUNTS[sample.name], int(sample.value))
-        status.loads, self._has_counts = dict(loads), bool(loads)
+        status.loads, self._has_counts, self._gauge_says_asleep = dict(loads), bool(loads), is_asleep
         return status
 
     async def is_running(self, position: int | None, model: str) -> bool:
