@@ -14,7 +14,7 @@ from kvroute_worker.launch.loading import load
 from kvroute_worker.models.daemon_thread import in_daemon_thread
 from kvroute_worker.service.worker import Worker
 from kvroute_worker.settings.engine_args import apply_engine_args
-from kvroute_worker.settings.worker import WorkerSettings
+from kvroute_worker.settings.worker import DEFAULT_MAX_NUM_SEQS, WorkerSettings
 from kvroute_worker.transfer.network import TcpNetwork
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ async def _start_own(
             block_size=block_size,
             num_blocks=engine.num_blocks,
             num_host_blocks=engine.num_host_blocks,
-            max_num_seqs=settings.max_num_seqs,
+            max_num_seqs=settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS,
             max_num_batched_tokens=loaded.step_tokens,
             prefix_caching=settings.enable_prefix_caching,
         )

@@ -12,7 +12,7 @@ from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.engines.timing import load_timing
 from kvroute_worker.models import builtin_model
 from kvroute_worker.models.model import LocalModel, kv_bytes_per_token, load_model
-from kvroute_worker.settings.worker import BUILTIN_MODEL, DEFAULT_MODEL, WorkerSettings
+from kvroute_worker.settings.worker import BUILTIN_MODEL, DEFAULT_MAX_NUM_SEQS, DEFAULT_MODEL, WorkerSettings
 
 _DEFAULT_NUM_BLOCKS = 16384
 _DEFAULT_STEP_TOKENS = 8192
@@ -85,7 +85,7 @@ def _load_torch(settings: WorkerSettings, block_size: int) -> Loaded:
         block_size=block_size,
         num_blocks=settings.num_gpu_blocks,
         num_host_blocks=settings.num_host_blocks,
-        max_num_seqs=settings.max_num_seqs,
+        max_num_seqs=settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS,
         max_num_batched_tokens=step_tokens,
     )
     return Loaded(engines, model.card, model.files, step_tokens)
