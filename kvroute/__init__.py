@@ -1,22 +1,25 @@
 """kvroute's public names. Each is imported on first use, so `import kvroute` loads nothing heavy."""
 
+import re
+from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvroute.entrypoints.chat_engine import ModelCardInstanceId as ModelCardInstanceId
-    from kvroute.entrypoints.chat_engine import ModelDeploymentCard as ModelDeploymentCard
-    from kvroute.entrypoints.chat_engine import PythonAsyncEngine as PythonAsyncEngine
-    from kvroute.entrypoints.config import EngineType as EngineType
-    from kvroute.entrypoints.config import EntrypointArgs as EntrypointArgs
-    from kvroute.entrypoints.config import KvRouterConfig as KvRouterConfig
-    from kvroute.entrypoints.config import ModelRuntimeConfig as ModelRuntimeConfig
-    from kvroute.entrypoints.config import RouterConfig as RouterConfig
-    from kvroute.entrypoints.config import RouterMode as RouterMode
-    from kvroute.entrypoints.engine import EngineConfig as EngineConfig
-    from kvroute.entrypoints.engine import make_engine as make_engine
-    from kvroute.entrypoints.engine import run_input as run_input
-    from kvroute.entrypoints.runtime import DistributedRuntime as DistributedRuntime
+    from kvroute.dynamo.chat_engine import ModelCardInstanceId as ModelCardInstanceId
+    from kvroute.dynamo.chat_engine import ModelDeploymentCard as ModelDeploymentCard
+    from kvroute.dynamo.chat_engine import PythonAsyncEngine as PythonAsyncEngine
+    from kvroute.dynamo.config import EngineType as EngineType
+    from kvroute.dynamo.config import EntrypointArgs as EntrypointArgs
+    from kvroute.dynamo.config import KvRouterConfig as KvRouterConfig
+    from kvroute.dynamo.config import ModelRuntimeConfig as ModelRuntimeConfig
+    from kvroute.dynamo.config import RouterConfig as RouterConfig
+    from kvroute.dynamo.config import RouterMode as RouterMode
+    from kvroute.dynamo.engine import EngineConfig as EngineConfig
+    from kvroute.dynamo.engine import make_engine as make_engine
+    from kvroute.dynamo.engine import run_input as run_input
+    from kvroute.dynamo.runtime import DistributedRuntime as DistributedRuntime
     from kvroute_worker.blocks.allocator import OutOfBlocksError as OutOfBlocksError
     from kvroute_worker.memory.block_manager import Block as Block
     from kvroute_worker.memory.block_manager import BlockList as BlockList
@@ -30,35 +33,22 @@ if TYPE_CHECKING:
     from kvroute_worker.memory.state_manager import DSStateManager as DSStateManager
     from kvroute_worker.memory.state_manager import StateManager as StateManager
 
-_NAMES_BY_MODULE = {
-    "kvroute.entrypoints.chat_engine": ("ModelCardInstanceId", "ModelDeploymentCard", "PythonAsyncEngine"),
-    "kvroute.entrypoints.config": (
-        "EngineType",
-        "EntrypointArgs",
-        "KvRouterConfig",
-        "ModelRuntimeConfig",
-        "RouterConfig",
-        "RouterMode",
-    ),
-    "kvroute.entrypoints.engine": ("EngineConfig", "make_engine", "run_input"),
-    "kvroute.entrypoints.runtime": ("DistributedRuntime",),
-    "kvroute_worker.blocks.allocator": ("OutOfBlocksError",),
-    "kvroute_worker.memory.block_manager": ("Block", "BlockList", "BlockManager", "Layer"),
-    "kvroute_worker.memory.cache_engine": ("CacheEngine",),
-    "kvroute_worker.memory.descriptor": ("DSSequenceDescriptor",),
-    "kvroute_worker.memory.state_config": ("DSStateManagerConfig", "KVCacheConfig", "MemoryConfig"),
-    "kvroute_worker.memory.state_manager": ("DSStateManager", "StateManager"),
-}
-_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+@cache
+def _modules() -> dict[str, str]:
+    """Return the module of each public name. The imports above are the only list of them."""
+    source = Path(__file__).read_text("utf-8")
+    return {name: module for module, name in re.findall(r"(?m)^    from (\S+) import (\w+) as ", source)}
+
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
+        if name not in _modules():
             raise AttributeError(f"module 'kvroute' has no attribute {name!r}")
         try:
-            return getattr(import_module(_MODULES[name]), name)
+            return getattr(import_module(_modules()[name]), name)
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
@@ -69,4 +59,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted(_MODULES)
+    return sorted(_modules())

@@ -34,6 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if not arguments or arguments[0] not in COMMANDS:
         _explain_commands(arguments)
@@ -61,20 +62,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED_STATUS
     except BrokenPipeError:
-        # Whoever read the output has had enough. Python would try once more to flush it when it exits.
+        # The reader of the output has closed it. Python would try once more to flush it when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return _BROKEN_PIPE_STATUS
     return status
 
 
 def _open_standard_streams() -> None:
-    """A closed one would lend its number to the next socket, and the event loop aborts on that."""
+    """Open any closed standard stream. A socket would get its number, and the loop aborts on that."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
 
 
 def _explain_commands(arguments: list[str]) -> NoReturn:
+    """Print the version, the list of commands or an error, as the first argument asks, and exit."""
     from importlib.metadata import version
 
     parser = _Parser(prog="kvroute", description="A KV-cache-aware request router for LLM serving.")

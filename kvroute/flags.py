@@ -1,4 +1,4 @@
-"""Flags and variables, made from settings structs. A flag beats its variable, which beats the default."""
+"""Makes flags and environment variables from settings structs. A flag overrides its variable."""
 
 import argparse
 import re
@@ -21,7 +21,7 @@ _TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false
 
 
 class Option:
-    """One field of a settings struct."""
+    """One field of a settings struct, with its flags, its variables and the values that it accepts."""
 
     def __init__(self, field: msgspec.structs.FieldInfo, group: type[msgspec.Struct]) -> None:
         self.name = field.name
@@ -55,7 +55,7 @@ class Option:
 
     @property
     def accepts(self) -> str:
-        """Its range, in words."""
+        """The values that it accepts, in words."""
         kind = self.kind
         if isinstance(kind, inspect.LiteralType):
             return "one of " + ", ".join(map(str, kind.values))
@@ -85,7 +85,7 @@ class Option:
         return ",".join(map(str, self.default)) if self.repeatable else str(self.default)
 
     def check(self, value: Any, source: str, *, from_text: bool = False) -> Any:
-        """The value in the field's type, or a ValueError that names `source` and the range."""
+        """Return the value in the field's type, or raise a ValueError that names `source` and the range."""
         message = f"{source} must be {self.accepts}, not {value!r}."
         try:
             checked = msgspec.convert(value, self.annotation, strict=not from_text)
@@ -97,6 +97,7 @@ class Option:
         return checked
 
     def parse(self, given: str | bool | list[str], source: str) -> Any:
+        """Convert and check the text of a flag or a variable, which `source` names."""
         value: Any = given
         if isinstance(given, list):
             value = [self._read(part.strip()) for text in given for part in text.split(",") if part.strip()]
@@ -116,7 +117,7 @@ class Option:
 
 
 def options_of(settings_type: type[msgspec.Struct]) -> Iterator[Option]:
-    """With those of its groups. Fields of two groups may share a flag, which then sets both."""
+    """Yield a struct's options and those of the structs in it. Two fields may share a flag."""
     for field in msgspec.structs.fields(settings_type):
         if _is_group(field.type):
             yield from options_of(field.type)
@@ -125,7 +126,7 @@ def options_of(settings_type: type[msgspec.Struct]) -> Iterator[Option]:
 
 
 def distinct_options(settings_type: type[msgspec.Struct]) -> list[Option]:
-    """One for each flag: of those that share it, the first."""
+    """Return one option for each flag. Of the options that share a flag, that is the first."""
     firsts: dict[str, Option] = {}
     for option in options_of(settings_type):
         firsts.setdefault(option.flags[0], option)
@@ -138,7 +139,7 @@ class _Refuse(argparse.Action):
 
 
 def add_flags(parser: argparse.ArgumentParser, settings_type: type[msgspec.Struct]) -> None:
-    """A struct's `REFUSED` maps flags that users may expect to what they should do instead."""
+    """Add a struct's flags. Its `REFUSED` maps flags that we do not support to what to do instead."""
     for flag, remedy in getattr(settings_type, "REFUSED", {}).items():
         parser.add_argument(flag, action=_Refuse, nargs="?", const=remedy, help=argparse.SUPPRESS)
     sections: dict[str, Any] = {}
@@ -165,6 +166,7 @@ def add_flags(parser: argparse.ArgumentParser, settings_type: type[msgspec.Struc
 
 
 def read_settings(settings_type: type[S], flags: Mapping[str, Any], environment: Mapping[str, str]) -> S:
+    """Build a settings struct from parsed flags and the environment."""
     values = {}
     try:
         for field in msgspec.structs.fields(settings_type):
@@ -186,7 +188,7 @@ def read_settings(settings_type: type[S], flags: Mapping[str, Any], environment:
 
 
 def build_settings(settings_type: type[S], values: Mapping[str, Any]) -> S:
-    """From checked values by field name, whichever group each is in. Other names are for other structs."""
+    """Build a settings struct from checked values by field name, ignoring the names that it lacks."""
     given = {}
     for field in msgspec.structs.fields(settings_type):
         if _is_group(field.type):
@@ -197,7 +199,7 @@ def build_settings(settings_type: type[S], values: Mapping[str, Any]) -> S:
 
 
 def _is_set(variable: str, environment: Mapping[str, str]) -> bool:
-    """An empty variable is how compose files and shells say "unset", and a service link is not a setting."""
+    """Return whether a variable is a setting. An empty one and a Kubernetes service link are not."""
     text = environment.get(variable, "")
     return bool(text) and not (variable.endswith("_PORT") and _SERVICE_LINK.fullmatch(text))
 

@@ -1,4 +1,4 @@
-"""Where the commands' log lines go."""
+"""Logging for the commands, as text or JSON. It is rate-limited, and never blocks."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvroute.outlet import STDERR, Outlet
+from kvroute.output import STDERR, NonBlockingOutput
 from kvroute_protocols.options import option
 
 # One place in the code may log this many lines in a window. The rest are counted, and get one line.
@@ -32,6 +32,8 @@ class LogSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object, with its `extra` attributes as fields."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -46,17 +48,17 @@ class JsonFormatter(logging.Formatter):
 
 
 class _Window(msgspec.Struct):
-    began_at_s: float
+    started_at_s: float
     count: int = 0
-    last_left_out: logging.LogRecord | None = None
+    last_suppressed: logging.LogRecord | None = None
 
 
 class BoundedHandler(logging.Handler):
-    """Never waits, and counts repeats. A record with `is_asked_for` among its extras is never a repeat."""
+    """Limits the rate of each logging statement. Records marked `is_asked_for` are exempt."""
 
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, output: NonBlockingOutput) -> None:
         super().__init__()
-        self._outlet = outlet
+        self._output = output
         self._windows: dict[tuple[str, int, int], _Window] = {}
         self._dropped = 0
 
@@ -66,31 +68,35 @@ class BoundedHandler(logging.Handler):
 
     def flush(self) -> None:
         for window in list(self._windows.values()):
-            self._sum_up(window)
-        self._outlet.flush()
+            self._log_suppressed(window)
+        self._output.flush()
 
     def _is_repeat(self, record: logging.LogRecord) -> bool:
+        """Count a record, and return whether its statement is over the rate limit."""
         place, now = (record.pathname, record.lineno, record.levelno), time.monotonic()
         window = self._windows.get(place)
-        if window is None or now >= window.began_at_s + REPEAT_WINDOW_S:
+        if window is None or now >= window.started_at_s + REPEAT_WINDOW_S:
             window = self._windows[place] = _Window(now)
         window.count += 1
         if window.count <= MAX_REPEATS:
             return False
-        if window.last_left_out is None:
-            timer = threading.Timer(window.began_at_s + REPEAT_WINDOW_S - now, self._sum_up, [window])
+        if window.last_suppressed is None:
+            timer = threading.Timer(
+                window.started_at_s + REPEAT_WINDOW_S - now, self._log_suppressed, [window]
+            )
             timer.daemon = True
             timer.start()
-        window.last_left_out = record
+        window.last_suppressed = record
         return True
 
-    def _sum_up(self, window: _Window) -> None:
+    def _log_suppressed(self, window: _Window) -> None:
+        """Log one line in place of the records that a window has suppressed."""
         assert self.lock is not None
         with self.lock:
-            last, repeats = window.last_left_out, window.count - MAX_REPEATS
+            last, repeats = window.last_suppressed, window.count - MAX_REPEATS
             if last is None:
                 return
-            window.last_left_out, window.count = None, MAX_REPEATS
+            window.last_suppressed, window.count = None, MAX_REPEATS
             summary = logging.makeLogRecord(vars(last) | {"repeats": repeats, "exc_info": None})
             summary.msg, summary.args = "%s (The last of %d more like it.)", (last.getMessage(), repeats)
             self._write(summary)
@@ -104,7 +110,7 @@ class BoundedHandler(logging.Handler):
             words = f"{self._dropped} log lines were dropped, because standard error was not being read."
             notice = logging.LogRecord(__name__, logging.WARNING, "", 0, words, None, None)
             lines = f"{self.format(notice)}\n{lines}"
-        self._dropped = 0 if self._outlet.write_line(lines) else self._dropped + 1
+        self._dropped = 0 if self._output.write_line(lines) else self._dropped + 1
 
 
 def flush_logs() -> None:

@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from kvroute.dynamo_flags import Address
 from kvroute.logs import flush_logs
-from kvroute.outlet import STDOUT
-from kvroute.serving import Serving
-from kvroute.serving import open_bus as open_bus
+from kvroute.output import STDOUT
+from kvroute.serving import Serving, open_bus
+from kvroute_protocols.address import Address
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings.router import RouterSettings
 from kvroute_router.text.heap import limit_thread_heaps
@@ -26,7 +25,7 @@ from kvroute_worker.settings.worker import WorkerSettings
 if TYPE_CHECKING:
     from kvroute_router.router import Router
 
-# Given a router that is ready, and its address.
+# A task that runs beside a router. It is given the router, once that is ready, and its URL.
 Alongside = Callable[["Router", str], Coroutine[Any, Any, None]]
 
 # Every stream holds a socket, and a common default of 1,024 (256 on macOS) is soon reached.
@@ -47,8 +46,8 @@ class Shutdown:
 
     def watch(self, task: "asyncio.Task[Any]") -> None:
         def on_signal(number: int) -> None:
-            insists = self.drain.is_set() and self._stops_at_second_signal
-            if number == signal.SIGTERM and self.can_drain and not insists:
+            is_second_signal = self.drain.is_set() and self._stops_at_second_signal
+            if number == signal.SIGTERM and self.can_drain and not is_second_signal:
                 self.drain.set()
             else:
                 task.cancel()
@@ -58,6 +57,8 @@ class Shutdown:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, int], shutdown: Shutdown, stopped_status: int = 0) -> int:
+    """Run `main` on uvloop, and return its exit status, or `stopped_status` if a signal stops it."""
+
     async def supervise() -> int:
         task = asyncio.create_task(main)
         shutdown.watch(task)
@@ -83,7 +84,10 @@ def run_fleet(
     metrics: MetricsSettings | None = None,
     alongside: Alongside | None = None,
 ) -> int:
-    """`alongside` takes the place of the first words to the user, and the process ends when it does."""
+    """Run a router, workers or both until a signal ends them, and return the exit status.
+
+    If `alongside` is given, it runs in place of the welcome message, and the process ends when it does.
+    """
     shutdown = Shutdown()
 
     async def serve() -> int:
@@ -103,8 +107,8 @@ def run_fleet(
             await serving.run(shutdown.drain, announce_once_ready(serving, alongside))
         return 0
 
-    has_an_end = router is not None and router.inputs.kind in ("stdin", "batch")
-    return run_until_signalled(serve(), shutdown, _UNFINISHED_STATUS if has_an_end else 0)
+    is_finite = router is not None and router.inputs.kind in ("stdin", "batch")
+    return run_until_signalled(serve(), shutdown, _UNFINISHED_STATUS if is_finite else 0)
 
 
 def tune_collector() -> None:
@@ -114,6 +118,7 @@ def tune_collector() -> None:
 
 
 async def announce_once_ready(serving: Serving, instead: Alongside | None = None) -> None:
+    """Print where the router listens. Once it is ready, print a welcome or run `instead`."""
     if serving.router is None or serving.input is None or (url := serving.input.url) is None:
         await asyncio.Event().wait()
         return
@@ -123,20 +128,20 @@ async def announce_once_ready(serving: Serving, instead: Alongside | None = None
         STDOUT.write_line(f"Metrics are at {serving.input.http_url}/metrics")
     while not serving.router.status.ready:
         await asyncio.sleep(_READY_POLL_S)
-    await (instead or _announce)(serving.router, url)
+    await (instead or _print_welcome)(serving.router, url)
 
 
-async def _announce(router: "Router", url: str) -> None:
+async def _print_welcome(router: "Router", url: str) -> None:
     model = next(model.name for model in router.catalog.served() if model.ready)
-    words = f"\nServing {json.dumps(model)} at {url}."
+    message = f"\nServing {json.dumps(model)} at {url}."
     if router.settings.inputs.kind == "http":
         body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
         key = ' -H "authorization: Bearer $KEY"' if router.settings.http.api_keys else ""
-        words += (
+        message += (
             f" Try:\n\n  curl {url}/v1/chat/completions -H 'content-type: application/json'{key}"
             f" -d {shlex.quote(json.dumps(body))}\n"
         )
-    STDOUT.write_line(words)
+    STDOUT.write_line(message)
     await asyncio.Event().wait()
 
 

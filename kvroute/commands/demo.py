@@ -1,4 +1,4 @@
-"""`kvroute demo`"""
+"""`kvroute demo` runs mock workers under generated traffic, with the dashboard."""
 
 import itertools
 from typing import TYPE_CHECKING, Annotated
@@ -45,7 +45,7 @@ def run(settings: Settings) -> int:
 
     rate = settings.rate or _RATE_PER_WORKER * settings.num_workers
 
-    async def converse(_: "Router", url: str) -> None:
+    async def send_chats(_: "Router", url: str) -> None:
         print(
             f"\n{settings.num_workers} mock workers are answering generated chats. Ctrl-C stops them.\n\n"
             f"  Open {url}/dashboard\n",
@@ -70,4 +70,4 @@ def run(settings: Settings) -> int:
         worker_id=1,
         num_gpu_blocks=_BLOCKS_PER_WORKER,
     )
-    return run_fleet(BusSettings(), router, workers, alongside=converse)
+    return run_fleet(BusSettings(), router, workers, alongside=send_chats)

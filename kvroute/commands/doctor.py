@@ -1,4 +1,4 @@
-"""`kvroute doctor`"""
+"""`kvroute doctor` prints what is wrong with a fleet, and how to mend it."""
 
 import asyncio
 import logging

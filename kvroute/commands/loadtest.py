@@ -1,4 +1,4 @@
-"""`kvroute loadtest`"""
+"""`kvroute loadtest` sends a workload to a server, and reports how it was served."""
 
 import asyncio
 import gc
@@ -44,7 +44,7 @@ def run(settings: Settings) -> int:
 
 
 async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
-    """A signal ends the run early, and what was measured is still reported."""
+    """Return the run, and whether a signal ended it early. What was measured is reported either way."""
     from kvroute_harness.loadtest.driver import LoadTest
     from kvroute_harness.loadtest.endpoint import open_endpoint
     from kvroute_harness.report.terminal import progress_bar
@@ -71,7 +71,7 @@ async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
 
 
 def _plan(workload: Workload, load: LoadSettings) -> tuple[int | None, str]:
-    """The most requests that will be sent, if that is known, and their pace in words."""
+    """Return the most requests that will be sent, if that is known, and their pace in words."""
     from kvroute_harness.loadtest.driver import schedule_s
 
     count = len(workload.requests[: load.max_requests])

@@ -1,10 +1,10 @@
-"""`kvroute router`"""
+"""`kvroute router` runs a router, which finds its workers through NATS."""
 
 from typing import Annotated, ClassVar
 
 import msgspec
 
-from kvroute.dynamo_flags import ROUTER_REFUSES
+from kvroute.dynamo.flags import ROUTER_REFUSES
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.options import option
@@ -38,7 +38,7 @@ def run(settings: Settings) -> int:
     settings.bus.require_nats()
     configure_logging(settings.log)
     if settings.processes > 1:
-        from kvroute.supervisor import run_processes
+        from kvroute.supervisor.parent import run_processes
 
         return run_processes(settings.processes, settings.bus, settings.router, settings.log)
     return run_fleet(settings.bus, router=settings.router)

@@ -1,10 +1,10 @@
-"""`kvroute serve`"""
+"""`kvroute serve` runs a router and its workers in one process."""
 
 from typing import ClassVar
 
 import msgspec
 
-from kvroute.dynamo_flags import ROUTER_REFUSES, WORKER_REFUSES, DynamoSettings
+from kvroute.dynamo.flags import ROUTER_REFUSES, WORKER_REFUSES, DynamoSettings
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings.router import RouterSettings

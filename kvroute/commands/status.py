@@ -1,4 +1,4 @@
-"""`kvroute status`"""
+"""`kvroute status` prints a router's overview."""
 
 import asyncio
 
@@ -16,7 +16,7 @@ def run(settings: Settings) -> int:
 
 
 async def show(settings: ClientSettings) -> int:
-    """The status is 0 if the router could serve a request."""
+    """Print the overview. Return the exit status, which is 0 if the router could serve a request."""
     from kvroute.diagnosis.client import open_client
     from kvroute.diagnosis.status import print_status
     from kvroute_router.observe.overview import Overview

@@ -1,10 +1,10 @@
-"""`kvroute worker`"""
+"""`kvroute worker` runs workers, or sidecars for outside engines, on NATS."""
 
 from typing import ClassVar
 
 import msgspec
 
-from kvroute.dynamo_flags import WORKER_REFUSES, DynamoSettings
+from kvroute.dynamo.flags import WORKER_REFUSES, DynamoSettings
 from kvroute.logs import LogSettings, configure_logging
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_worker.settings.metrics import MetricsSettings

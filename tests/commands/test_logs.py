@@ -9,9 +9,9 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
-from kvroute import logs, outlet
+from kvroute import logs, output
 from kvroute.logs import MAX_REPEATS, BoundedHandler, JsonFormatter
-from kvroute.outlet import Outlet
+from kvroute.output import NonBlockingOutput
 from tests.support.ports import free_port
 from tests.support.processes import KVROUTE
 from tests.support.waiting import eventually
@@ -46,7 +46,7 @@ def pipe():
 
 @pytest.fixture
 def logger(pipe):
-    logger, handler = logging.Logger("test"), BoundedHandler(Outlet(pipe.writing))
+    logger, handler = logging.Logger("test"), BoundedHandler(NonBlockingOutput(pipe.writing))
     handler.setFormatter(JsonFormatter())
     logger.addHandler(handler)
     return logger
@@ -72,7 +72,7 @@ async def test_a_count_is_written_when_its_window_ends(pipe, logger, monkeypatch
 
 
 async def test_lines_that_nobody_reads_are_dropped_and_counted(pipe, logger, monkeypatch):
-    monkeypatch.setattr(outlet, "MAX_UNWRITTEN_BYTES", 10_000)
+    monkeypatch.setattr(output, "MAX_UNWRITTEN_BYTES", 10_000)
     pipe.fill()
     for _ in range(500):
         logger.info("A request.", extra={"is_asked_for": True})

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from kvroute import EngineType, KvRouterConfig, ModelRuntimeConfig, RouterConfig, RouterMode
-from kvroute.dynamo_flags import Address
+from kvroute_protocols.address import Address
 from kvroute_worker.models import builtin_model
 from tests.support.entrypoints import Program, make_certificate
 from tests.support.nats_server import free_port

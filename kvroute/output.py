@@ -1,4 +1,4 @@
-"""Writing to a standard stream without ever waiting for its reader."""
+"""Writes to a standard stream without ever waiting for its reader."""
 
 import os
 import select
@@ -11,8 +11,8 @@ MAX_UNWRITTEN_BYTES = 4 * 2**20
 FLUSH_TIMEOUT_S = 1.0
 
 
-class Outlet:
-    """A thread writes straight to the descriptor.
+class NonBlockingOutput:
+    """Queues lines for a thread, which writes them straight to the descriptor.
 
     logging's QueueListener would not do. Blocked in `sys.stderr` it holds a lock that Python needs to exit.
     """
@@ -26,7 +26,7 @@ class Outlet:
         self._is_stuck = False
 
     def write_line(self, text: str) -> bool:
-        """False if the line is dropped, because too much is already waiting."""
+        """Queue a line. Return False if it is dropped, because too much is already waiting."""
         line = f"{text}\n".encode(errors="backslashreplace")
         with self._changed:
             if self._unwritten_bytes + len(line) > MAX_UNWRITTEN_BYTES:
@@ -35,11 +35,12 @@ class Outlet:
             self._unwritten_bytes += len(line)
             self._changed.notify_all()
             if self._writer is None:
-                self._writer = threading.Thread(target=self._write_all, name="kvroute-outlet", daemon=True)
+                self._writer = threading.Thread(target=self._write_all, name="kvroute-output", daemon=True)
                 self._writer.start()
         return True
 
     def flush(self) -> None:
+        """Wait briefly for the queue to empty, unless the last such wait was in vain."""
         with self._changed:
             if not self._is_stuck:
                 self._is_stuck = not self._changed.wait_for(lambda: not self._unwritten, FLUSH_TIMEOUT_S)
@@ -59,7 +60,7 @@ class Outlet:
                 self._changed.notify_all()
 
     def _next_lines(self) -> list[bytes]:
-        """As many as a pipe takes in one piece, so that processes that share it do not mix their lines."""
+        """Return the lines that fit one atomic write, so that processes that share a pipe mix none."""
         lines: list[bytes] = []
         size = 0
         for line in self._unwritten:
@@ -76,4 +77,4 @@ class Outlet:
                 select.select([], [self._descriptor], [])
 
 
-STDOUT, STDERR = Outlet(1), Outlet(2)
+STDOUT, STDERR = NonBlockingOutput(1), NonBlockingOutput(2)

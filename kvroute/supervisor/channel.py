@@ -1,4 +1,4 @@
-"""Questions and answers, both ways, between the supervisor and one of its processes.
+"""Requests and replies, in both directions, between the supervisor and one of its processes.
 
 A socket pair works while NATS is away, nobody else can reach it, and each end sees the other die.
 """
@@ -18,45 +18,47 @@ logger = logging.getLogger(__name__)
 
 
 class Channel:
+    """One end of the socket pair. Each message is a length and then a pickle."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._numbers = itertools.count()
-        self._asked: dict[int, asyncio.Future[Any]] = {}
+        self._pending: dict[int, asyncio.Future[Any]] = {}
 
-    async def ask(self, question: tuple[Any, ...], timeout_s: float | None) -> Any:
-        """None if no answer comes."""
+    async def request(self, content: tuple[Any, ...], timeout_s: float | None) -> Any:
+        """Send a request and return its reply, or None if no reply comes."""
         if self._writer.is_closing():
             return None
         number = next(self._numbers)
-        answer = self._asked[number] = asyncio.Future[Any]()
-        self._send((number, True, question))
+        answer = self._pending[number] = asyncio.Future[Any]()
+        self._send((number, True, content))
         try:
             await asyncio.wait([answer], timeout=timeout_s)
             return answer.result() if answer.done() else None
         finally:
-            del self._asked[number]
+            del self._pending[number]
 
     async def serve(self, answer: Callable[..., Awaitable[Any]]) -> None:
-        """Until either end closes."""
+        """Read messages until either end closes, and reply to each request with what `answer` returns."""
 
-        async def reply(number: int, question: tuple[Any, ...]) -> None:
+        async def reply(number: int, content: tuple[Any, ...]) -> None:
             try:
-                self._send((number, False, await answer(*question)))
+                self._send((number, False, await answer(*content)))
             except Exception:
-                logger.exception("Another process's question about %s could not be answered.", question[0])
+                logger.exception("Another process's request about %s could not be answered.", content[0])
                 self._send((number, False, None))
 
         async with asyncio.TaskGroup() as replies:
             with suppress(EOFError, ConnectionError):
                 while True:
                     size = int.from_bytes(await self._reader.readexactly(8))
-                    number, is_question, content = pickle.loads(await self._reader.readexactly(size))
-                    if is_question:
+                    number, is_request, content = pickle.loads(await self._reader.readexactly(size))
+                    if is_request:
                         replies.create_task(reply(number, content))
-                    elif number in self._asked:
-                        self._asked[number].set_result(content)
+                    elif number in self._pending:
+                        self._pending[number].set_result(content)
             self.close()
-            for unanswered in self._asked.values():
+            for unanswered in self._pending.values():
                 if not unanswered.done():
                     unanswered.set_result(None)
 

@@ -1,4 +1,4 @@
-"""What the inputs of one program share: a bus, and the moment to stop."""
+"""The runtime that the inputs of one program share: their bus, and their signal to stop."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from typing import Any
 
-from kvroute.entrypoints.config import PathLike
+from kvroute.dynamo.config import PathLike
 from kvroute.serving import open_bus
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.bus.memory import MemoryBus
@@ -14,7 +14,7 @@ from kvroute_protocols.bus.settings import BusSettings
 
 
 class DistributedRuntime:
-    """On the NATS server at `nats`, or without one on a bus that only this runtime's inputs share."""
+    """Connects inputs through the NATS server at `nats`, or through memory if none is given."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class DistributedRuntime:
             loop.call_soon_threadsafe(stopping.set)
 
     @contextmanager
-    def _watch(self) -> Iterator[asyncio.Event]:
+    def _shutdown_event(self) -> Iterator[asyncio.Event]:
         stopping = asyncio.Event()
         self._inputs[stopping] = asyncio.get_running_loop()
         if self._is_shut_down:

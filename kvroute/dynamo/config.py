@@ -1,15 +1,15 @@
-"""The API's arguments. Each is checked against the setting that it stands for, when given and when used."""
+"""The arguments of the Python API. Each is checked against its setting, when given and when used."""
 
 import asyncio
 import enum
 import json
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import InitVar, dataclass, field, fields
 from typing import Any
 
 import msgspec
 
-from kvroute.entrypoints.chat_engine import ChatEngineFactory
+from kvroute.dynamo.chat_engine import ChatEngineFactory
 from kvroute.flags import options_of
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.settings.router import RouterSettings
@@ -34,7 +34,7 @@ _SETTING_NAMES = {
 
 
 def setting_values(arguments: Any) -> dict[str, Any]:
-    """By setting's name, the values that are given. A ValueError names the argument and its range."""
+    """Return the given arguments by their settings' names. A ValueError names any that is wrong."""
     values = {}
     for each in fields(arguments):
         option, value = _OPTIONS.get(_SETTING_NAMES.get(each.name, each.name)), getattr(arguments, each.name)
@@ -61,6 +61,8 @@ class RouterMode(enum.Enum):
 
 @dataclass(slots=True)
 class KvRouterConfig:
+    """The options of KV-aware routing, with Dynamo's names and defaults."""
+
     overlap_score_weight: float = 1.0
     router_temperature: float = 0.0
     use_kv_events: bool = True
@@ -86,30 +88,22 @@ class KvRouterConfig:
             raise ValueError("router_track_output_blocks needs router_track_active_blocks.")
 
 
-@dataclass(slots=True, init=False)
+@dataclass(slots=True)
 class RouterConfig:
-    router_mode: RouterMode
-    kv_router_config: KvRouterConfig
+    """The routing mode, and the thresholds above which a worker counts as busy."""
+
+    mode: InitVar[RouterMode]
+    config: InitVar[KvRouterConfig | None] = None
+    router_mode: RouterMode = field(init=False)
+    kv_router_config: KvRouterConfig = field(init=False)
     active_decode_blocks_threshold: float | None = None
     active_prefill_tokens_threshold: int | None = None
     active_prefill_tokens_threshold_frac: float | None = None
     enforce_disagg: bool = False
 
-    def __init__(
-        self,
-        mode: RouterMode,
-        config: KvRouterConfig | None = None,
-        active_decode_blocks_threshold: float | None = None,
-        active_prefill_tokens_threshold: int | None = None,
-        active_prefill_tokens_threshold_frac: float | None = None,
-        enforce_disagg: bool = False,
-    ) -> None:
+    def __post_init__(self, mode: RouterMode, config: KvRouterConfig | None) -> None:
         self.router_mode = RouterMode(mode)
         self.kv_router_config = KvRouterConfig() if config is None else config
-        self.active_decode_blocks_threshold = active_decode_blocks_threshold
-        self.active_prefill_tokens_threshold = active_prefill_tokens_threshold
-        self.active_prefill_tokens_threshold_frac = active_prefill_tokens_threshold_frac
-        self.enforce_disagg = enforce_disagg
         _check_type("config", config, KvRouterConfig)
         setting_values(self)
 
@@ -130,8 +124,8 @@ class ModelRuntimeConfig:
         setting_values(self)
 
     def set_engine_specific(self, key: str, value: Any) -> None:
-        """`value` is anything that JSON can hold."""
-        self.runtime_data |= sendable({key: value})
+        """Add a value to what the worker advertises. It may be anything that JSON can hold."""
+        self.runtime_data |= checked_runtime_data({key: value})
 
     def get_engine_specific(self, key: str) -> Any:
         return self.runtime_data.get(key)
@@ -139,6 +133,8 @@ class ModelRuntimeConfig:
 
 @dataclass(slots=True)
 class EntrypointArgs:
+    """The arguments of `make_engine`: which engine to run, for which model, and where."""
+
     engine_type: EngineType
     model_path: PathLike | None = None
     model_name: str | None = None
@@ -185,8 +181,8 @@ class EntrypointArgs:
                 ) from None
 
 
-def sendable(runtime_data: dict[str, Any]) -> dict[str, Any]:
-    """A copy that both a heartbeat and a JSON reply can hold."""
+def checked_runtime_data(runtime_data: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the data that both a heartbeat and a JSON reply can hold."""
     try:
         copy: dict[str, Any] = json.loads(json.dumps({**runtime_data}, allow_nan=False))
         msgspec.msgpack.encode(copy)

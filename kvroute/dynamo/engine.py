@@ -1,4 +1,4 @@
-"""From the API's arguments to settings, and from those to a running input."""
+"""`make_engine` turns the API's arguments into settings, and `run_input` serves with them."""
 
 import asyncio
 import logging
@@ -10,21 +10,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvroute.dynamo_flags import SCHEME, Address
-from kvroute.entrypoints.chat_engine import ChatEngineFactory, ChatEngines
-from kvroute.entrypoints.config import (
+from kvroute.dynamo.chat_engine import ChatEngineFactory, ChatEngines
+from kvroute.dynamo.config import (
     EngineType,
     EntrypointArgs,
     KvRouterConfig,
     ModelRuntimeConfig,
     RouterConfig,
     RouterMode,
-    sendable,
+    checked_runtime_data,
     setting_values,
 )
-from kvroute.entrypoints.runtime import DistributedRuntime
+from kvroute.dynamo.runtime import DistributedRuntime
 from kvroute.flags import build_settings, read_settings
 from kvroute.serving import Serving
+from kvroute_protocols.address import SCHEME, Address
 from kvroute_protocols.bus.settings import DEFAULT_NAMESPACE
 from kvroute_router.pipeline.request.openai_schema import RequestTemplate
 from kvroute_router.settings.inputs import InputSettings
@@ -92,7 +92,7 @@ async def make_engine(distributed_runtime: DistributedRuntime, args: EntrypointA
         workers,
         args.namespace,
         None if args.endpoint_id is None else Address.parse(args.endpoint_id),
-        sendable(runtime_config.runtime_data),
+        checked_runtime_data(runtime_config.runtime_data),
         None if factory is None else (factory, args._factory_loop or asyncio.get_running_loop()),
         [name for name in _USED_BY_INPUTS if getattr(args, name) != getattr(defaults, name)],
     )
@@ -129,7 +129,7 @@ def run_input(
 async def _run(
     runtime: DistributedRuntime, config: EngineConfig, router: RouterSettings | None, address: Address
 ) -> None:
-    with runtime._watch() as stopping:
+    with runtime._shutdown_event() as stopping:
         async with runtime._connect() as bus, Serving(bus, address) as serving:
             prepare_router = None
             if config._chat_engine_factory is not None:

@@ -1,4 +1,4 @@
-"""Chats answered by the user's own Python, in place of the built-in pipeline."""
+"""Lets the user's own Python code answer chats, in place of the built-in pipeline."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 ChatEngineFactory = Callable[["ModelCardInstanceId", "ModelDeploymentCard"], Awaitable["PythonAsyncEngine"]]
 T = TypeVar("T")
-SET_UP_TIMEOUT_S = 300
+SETUP_TIMEOUT_S = 300
 _CHUNKS_AHEAD = 8
 # A later chunk adds to these, where it replaces any other text.
 _GROWING_FIELDS = ("content", "reasoning", "reasoning_content", "refusal", "arguments")
@@ -41,6 +41,8 @@ class ModelCardInstanceId:
 
 
 class ModelDeploymentCard:
+    """A model's name and limits, as a chat engine's factory is given them."""
+
     def __init__(self, name: str, card: WorkerCard) -> None:
         self._name = name
         self._card = card
@@ -84,11 +86,11 @@ class PythonAsyncEngine:
                     if not isinstance(chunk, dict):
                         raise TypeError(f"A chat engine must yield dicts, not {type(chunk).__name__}.")
                     # A copy, since a generator may change one dict and yield it again.
-                    await _on_loop(here, queue.put(msgspec.to_builtins(chunk)))
+                    await _run_on_loop(here, queue.put(msgspec.to_builtins(chunk)))
 
         async def generate_and_end() -> None:
             try:
-                await _on_loop(self._loop, generate())
+                await _run_on_loop(self._loop, generate())
             except Exception:
                 await queue.put(None)
                 raise
@@ -104,7 +106,7 @@ class PythonAsyncEngine:
 
 
 class _ChatRelay:
-    """A chat engine's chunks as events; or, given the fields that it starts from, as one reply."""
+    """Sends a chat engine's chunks as events, or merges them into one reply if `head` is given."""
 
     def __init__(self, chunks: AsyncIterator[Json], head: Json | None) -> None:
         self._chunks, self._head = chunks, head
@@ -135,7 +137,7 @@ class ChatEngines:
         # None is a set-up that failed.
         self._engines: dict[str, asyncio.Task[PythonAsyncEngine | None]] = {}
         # Those of models that have left too.
-        self._set_ups: set[asyncio.Task[Any]] = set()
+        self._setups: set[asyncio.Task[Any]] = set()
 
     def follow(self, router: "Router") -> None:
         self._catalog, router.pipeline.chat_engine = router.catalog, self._open
@@ -143,8 +145,8 @@ class ChatEngines:
             getattr(router.membership, listeners).append(self._on_member)
 
     def close(self) -> None:
-        for set_up in self._set_ups:
-            set_up.cancel()
+        for setup in self._setups:
+            setup.cancel()
 
     @asynccontextmanager
     async def _open(self, model: "ServedModel", body: bytes, caller: "Caller") -> AsyncIterator["_ChatRelay"]:
@@ -161,15 +163,15 @@ class ChatEngines:
         for model in self._catalog.models_of(member):
             if model.name not in self._engines:
                 self._engines[model.name] = task = asyncio.create_task(self._set_up(model.name, member.card))
-                self._set_ups.add(task)
-                task.add_done_callback(self._set_ups.discard)
+                self._setups.add(task)
+                task.add_done_callback(self._setups.discard)
 
     async def _set_up(self, name: str, card: WorkerCard) -> PythonAsyncEngine | None:
         async def call() -> object:
             return await self._factory(ModelCardInstanceId(card), ModelDeploymentCard(name, card))
 
         try:
-            engine = await asyncio.wait_for(_on_loop(self._loop, call()), SET_UP_TIMEOUT_S)
+            engine = await asyncio.wait_for(_run_on_loop(self._loop, call()), SETUP_TIMEOUT_S)
             if not isinstance(engine, PythonAsyncEngine):
                 raise TypeError(f"It must return a PythonAsyncEngine, not {type(engine).__name__}.")
         except Exception:
@@ -178,7 +180,8 @@ class ChatEngines:
         return engine
 
 
-async def _on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+async def _run_on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Await a coroutine on the given loop, which may belong to another thread."""
     try:
         if loop is asyncio.get_running_loop():
             return await work

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from kvroute.channel import Channel
-from kvroute.dynamo_flags import Address
 from kvroute.logs import LogSettings, configure_logging
 from kvroute.process import Shutdown, announce_once_ready, run_until_signalled, tune_collector
 from kvroute.serving import Serving, open_bus
+from kvroute.supervisor.channel import Channel
+from kvroute_protocols.address import Address
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_protocols.errors import UserError
 from kvroute_router.access.shared_counts import SharedCounts
@@ -23,7 +23,9 @@ from kvroute_router.settings.router import RouterSettings
 from kvroute_router.text.heap import limit_thread_heaps
 
 
-class Orders(msgspec.Struct, frozen=True, kw_only=True):
+class ChildConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything that the supervisor tells a process when it starts."""
+
     bus: BusSettings
     router: RouterSettings
     log: LogSettings
@@ -35,10 +37,12 @@ class Orders(msgspec.Struct, frozen=True, kw_only=True):
     # By time.monotonic().
     started_at_s: float
     number: int = 0
-    announces: bool = False
+    prints_welcome: bool = False
 
 
-class _Supervised:
+class _ChildProcess:
+    """Fetches its configuration from the supervisor, runs a router, and answers requests about it."""
+
     def __init__(self, shutdown: Shutdown) -> None:
         self._shutdown = shutdown
         self._serving: Serving | None = None
@@ -50,38 +54,38 @@ class _Supervised:
         # The supervisor has been stopped or killed. Either way, nothing may stay behind on its port.
         listening.add_done_callback(lambda _: task.cancelling() or task.cancel())
         try:
-            if orders := await channel.ask(("orders",), None):
-                await self._serve(orders, channel)
+            if config := await channel.request(("config",), None):
+                await self._serve(config, channel)
         except UserError as error:
-            await channel.ask(("failed", str(error)), None)
+            await channel.request(("failed", str(error)), None)
             return 1
         finally:
             channel.close()
         return 0
 
-    async def _serve(self, orders: Orders, channel: Channel) -> None:
+    async def _serve(self, config: ChildConfig, channel: Channel) -> None:
         async def ask(topic: Topic, argument: Any, timeout_s: float) -> list[Any]:
-            return await channel.ask((topic, argument, timeout_s), 2 * timeout_s) or []
+            return await channel.request((topic, argument, timeout_s), 2 * timeout_s) or []
 
-        configure_logging(orders.log)
-        counts = SharedCounts(orders.key_counts, orders.processes, orders.number)
+        configure_logging(config.log)
+        counts = SharedCounts(config.key_counts, config.processes, config.number)
         siblings = Siblings(
-            processes=orders.processes,
-            port=SharedPort(socket.socket(fileno=orders.listener), counts, orders.processes),
+            processes=config.processes,
+            port=SharedPort(socket.socket(fileno=config.listener), counts, config.processes),
             key_counts=counts,
-            recording=orders.recording,
-            age_s=lambda: time.monotonic() - orders.started_at_s,
+            recording=config.recording,
+            age_s=lambda: time.monotonic() - config.started_at_s,
             ask=ask,
         )
-        address = Address(orders.bus.namespace)
-        async with open_bus(orders.bus, echo=False) as bus, Serving(bus, address) as serving:
-            await serving.start_router(orders.router, siblings=siblings)
+        address = Address(config.bus.namespace)
+        async with open_bus(config.bus, echo=False) as bus, Serving(bus, address) as serving:
+            await serving.start_router(config.router, siblings=siblings)
             tune_collector()
             limit_thread_heaps()
             self._serving, self._shutdown.can_drain = serving, True
-            await channel.ask(("started",), None)
+            await channel.request(("started",), None)
             await serving.run(
-                self._shutdown.drain, *[announce_once_ready(serving)] if orders.announces else []
+                self._shutdown.drain, *[announce_once_ready(serving)] if config.prints_welcome else []
             )
 
     async def _answer(self, topic: Topic, argument: Any) -> Any:
@@ -92,4 +96,4 @@ class _Supervised:
 def main() -> int:
     # systemd sends SIGTERM to every process, and the supervisor passes on its own: that is one request.
     shutdown = Shutdown(stops_at_second_signal=False)
-    return run_until_signalled(_Supervised(shutdown).run(int(sys.argv[1])), shutdown)
+    return run_until_signalled(_ChildProcess(shutdown).run(int(sys.argv[1])), shutdown)

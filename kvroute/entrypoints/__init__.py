@@ -1,1 +1,0 @@
-"""Dynamo's Python entry points, as an adapter onto the settings and start-up code of the commands."""
