@@ -1,4 +1,4 @@
-"""Unpack a compressed request body in pieces, so that the limits on a body stop it before it is whole."""
+"""Decompresses a request body in pieces, so that the size limit stops it before it is whole."""
 
 import sys
 import zlib
@@ -30,6 +30,8 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 
 class Unpacker:
+    """Decompresses one request's body as it arrives."""
+
     def __init__(self, encoding: str) -> None:
         if encoding not in _DECOMPRESSORS:
             message = f"Content-Encoding must be zstd, gzip or deflate, not {encoding[:100]!r}."
@@ -39,6 +41,7 @@ class Unpacker:
         self._frames = 1
 
     def feed(self, chunk: bytes, is_last: bool) -> Iterator[bytes]:
+        """Yield what a chunk decompresses to, at most `PIECE_BYTES` at a time."""
         has_more = bool(chunk)
         while has_more:
             if self._frame.eof:

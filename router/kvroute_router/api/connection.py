@@ -1,4 +1,4 @@
-"""What a request knows of its connection beyond ASGI, which would cost it a task and a wake-up per token."""
+"""Gives a request direct access to its connection. ASGI's way costs a task, and a wake-up per token."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from starlette.types import Scope
 
 
 class ClientConnection:
-    """The server puts one in the scope's state."""
+    """A client's transport, and whether it is lost. The server puts one in each scope's state."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.transport = transport
@@ -16,7 +16,7 @@ class ClientConnection:
         # The latest request that has arrived in full.
         self.received: Scope | None = None
 
-    def lose(self) -> None:
+    def on_connection_lost(self) -> None:
         self.is_lost, self.received = True, None
         if self.on_lost is not None:
             self.on_lost()

@@ -25,12 +25,12 @@ HANDSHAKE_TIMEOUT_S = 20.0
 # When the router is full, an upload gives up its place: after this long, or at once to a small body.
 SLOW_UPLOAD_S = 1.0
 # For the bus, files, and the sidecars that may share the process.
-_LEAST_OTHER_FILES = 64
+_MIN_OTHER_FILES = 64
 # Few, so that a full router reads a new connection before later ones push it out.
 _ACCEPTS_AT_ONCE = 4
 _PAUSE_S = 0.05
 # How long a process with more than its share of connections leaves a new one to the others.
-_GIVE_WAY_S = 0.01
+_DEFER_S = 0.01
 _WARNING_INTERVAL_S = 60.0
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -42,11 +42,11 @@ class Connection(Protocol):
         """Close at once."""
 
     def expire(self) -> None:
-        """Its deadline has passed."""
+        """Close, because the connection has been idle until its deadline."""
 
 
 class _Opening:
-    """A connection until it has a transport, which with TLS takes a handshake."""
+    """Holds a connection's place until it has a transport, which with TLS takes a handshake."""
 
     def __init__(self, task: "asyncio.Task[object]") -> None:
         self._task = task
@@ -59,18 +59,20 @@ class _Opening:
 
 
 class Listener:
+    """Accepts connections. At the limit, it closes the longest idle one or the slowest upload."""
+
     def __init__(
         self, listening: socket.socket, max_connections: int, on_refusal: OnRefusal, shared: SharedPort | None
     ) -> None:
         self._socket = listening
         self._shared = shared
-        self._gives_way = True
+        self._defers_to_siblings = True
         self._loop = asyncio.get_running_loop()
         self.on_refusal = on_refusal
-        self.limit, self._limit_words = _connection_limit(max_connections)
-        # Those with no request under way and their deadlines, the longest idle first.
+        self.limit, self._limit_source = _connection_limit(max_connections)
+        # Connections with no request under way, each with its deadline, the longest idle first.
         self.idle: dict[Connection, float] = {}
-        # Those with one; and of these, the ones whose bodies are on their way, and since when.
+        # Connections with a request under way, and those of them whose body is arriving, since when.
         self.busy: set[Connection] = set()
         self.uploading: dict[Connection, float] = {}
         self._new_protocol: Callable[[], asyncio.Protocol] = asyncio.Protocol
@@ -97,14 +99,14 @@ class Listener:
             task.cancel()
 
     def make_room_for_request(self, headers: list[tuple[bytes, bytes]]) -> RequestError | None:
-        """The refusal, if there is none."""
+        """Find a place for one more request. Return the error to refuse it with if there is none."""
         if len(self.busy) < self.limit:
             return None
         slowest, since_s = next(iter(self.uploading.items()), (None, 0.0))
         is_small = 0 < int(dict(headers).get(b"content-length", 0)) <= SMALL_BODY_BYTES
         if slowest is None or not (is_small or self._loop.time() - since_s >= SLOW_UPLOAD_S):
-            return self._full()
-        self._evict(slowest, self._full())
+            return self._full_error()
+        self._evict(slowest, self._full_error())
         return None
 
     def forget(self, connection: Connection) -> None:
@@ -123,23 +125,23 @@ class Listener:
         self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _pause(self, seconds: float, then: Callable[[], None]) -> None:
-        """New connections wait in the kernel's backlog meanwhile."""
+        """Stop accepting for a while. New connections wait in the kernel's backlog meanwhile."""
         self._loop.remove_reader(self._socket.fileno())
         self._resuming = self._loop.call_later(seconds, then)
 
     def _exceeds_share(self) -> bool:
         return self._shared is not None and self._shared.exceeds_share(self._connections)
 
-    def _take_what_is_left(self) -> None:
-        """The other processes may be busy, hung or gone."""
+    def _accept_unclaimed(self) -> None:
+        """Accept what the other processes have left waiting, since they may be busy, hung or gone."""
         self._resume()
-        self._gives_way = not self._exceeds_share()
+        self._defers_to_siblings = not self._exceeds_share()
         self._accept(has_client=False)
 
     def _accept(self, has_client: bool = True) -> None:
         for accepts in range(_ACCEPTS_AT_ONCE):
-            if self._gives_way and self._exceeds_share():
-                self._pause(_GIVE_WAY_S, self._take_what_is_left)
+            if self._defers_to_siblings and self._exceeds_share():
+                self._pause(_DEFER_S, self._accept_unclaimed)
                 return
             is_full = self._connections >= self.limit + PROBE_ROOM
             if is_full and not self.idle:
@@ -149,13 +151,13 @@ class Listener:
                 accepted, _address = self._socket.accept()
             except OSError as error:
                 if error.errno not in _SHORTAGES:
-                    self._gives_way = True
+                    self._defers_to_siblings = True
                 # With no descriptor left, accepting fails even if nobody waits. A client wakes us again.
                 elif has_client and not accepts:
                     self._on_shortage(error)
                 return
             if is_full:
-                self._evict(next(iter(self.idle)), self._full())
+                self._evict(next(iter(self.idle)), self._full_error())
             self._open(accepted)
 
     def _open(self, accepted: socket.socket) -> None:
@@ -175,6 +177,7 @@ class Listener:
         task.add_done_callback(finish)
 
     def _on_shortage(self, error: OSError) -> None:
+        """Close some idle connections, after `accept` has failed for lack of descriptors or memory."""
         reason = unavailable(
             f"The router cannot accept a connection: {error.strerror}. Its limit of open files (ulimit -n) "
             f"is {_max_files():,}.",
@@ -191,8 +194,8 @@ class Listener:
         self.forget(connection)
         connection.evict(reason)
 
-    def _full(self) -> RequestError:
-        message = f"The router is at its limit of {self.limit:,} connections ({self._limit_words})."
+    def _full_error(self) -> RequestError:
+        message = f"The router is at its limit of {self.limit:,} connections ({self._limit_source})."
         self._warn(reason := unavailable(message, "too_many_connections"))
         return reason
 
@@ -207,9 +210,9 @@ def _max_files() -> int:
 
 
 def _connection_limit(wanted: int) -> tuple[int, str]:
-    """And what sets it. A request that is forwarded takes a second descriptor."""
+    """Return the limit, and what sets it. A forwarded request takes a second descriptor."""
     files = _max_files()
-    possible = max(1, (files - max(_LEAST_OTHER_FILES, files // 8) - PROBE_ROOM) // 2)
+    possible = max(1, (files - max(_MIN_OTHER_FILES, files // 8) - PROBE_ROOM) // 2)
     if files == resource.RLIM_INFINITY or wanted <= possible:
         return wanted, "--http-max-connections"
     return possible, f"all that {files:,} open files allow; raise ulimit -n"

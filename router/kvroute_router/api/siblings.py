@@ -1,4 +1,4 @@
-"""What makes the processes of `--processes` one router to its users. To the fleet, each is a router."""
+"""Makes the processes of `--processes` one router to its users. To the workers, each is a router."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -38,18 +38,20 @@ class Siblings(msgspec.Struct, frozen=True, kw_only=True):
     recording: Recording | None = None
     # How long the router has run, so that all its processes count time from the same moment.
     age_s: Callable[[], float] = lambda: 0.0
-    # Takes a topic, an argument and a timeout. Gives the answer of each process that serves, oldest first.
+    # Given a topic, an argument and a timeout, this returns each serving process's answer, oldest first.
     ask: Callable[[Topic, Any, float], Awaitable[list[Any]]] | None = None
 
 
-class _State(msgspec.Struct):
+class _SharedState(msgspec.Struct):
     ready_models: set[str]
     workers: int
     policy: str
     thresholds: dict[str, BusyThresholds]
 
 
-class WholeRouter:
+class ProcessGroup:
+    """Answers for the router as a whole, by asking each of its processes through the supervisor."""
+
     def __init__(
         self, fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens, siblings: Siblings
     ) -> None:
@@ -57,7 +59,7 @@ class WholeRouter:
         self._processes = siblings.processes
 
     async def metrics(self) -> bytes:
-        """The numbers are read on the loop, which owns them, and written out off it."""
+        """Return the metrics page. The numbers are read on the event loop, and formatted in a thread."""
         return await asyncio.to_thread(render, await self._gather("metrics"))
 
     async def overview(self, query: WorkerQuery) -> Overview:
@@ -76,21 +78,21 @@ class WholeRouter:
         await self._gather("thresholds", {model: thresholds})
 
     async def catch_up(self) -> None:
-        """Before taking connections: learn the fleet, and what operators have told the other processes."""
+        """Wait to know the fleet as the oldest process does, and adopt its policy and thresholds."""
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + CATCH_UP_TIMEOUT_S
         while True:
-            eldest, own = (await self._gather("state"))[0], self._state()
-            knows_enough = own.ready_models >= eldest.ready_models and own.workers >= eldest.workers
+            oldest, own = (await self._gather("state"))[0], self._state()
+            knows_enough = own.ready_models >= oldest.ready_models and own.workers >= oldest.workers
             if knows_enough or loop.time() >= deadline_s:
                 break
             await asyncio.sleep(_CATCH_UP_POLL_S)
-        if eldest.policy != own.policy:
-            self._fleet.placer.set_policy(eldest.policy)
-        self.answer("thresholds", eldest.thresholds)
+        if oldest.policy != own.policy:
+            self._fleet.placer.set_policy(oldest.policy)
+        self.answer("thresholds", oldest.thresholds)
 
     def answer(self, topic: Topic, argument: Any) -> Any:
-        """For this process alone."""
+        """Answer one of the group's questions for this process alone."""
         match topic:
             case "metrics":
                 return self._monitor.collect_metrics()
@@ -114,11 +116,15 @@ class WholeRouter:
         answers = await self._ask(topic, argument, timeout_s) if self._ask else []
         return answers or [self.answer(topic, argument)]
 
-    def _state(self) -> _State:
+    def _state(self) -> _SharedState:
         fleet, models = self._fleet, list(self._fleet.catalog.served())
-        return _State(
+        return _SharedState(
             {model.name for model in models if model.ready},
             len(fleet.membership.members),
             fleet.placer.policy_name,
             {model.name: model.queue.thresholds for model in models},
         )
+
+
+# The former name, until its last two importers have moved.
+WholeRouter = ProcessGroup

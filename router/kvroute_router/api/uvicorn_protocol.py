@@ -29,20 +29,22 @@ class _StopParsingError(Exception):
 
 
 class _LingeringTransport:
-    """What a reply is written to while its request is still arriving."""
+    """A transport whose `close` lingers. It carries a reply whose request is still arriving."""
 
     def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self.write, self.is_closing, self.close = transport.write, transport.is_closing, close
 
 
 class ConnectionProtocol(HttpToolsProtocol):
+    """Adds limits on headers, pipelining and idle time, and keeps the `Listener` informed."""
+
     def __init__(self, listener: Listener, header_limit_bytes: int, **options: Any) -> None:
         super().__init__(**options)
         self._listener = listener
         self._header_limit_bytes = header_limit_bytes
         # At least what the parser has been fed since it last passed something on: headers, or trailers.
         self._unparsed_bytes = 0
-        self._is_in_head = self._is_in_body = self._is_deaf = False
+        self._is_in_head = self._is_in_body = self._discards_input = False
         self._keeps_alive = True
         self._head_began_s = 0.0
 
@@ -56,12 +58,12 @@ class ConnectionProtocol(HttpToolsProtocol):
         super().connection_lost(error)
         self._unset_keepalive_if_required()
         self._listener.forget(self)
-        self._connection.lose()
+        self._connection.on_connection_lost()
         if isinstance(error, TimeoutError):
             self._listener.on_refusal(RequestError(408, "The reply was not read.", code="reply_timeout"))
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
+        if self._discards_input:
             return
         self._unset_keepalive_if_required()
         self._unparsed_bytes += len(data)
@@ -77,12 +79,12 @@ class ConnectionProtocol(HttpToolsProtocol):
         if self._unparsed_bytes > self._header_limit_bytes or fields > MAX_HEADER_FIELDS:
             self._refuse(self._headers_too_large())
         elif self._is_in_body and self not in self._listener.uploading:
-            self._await_body()
+            self._note_upload()
         elif self._is_in_head and self in self._listener.idle:
             self._listener.idle[self] = self._head_began_s + HEADER_TIMEOUT_S
 
     def _parse(self, data: bytes) -> None:
-        """uvicorn's own drops the body of a request that offers an upgrade, as Java's do with h2c."""
+        """Feed the parser. uvicorn would drop the body of a request that offers an upgrade to h2c."""
         while data:
             try:
                 self.parser.feed_data(data)
@@ -94,7 +96,7 @@ class ConnectionProtocol(HttpToolsProtocol):
         return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
 
     def _decline_upgrade(self) -> bytes:
-        """The request's head without the offer, for a fresh parser: this one has skipped the body."""
+        """Start a new parser, since this one skipped the body. Return the head without its offer."""
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
@@ -103,7 +105,7 @@ class ConnectionProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         if len(self.pipeline) >= MAX_PIPELINED:
-            self._hear_no_more()
+            self._stop_taking_requests()
             raise _StopParsingError
         super().on_message_begin()
         self._is_in_head, self._head_began_s = True, self.loop.time()
@@ -151,7 +153,7 @@ class ConnectionProtocol(HttpToolsProtocol):
         if is_last:
             # An idle connection holds on to its last request.
             self.cycle.body = bytearray()
-            if not self._is_deaf:
+            if not self._discards_input:
                 self._become_idle(HEADER_TIMEOUT_S if self._is_in_head else IDLE_TIMEOUT_S)
 
     def shutdown(self) -> None:
@@ -159,19 +161,19 @@ class ConnectionProtocol(HttpToolsProtocol):
         super().shutdown()
 
     def evict(self, reason: RequestError) -> None:
-        if not self._is_deaf:
+        if not self._discards_input:
             self._listener.on_refusal(reason)
             # Between requests, a reply would be taken for that of the next.
             if self.cycle is None or self._is_in_head or not self.cycle.response_started:
                 self._write_refusal(reason)
-        self._is_deaf = True
+        self._discards_input = True
         self.transport.abort()
 
     def expire(self) -> None:
-        if self._is_in_head and not self._is_deaf:
+        if self._is_in_head and not self._discards_input:
             message = f"The request's headers did not arrive within the limit of {HEADER_TIMEOUT_S:g} s."
             self._refuse(RequestError(408, message, code="header_timeout"))
-        elif self._is_deaf:
+        elif self._discards_input:
             self.transport.abort()
         else:
             self.transport.close()
@@ -180,28 +182,29 @@ class ConnectionProtocol(HttpToolsProtocol):
         self._listener.forget(self)
         self._listener.idle[self] = self.loop.time() + timeout_s
 
-    def _await_body(self) -> None:
-        """Until it is here, a reply is a refusal of the rest, and ends the connection."""
+    def _note_upload(self) -> None:
+        """Note that a body is arriving. A reply that comes before its end closes the connection."""
         self._listener.uploading[self] = self.loop.time()
         self._keeps_alive = self.cycle.keep_alive
-        self._hear_out_after_reply()
+        self._linger_after_reply()
 
-    def _hear_no_more(self) -> None:
-        """The requests that have arrived are answered, and the last reply tells the client of the end."""
-        self._is_deaf = True
-        self._hear_out_after_reply()
+    def _stop_taking_requests(self) -> None:
+        """Answer the requests that have arrived, and close the connection after the last of them."""
+        self._discards_input = True
+        self._linger_after_reply()
 
-    def _hear_out_after_reply(self) -> None:
+    def _linger_after_reply(self) -> None:
         self.cycle.keep_alive = False
         self.cycle.transport = _LingeringTransport(self.transport, self._linger)  # type: ignore[assignment]
 
     def _refuse(self, reason: RequestError) -> None:
+        """Send an error if no reply is in its way, and end the connection."""
         self._listener.on_refusal(reason)
         if self not in self._listener.busy:
             self._write_refusal(reason)
             self._linger()
         elif not self._is_in_body:
-            self._hear_no_more()
+            self._stop_taking_requests()
         elif self.pipeline or self.cycle.response_started:
             self.transport.abort()
         else:
@@ -212,8 +215,8 @@ class ConnectionProtocol(HttpToolsProtocol):
             self._linger()
 
     def _linger(self) -> None:
-        """Closing with input unread would reset the connection, and a reset overtakes the reply."""
-        self._is_deaf = True
+        """Half-close, and discard input for a while. A full close would reset, and lose the reply."""
+        self._discards_input = True
         self.pipeline.clear()
         if self.transport.is_closing():
             return

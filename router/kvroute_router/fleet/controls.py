@@ -1,4 +1,4 @@
-"""What an operator tells one router holds for all of them: cordons, and the policy."""
+"""Spreads an operator's cordons and choice of policy from one router to all of them."""
 
 import asyncio
 import logging
@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 class Controls:
+    """Applies and publishes those orders. Of two orders about one worker, the later one wins."""
+
     def __init__(
         self, router_id: int, publish: Callable[[Message], None], membership: Membership, placer: Placer
     ) -> None:
@@ -43,7 +45,7 @@ class Controls:
         self._repeat_cordons()
 
     def switch_policy(self, policy: str) -> None:
-        """Said once: a router that starts later, perhaps with a new --policy, keeps its own."""
+        """Switch every running router. One that starts later keeps its own `--policy`."""
         self._set_policy(policy)
         self._publish(PolicySwitch(router=self._router_id, policy=policy))
 

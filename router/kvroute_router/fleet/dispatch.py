@@ -1,4 +1,4 @@
-"""Attempts on our own workers: sending them, and passing each frame's outputs to their owners."""
+"""Sends requests to our own workers over the bus, and passes their output back."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from kvroute_protocols.messages import Cancel, Failure, Frame, Generate, Output,
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 
-# Gets an attempt's outputs, with the worker's event sequence number at the time.
+# This is called with each output of an attempt, and the worker's event sequence number at the time.
 Listener = Callable[[Output, int], None]
 
 # A router that finds frames this close together may be behind, and catches up by passing them on together.
@@ -16,6 +16,8 @@ _BACK_TO_BACK_S = 0.0005
 
 
 class Dispatch:
+    """Tracks attempts, each of which is one request on one worker, and fails those of a lost worker."""
+
     def __init__(self, router_id: int, membership: Membership, bus: Bus) -> None:
         self._bus = bus
         self._router_id = router_id
@@ -26,9 +28,9 @@ class Dispatch:
         self._unacknowledged: dict[int, tuple[int, float]] = {}
         self._loop = asyncio.get_running_loop()
         self._frame_at_s = 0.0
-        self._due: dict[Callable[[], None], None] = {}
+        self._deferred: dict[Callable[[], None], None] = {}
         membership.on_beat.append(self._answer_heartbeat)
-        membership.on_beat.append(self._check_that_it_hears_us)
+        membership.on_beat.append(self._check_acknowledged)
         membership.on_leave.append(lambda member: self._fail_all(member, "The worker is gone."))
         membership.on_stall.append(lambda member: self._fail_all(member, "The worker has stalled."))
 
@@ -37,7 +39,7 @@ class Dispatch:
         return sum(map(len, self._attempts.values()))
 
     def start(self, member: Member, work: Generate, listener: Listener) -> int:
-        """Fills in the router, attempt and epoch of `work`, and returns the attempt's number."""
+        """Send `work`, with its router, attempt and epoch filled in. Return the attempt's number."""
         attempt = self._next_attempt
         self._next_attempt += 1
         self._attempts.setdefault(member.id, {})[attempt] = listener
@@ -66,20 +68,21 @@ class Dispatch:
                     listener(output, frame.seq)
         previous_s, self._frame_at_s = self._frame_at_s, self._loop.time()
         if self._frame_at_s - previous_s > _BACK_TO_BACK_S:
-            self._call_due()
-        elif self._due:
-            self._loop.call_soon(self._call_due)
+            self._run_deferred()
+        elif self._deferred:
+            self._loop.call_soon(self._run_deferred)
 
     def after_frames(self, call: Callable[[], None]) -> None:
-        """For a listener: call this once, when the frame and any that are right behind it have been read."""
-        self._due[call] = None
+        """Have `call` run once, when this frame and any that are right behind it have been read."""
+        self._deferred[call] = None
 
-    def _call_due(self) -> None:
-        due, self._due = self._due, {}
-        for call in due:
+    def _run_deferred(self) -> None:
+        deferred, self._deferred = self._deferred, {}
+        for call in deferred:
             call()
 
     def _answer_heartbeat(self, member: Member) -> None:
+        """Tell a worker which attempts are still wanted, so that it can drop the others."""
         attempts = self._attempts.get(member.id, ())
         if attempts or self._router_id in member.heartbeat.routers:
             heartbeat = RouterHeartbeat(
@@ -90,8 +93,8 @@ class Dispatch:
             )
             member.send(heartbeat)
 
-    def _check_that_it_hears_us(self, member: Member) -> None:
-        """Over a link that works one way, its heartbeats come but nothing of ours gets there."""
+    def _check_acknowledged(self, member: Member) -> None:
+        """Fail a worker's attempts if its heartbeats arrive but show that it gets nothing from us."""
         attempts = self._attempts.get(member.id)
         if not attempts or self._router_id in member.heartbeat.routers:
             self._unacknowledged.pop(member.id, None)

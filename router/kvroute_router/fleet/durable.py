@@ -41,13 +41,15 @@ logger = logging.getLogger(__name__)
 
 
 class SavedIndex(msgspec.Struct):
-    """Stored as one byte, SNAPSHOT_FORMAT, and then this in MessagePack."""
+    """A snapshot of the index. It is stored as one byte, SNAPSHOT_FORMAT, and then in MessagePack."""
 
     position: int
     workers: list[Snapshot]
 
 
 class DurableEvents:
+    """Restores the index from JetStream, and compacts the stream into a snapshot when it grows long."""
+
     def __init__(
         self,
         settings: RouterSettings,
@@ -93,7 +95,7 @@ class DurableEvents:
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[EventLog, NatsClient]]:
-        """The log, and the connection that live events come by."""
+        """Yield the event log, and the connection on which live events arrive."""
         if not (connection := self._bus.client).is_connected or connection.ending.is_set():
             raise errors.ConnectionClosedError
         async with jetstream_client(self._bus) as client:
@@ -134,7 +136,7 @@ class DurableEvents:
                 async for payloads in reads:
                     for payload in payloads:
                         self._read(payload)
-                    await self._applied()
+                    await self._wait_until_applied()
         self.catching_up = False
 
     async def _restore(self, log: EventLog) -> None:
@@ -151,7 +153,7 @@ class DurableEvents:
         self._position = saved.position
         for snapshot in saved.workers:
             self._indexer.on_snapshot(snapshot, asyncio.get_running_loop().time())
-        await self._applied()
+        await self._wait_until_applied()
 
     def _on_replayed(self, batch: EventBatch) -> None:
         if batch.seq == 1:
@@ -176,7 +178,7 @@ class DurableEvents:
         saved = SavedIndex(self._position, [])
         for member in list(self._members.values()):
             # A worker at a time, each at its own sequence number, so that requests get their turns.
-            await self._applied()
+            await self._wait_until_applied()
             sync, epoch = member.worker.sync, member.heartbeat.epoch
             if not sync.resyncing and not member.worker.gone:
                 runs = self._index.runs_of(sync.slot)
@@ -185,7 +187,7 @@ class DurableEvents:
                 )
         return bytes([SNAPSHOT_FORMAT]) + msgspec.msgpack.encode(saved)
 
-    async def _applied(self) -> None:
+    async def _wait_until_applied(self) -> None:
         await asyncio.sleep(0)
         while not self._indexer.idle:
             await asyncio.sleep(0)

@@ -12,7 +12,14 @@ from kvroute_router.settings.router import RouterSettings
 REMEMBER_UNWATCHED_S = 900.0
 
 
+def went_silent(membership: Membership, member: Member, now: float) -> bool:
+    """Return whether a worker that is leaving timed out while it served, as opposed to being stopped."""
+    return member.heartbeat.state == "serving" and now - member.heard_at_s > membership.timeout_s(member)
+
+
 class MissingEngines:
+    """Keeps the sidecars' reports, and remembers the engines whose sidecar has itself gone silent."""
+
     def __init__(self, settings: RouterSettings, membership: Membership) -> None:
         self._prefix = settings.namespace_prefix or ""
         self._membership = membership
@@ -31,7 +38,7 @@ class MissingEngines:
                 self._forget(engine.url)
 
     def down(self) -> list[DownEngine]:
-        """Each once, by the sidecar that has missed it longest."""
+        """Return each engine that is down, as reported by the sidecar that has missed it longest."""
         self._expire(asyncio.get_running_loop().time())
         present = {member.card.engine_url for member in self._membership.members.values()}
         known = [engine for report, _ in self._reports.values() for engine in report.down]
@@ -50,8 +57,7 @@ class MissingEngines:
     def _on_leave(self, member: Member) -> None:
         now, card = asyncio.get_running_loop().time(), member.card
         self._expire(now)
-        is_silent = now - member.heard_at_s > self._membership.timeout_s(member)
-        if card.engine_url and is_silent and member.heartbeat.state == "serving":
+        if card.engine_url and went_silent(self._membership, member, now):
             reason = "its sidecar has gone silent"
             engine = DownEngine(url=card.engine_url, pod=card.pod or None, reason=reason, since=time.time())
             self._unwatched[engine.url] = engine, now + REMEMBER_UNWATCHED_S

@@ -30,6 +30,8 @@ class Tokenizer:
 
 
 class Tokenizers:
+    """Asks the workers that have a tokenizer's files, in turn, until one of them sends the files."""
+
     def __init__(self, router_id: int, members: dict[int, Member], executor: Executor | None) -> None:
         self._router_id = router_id
         self._members = members

@@ -1,4 +1,4 @@
-"""What every input has in common, and the plainest one."""
+"""The base class of the inputs, and the HTTP input."""
 
 import asyncio
 
@@ -9,21 +9,21 @@ from kvroute_router.settings.http import HttpSettings
 
 
 class Input:
-    """Building one binds its ports or checks its file, so that mistakes show before any model loads."""
+    """A source of requests. Its constructor binds or checks, so that mistakes show before a model loads."""
 
     # Where it listens, and where the HTTP routes are, if anywhere.
     url: str | None = None
     http_url: str | None = None
 
     async def start(self) -> None:
-        """Requests are taken from now on."""
+        """Begin to take requests."""
 
     async def run(self) -> None:
-        """Returns when there are no more requests, which for a server is never."""
+        """Return when there are no more requests, which for a server is never."""
         await asyncio.Event().wait()
 
     async def stop(self, grace_s: float = 0.0) -> None:
-        """Give open requests `grace_s`. May be called again, and without `start`."""
+        """Stop, giving open requests `grace_s` to finish. It may be called twice, or without `start`."""
 
 
 class HttpInput(Input):

@@ -1,4 +1,4 @@
-"""A file of prompts in, and beside it a file with one record for each."""
+"""The batch input: it reads a file of prompts, and writes a file of results beside it."""
 
 import asyncio
 import logging
@@ -36,6 +36,8 @@ class _Entry(msgspec.Struct):
 
 
 class Record(msgspec.Struct, kw_only=True):
+    """One line of the results."""
+
     line: int
     text: str | None = None
     response: str | None = None
@@ -48,6 +50,8 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 class BatchInput(ChatInput):
+    """Sends each line of a file as a chat, several at a time."""
+
     def __init__(
         self, settings: RouterSettings, pipeline: Pipeline, catalog: Catalog, executor: Executor | None
     ) -> None:
@@ -99,7 +103,7 @@ class BatchInput(ChatInput):
         progress = Progress(*columns, console=console, disable=not console.is_terminal)
         bar = progress.add_task("Batch", total=self._num_lines)
 
-        async def take_turns() -> None:
+        async def run_next_lines() -> None:
             for number, line in lines:
                 record = await self._run_line(model, number, line)
                 output.write(msgspec.json.encode(record).decode() + "\n")
@@ -115,7 +119,7 @@ class BatchInput(ChatInput):
         with progress:
             async with asyncio.TaskGroup() as tasks:
                 for _ in range(min(self.settings.inputs.batch_concurrency, self._num_lines)):
-                    tasks.create_task(take_turns())
+                    tasks.create_task(run_next_lines())
 
     async def _run_line(self, model: ServedModel, number: int, line: str) -> Record:
         now = asyncio.get_running_loop().time
@@ -155,7 +159,7 @@ class BatchInput(ChatInput):
         return len(ids) // TOKEN_BYTES
 
     def _read_lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank, with their numbers. One that is too long is cut just past the limit."""
+        """Yield the numbered lines that are not blank. One that is too long is cut just past the limit."""
         with open_text(self._path.open("rb"), "surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(self.limit_bytes + 1), ""), 1):
                 rest = line

@@ -1,4 +1,4 @@
-"""What the inputs on this machine share: the model, the sampling and one call to chat."""
+"""What the terminal, stdin and batch inputs share."""
 
 import asyncio
 import logging
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class ChatInput(Input):
+    """An input that sends chats straight to the pipeline, with no HTTP in between."""
+
     def __init__(self, settings: RouterSettings, pipeline: Pipeline, catalog: Catalog) -> None:
         self.settings = settings
         self._pipeline = pipeline
@@ -30,7 +32,7 @@ class ChatInput(Input):
         self.limit_bytes = settings.http.http_body_limit_mb << 20
 
     async def wait_for_model(self) -> ServedModel:
-        """The one that the settings or the template name, or else the first to be ready."""
+        """Return the model that the settings or the template name, or else the first to be ready."""
         name = self.settings.model_name or (self._template.model if self._template else None)
         wanted = "a model" if name is None else repr(name)
         notice = asyncio.get_running_loop().call_later(
@@ -48,7 +50,7 @@ class ChatInput(Input):
     async def chat(
         self, model: ServedModel, messages: list[Json], on_text: Callable[[str], None] | None = None
     ) -> tuple[str, str | None]:
-        """The reply and its finish reason."""
+        """Return the reply and its finish reason. `on_text` is given each piece as it arrives."""
         body: Json = {"model": model.name, "messages": messages}
         if self._template is None:
             body["temperature"] = DEFAULT_TEMPERATURE

@@ -1,4 +1,4 @@
-"""From settings to an input. Those with libraries of their own are imported only if chosen."""
+"""Builds the input that the settings name. One that needs extra libraries is imported only if chosen."""
 
 from concurrent.futures import Executor
 

@@ -1,4 +1,4 @@
-"""The inputs that read standard input: a chat, a line to a turn, and a single message."""
+"""The inputs that read standard input."""
 
 import asyncio
 import codecs
@@ -20,6 +20,8 @@ _CONTROLS = {code: None for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(co
 
 
 class TextInput(ChatInput):
+    """An interactive chat, in which each line is a turn."""
+
     async def run(self) -> None:
         model = await self.wait_for_model()
         _show(f"Chatting with {model.name}. Ctrl-C or Ctrl-D ends it.\n> ")
@@ -38,6 +40,8 @@ class TextInput(ChatInput):
 
 
 class StdinInput(ChatInput):
+    """Sends all of standard input as one message, and prints the reply."""
+
     async def run(self) -> None:
         data = bytearray()
         async for piece in _read():

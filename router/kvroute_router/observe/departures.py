@@ -7,6 +7,7 @@ from collections import deque
 import msgspec
 
 from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.missing import went_silent
 from kvroute_router.fleet.status import FleetStatus
 
 REMEMBER_LOST_S = 300.0
@@ -47,8 +48,7 @@ class Departures:
 
     def _on_leave(self, member: Member) -> None:
         fleet, now, model = self._fleet, self._now(), member.card.model.name
-        is_silent = now - member.heard_at_s > fleet.membership.timeout_s(member)
-        is_lost = is_silent and member.heartbeat.state == "serving"
+        is_lost = went_silent(fleet.membership, member, now)
         if is_lost and not member.card.engine_url:
             self._lost.append((LostWorker(id=member.id, model=model, since=time.time()), now))
         self._stopped_at_s = {name: at for name, at in self._stopped_at_s.items() if fleet.catalog.find(name)}

@@ -14,7 +14,7 @@ _SCRIPTS = (
 
 @cache
 def load_page() -> tuple[str, dict[str, str]]:
-    """The HTML and its headers."""
+    """Return the page's HTML, with its script and style inlined, and its response headers."""
     html, style = _read("page.html"), _read("page.css")
     script = "\n".join(['"use strict";', *(_read(f"script/{name}.js") for name in _SCRIPTS)])
     policy = (

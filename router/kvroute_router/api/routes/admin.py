@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.openai_format import Json
 from kvroute_router.api.responses import json_response
-from kvroute_router.api.siblings import WholeRouter
+from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.controls import Controls
 from kvroute_router.fleet.indexer import Indexer
@@ -74,7 +74,9 @@ async def switch_policy(fleet: FleetStatus, controls: Controls, exchange: Exchan
     await exchange.reply_json(change)
 
 
-async def set_busy_threshold(fleet: FleetStatus, whole: WholeRouter, exchange: Exchange, body: bytes) -> None:
+async def set_busy_threshold(
+    fleet: FleetStatus, processes: ProcessGroup, exchange: Exchange, body: bytes
+) -> None:
     """Change a model's busy thresholds on this router. Those left out or null stay as they are."""
     # Errors here have Dynamo's shape and statuses, since the route is Dynamo's.
     try:
@@ -91,7 +93,7 @@ async def set_busy_threshold(fleet: FleetStatus, whole: WholeRouter, exchange: E
         return
     thresholds = msgspec.structs.replace(groups[0].queue.thresholds if groups else BusyThresholds(), **given)
     if given:
-        await whole.set_thresholds(change.model, thresholds)
+        await processes.set_thresholds(change.model, thresholds)
     await exchange.reply_json(_describe(change.model, thresholds))
 
 

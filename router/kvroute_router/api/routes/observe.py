@@ -9,7 +9,7 @@ from starlette.datastructures import QueryParams
 from kvroute_router.api.dashboard import load_page
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.responses import json_response
-from kvroute_router.api.siblings import WholeRouter
+from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.worker_page import PAGE_SIZE, Order, WorkerQuery
@@ -26,13 +26,13 @@ class _Messages(msgspec.Struct):
     messages: msgspec.Raw = msgspec.Raw()
 
 
-def observe_routes(settings: ObserveSettings, whole: WholeRouter, monitor: Monitor) -> APIRouter:
+def observe_routes(settings: ObserveSettings, processes: ProcessGroup, monitor: Monitor) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/metrics")
     async def metrics() -> Response:
         """In Prometheus's text format."""
-        return Response(await whole.metrics(), media_type=_PROMETHEUS_TEXT)
+        return Response(await processes.metrics(), media_type=_PROMETHEUS_TEXT)
 
     @routes.get("/dashboard")
     async def dashboard() -> Response:
@@ -56,12 +56,12 @@ def observe_routes(settings: ObserveSettings, whole: WholeRouter, monitor: Monit
         query = WorkerQuery(
             model=model, search=search, sort=sort, descending=descending, offset=offset, keep=ids
         )
-        return json_response(await whole.overview(query))
+        return json_response(await processes.overview(query))
 
     @routes.get("/admin/requests")
     async def list_requests(limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
         """The requests that ended last on this router, newest first."""
-        return json_response({"requests": await whole.recent(limit)})
+        return json_response({"requests": await processes.recent(limit)})
 
     @routes.get("/admin/requests/{request_id}")
     async def explain_request(request_id: str) -> Response:

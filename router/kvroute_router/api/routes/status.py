@@ -6,12 +6,12 @@ from fastapi import APIRouter, Response
 
 from kvroute_router.api.openai_format import Json
 from kvroute_router.api.responses import json_response
-from kvroute_router.api.siblings import WholeRouter
+from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.status import FleetStatus
 
 
-def status_routes(fleet: FleetStatus, whole: WholeRouter) -> APIRouter:
+def status_routes(fleet: FleetStatus, processes: ProcessGroup) -> APIRouter:
     routes = APIRouter()
     started_at = int(time.time())
 
@@ -46,7 +46,9 @@ def status_routes(fleet: FleetStatus, whole: WholeRouter) -> APIRouter:
             for id_, c in cards.items()
         ]
         endpoints = sorted({f"dyn://{c.namespace}.{c.component}.{c.endpoint}" for c in cards.values()})
-        status = "healthy" if await whole.is_ready() else "shutting_down" if fleet.draining else "not_ready"
+        status = (
+            "healthy" if await processes.is_ready() else "shutting_down" if fleet.draining else "not_ready"
+        )
         body = {"status": status, "endpoints": endpoints, "instances": instances}
         if fleet.bus.refusal:
             body["nats"] = fleet.bus.refusal

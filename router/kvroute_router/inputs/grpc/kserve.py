@@ -37,6 +37,8 @@ _STATUS_CODES = {
 
 
 class KServe:
+    """Implements KServe's gRPC inference service on top of text completions."""
+
     def __init__(self, pipeline: Pipeline, access: Access, monitor: Monitor, fleet: FleetStatus) -> None:
         self._pipeline = pipeline
         self._access = access
@@ -107,7 +109,7 @@ class KServe:
             return response
 
     async def _stream_infer(self, requests: AsyncIterator[Any], context: Any) -> None:
-        """One request after another. An error ends the stream, with its status."""
+        """Serve a stream's requests one after another. An error ends the stream, with its status."""
         async with self._guard(context):
             async for request in requests:
                 async with aclosing(self._complete(request, context)) as responses:
@@ -134,7 +136,7 @@ class KServe:
         yield _response(request, "".join(pieces), finish_reason or "stop")
 
     async def _deltas(self, body: Json, headers: dict[bytes, bytes]) -> AsyncGenerator[Delta]:
-        """Limited and counted as a streamed completion over HTTP is."""
+        """Yield a completion's pieces. It is limited and counted as a streamed one over HTTP is."""
         call = Call(
             request_id=request_id_in(headers), path=paths.COMPLETIONS, status=CLIENT_LEFT, streamed=True
         )
@@ -179,7 +181,7 @@ def _headers(context: Any) -> dict[bytes, bytes]:
 
 
 def _read_inputs(request: Any) -> tuple[str, bool]:
-    """The prompt, and whether to stream."""
+    """Return the prompt, and whether to stream the reply."""
     raw = request.raw_input_contents
     if len(raw) not in (0, len(request.inputs)):
         raise RequestError(400, "Give raw_input_contents for every input, or for none.")
@@ -209,7 +211,7 @@ def _read_inputs(request: Any) -> tuple[str, bool]:
 
 
 def _read_parameters(request: Any) -> Json:
-    """A request's parameters are the fields of the completion, such as max_tokens."""
+    """Return a request's parameters as fields of a completion, such as `max_tokens`."""
     fields = {}
     for name, value in request.parameters.items():
         if name in _FIXED_FIELDS:

@@ -72,6 +72,7 @@ class GrpcInput(Input):
             await self._metrics.stop()
 
     def _bind(self, http: HttpSettings) -> str:
+        """Bind the gRPC port, with TLS if there is a certificate, and return the address."""
         host = f"[{http.http_host}]" if ":" in http.http_host else http.http_host
         address = f"{host}:{http.http_port}"
         try:
