@@ -16,7 +16,7 @@ PAUSE_AFTER_ERROR_S = 1.0
 
 
 def start_agents(workload: Workload, settings: AgentSettings) -> list[tuple[float, Iterator[TraceRequest]]]:
-    """Each agent's start in seconds, and its turns. When its session ends it takes the next one."""
+    """Return each agent's start in seconds, and its turns. It takes a new session when one ends."""
     assert settings.agents
     sessions = _sessions(workload, repeat=settings.duration is not None)
     gap_s = RAMP_SHARE * settings.warm_up / settings.agents
@@ -24,7 +24,7 @@ def start_agents(workload: Workload, settings: AgentSettings) -> list[tuple[floa
 
 
 def _sessions(workload: Workload, repeat: bool) -> Iterator[list[TraceRequest]]:
-    """A session that is used again gets new ids, except for the blocks that it shares with other sessions."""
+    """Yield each session's turns. A repeat gets new ids, except for blocks that other sessions share."""
     by_number: defaultdict[int, list[TraceRequest]] = defaultdict(list)
     for number, request in enumerate(workload.requests):
         by_number[~number if request.session is None else request.session].append(request)

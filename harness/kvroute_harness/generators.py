@@ -1,4 +1,4 @@
-"""Seeded workloads. All four are sessions of one shape, with different numbers."""
+"""Generates seeded workloads. All four kinds are sessions of one shape, with different numbers."""
 
 import itertools
 import math
@@ -51,7 +51,7 @@ SHAPES = {
 
 
 def parse_shape(spec: str) -> Shape:
-    """From a name, or a name and changes such as `chat:requests=200,turns=4`."""
+    """Read a shape's name, and any changes after it, as in `chat:requests=200,turns=4`."""
     name, _, changes = spec.partition(":")
     values = msgspec.structs.asdict(SHAPES[name])
     for change in filter(str.strip, changes.split(",")):

@@ -1,4 +1,4 @@
-"""Reading a file of JSON lines, however it was saved."""
+"""Reads a file of JSON lines, whatever its encoding, and whether or not it is gzipped."""
 
 import gzip
 import io
@@ -25,7 +25,7 @@ def bad_line(path: str, number: int, problem: str) -> UserError:
 
 
 def read_lines(path: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers. Only an unfinished last one lacks a line break."""
+    """Yield the numbered lines that are not blank. Only an unfinished last one lacks a line break."""
     try:
         with open(path, "rb") as file:
             is_packed = file.peek(2).startswith(_GZIP_MAGIC)
@@ -42,6 +42,7 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def decode_line(decoder: "msgspec.json.Decoder[T]", path: str, number: int, line: str) -> T:
+    """Decode a line, or raise a `UserError` that names the line and what is wrong with it."""
     if line.startswith("["):
         raise bad_line(path, number, "it opens an array. Put one object on each line, as `jq -c '.[]'` does.")
     try:

@@ -11,12 +11,14 @@ from kvroute_protocols.options import option
 
 
 class Slo(msgspec.Struct, frozen=True, kw_only=True):
+    """The service level objective: the latency within which a request counts as well served."""
+
     slo_ttft_ms: Annotated[float, option("In SLO needs a first token within this time.", gt=0)] = 2000.0
     slo_tpot_ms: Annotated[float, option("In SLO needs at most this mean time per token.", gt=0)] = 50.0
 
 
 class RequestResult(msgspec.Struct, kw_only=True, gc=False):
-    """Times are seconds from the start of the run. Latency counts from `arrived_at_s`, the scheduled time."""
+    """What happened to one request. Times are seconds into the run, and it arrives when it is due."""
 
     arrived_at_s: float
     input_tokens: int
@@ -82,7 +84,7 @@ class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Run(msgspec.Struct, kw_only=True):
-    """What a report is drawn from."""
+    """A run's figures, and the result of each of its requests."""
 
     summary: Summary
     results: list[RequestResult]
@@ -91,7 +93,7 @@ class Run(msgspec.Struct, kw_only=True):
 def measure_window(
     policy: str, results: Sequence[RequestResult], slo: Slo, from_s: float, to_s: float
 ) -> Run:
-    """Of a run that was cut off at `to_s`: the requests that ended between the two times."""
+    """Summarize the requests that ended between two times, in a run that was cut off at `to_s`."""
     ended = [r for r in results if r.ended_at_s is not None and from_s <= r.ended_at_s <= to_s]
     summary = summarize(policy, ended, slo, duration_s=max(0.0, to_s - from_s))
     waits_ms = [
@@ -106,6 +108,7 @@ def measure_window(
 def summarize(
     policy: str, results: Sequence[RequestResult], slo: Slo, duration_s: float | None = None
 ) -> Summary:
+    """Compute a run's figures. By default it lasts from the first arrival to the last end."""
     complete = [result for result in results if not result.error]
     ttfts = [ms for result in complete if (ms := result.ttft_ms) is not None]
     tpots = [ms for result in complete if (ms := result.tpot_ms) is not None]

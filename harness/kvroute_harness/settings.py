@@ -18,6 +18,8 @@ TraceBlockSize = Annotated[
 
 
 class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """A closed loop, in which each agent sends a session's next turn once the last has been answered."""
+
     agents: (
         Annotated[
             int,

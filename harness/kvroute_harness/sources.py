@@ -9,7 +9,7 @@ from kvroute_protocols.errors import UserError
 
 
 def load_workload(spec: str, trace_block_size: int | None = None) -> Workload:
-    """A generator's name wins over a file of that name, which `./chat` reaches."""
+    """Generate or read a workload. A generator's name wins over a file's, so write `./chat` for that."""
     if spec.partition(":")[0] in SHAPES:
         if trace_block_size is not None:
             raise UserError(f"--trace-block-size is for files. Give the generator block={trace_block_size}.")

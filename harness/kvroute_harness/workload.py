@@ -8,6 +8,8 @@ MOONCAKE_BLOCK_SIZE = 512
 
 
 class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """One request of a workload. It has lengths and block ids, and no text."""
+
     timestamp_ms: float
     input_length: int
     output_length: int
@@ -39,7 +41,7 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
             raise UserError(f"{self.name} has requests with no `timestamp`. Give --agents N.")
 
     def hit_rate_ceiling(self) -> float:
-        """The share of prompt tokens that one cache of unlimited size would have held."""
+        """Return the share of prompt tokens that one cache of unlimited size would have held."""
         nodes: dict[tuple[int, int], int] = {}
         hit_tokens = 0
         for request in self.requests:

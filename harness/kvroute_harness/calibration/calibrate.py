@@ -28,16 +28,18 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=2**53)]
 MIN_REQUESTS = 10
 # Each pass rebuilds the workers' timelines with the fit so far.
 _PASSES = 6
-# No engine prefills this many in the time of one.
+# A fit is poor if it prefills this many tokens in the time of one, which no engine does.
 _PROMPT_TOKENS = 2048
 _MAX_REPLAYED = 1000
 # A fit is poor beyond any of these shares.
 _TOLERATED_REPLAY_ERROR, _TOLERATED_MEDIAN_ERROR, _TOLERATED_LEFT_OUT = 0.2, 0.3, 0.2
 # Near saturation a small error in speed is a large one in latency. A replay may be off by this much speed.
-_NUDGE = 0.1
+_SPEED_MARGIN = 0.1
 
 
 class _Recorded(Entry, kw_only=True, gc=False):
+    """A line of a router's recording, with the fields that only calibration reads."""
+
     timestamp: Milliseconds
     block_size: _Size
     model: str = ""
@@ -55,6 +57,8 @@ class _Recorded(Entry, kw_only=True, gc=False):
 
 
 class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    """The engine timing that was fitted to a recording, and how well it fits."""
+
     # The recorded fleet, with the median worker's limits.
     workers: int
     limits: Limits
@@ -66,7 +70,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     problems: list[str]
 
     def timing(self, pool_tokens: int) -> MockTiming:
-        """For a pool of any size, in which a token of context costs what it did in the recorded one."""
+        """Return the timing for a pool of another size, keeping the cost of each token of context."""
         scale, fitted = pool_tokens / self.limits.pool_tokens, self.fitted
         linear_ms = fitted.decode_linear_ms * scale
         # In a larger pool the curve would bend over, and a fuller step would seem quicker.
@@ -94,6 +98,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def calibrate(path: str) -> Calibration:
+    """Fit a mock engine's timing to a recording, and check the fit by replaying the recording."""
     lines = _read_recording(path)
     by_worker: dict[int | None, list[tuple[_Recorded, Served]]] = defaultdict(list)
     for line in lines:
@@ -132,11 +137,13 @@ def calibrate(path: str) -> Calibration:
         findings.append(f"On the workers that served them, {outcome}.")
         if abs(replayed_ms / recorded_ms - 1) > _TOLERATED_REPLAY_ERROR:
             is_slow = replayed_ms > recorded_ms
-            nudged = replace(timing, speedup_ratio=1 + (_NUDGE if is_slow else -_NUDGE))
-            if (_replay(by_worker.values(), limits, nudged)[measure][1] > recorded_ms) == is_slow:
+            adjusted = replace(timing, speedup_ratio=1 + (_SPEED_MARGIN if is_slow else -_SPEED_MARGIN))
+            if (_replay(by_worker.values(), limits, adjusted)[measure][1] > recorded_ms) == is_slow:
                 problems.append(outcome)
             else:
-                findings[-1] += f" They were so busy that under {_NUDGE:.0%} of speed makes that difference."
+                findings[-1] += (
+                    f" They were so busy that under {_SPEED_MARGIN:.0%} of speed makes that difference."
+                )
     if len(equations[0].work) < MIN_REQUESTS:
         findings.append("Hardly a reply was streamed, so the split between prefill and decoding is unsure.")
     chunk = min(_PROMPT_TOKENS, limits.step_tokens)
@@ -176,6 +183,7 @@ def _read_recording(path: str) -> list[_Recorded]:
 
 
 def _as_served(line: _Recorded) -> Served | None:
+    """Return a request's times, or None unless one worker served all of it and the times make sense."""
     if line.placed_ms is None or line.ended_ms is None or not line.output_length:
         return None
     if line.migrations or line.prefill_worker not in (None, line.worker):
@@ -205,28 +213,29 @@ def _join(parts: Iterable[Equations]) -> Equations:
 
 
 def _usable(equations: Equations) -> Equations:
+    """Drop the equations that have no duration, and the doubtful ones if enough others are left."""
     is_sure = ~equations.is_doubtful
     is_kept = (equations.duration_ms > 0) & (is_sure | (is_sure.sum() < MIN_REQUESTS))
     return Equations(*(column[is_kept] for column in astuple(equations)))
 
 
 def _fit(timelines: list[Timeline]) -> tuple[Floats, list[Equations]]:
-    """Also the equations that it was fitted to: of first tokens, and of replies' ends."""
-    guide: Floats | None = None
+    """Return the coefficients, and the equations that they fit: of first tokens, and of replies' ends."""
+    estimate: Floats | None = None
     for _ in range(_PASSES):
-        kinds = zip(*(timeline.equations(guide) for timeline in timelines), strict=True)
+        kinds = zip(*(timeline.equations(estimate) for timeline in timelines), strict=True)
         equations = [_usable(_join(kind)) for kind in kinds]
         both = _join(equations)
         fit = fit_terms(both.work, both.duration_ms, both.period)
         # Following each fit all the way swings to and fro where few replies were streamed.
-        guide = fit if guide is None else (guide + fit) / 2
+        estimate = fit if estimate is None else (estimate + fit) / 2
     return fit, equations
 
 
 def _replay(
     workers: Iterable[list[tuple[_Recorded, Served]]], limits: Limits, timing: MockTiming
 ) -> dict[str, tuple[float, float]]:
-    """Recorded and simulated means, for the first requests of the busiest workers, each worker on its own.
+    """Return recorded and simulated mean latencies, replaying the busiest workers one at a time.
 
     Each equation was given what the other requests really did. Only a replay shows errors that add up.
     """

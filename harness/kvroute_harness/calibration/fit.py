@@ -1,4 +1,4 @@
-"""The coefficients that best explain a recording's equations."""
+"""Finds the coefficients that best explain a recording's equations."""
 
 import itertools
 
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from kvroute_harness.calibration.timeline import COLUMNS, FREE_TOKENS, TOKEN_TERMS, Floats
 from kvroute_worker.engines.timing import NO_TIME, TERMS, MockTiming
 
-# An equation counts for less if it is off by more than this share, and by more than so many typical misses:
+# An equation counts for less if it is off by more than this share, and by more than so many median errors:
 # its request was preempted or stalled. Where all are noisy none is discounted, so that their mean is fitted.
-_OUTLIER_SHARE, _OUTLIER_MISSES = 0.15, 5.0
+_OUTLIER_SHARE, _OUTLIER_MEDIANS = 0.15, 5.0
 _REWEIGHTINGS = 8
 # A term must cut the error by this share, since one that fits only noise extrapolates wildly.
 _WORTHWHILE_GAIN = 0.03
@@ -32,11 +32,11 @@ _SUBSETS = np.array(
 )
 # Every engine has these, and they stay tame beyond the recorded loads, so they need not earn their place.
 _PLAIN_TERMS = ("step_base_ms", "prefill_base_ms", "prefill_linear_ms", "decode_request_ms", "request_ms")
-_HANDICAPS = (1 - _WORTHWHILE_GAIN) ** -(_SUBSETS & ~np.isin(COLUMNS, _PLAIN_TERMS)).sum(axis=1)
+_PENALTIES = (1 - _WORTHWHILE_GAIN) ** -(_SUBSETS & ~np.isin(COLUMNS, _PLAIN_TERMS)).sum(axis=1)
 
 
 def fit_terms(work: Floats, duration_ms: Floats, period: NDArray[np.int64]) -> Floats:
-    """Robust least squares in relative errors, with no negative coefficient. All subsets are tried.
+    """Fit by robust least squares in relative errors, trying every subset of terms, with none negative.
 
     Each period has a slowness of its own, with a mean of 1. Requests pile up on a worker that something else
     slows for a while, and without that the pile would get the blame.
@@ -48,28 +48,33 @@ def fit_terms(work: Floats, duration_ms: Floats, period: NDArray[np.int64]) -> F
         weighted = slowed.T * weights
         best = _best_subset(weighted @ slowed, weighted @ duration_ms, float(weights @ duration_ms**2))
         # Relative to the prediction, since errors relative to what was seen would favour the quick replies.
-        usual_ms = np.maximum(work @ best, duration_ms / 100)
-        misses = abs(duration_ms / (usual_ms * slowness) - 1)
-        trust = 1 / (1 + (misses / max(_OUTLIER_SHARE, _OUTLIER_MISSES * float(np.median(misses)))) ** 2)
+        predicted_ms = np.maximum(work @ best, duration_ms / 100)
+        errors = abs(duration_ms / (predicted_ms * slowness) - 1)
+        inlier_weights = 1 / (
+            1 + (errors / max(_OUTLIER_SHARE, _OUTLIER_MEDIANS * float(np.median(errors)))) ** 2
+        )
         slowness = (
-            np.bincount(period, trust * duration_ms / usual_ms)[period] / np.bincount(period, trust)[period]
+            np.bincount(period, inlier_weights * duration_ms / predicted_ms)[period]
+            / np.bincount(period, inlier_weights)[period]
         )
         slowness /= slowness.mean()
-        weights = trust / (usual_ms * slowness) ** 2
+        weights = inlier_weights / (predicted_ms * slowness) ** 2
     fit: Floats = best / scales
     return fit
 
 
 def _best_subset(gram: Floats, target: Floats, total: float) -> Floats:
+    """Solve the normal equations for every subset of terms, and return the best solution."""
     # The ridge settles terms that a recording cannot tell apart, and holds those left out at 0.
     grams = gram * _SUBSETS[:, :, None] * _SUBSETS[:, None, :] + np.diag(1e-9 * np.diag(gram) + 1e-12)
     solutions = np.linalg.solve(grams, (target * _SUBSETS)[:, :, None])[:, :, 0]
-    losses = np.maximum(total - solutions @ target, 1e-6 * total) * _HANDICAPS
+    losses = np.maximum(total - solutions @ target, 1e-6 * total) * _PENALTIES
     best: Floats = solutions[np.where(solutions.min(axis=1) >= 0, losses, np.inf).argmin()]
     return best
 
 
 def as_timing(fit: Floats) -> MockTiming:
+    """Turn fitted coefficients into a mock engine's timing."""
     values = dict(zip(COLUMNS, fit.tolist(), strict=True))
     terms = {name: value for name, value in values.items() if name in TERMS}
     terms |= {"decode_linear_ms": values["curve"], "decode_quadratic_ms": -values["curve"] / 2}

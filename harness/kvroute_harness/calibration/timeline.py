@@ -31,6 +31,8 @@ _FIRST_GUESS_SHARE, _LATEST_SHARE = 0.1, 0.99
 
 
 class Served(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """The times and token counts of a request that one worker served from start to end."""
+
     placed_ms: float
     # NaN if the reply was not streamed.
     first_ms: float
@@ -41,12 +43,16 @@ class Served(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker's KV cache size, and the most tokens and requests in one of its steps."""
+
     pool_tokens: int
     step_tokens: int
     step_requests: int
 
 
 class Equations(msgspec.Struct, frozen=True):
+    """Linear equations: each row of `work`, times the unknown coefficients, gives a duration."""
+
     # A row for each equation, with the amount of each of COLUMNS.
     work: Floats
     duration_ms: Floats
@@ -57,6 +63,8 @@ class Equations(msgspec.Struct, frozen=True):
 
 
 class Timeline:
+    """Rebuilds what one worker was computing at each moment, from the requests that it served."""
+
     def __init__(self, served: list[Served], limits: Limits, first_period: int) -> None:
         rows = np.array(sorted(map(msgspec.structs.astuple, served), key=lambda row: row[0]), float)
         self._placed, self._seen_first, self._ended, self._prompt, self._prefill, self._output = rows.T
@@ -67,20 +75,20 @@ class Timeline:
         self._context = self._prompt + self._output / 2
         times, present = _running_totals(self._placed, self._ended, self._context)
         requests, tokens = present[np.searchsorted(times, self._placed, "right") - 1].T
-        self._came_to_full = (requests > limits.step_requests) | (tokens > limits.pool_tokens)
+        self._found_worker_full = (requests > limits.step_requests) | (tokens > limits.pool_tokens)
 
     def equations(self, fit: Floats | None) -> tuple[Equations, Equations]:
-        """Those of first tokens, and those that end with a reply's last."""
+        """Return the equations that end at a first token, and those that end at a reply's last."""
         first, ended, streamed = self._first_tokens(fit), self._ended, self._is_streamed
-        way_ms = np.minimum(0 if fit is None else fit[_REQUEST], _LATEST_SHARE * (first - self._placed))
-        reached = self._placed + way_ms
+        transit_ms = np.minimum(0 if fit is None else fit[_REQUEST], _LATEST_SHARE * (first - self._placed))
+        reached = self._placed + transit_ms
         start, prefill_times, prefill_sums = self._prefills(reached, first)
         decode_times, decoding = _running_totals(first, ended, self._context)
         areas = self._decode_work(*decoding[:-1].T) * np.diff(decode_times)[:, None]
         decode_sums = np.vstack([np.zeros(len(COLUMNS)), np.cumsum(areas, axis=0)])
 
         def work(from_ms: Floats, to_ms: Floats) -> tuple[Floats, Floats]:
-            """All the prefilling between two times, and the rest of a mean step then."""
+            """Return the prefill work between two times, and the other work of a mean step then."""
             step = _between(decode_times, decode_sums, from_ms, to_ms)
             step /= np.maximum(to_ms - from_ms, 1e-9)[:, None]
             step[:, _STEP_BASE] = 1
@@ -92,7 +100,7 @@ class Timeline:
         is_unqueued = start <= reached
         steps = prefill[:, _STEPS] + 0.5 * is_unqueued * step[:, _DECODE_BASE]
         opening = prefill + step * steps[:, None]
-        opening[:, _REQUEST], from_ms = is_unqueued, from_ms - way_ms * is_unqueued
+        opening[:, _REQUEST], from_ms = is_unqueued, from_ms - transit_ms * is_unqueued
         # Its last step reads its own prompt too.
         opening[:, _CURVE] += np.minimum(0.5, self._prompt / self._limits.pool_tokens)
         opening[:, _DECODE_BASE] = np.maximum(opening[:, _DECODE_BASE], 1)
@@ -104,19 +112,22 @@ class Timeline:
             Equations(
                 opening[streamed],
                 (first - from_ms)[streamed],
-                self._came_to_full[streamed],
+                self._found_worker_full[streamed],
                 self._period[streamed],
             ),
             Equations(
                 (rest + opening * ~streamed[:, None])[lasts],
                 (ended - np.where(streamed, first, from_ms))[lasts],
-                (self._came_to_full & ~streamed)[lasts],
+                (self._found_worker_full & ~streamed)[lasts],
                 self._period[lasts],
             ),
         )
 
     def _first_tokens(self, fit: Floats | None) -> Floats:
-        """Prefills take turns in the order of placement, and those that wait together share a step."""
+        """Return each first token's time, estimated from `fit` if the reply was not streamed.
+
+        Prefills take turns in the order of placement, and those that wait together share a step.
+        """
         placed, whole_ms = self._placed, self._ended - self._placed
         first: Floats = np.where(self._is_streamed, self._seen_first, placed + _FIRST_GUESS_SHARE * whole_ms)
         if fit is None or self._is_streamed.all():
@@ -143,7 +154,7 @@ class Timeline:
         return first
 
     def _prefills(self, reached: Floats, first: Floats) -> tuple[Floats, Floats, Floats]:
-        """When each request's prefill could start, and the prefill work summed up to a list of times."""
+        """Return when each prefill could start, a list of times, and the prefill work done by each."""
         order = np.argsort(first, kind="stable")
         opens_group = np.diff(first[order], prepend=-np.inf) > _SAME_STEP_MS
         groups = np.flatnonzero(opens_group)
@@ -172,7 +183,7 @@ class Timeline:
         return np.column_stack([*terms, np.zeros((len(tokens), len(DECODE_TERMS))), *beyond, 0 * tokens])
 
     def _decode_work(self, requests: Floats, context_tokens: Floats) -> Floats:
-        """Of one step, less its base."""
+        """Return the work of one decoding step, less the base that every step has."""
         used = np.clip(context_tokens / self._limits.pool_tokens, 0, 1)
         terms = [np.zeros(len(used)), requests > 0, requests, context_tokens, used - used**2 / 2]
         beyond = [np.maximum(0, requests - free) for free in FREE_TOKENS]
@@ -180,7 +191,7 @@ class Timeline:
 
 
 def _running_totals(from_ms: Floats, to_ms: Floats, tokens: Floats) -> tuple[Floats, Floats]:
-    """The times at which a span starts or ends, and the count and tokens of the open spans after each."""
+    """Return the times at which spans start or end, and the open spans' count and tokens after each."""
     times, amounts = np.concatenate([from_ms, to_ms]), np.column_stack([np.ones(len(tokens)), tokens])
     order = np.argsort(times, kind="stable")
     return times[order], np.cumsum(np.vstack([amounts, -amounts])[order], axis=0)

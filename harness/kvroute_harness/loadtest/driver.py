@@ -1,4 +1,4 @@
-"""Sending a workload at its pace, and judging whether the figures can be trusted."""
+"""Sends a workload at its pace, and judges whether the figures can be trusted."""
 
 import asyncio
 import itertools
@@ -27,7 +27,7 @@ _TOLERATED_LENGTH_SHARE = 0.1
 
 
 class LoadTest:
-    """`await run()`, then `outcome`, which also serves after a run that was cancelled."""
+    """One run against one server. Await `run`, then call `outcome`, even if the run was cancelled."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class LoadTest:
     async def run(self) -> None:
         settings, requests = self._settings, self._workload.requests[: self._settings.max_requests]
         self._started_at_s = time.perf_counter()
-        watcher = asyncio.create_task(self._watch_loop())
+        watcher = asyncio.create_task(self._measure_loop_lag())
         try:
             if settings.agents:
                 await self._run_agents()
@@ -63,7 +63,7 @@ class LoadTest:
                 if settings.concurrency is not None:
                     unsent = iter(requests)
                     for _ in range(settings.concurrency):
-                        tasks.create_task(self._send_in_turn(unsent))
+                        tasks.create_task(self._run_closed_loop(unsent))
                     return
                 for request, due_s in zip(requests, schedule_s(requests, settings), strict=False):
                     await self._sleep_until(due_s)
@@ -107,24 +107,24 @@ class LoadTest:
             await asyncio.sleep(wait_s)
 
     async def _run_agents(self) -> None:
-        """Turns that are open at the end are cut off, since the load would fall while they finished."""
+        """Run the agents. Turns still open at the end are cut off, since the load would fall meanwhile."""
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.duration), asyncio.TaskGroup() as tasks:
                 for start_s, turns in start_agents(self._workload, self._settings):
-                    tasks.create_task(self._take_turns(start_s, turns))
+                    tasks.create_task(self._run_agent(start_s, turns))
 
-    async def _take_turns(self, start_s: float, turns: Iterator[TraceRequest]) -> None:
+    async def _run_agent(self, start_s: float, turns: Iterator[TraceRequest]) -> None:
         await self._sleep_until(start_s)
-        least_pause_s = 0.0
+        min_pause_s = 0.0
         for turn in turns:
-            due_s = self._now_s() + max(least_pause_s, turn.delay_ms / 1000 / (self._settings.speedup or 1.0))
+            due_s = self._now_s() + max(min_pause_s, turn.delay_ms / 1000 / (self._settings.speedup or 1.0))
             await self._sleep_until(due_s)
             if len(self._results) == self._settings.max_requests:
                 return
             result = await self._send(turn, due_s)
-            least_pause_s = PAUSE_AFTER_ERROR_S if result.error else 0.0
+            min_pause_s = PAUSE_AFTER_ERROR_S if result.error else 0.0
 
-    async def _send_in_turn(self, unsent: Iterator[TraceRequest]) -> None:
+    async def _run_closed_loop(self, unsent: Iterator[TraceRequest]) -> None:
         duration_s = self._settings.duration or math.inf
         while (now_s := self._now_s()) < duration_s and (request := next(unsent, None)) is not None:
             await self._send(request, now_s)
@@ -152,8 +152,8 @@ class LoadTest:
         self._on_progress(self._ended)
         return result
 
-    async def _watch_loop(self) -> None:
-        """A late loop reads tokens late, even in a closed loop, where nothing is sent late."""
+    async def _measure_loop_lag(self) -> None:
+        """Sample how late our own event loop runs, since a late loop also reads tokens late."""
         while True:
             due_s = self._now_s() + _WATCH_INTERVAL_S
             await asyncio.sleep(_WATCH_INTERVAL_S)
@@ -195,7 +195,7 @@ class LoadTest:
 
 
 def schedule_s(requests: list[TraceRequest], settings: LoadSettings) -> list[float]:
-    """When an open loop sends each request that is within its limits."""
+    """Return the time at which an open loop sends each request that is within its limits."""
     if settings.rate is None:
         times_s = [request.timestamp_ms / 1000 / (settings.speedup or 1.0) for request in requests]
     else:

@@ -22,7 +22,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def prompt_json(request: TraceRequest, block_size: int, *, seed: int, number: int, as_ids: bool) -> bytes:
-    """A JSON array or string. `number` is the request's own, and fills the blocks that have no id."""
+    """Return a prompt as a JSON array or string. Blocks with no id are made from the request's `number`."""
     num_blocks = -(-request.input_length // block_size)
     blocks = np.full(num_blocks, ~number & _MASK, np.uint64)
     blocks[: len(request.hash_ids)] = request.hash_ids[:num_blocks]
@@ -35,7 +35,7 @@ def prompt_json(request: TraceRequest, block_size: int, *, seed: int, number: in
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finaliser of SplitMix64."""
+    """Hash each value with the finaliser of SplitMix64."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -17,7 +17,7 @@ class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
         None
     )
     prompts: Annotated[
-        Literal["auto", "ids", "text", "chat", "messages", "responses"],
+        Literal["auto", PromptForm],
         option(
             "Completions of token ids or of text, chats, /v1/messages or /v1/responses. "
             "auto takes the first that the server accepts."

@@ -10,8 +10,10 @@ from kvroute_harness.report.saved import SavedRun
 
 @dataclass(frozen=True)
 class _Measure:
+    """A figure by which runs can be ranked."""
+
     value_of: Callable[[Summary], float | None]
-    # It takes the formatted value.
+    # A clause with a place for the formatted value.
     words: str
     # A run that trails the best by a smaller share than this is level with it.
     margin: float
@@ -30,6 +32,7 @@ _MEASURES = (
 
 
 def conclude(runs: Sequence[SavedRun]) -> str:
+    """Return a sentence that names the winning run and its margin, or says why there is none."""
     summaries = [saved.run.summary for saved in runs]
     if len(runs) == 1:
         return _describe_alone(summaries[0])

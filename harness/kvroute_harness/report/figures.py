@@ -9,7 +9,7 @@ _MAX_ERROR_KINDS = 3
 
 
 def printable(text: str) -> str:
-    """Names and errors come from files and servers, and must not steer a terminal."""
+    """Replace control characters, so that text from files and servers cannot steer a terminal."""
     return "".join(char if char.isprintable() else "?" for char in text)
 
 
@@ -58,6 +58,6 @@ _FIGURES: dict[str, Callable[[Summary], str]] = {
 
 
 def figure_rows(summaries: Sequence[Summary]) -> list[tuple[str, list[str]]]:
-    """A row for each figure that some run has, with a cell for each run."""
+    """Return a row for each figure that some run has, with a cell for each run."""
     rows = [(label, list(map(show, summaries))) for label, show in _FIGURES.items()]
     return [(label, cells) for label, cells in rows if set(cells) != {_MISSING}]

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 import matplotlib
 import numpy as np
@@ -9,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from kvroute_harness.measures import RequestResult, Run, Slo, summarize
+from kvroute_harness.measures import RequestResult, Run, Slo, Summary, summarize
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart, then two more.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#8c6d31", "#7b68ee")
@@ -17,6 +18,7 @@ _GREY = "#667085"
 _CURVE_POINTS = 400
 _MAX_TIME_BINS = 30
 _MIN_REQUESTS_PER_BIN = 15
+_MEAN_TTFT_MS = attrgetter("ttft_mean_ms")
 
 
 def colour(index: int) -> str:
@@ -24,7 +26,7 @@ def colour(index: int) -> str:
 
 
 def draw_plots(runs: Sequence[Run], slo: Slo) -> Iterator[tuple[str, str]]:
-    """The title and SVG of each plot for which some run has data."""
+    """Yield the title and the SVG of each plot for which some run has data."""
     summaries = [run.summary for run in runs]
     plots: dict[str, Callable[[Axes], None]] = {
         "Capacity: the highest speed-up in SLO": lambda axes: _bars(
@@ -33,7 +35,7 @@ def draw_plots(runs: Sequence[Run], slo: Slo) -> Iterator[tuple[str, str]]:
         "Workers needed": lambda axes: _bars(axes, [s.workers_needed for s in summaries], "d"),
         "Time to first token": lambda axes: _distribution(axes, runs, lambda r: r.ttft_ms, slo.slo_ttft_ms),
         "Time per output token": lambda axes: _distribution(axes, runs, lambda r: r.tpot_ms, slo.slo_tpot_ms),
-        "Mean time to first token, over the run": lambda axes: _over_time(axes, runs, _mean_ttft_ms, "ms"),
+        "Mean time to first token, over the run": lambda axes: _over_time(axes, runs, _MEAN_TTFT_MS, "ms"),
         "Hit rate, over the run": lambda axes: _over_time(axes, runs, _hit_percent, "% of prompt tokens"),
         "Hit rate; a line marks the ceiling": lambda axes: _hit_rates(axes, runs),
         "Requests per worker": lambda axes: _spread(axes, runs),
@@ -73,25 +75,20 @@ def _distribution(
 
 
 def _over_time(
-    axes: Axes, runs: Sequence[Run], measure: Callable[[list[RequestResult]], float | None], unit: str
+    axes: Axes, runs: Sequence[Run], measure: Callable[[Summary], float | None], unit: str
 ) -> None:
     for index, run in enumerate(runs):
         results = sorted((result for result in run.results if not result.error), key=lambda r: r.arrived_at_s)
         size = max(_MIN_REQUESTS_PER_BIN, -(-len(results) // _MAX_TIME_BINS))
         bins = [results[start : start + size] for start in range(0, len(results), size)]
-        points = [(part[len(part) // 2].arrived_at_s, y) for part in bins if (y := measure(part)) is not None]
-        if points:
+        values = [(part[len(part) // 2].arrived_at_s, measure(summarize("", part, Slo()))) for part in bins]
+        if points := [(at_s, value) for at_s, value in values if value is not None]:
             axes.plot(*zip(*points, strict=True), color=colour(index), marker=".")
     axes.set(xlabel="seconds", ylabel=unit, ylim=(0, None))
 
 
-def _mean_ttft_ms(results: list[RequestResult]) -> float | None:
-    return summarize("", results, Slo()).ttft_mean_ms
-
-
-def _hit_percent(results: list[RequestResult]) -> float | None:
-    share = summarize("", results, Slo()).hit_rate
-    return None if share is None else 100 * share
+def _hit_percent(summary: Summary) -> float | None:
+    return None if summary.hit_rate is None else 100 * summary.hit_rate
 
 
 def _bars(axes: Axes, values: Sequence[float | None], number_format: str) -> None:

@@ -17,7 +17,7 @@ from kvroute_protocols.errors import UserError
 
 
 class Reporter:
-    """Make it before the runs, so that a wrong path does not waste them."""
+    """Prints, saves and plots runs. Make it before them, so that a wrong path does not waste them."""
 
     def __init__(self, settings: ReportSettings, slo: Slo) -> None:
         self._settings = settings
@@ -33,7 +33,7 @@ class Reporter:
             check_target(settings.save, "--save", b'{"format_version":')
 
     def publish(self, workload: str, runs: Sequence[Run], warnings: Sequence[str] = ()) -> None:
-        """`warnings` hold for all of the runs."""
+        """Show and save the runs as the settings ask. `warnings` hold for all of the runs."""
         settings, slo = self._settings, self._slo
         for run in runs:
             run.summary.warnings = [*run.summary.warnings, *warnings]
@@ -80,6 +80,7 @@ def _describe(slo: Slo) -> str:
 
 
 def check_target(name: str, flag: str, own_opening: bytes) -> None:
+    """Raise unless the file can be written, and is new, empty or one that begins with `own_opening`."""
     path = Path(name)
     try:
         with path.open("r+b") as file:

@@ -21,7 +21,7 @@ class _Details(msgspec.Struct):
 
 
 class SavedRun(msgspec.Struct):
-    """A run with what it may be compared by."""
+    """A run, with the workload and the SLO that decide whether another is comparable to it."""
 
     run: Run
     workload: str

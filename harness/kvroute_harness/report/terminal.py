@@ -17,7 +17,7 @@ _UNLIMITED_WIDTH = 10_000
 
 @contextmanager
 def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Call what it yields with the count done so far. Nothing is drawn unless there is a terminal."""
+    """Yield a function to call with the count done so far. Nothing is drawn without a terminal."""
     console = Console(stderr=True)
     name = TextColumn("{task.description}", markup=False)
     with Progress(

@@ -18,13 +18,13 @@ class Entry(msgspec.Struct, kw_only=True, gc=False):
     input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
     hash_ids: tuple[int | str, ...] | None = None
-    # AIPerf's.
+    # These two come from AIPerf's traces.
     session_id: int | str | None = None
     delay: Milliseconds | None = None
-    # Bailian's.
+    # These two come from Bailian's traces.
     chat_id: Any = None
     parent_chat_id: Any = None
-    # A recording's. Another trace may use these names for anything, so `is_recorded` guards them.
+    # These come from our recordings. Other traces may use the names for anything, so check `is_recorded`.
     kvroute_trace: int | None = None
     block_size: Any = None
     key_id: Any = None
@@ -43,5 +43,5 @@ class Entry(msgspec.Struct, kw_only=True, gc=False):
         return self.kvroute_trace is not None
 
 
-# With its line's number.
+# An entry and the number of its line.
 Numbered = tuple[int, Entry]

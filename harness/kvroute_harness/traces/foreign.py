@@ -23,6 +23,7 @@ _FOREIGN = {
 
 
 def refuse_if_foreign(path: str, head: str) -> None:
+    """Raise an error that names the file's format, if `head` shows one that cannot be replayed."""
     problem = next((text for mark, text in _FOREIGN.items() if re.search(mark, head[:_HEAD_CHARS])), "")
     if problem:
         tables = "; ".join(f"{table.name}'s ({', '.join(table.columns)})" for table in TABLE_FORMATS)

@@ -21,7 +21,7 @@ _UNIX_SECONDS = (1.5e9, 4e9)
 def decode_entries(path: str, lines: Iterable[tuple[int, str]], kind: type[E]) -> Iterator[tuple[int, E]]:
     decoder = msgspec.json.Decoder(kind, strict=False)
     for count, (number, text) in enumerate(lines):
-        if count and _is_cut_recording(text):
+        if count and _is_truncated_recording(text):
             return
         entry = decode_line(decoder, path, number, text)
         if entry.kvroute_trace not in (None, FORMAT_VERSION):
@@ -31,6 +31,7 @@ def decode_entries(path: str, lines: Iterable[tuple[int, str]], kind: type[E]) -
 
 
 def read_json_lines(path: str, lines: Iterable[tuple[int, str]], warnings: list[str]) -> list[Numbered]:
+    """Return a trace's entries, with times in milliseconds. What was assumed is added to `warnings`."""
     numbered = list(decode_entries(path, lines, Entry))
     entries = [entry for _, entry in numbered]
     times = [entry.timestamp for entry in entries if entry.timestamp != NO_TIMESTAMP]
@@ -48,8 +49,8 @@ def read_json_lines(path: str, lines: Iterable[tuple[int, str]], warnings: list[
             "It joins recordings that were made under different keys, so they share no prefixes and may "
             "replay on top of each other. Give the routers one --record-key."
         )
-    if len(times) == len(entries) and all(_is_bailians(entry) for entry in entries):
-        _read_as_bailians(entries, times)
+    if len(times) == len(entries) and all(_is_bailian(entry) for entry in entries):
+        _convert_bailian(entries, times)
     elif not any(entry.is_recorded for entry in entries) and _look_like_seconds(times):
         warnings.append(
             f"Its timestamps were read as milliseconds, which puts {len(times):,} requests into "
@@ -58,18 +59,18 @@ def read_json_lines(path: str, lines: Iterable[tuple[int, str]], warnings: list[
     return numbered
 
 
-def _is_cut_recording(text: str) -> bool:
-    """What a crash, or reading during a write, leaves at the end."""
+def _is_truncated_recording(text: str) -> bool:
+    """Return whether this is the half line that a crash, or reading during a write, leaves last."""
     size = len(_RECORDED_LINE_START)
     return not text.rstrip(" \t").endswith(("\n", "}")) and _RECORDED_LINE_START.startswith(text[:size])
 
 
-def _is_bailians(entry: Entry) -> bool:
+def _is_bailian(entry: Entry) -> bool:
     return entry.chat_id is not None and entry.parent_chat_id is not None
 
 
-def _read_as_bailians(entries: list[Entry], times: list[float]) -> None:
-    """It counts seconds, to three decimals, and each request names the one that it follows."""
+def _convert_bailian(entries: list[Entry], times: list[float]) -> None:
+    """Convert Bailian's seconds to milliseconds, and its links to parent chats to sessions."""
     is_converted = all(map(float.is_integer, times)) and _mean_gap(times) >= _CLOSEST_GAP_MS
     sessions: dict[str, str] = {}
     for entry in sorted(entries, key=lambda entry: entry.timestamp):

@@ -1,4 +1,4 @@
-"""A trace of any known format as a workload."""
+"""Reads a trace of any known format as a workload."""
 
 import itertools
 import statistics
@@ -29,7 +29,7 @@ def trace_lines(path: str) -> Iterator[tuple[int, str]]:
 
 
 def read_trace(path: str, block_size: int | None = None) -> Workload:
-    """Time starts at the first request. If every line has a time, their order has no effect."""
+    """Read a trace. Time starts at its first request, and lines that all have times may be in any order."""
     warnings: list[str] = []
     lines = trace_lines(path)
     head = list(itertools.islice(lines, _HEAD_LINES))
@@ -100,6 +100,8 @@ def _order(entry: Entry) -> tuple[float, int, str, int, int]:
 
 
 def _check_block_size(path: str, numbered: list[Numbered], given: int | None) -> int:
+    """Return the tokens per hash id, as given, stated or inferred. Raise if a line does not fit it."""
+
     def misfits(size: int) -> list[Numbered]:
         return [
             (number, entry)

@@ -16,7 +16,7 @@ _MAX_HISTORY_IDS = 100_000_000
 
 
 def find_sessions(entries: Sequence[Entry], block_size: int) -> None:
-    """For a recording, in order of time: a request continues the ended one whose own last blocks it holds.
+    """Set a sorted recording's sessions: a request continues the ended one whose last blocks it has.
 
     Blocks that an earlier conversation had too, such as a system prompt's, tie nothing together.
     """
@@ -41,7 +41,7 @@ def _continues(entry: Entry, before: Entry, deepest_id: int | str, block_size: i
 
 
 def follow_ups(entries: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
-    """Each later turn of a session, after the turn before it."""
+    """Return every pair of consecutive turns of a session."""
     latest: dict[int | str, Entry] = {}
     pairs = []
     for entry in entries:
@@ -53,7 +53,7 @@ def follow_ups(entries: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
 
 
 def add_histories(pairs: list[tuple[Entry, Entry]], block_size: int, warnings: list[str]) -> None:
-    """AIPerf takes a turn for only what is new, where others give its whole prompt in the same fields."""
+    """Put each session's history in front of its turns, if they hold only what is new, as in AIPerf."""
     if not pairs or any(a.hash_ids and b.hash_ids and a.hash_ids[0] == b.hash_ids[0] for a, b in pairs):
         return
     if sum(turn.input_length < before.input_length for before, turn in pairs) < _SHRINKING_SHARE * len(pairs):

@@ -44,6 +44,8 @@ def _date(cell: str) -> float:
 
 
 class TableFormat(msgspec.Struct, frozen=True):
+    """The columns of one publisher's CSV traces."""
+
     name: str
     # The time of arrival, the prompt's tokens and the reply's.
     columns: tuple[str, str, str]
@@ -63,6 +65,8 @@ TABLE_FORMATS = (
 
 
 class Header(msgspec.Struct, frozen=True):
+    """A table's header line, and the format that it shows."""
+
     number: int
     table: TableFormat
     delimiter: str
@@ -70,12 +74,12 @@ class Header(msgspec.Struct, frozen=True):
 
 
 def find_header(head: Sequence[tuple[int, str]]) -> Header | None:
-    """A title may stand above it."""
+    """Return the first of these lines that is a known format's header. A title may stand above it."""
     for number, text in head:
         for delimiter in ",;\t":
-            names = [_plain(name) for name in text.split(delimiter)]
+            names = [_normalize(name) for name in text.split(delimiter)]
             for table in TABLE_FORMATS:
-                if all(_plain(column) in names for column in table.columns):
+                if all(_normalize(column) in names for column in table.columns):
                     return Header(number, table, delimiter, names)
     return None
 
@@ -93,7 +97,7 @@ def read_table(
                 for cell in next(csv.reader([text], delimiter=header.delimiter, skipinitialspace=True))
             ]
             # Files that were joined repeat the header.
-            if not any(cells) or _plain(cells[0]) == header.names[0] != "":
+            if not any(cells) or _normalize(cells[0]) == header.names[0] != "":
                 continue
             if any(cells[len(header.names) :]):
                 raise ValueError(f"it has {len(cells)} cells, but the header has {len(header.names)}")
@@ -111,7 +115,7 @@ def read_table(
 
 def _read_row(table: TableFormat, row: dict[str, str]) -> Entry:
     def read(column: str, convert: Callable[[str], T]) -> T:
-        cell = row.get(_plain(column), "")
+        cell = row.get(_normalize(column), "")
         try:
             return convert(cell)
         except ValueError as error:
@@ -122,14 +126,14 @@ def _read_row(table: TableFormat, row: dict[str, str]) -> Entry:
         timestamp=read(time, table.read_time_ms),
         input_length=read(prompt, _tokens),
         output_length=read(reply, _tokens),
-        session_id=row.get(_plain(table.session_column)) or None,
+        session_id=row.get(_normalize(table.session_column)) or None,
     )
     if not entry.output_length:
         entry.outcome = "error"
-    if table.duration_column and row.get(_plain(table.duration_column)):
+    if table.duration_column and row.get(_normalize(table.duration_column)):
         entry.ended_ms = read(table.duration_column, _seconds)
     return entry
 
 
-def _plain(name: str) -> str:
+def _normalize(name: str) -> str:
     return name.strip().strip('"').strip().lower().replace("_", "").replace(" ", "")
