@@ -24,8 +24,8 @@ from kvroute_router.observe.past_blocks import PastBlocks
 from kvroute_router.observe.placement import DecisionCapture
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_worker.models import builtin_model
-from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import MODEL, Fleet, read_all, tokens
+from tests.support.memory_network import MemoryNetwork
 from tests.support.tap import Tap, drop
 from tests.support.virtual_time import run_virtual
 from tests.support.waiting import eventually
