@@ -221,11 +221,13 @@ class StandInEngine:
                 f"vllm:prefix_cache_hits_total{{{labels}}} {float(self.hits)}",
             ]
         sources = dict(enumerate(map(self._event_config, self.publishers), self.first_rank))
-        return {"/metrics": "\n".join(lines)} | ({"/kv_event_sources": sources} if self._says_where else {})
+        pages = {"/metrics": "\n".join(lines), "/version": {"version": self.facts.get("version", "0.32.0")}}
+        return pages | ({"/kv_event_sources": sources} if self._says_where else {})
 
     def _sglang_pages(self):
         cache = self.caches[0]
         info = {
+            "version": "1.0.1",
             "model_path": self.root,
             "page_size": cache.page_size,
             "max_total_num_tokens": cache.num_pages * cache.page_size,
