@@ -134,6 +134,8 @@ def distinct_options(settings_type: type[msgspec.Struct]) -> list[Option]:
 
 
 class _Refuse(argparse.Action):
+    """Handles a flag that is not supported, by saying what to do instead."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         parser.error(f"{self.option_strings[0]} is not supported: {self.const}")
 

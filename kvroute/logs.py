@@ -48,6 +48,8 @@ class JsonFormatter(logging.Formatter):
 
 
 class _Window(msgspec.Struct):
+    """Counts the records of one logging statement in one period of the rate limit."""
+
     started_at_s: float
     count: int = 0
     last_suppressed: logging.LogRecord | None = None

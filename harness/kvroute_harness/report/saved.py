@@ -12,6 +12,8 @@ FORMAT_VERSION = 1
 
 
 class _Envelope(msgspec.Struct):
+    """The part of a line that is read first, since the version decides how to read the rest."""
+
     format_version: int
 
 

@@ -87,6 +87,7 @@ def find_header(head: Sequence[tuple[int, str]]) -> Header | None:
 def read_table(
     path: str, header: Header, lines: Iterable[tuple[int, str]], warnings: list[str]
 ) -> list[Numbered]:
+    """Return an entry for each row below the header. A row with no prompt tokens is left out."""
     numbered, promptless = [], 0
     for number, text in lines:
         if number <= header.number:

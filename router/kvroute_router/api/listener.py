@@ -38,6 +38,8 @@ OnRefusal = Callable[[RequestError], None]
 
 
 class Connection(Protocol):
+    """What the listener needs of a connection in order to close it."""
+
     def evict(self, reason: RequestError) -> None:
         """Close at once."""
 

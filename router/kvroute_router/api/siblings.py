@@ -43,6 +43,8 @@ class Siblings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _SharedState(msgspec.Struct):
+    """What a new process compares with, or copies from, the oldest one."""
+
     ready_models: set[str]
     workers: int
     policy: str

@@ -25,7 +25,7 @@ _PROBES = (b"/live", b"/health", b"/metrics")
 
 
 class _StopParsingError(Exception):
-    pass
+    """Is raised in a parser's callback, to make it leave the rest of its input unread."""
 
 
 class _LingeringTransport:

@@ -1,7 +1,8 @@
 """Prometheus metrics of the fleet's state. They are read at each scrape, so they cannot drift from it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from kvroute_protocols.codec import Reader
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.observe.instruments import family
 from kvroute_router.pipeline.forward.confirmations import Confirmations
 from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 from kvroute_router.pipeline.request.trace import RequestTrace
@@ -18,6 +20,8 @@ from kvroute_router.settings.router import RouterSettings
 
 _INDEX_STATES = ("exact", "resyncing", "approximate")
 _SYNC_COUNTS = ("batches_applied", "gaps", "digest_mismatches", "snapshots")
+
+_gauge = partial(family, "gauge")
 
 
 class FleetMetrics:
@@ -152,14 +156,9 @@ class FleetMetrics:
             "Prompts that an outside engine served, but whose blocks its events never showed.",
             self._confirmations.unconfirmed,
         )
-        prompts = CounterMetricFamily(
-            "kvroute_router_outside_prompts",
-            "Prompts for outside engines, by who made their tokens.",
-            labels=["tokens"],
-        )
-        for source, number in self._tokens.counts.items():
-            prompts.add_metric([source], number)
-        yield prompts
+        text = "Prompts for outside engines, by who made their tokens."
+        prompts = {(source,): number for source, number in self._tokens.counts.items()}
+        yield family("counter", "kvroute_router_outside_prompts", text, ["tokens"], prompts)
         blocks = self._fleet.placer.index.num_blocks
         yield GaugeMetricFamily("kvroute_router_index_blocks", "Distinct blocks in the index.", blocks)
 
@@ -174,10 +173,3 @@ class FleetMetrics:
 
 def _sync_counts(member: Member) -> dict[str, int]:
     return {name: getattr(member.worker.sync, name) for name in _SYNC_COUNTS}
-
-
-def _gauge(name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
-    family = GaugeMetricFamily(name, text, labels=labels)
-    for key, value in values.items():
-        family.add_metric(key, value)
-    return family

@@ -56,6 +56,8 @@ class Unserved(msgspec.Struct):
 
 
 class _Interval(msgspec.Struct, gc=False):
+    """The counts and latency samples of one interval."""
+
     # By counter's name, model and other labels.
     counts: dict[tuple[str, str, tuple[str, ...]], int] = {}
     # The id of the latest call that went unserved, by model and error code.

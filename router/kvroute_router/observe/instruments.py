@@ -1,27 +1,22 @@
-"""Counters and histograms for one thread. Prometheus's own cost more, since they lock for each value."""
+"""Metrics that one thread keeps. Prometheus's own cost more, since they lock for each value."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 Labels = tuple[str, ...]
 
 
-class Counter:
-    """A Prometheus counter. Callers add to `values`, under the values of its labels."""
-
-    def __init__(self, name: str, text: str, labels: Labels) -> None:
-        self._name, self._text, self._labels = name, text, labels
-        self.values: defaultdict[Labels, float] = defaultdict(int)
-
-    def family(self) -> Metric:
-        family = CounterMetricFamily(self._name, self._text, labels=self._labels)
-        for key, value in self.values.items():
-            family.add_metric(key, value)
-        return family
+def family(kind: str, name: str, text: str, labels: Sequence[str], values: Mapping[Any, float]) -> Metric:
+    """Return a "counter" or a "gauge" with a series for each tuple of label values."""
+    metric = (CounterMetricFamily if kind == "counter" else GaugeMetricFamily)(name, text, labels=labels)
+    for key, value in values.items():
+        metric.add_metric(key, value)
+    return metric
 
 
 class Histogram:

@@ -1,5 +1,6 @@
 """Prometheus metrics of requests. No label ever holds a client's text."""
 
+from collections import defaultdict
 from typing import get_args
 
 from prometheus_client import Metric, ProcessCollector
@@ -8,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.counts import MIGRATION_TYPES, Increment
 from kvroute_router.observe.explanation import CAUSES, Summary
-from kvroute_router.observe.instruments import Counter, Histogram
+from kvroute_router.observe.instruments import Histogram, Labels, family
 from kvroute_router.pipeline.request.trace import RequestTrace, Way
 
 # Names come from workers' cards. Those after this many share one label.
@@ -40,11 +41,13 @@ class RequestMetrics:
         self._process = ProcessCollector(registry=None)
         self._models: set[str] = set()
         self._tenants: set[str] = set()
-        self._counters: dict[str, Counter] = {}
+        self._counts: dict[str, defaultdict[Labels, float]] = {}
+        self._counters: list[tuple[str, str, Labels, dict[Labels, float]]] = []
         self._histograms: list[Histogram] = []
 
         def counter(key: str, prefix: str, name: str, text: str, *labels: str) -> None:
-            self._counters[key] = Counter(f"{prefix}_{name}", text, ("model", *labels))
+            self._counts[key] = defaultdict(int)
+            self._counters.append((f"{prefix}_{name}", text, ("model", *labels), self._counts[key]))
 
         def histogram(name: str, text: str, bounds: tuple[float, ...]) -> Histogram:
             self._histograms.append(Histogram(name, text, ("model",), bounds))
@@ -86,15 +89,15 @@ class RequestMetrics:
         for histogram in self._histograms:
             histogram.start((model,))
         for name in ("output_tokens", "placed", "hits", "moved"):
-            self._counters[name].values[model,] = 0
+            self._counts[name][model,] = 0
         for name, labels in _STARTING_LABELS.items():
-            self._counters[name].values.update({(model, label): 0 for label in labels})
+            self._counts[name].update({(model, label): 0 for label in labels})
 
     def add_call(self, call: Call, increments: list[Increment]) -> None:
         model = call.model if call.model in self._models or not call.model else _OTHER_MODELS
         self._add(model, increments)
         if call.tenant:
-            self._counters["tenant_calls"].values[model, self._tenant_label(call.tenant), call.outcome] += 1
+            self._counts["tenant_calls"][model, self._tenant_label(call.tenant), call.outcome] += 1
 
     def add_request(self, trace: RequestTrace, summary: Summary, increments: list[Increment]) -> None:
         """Add an ended request's counts, and record its times and lengths in the histograms."""
@@ -105,12 +108,12 @@ class RequestMetrics:
         if summary.waited_for is not None:
             outcome = "placed" if placed_at_s is not None else trace.error_code or "cancelled"
             waited_s = (placed_at_s or ended_at_s) - trace.received_at_s
-            self._counters["waits"].values[model, summary.waited_for, outcome] += 1
-            self._counters["waited"].values[model, summary.waited_for] += waited_s
+            self._counts["waits"][model, summary.waited_for, outcome] += 1
+            self._counts["waited"][model, summary.waited_for] += waited_s
         if placed_at_s is None:
             return
         key = (model,)
-        self._counters["placed"].values[key] += 1
+        self._counts["placed"][key] += 1
         self._input.observe(key, summary.prompt_tokens)
         self._predicted.observe(key, trace.predicted_cached_tokens / max(1, summary.prompt_tokens))
         self._duration.observe(key, (summary.duration_ms or 0.0) / 1000)
@@ -129,27 +132,27 @@ class RequestMetrics:
         if trace.cached_tokens is not None:
             self._cached.observe(key, trace.cached_tokens)
         if summary.tenant:
-            tenant, counts = self._tenant_label(summary.tenant), self._counters["tenant_tokens"].values
+            tenant, counts = self._tenant_label(summary.tenant), self._counts["tenant_tokens"]
             # An outside engine's own count is preferred, since the router's may be only an estimate.
             counts[model, tenant, "prompt"] += trace.prompt_tokens or summary.prompt_tokens
             counts[model, tenant, "cached"] += trace.cached_tokens or 0
             counts[model, tenant, "output"] += trace.output_tokens
 
     def collect(self) -> list[Metric]:
-        calls = self._counters["calls"].values
+        calls = self._counts["calls"]
         num_left = sum(count for (*_, outcome), count in calls.items() if outcome == "cancelled")
         return [
             GaugeMetricFamily(
                 f"{self._prefix}_disconnected_clients", "Clients that have left early.", num_left
             ),
             *self._process.collect(),
-            *map(Counter.family, self._counters.values()),
+            *(family("counter", *each) for each in self._counters),
             *map(Histogram.family, self._histograms),
         ]
 
     def _add(self, model_label: str, increments: list[Increment]) -> None:
         for name, _, labels, amount in increments:
-            self._counters[name].values[model_label, *labels] += amount
+            self._counts[name][model_label, *labels] += amount
 
     def _tenant_label(self, tenant: str) -> str:
         if len(self._tenants) < MAX_TENANT_LABELS:

@@ -5,11 +5,9 @@ import numpy as np
 from kvroute_protocols.blocks import ID_BYTES
 
 _WORDS = ID_BYTES // 4
-# Up to this length, a Python loop beats the calls into NumPy.
-_SHORT_BYTES = 32 * ID_BYTES
 _FIRST_SIZE = 2**18
-# Until it has its full size, the table doubles whenever it has fewer places than this for each block added.
-_PLACES_PER_BLOCK = 16
+# Until it has its full size, the table doubles whenever it has fewer slots than this for each block added.
+_SLOTS_PER_BLOCK = 16
 
 
 class PastBlocks:
@@ -23,31 +21,19 @@ class PastBlocks:
         self._max_size = max_size
         self._size = max_size >> max(0, max_size.bit_length() - _FIRST_SIZE.bit_length())
         self._array = np.zeros(self._size, np.uint32)
-        self._marks = self._array.data
         self._added = 0
 
     def add(self, ids: bytes) -> None:
         self._added += len(ids) // ID_BYTES
-        if self._added * _PLACES_PER_BLOCK > self._size and 2 * self._size <= self._max_size:
-            # Each mark's new place is its old one, or that plus the old size.
+        if self._added * _SLOTS_PER_BLOCK > self._size and 2 * self._size <= self._max_size:
+            # Each word's new slot is its old one, or that plus the old size.
             self._array = np.tile(self._array, 2)
-            self._size, self._marks = len(self._array), self._array.data
-        if len(ids) > _SHORT_BYTES:
-            column = np.frombuffer(ids, np.uint32)
-            self._array[column[::_WORDS] % self._size] = column[1::_WORDS]
-            return
-        words = memoryview(ids).cast("I")
-        for at in range(0, len(words), _WORDS):
-            self._marks[words[at] % self._size] = words[at + 1]
+            self._size *= 2
+        words = np.frombuffer(ids, np.uint32)
+        self._array[words[::_WORDS] % self._size] = words[1::_WORDS]
 
     def depth(self, ids: bytes) -> int:
         """Return the number of blocks in a chain, up to and including the last one that is remembered."""
-        if len(ids) > _SHORT_BYTES:
-            column = np.frombuffer(ids, np.uint32)
-            found: bytes = (self._array.take(column[::_WORDS] % self._size) == column[1::_WORDS]).tobytes()
-            return found.rfind(1) + 1
-        words = memoryview(ids).cast("I")
-        for at in range(len(words) - _WORDS, -1, -_WORDS):
-            if self._marks[words[at] % self._size] == words[at + 1]:
-                return at // _WORDS + 1
-        return 0
+        words = np.frombuffer(ids, np.uint32)
+        found: bytes = (self._array.take(words[::_WORDS] % self._size) == words[1::_WORDS]).tobytes()
+        return found.rfind(1) + 1

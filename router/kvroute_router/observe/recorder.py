@@ -43,6 +43,8 @@ class Recording(NamedTuple):
 
 
 class _Pending(msgspec.Struct, gc=False):
+    """A line that waits for the writing thread, with what is needed to hash its prompt."""
+
     fields: dict[str, Any]
     model: str
     salt: str
