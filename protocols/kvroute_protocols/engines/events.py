@@ -1,0 +1,138 @@
+"""KV cache events in the format that vLLM defined, as maps or as the arrays of earlier releases."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from kvroute_protocols.blocks import Tier
+from kvroute_protocols.codec import UNREADABLE
+
+# Signed, unsigned or a raw digest, by release and setting. Only ever compared.
+EngineHash = int | bytes
+
+# Disk and remote tiers are left out: they are often shared, and a hit there is not much cheaper.
+_TIERS = {"": Tier.DEVICE, "GPU": Tier.DEVICE, "CPU": Tier.HOST, "CPU_PINNED": Tier.HOST}
+# The order of fields in the releases that send events as arrays.
+_POSITIONS = {
+    "BlockStored": (
+        *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id"),
+        *("medium", "lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
+    ),
+    "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
+    "AllBlocksCleared": ("type",),
+}
+
+
+class _BlockEvent(msgspec.Struct, kw_only=True, tag=True):
+    block_hashes: list[EngineHash]
+    medium: str | None = None
+    group_idx: int | None = None
+    # Either of these can say that the blocks are in someone else's memory.
+    locality: str | None = None
+    ownership: str | None = None
+
+    @property
+    def tier(self) -> Tier | None:
+        """The memory that the blocks are in, or None if it is one that kvroute does not follow."""
+        is_elsewhere = self.ownership or self.locality == "REMOTE"
+        return None if is_elsewhere else _TIERS.get((self.medium or "").upper())
+
+    @property
+    def is_ever_removed(self) -> bool:
+        """Whether removals are reported. In-process LMCache, known by its lower case, reports none."""
+        return self.medium != "cpu"
+
+
+class BlockStored(_BlockEvent, kw_only=True):
+    """The engine has cached these blocks, which follow the parent."""
+
+    parent_block_hash: EngineHash | None = None
+    # With EAGLE, each token may come together with the next.
+    token_ids: list[int | tuple[int, int]] = []
+    block_size: int = 0
+    lora_id: int | None = None
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    kv_cache_spec_kind: str | None = None
+
+    def salt_and_marks(self) -> tuple[str, list[bytes]]:
+        """Return the chain's salt, and for each block whatever else (media, embeddings) sets it apart.
+
+        `extra_keys` lists all of these, unlabelled, after the adapter's name. Only a first block has the salt.
+        """
+        salt, marks = self.cache_salt or "", [b""] * len(self.block_hashes)
+        for index, keys in enumerate((self.extra_keys or [])[: len(marks)]):
+            if not keys:
+                continue
+            rest = keys[1:] if keys[0] == self.lora_name else keys[:]
+            if index == 0 and self.parent_block_hash is None:
+                texts = [key for key in rest if isinstance(key, str)]
+                if texts:
+                    rest.remove(salt := texts[-1])
+            marks[index] = msgspec.msgpack.encode(rest) if rest else b""
+        return salt, marks
+
+
+class BlockRemoved(_BlockEvent):
+    """The engine has evicted one copy of each of these blocks."""
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    """The engine's cache is empty."""
+
+
+EngineEvent = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class _Batch(msgspec.Struct, array_like=True):
+    time: Any
+    events: list[Any]
+
+
+_BATCH = msgspec.msgpack.Decoder(_Batch)
+_TYPES: dict[str, type[EngineEvent]] = {
+    kind.__name__: kind for kind in (BlockStored, BlockRemoved, AllBlocksCleared)
+}
+
+
+class EventFormat:
+    """How one kind of engine publishes its cache events. The defaults read the format as vLLM has it."""
+
+    # What to start the engine with, so that it publishes events and can repeat them.
+    flags: str
+    # What makes it name every block that it copies to host memory.
+    host_chunks_remedy = "Have it publish an event for every block."
+    hybrid_remedy = ""
+
+    def decode(self, payload: bytes) -> list[EngineEvent | None]:
+        """Return a batch's events of known types in order, with None for one that cannot be read."""
+        try:
+            raw_events = _BATCH.decode(payload).events
+        except UNREADABLE:
+            return [None]
+        events: list[EngineEvent | None] = []
+        for raw in raw_events:
+            match raw:
+                case {"type": str(name)} | [str(name), *_]:
+                    if name in _TYPES:
+                        events.append(self._convert(name, raw))
+                case _:
+                    events.append(None)
+        return events
+
+    def hash_pages(self, tokens: bytes, salt: str, page_size: int) -> Iterator[int]:
+        """Yield the hashes by which events would name a packed prompt's pages, if they can be worked out."""
+        return iter(())
+
+    def _name_fields(self, name: str, values: list[Any]) -> dict[str, Any]:
+        return dict(zip(_POSITIONS[name], values, strict=False))
+
+    def _convert(self, name: str, raw: Any) -> EngineEvent | None:
+        fields = raw if isinstance(raw, dict) else self._name_fields(name, raw)
+        try:
+            event: EngineEvent = msgspec.convert(fields, _TYPES[name], builtin_types=(bytes,))
+        except msgspec.ValidationError:
+            return None
+        return event
