@@ -4,8 +4,9 @@ import random
 from hashlib import blake2b
 
 import pytest
+from msgspec.structs import replace
 
-from kvroute_protocols.blocks import ID_BYTES
+from kvroute_protocols.blocks import ID_BYTES, split_ids
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_router.core.load import sessions
 from kvroute_router.core.load.booking import Prompt
@@ -106,3 +107,17 @@ def test_room_is_held_for_as_long_as_that_beats_computing_again(pause_s, returni
             if pause.since_s + length_s <= now:
                 pause.length_s = length_s
     assert pauses.hold_s == pytest.approx(hold_s, rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_workers_with_different_block_sizes_share_the_conversations(seed):
+    rng, (ledger, [fine]) = random.Random(seed), ledger_of()
+    coarse = ledger.add_worker(1, replace(fine.card, block_size=2 * BLOCK))
+    for step in range(100):
+        text = "ssss" + "".join(rng.choices("ab", k=rng.randint(1, 4)))
+        prompt = prompt_of(text)
+        pairs = prompt_of(text.upper()).chains["m", BLOCK, ""]
+        prompt.chains["m", 2 * BLOCK, ""] = b"".join(split_ids(pairs)[1::2])
+        ledger.release(ledger.book(rng.choice((fine, coarse)), prompt, 0, step), step)
+        check_working_set(ledger)
+    assert not ledger.table.requests.any()

@@ -6,7 +6,7 @@ It follows from the bookings alone, so routers that share their bookings agree o
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_router.core.index.prompt_trie import Path, PromptTrie
@@ -40,8 +40,11 @@ class Sessions:
 
     def open(self, prompt: Prompt, now: float) -> Session | None:
         """The session that the prompt continues. It is neither idle nor forgotten until `close`."""
+        return self._open(prompt.chains.values(), now)
+
+    def _open(self, chains: Iterable[bytes], now: float) -> Session | None:
         self.expire(now)
-        for ids in prompt.chains.values():
+        for ids in chains:
             if session := self._find(ids):
                 if not session.open_requests and session.pause is not None:
                     session.pause.length_s = min(session.pause.length_s, now - session.pause.since_s)
@@ -64,7 +67,8 @@ class Sessions:
         ids, worker = booking.ids, booking.worker
         if not ids or worker.card.role == "prefill":
             return
-        if session := self.open(booking.prompt, now):
+        # The worker's own chain goes first: the session is filed under it, and no two may share one path.
+        if session := self._open([ids, *booking.prompt.chains.values()], now):
             self._forget(session)
             session.has_returned = True
         else:
