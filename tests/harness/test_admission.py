@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -150,3 +151,13 @@ def test_a_burst_is_served_whole_also_soon_after_a_flood_and_a_short_prompt_pass
 def test_a_closed_loop_is_never_refused():
     summary = replay([request(0)], agents=AgentSettings(agents=512, duration=90)).summary
     assert not summary.errors and summary.requests_per_s > 0.9 * capacity()
+
+
+def test_the_times_of_paced_requests_can_be_written_as_json():
+    assert msgspec.json.encode(replay(flood(3, 25)).results)
+
+
+def test_queue_limits_hold_also_where_they_equal_those_of_the_threshold():
+    limits = PlacementSettings(router_queue_size=1024, router_queue_timeout_secs=60)
+    errors = replay([request(0)] * 1300, placement=limits).summary.errors
+    assert errors.keys() == {"queue_full", "queue_timeout"}

@@ -4,11 +4,12 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from kvroute_protocols.options import option
+from kvroute_protocols.options import Count, option
 
 RouterMode = Literal["kv", "round-robin", "random", "direct"]
 PolicyName = Literal["latency", "dynamo", "affinity", "lmetric", "least-loaded", "round-robin", "random"]
 
+# The limits that go with --router-queue-threshold. They would refuse a batch job, so admission has its own.
 _QUEUE_SIZE, _QUEUE_TIMEOUT_S = 1024, 60.0
 _ADMISSION_SIZE = 16_384
 
@@ -91,8 +92,14 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    router_queue_size: Annotated[int, option("Most requests that may wait, per model.", ge=1)] = _QUEUE_SIZE
-    router_queue_timeout_secs: Annotated[float, option("Longest wait in the queue.", gt=0)] = _QUEUE_TIMEOUT_S
+    router_queue_size: Annotated[
+        Count | None,
+        option("Most requests that may wait, per model. By default 16384, or 1024 with a queue threshold."),
+    ] = None
+    router_queue_timeout_secs: Annotated[
+        Annotated[float, msgspec.Meta(gt=0)] | None,
+        option("Longest wait in the queue. By default that of admission, or 60 with a queue threshold."),
+    ] = None
     busy: BusyThresholds = NO_THRESHOLDS
 
     def __post_init__(self) -> None:
@@ -101,14 +108,11 @@ class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def queue_limits(self) -> tuple[int, float]:
-        """Length and seconds. The queue's defaults go with its threshold, and would refuse a batch job."""
-        size, timeout_s = self.router_queue_size, self.router_queue_timeout_secs
-        if self.router_queue_threshold is not None:
-            return size, timeout_s
-        return (
-            _ADMISSION_SIZE if size == _QUEUE_SIZE else size,
-            self.admission_timeout_secs if timeout_s == _QUEUE_TIMEOUT_S else timeout_s,
-        )
+        """Return how many requests may wait, and for how many seconds."""
+        size, timeout_s = _QUEUE_SIZE, _QUEUE_TIMEOUT_S
+        if self.router_queue_threshold is None:
+            size, timeout_s = _ADMISSION_SIZE, self.admission_timeout_secs
+        return self.router_queue_size or size, self.router_queue_timeout_secs or timeout_s
 
     @property
     def follows_events(self) -> bool:

@@ -64,7 +64,7 @@ class Pacing:
         is_next = has_space & is_below_limit & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
         early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
         early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
-        self.ready_at_s = now + early_s.min(where=is_next & (early_s > 0), initial=math.inf)
+        self.ready_at_s = now + float(early_s.min(where=is_next & (early_s > 0), initial=math.inf))
         tokens = waiter.uncached_tokens
         is_filling = self._flags(row for row, left in self._batches.items() if left >= tokens)[rows]
         return (is_next & (early_s <= 0)) | (has_space & is_filling) | passes
