@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-from kvroute.dynamo_flags import Address
+from kvroute_protocols.address import Address
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.bus.settings import BusSettings
@@ -92,7 +92,13 @@ class Serving(AsyncExitStack):
             # First, so that /live answers while a model loads.
             served = await self.enter_async_context(serve_metrics(metrics, self._bus))
         self.workers = await start_workers(
-            settings, self._bus, namespace, component=component, endpoint=endpoint, runtime_data=runtime_data
+            settings,
+            self._bus,
+            namespace,
+            component=component,
+            endpoint=endpoint,
+            runtime_data=runtime_data,
+            peer_pull=self.router is not None and self.router.settings.placement.router_peer_pull,
         )
         self.push_async_callback(self.workers.close)
         if served is not None:
@@ -126,6 +132,7 @@ class Serving(AsyncExitStack):
         logger.info("Draining.")
         if self.router is not None and self.input is not None:
             self.router.status.draining = True
+            self.router.leases.queues.drain()
             await asyncio.sleep(self.router.settings.drain_delay)
             await self.input.stop(self.router.settings.drain_timeout)
         if self.workers is not None:

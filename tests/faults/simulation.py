@@ -10,9 +10,9 @@ import sys
 from collections import Counter
 
 from kvroute_router.errors import RequestError
-from kvroute_worker.transfer.network import MemoryNetwork
 from tests.faults.hosts import Host, HostLoop
 from tests.support.fleet import Fleet, tokens
+from tests.support.memory_network import MemoryNetwork
 from tests.support.traffic import expected_reply
 
 FAULTS_LAST_S = 5.0

@@ -186,6 +186,7 @@ class Simulation:
             self._refuse(result, GAVE_UP)
             self._queue.withdraw(waiter)
             if leg := self._legs.get(sequence):
+                leg.booking.is_cancelled = True
                 self.placer.ledger.release(leg.booking, self._now)
                 self._cancelled[worker := self.workers[leg.booking.worker.id]].append(sequence)
                 self._wake(worker)

@@ -15,13 +15,15 @@ FailureKind = Literal[
     "transfer",
     "gone",
     "unreachable",
+    "reset",
     "no_sockets",
     "diverged",
     "engine",
 ]
 # With "time", the request pauses and tries again until the failover timeout.
 Budget = Literal["retries", "moves", "time", "none"]
-Blame = Literal["never", "now", "if_another_succeeds"]
+# With "sideline", one failure is enough to rest every rank at the worker's URL.
+Blame = Literal["never", "now", "sideline", "if_another_succeeds"]
 
 
 class AttemptFailure(msgspec.Struct, frozen=True):
@@ -67,7 +69,10 @@ _RULES: dict[FailureKind, Rule] = {
     "transfer": Rule("moves"),
     # It went silent, or its connection broke.
     "gone": Rule("moves", "now"),
-    "unreachable": Rule("moves", "now", reported_as="gone"),
+    # No connection was made, so the request cannot be the cause.
+    "unreachable": Rule("time", "sideline", reported_as="gone"),
+    # The connection was reset with the request unread, as by a process that has been killed and still exits.
+    "reset": Rule("retries", "now", reported_as="gone"),
     # This router could not open a connection, which is no fault of the engine's.
     "no_sockets": Rule("time", keeps_worker=True),
     # One way of continuing a reply did not work. The carrier may know another.
@@ -82,6 +87,8 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     budget: Budget
     blame: Blame
     keeps_worker: bool
+    # New requests are held back, so that this one gets the next place that a worker has.
+    goes_first: bool
     reason: str
 
 
@@ -92,22 +99,21 @@ def after_failure(
     limits: RetryLimits,
     *,
     has_begun: bool,
-    was_tried: bool,
     has_fallback: bool,
 ) -> Verdict:
     """`has_fallback` is for a prefill worker's failure, when the decode worker may do the prefill itself."""
     rule = _RULES[failure.kind]
     budget = "retries" if has_fallback else rule.budget
-    # Knocking again at a closed port only means that no other worker is left.
-    if (has_begun and rule.is_refusal) or (was_tried and failure.kind == "unreachable"):
+    if goes_first := has_begun and rule.is_refusal:
         budget = "time"
     has_budget = {"retries": retries < limits.retries, "moves": moves < limits.moves}.get(budget, True)
     # Where nothing may move, no other worker ever gets to show whose fault it was.
-    is_sole_witness = rule.blame != "never" and not limits.moves and not failure.has_answer
+    is_sole_witness = rule.blame == "if_another_succeeds" and not limits.moves and not failure.has_answer
     return Verdict(
         tries_again=has_budget and failure.kind != "invalid",
         budget=budget,
         blame="now" if is_sole_witness else rule.blame,
         keeps_worker=rule.keeps_worker,
+        goes_first=goes_first,
         reason=rule.reported_as or failure.kind,
     )

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from kvroute_protocols.cards import ModelCard
+from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.index.chains import Ints
-from kvroute_router.core.load.booking import ChainKey, chain_key
+from kvroute_router.core.load.booking import ChainKey, chain_key, weights_key
 from kvroute_router.core.placer import Placer
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
@@ -38,6 +38,14 @@ class EligibleWorkers:
     @cached_property
     def decode_rows(self) -> Ints:
         return _usable_rows([member for member in self._members if member.card.role != "prefill"])
+
+    def decode_rows_like(self, card: WorkerCard | None) -> Ints:
+        """Return the workers that may go on with a reply that was begun under `card`, if it has begun."""
+        if card is None:
+            return self.decode_rows
+        key = weights_key(card, self._name)
+        alike = [each for each in self._members if weights_key(each.card, self._name) == key]
+        return _usable_rows([each for each in alike if each.card.role != "prefill"])
 
     @cached_property
     def prefill_rows(self) -> Ints:
@@ -191,7 +199,7 @@ class Catalog:
 def _usable_rows(members: list[Member]) -> Ints:
     # A plain proxy would still try an outside engine that only looks hung.
     is_outside = any(member.card.engine_url for member in members)
-    for state in ("serving", "sidelined", "stalled") if is_outside else ("serving", "sidelined"):
+    for state in ("serving", "sidelined", "paused", "stalled") if is_outside else ("serving", "sidelined"):
         if rows := sorted(member.worker.row for member in members if member.state == state):
             return np.array(rows, np.int64)
     return np.zeros(0, np.int64)

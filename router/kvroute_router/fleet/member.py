@@ -51,6 +51,8 @@ class Member:
             return self.heartbeat.state
         if self.cordoned:
             return "cordoned"
+        if self.heartbeat.is_paused:
+            return "paused"
         if self.stalled:
             return "stalled"
         return "serving" if self.sidelined_until_s is None and not self.problem else "sidelined"
@@ -70,9 +72,9 @@ class Member:
     def send(self, message: ToWorker) -> None:
         self._bus.publish(self._inbox, encode(message))
 
-    def on_failure(self, now: float) -> None:
-        """For failures that are the worker's own. After a rest, one more is enough for a longer one."""
-        self._failures += 1
+    def on_failure(self, now: float, count: int = 1) -> None:
+        """Count failures that are the worker's own. After a rest, one more is enough for a longer one."""
+        self._failures += count
         if self._failures >= FAILURES_TO_SIDELINE and self.sidelined_until_s is None:
             self.sidelined_until_s = now + self._sideline_s
             self._sideline_s = min(2 * self._sideline_s, LONGEST_SIDELINE_S)

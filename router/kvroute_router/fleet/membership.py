@@ -9,7 +9,7 @@ from kvroute_protocols.bus import Bus
 from kvroute_protocols.messages import EngineInquiry, Heartbeat
 from kvroute_router.core.index.chains import Flags, Ints
 from kvroute_router.core.placer import Placer
-from kvroute_router.fleet.member import Member
+from kvroute_router.fleet.member import FAILURES_TO_SIDELINE, Member
 from kvroute_router.settings.router import RouterSettings
 
 MAX_WORKERS = 8192
@@ -92,12 +92,23 @@ class Membership:
         while self._departed and now - next(iter(self._departed.values()))[1] > REMEMBER_DEPARTED_S:
             del self._departed[next(iter(self._departed))]
 
-    def blame(self, member: Member, now: float) -> None:
+    def ranks_of(self, member: Member) -> list[Member]:
+        """Return the workers that fail together with this one: itself, and all that share its URL."""
+        url = member.card.engine_url
+        others = (each for each in self.members.values() if each is not member) if url else ()
+        return [member, *(each for each in others if each.card.engine_url == url)]
+
+    def sideline(self, member: Member, now: float) -> None:
+        """Rest every rank of an engine that takes no connections."""
+        for rank in self.ranks_of(member):
+            self.blame(rank, now, FAILURES_TO_SIDELINE)
+
+    def blame(self, member: Member, now: float, failures: int = 1) -> None:
         """Count a failure that was the worker's own."""
         before = member.state
-        member.on_failure(now)
+        member.on_failure(now, failures)
         if member.state != before and not member.worker.gone:
-            logger.warning("Worker %s keeps failing and is sidelined for a while.", member.name)
+            logger.warning("Worker %s is failing and is sidelined for a while.", member.name)
             _tell(self.on_change, member)
 
     def cordon(self, member: Member, cordoned: bool) -> None:
@@ -123,7 +134,7 @@ class Membership:
         has_progressed = heartbeat.progress != member.heartbeat.progress
         if heartbeat.card.engine_url:
             # A hung engine's figures stand still, so they may never show what we have sent it.
-            has_work = heartbeat.progress > 0 and (has_work or self._has_requests(member))
+            has_work = has_work or self._has_requests(member)
             has_progressed |= self._note_replies(member, now)
         if has_progressed or not has_work:
             member.progressed_at_s = now
@@ -134,7 +145,7 @@ class Membership:
         member.stalled = stalls or (member.stalled and not has_progressed)
         if stalls:
             member.progressed_at_s = now
-        if heartbeat.card.engine_url and heartbeat.progress:
+        if heartbeat.card.engine_url:
             self._inquire(member, now)
         if heartbeat.card != member.card:
             self._placer.table.set_card(member.worker, heartbeat.card)

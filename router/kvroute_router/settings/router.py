@@ -87,7 +87,7 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 1.0
     drain_timeout: Annotated[
         float, option("Seconds that running requests get to finish at shutdown.", ge=0, le=86400)
-    ] = 25.0
+    ] = 600.0
     enforce_disagg: Annotated[
         bool,
         option("Fail a request that no prefill worker can serve, instead of prefilling where it decodes."),

@@ -4,7 +4,14 @@ import asyncio
 
 import pytest
 
-from benchmarks.autoscaling import Autoscaler, ScaledSimulation, Schedule, make_wave, run_agents, run_wave
+from benchmarks.simulated.autoscaling import (
+    Autoscaler,
+    ScaledSimulation,
+    Schedule,
+    make_wave,
+    run_agents,
+    run_wave,
+)
 from kvroute_harness.settings import AgentSettings
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.sources import load_workload

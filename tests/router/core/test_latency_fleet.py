@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from kvroute_protocols.messages import EventBatch, Generate, Heartbeat
-from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import MODEL, Fleet, read_all, tokens
+from tests.support.memory_network import MemoryNetwork
 from tests.support.tap import Tap, drop
 from tests.support.virtual_time import on_virtual_time
 

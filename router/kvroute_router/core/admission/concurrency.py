@@ -43,7 +43,7 @@ class ConcurrencyLimit:
         for booking in self._watched:
             if booking.is_finished:
                 self._finished += 1
-            elif booking.released:
+            elif booking.is_cancelled:
                 self._given_up += booking.released_at_s - booking.booked_at_s >= LEAST_PATIENCE_S
         self._watched = [each for each in self._watched if not each.released]
         if (ended := self._finished + self._given_up) >= SAMPLE_REQUESTS:

@@ -82,6 +82,10 @@ class Queue:
             if waiter.reason == "compute":
                 self._flood.on_lost()
 
+    def refuse_all(self, refusal: Refusal) -> None:
+        for waiter in [waiter for line in self.lines.values() for waiter in line]:
+            self._refuse(waiter, refusal)
+
     def release_waiters(self, now: float) -> None:
         """Of those who wait for compute. Each is matched anew and booked in turn."""
         self.pacing.end_batches()

@@ -15,6 +15,11 @@ def chain_key(card: WorkerCard, model: str) -> ChainKey:
     return card.model.name, card.block_size, card.adapters.get(model, "")
 
 
+def weights_key(card: WorkerCard, model: str) -> tuple[str, ...]:
+    """Return what workers must have in common for one to go on with a reply that the other began."""
+    return card.model.name, card.model.weights, card.engine, card.adapters.get(model, "")
+
+
 class Prompt(msgspec.Struct, kw_only=True):
     model: str
     num_tokens: int
@@ -71,7 +76,8 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     output_tokens: int = 0
     output_milliblocks: int = 0
     session: Session | None = None
-    # Whether its reply came to an end, as opposed to being cancelled or failing.
+    # Its reply came to an end, or its client left. If its worker failed, it is neither.
     is_finished: bool = False
+    is_cancelled: bool = False
     released: bool = False
     released_at_s: float = 0.0

@@ -54,4 +54,4 @@ class Decision(msgspec.Struct, kw_only=True):
 
 
 class Refusal(msgspec.Struct, frozen=True):
-    reason: Literal["no_workers", "busy", "queue_full", "queue_timeout", "overloaded"]
+    reason: Literal["no_workers", "busy", "queue_full", "queue_timeout", "overloaded", "shutting_down"]

@@ -1,4 +1,4 @@
-"""The prices of the `latency` policy. benchmarks/fit_latency.py fits them."""
+"""The prices of the `latency` policy. benchmarks/simulated/fit_latency.py fits them."""
 
 import msgspec
 

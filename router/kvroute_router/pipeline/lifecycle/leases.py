@@ -5,11 +5,13 @@ from collections.abc import Collection
 from concurrent.futures import Executor
 from time import perf_counter
 
+import msgspec
 import numpy as np
 
+from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.admission.line import Placed, Waiter
 from kvroute_router.core.index.chains import Ints
-from kvroute_router.core.load.booking import Prompt
+from kvroute_router.core.load.booking import Prompt, weights_key
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
 from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
@@ -33,7 +35,17 @@ _REFUSALS = {
     "queue_full": "The router's queue is full.",
     "queue_timeout": "No worker had room within the queue's time limit.",
     "overloaded": "Requests are arriving faster than the workers can serve them.",
+    "shutting_down": "The router is shutting down.",
 }
+
+
+class PastAttempts(msgspec.Struct):
+    """What a request's failed attempts mean for the choice of its next worker."""
+
+    # The ids of the workers that are chosen again only if no other is left.
+    tried: set[int] = set()
+    # The card of the worker that began the reply. Only workers with the same weights may go on with it.
+    began_on: WorkerCard | None = None
 
 
 class Lease:
@@ -151,11 +163,8 @@ class Leases:
             raise _error_for(result)
         return result
 
-    async def back_off(self, model: ServedModel, tried: Collection[int], *, goes_first: bool) -> None:
-        """Wait before asking again, unless a worker has yet to be tried."""
-        workers = (self.placer.table[row] for row in model.eligible.decode_rows.tolist())
-        if tried and any(worker.id not in tried for worker in workers):
-            return
+    async def back_off(self, model: ServedModel, *, goes_first: bool) -> None:
+        """Wait before asking a worker again that has just failed the request."""
         if goes_first:
             # New requests would take the next place that a worker has.
             model.queue.suspend(asyncio.get_running_loop().time() + SUSPENSION_S)
@@ -166,7 +175,7 @@ class Leases:
         model: ServedModel,
         request: TokenRequest,
         output: bytes,
-        tried: Collection[int],
+        past: PastAttempts,
         deadline_s: float,
     ) -> Lease:
         """An interrupted request's next lease. It waits for a worker until the deadline."""
@@ -177,7 +186,7 @@ class Leases:
             if hashed_for != (keys := model.eligible.chain_keys):
                 hashed_for, prompt = keys, await hash_prompt(model, request, self._executor, output)
             try:
-                decision = self.decide(model, request, prompt, tried=tried)
+                decision = self.decide(model, request, prompt, past)
             except RequestError:
                 if loop.time() >= deadline_s:
                     raise
@@ -195,26 +204,31 @@ class Leases:
         model: ServedModel,
         request: TokenRequest,
         prompt: Prompt,
-        *,
-        tried: Collection[int] | None = None,
+        past: PastAttempts | None = None,
     ) -> Decision:
         """Where the request would go now, without the queue.
 
-        With `tried` this is a retry: other workers are preferred, and the busy thresholds no longer apply,
+        With `past` this is a retry: other workers are preferred, and the busy thresholds no longer apply,
         since the request was already accepted.
         """
         if request.worker_id is not None:
             rows = self._named(model, request.worker_id, "backend_instance_id")
+            if past is not None and past.began_on is not None:
+                # It may have restarted with other weights.
+                key = weights_key(self.placer.table[rows.item()].card, model.name)
+                rows = rows if key == weights_key(past.began_on, model.name) else rows[:0]
         elif self.placer.settings.router_mode == "direct":
             message = "This router is in direct mode: name a worker in nvext.backend_instance_id."
             raise RequestError(400, message, param="nvext.backend_instance_id", code="worker_required")
         else:
-            rows = model.eligible.decode_rows
+            rows = model.eligible.decode_rows_like(past.began_on if past else None)
         rows, now = self._require_fitting(model, rows, prompt), asyncio.get_running_loop().time()
-        if tried is not None:
-            # Workers often fail together, and a move to one that is about to time out would be wasted.
-            rows = rows if model.outside else rows[self.membership.is_heard(rows, now)]
-            decision = self.placer.choose(prompt, self._untried(rows, tried), now)
+        if past is not None:
+            # Workers often fail together, and a move to one that is about to time out would be wasted. An
+            # outside engine is heard through its sidecar, and may well outlive that.
+            heard = rows[self.membership.is_heard(rows, now)]
+            rows = heard if len(heard) or not model.outside else rows
+            decision = self.placer.choose(prompt, self._untried(rows, past.tried), now)
         else:
             decision = self.placer.choose(prompt, rows, now, model.queue.thresholds)
         if isinstance(decision, Refusal):
@@ -222,14 +236,14 @@ class Leases:
         return decision
 
     def decide_elsewhere(
-        self, model: ServedModel, request: TokenRequest, prompt: Prompt, tried: Collection[int]
+        self, model: ServedModel, request: TokenRequest, prompt: Prompt, past: PastAttempts
     ) -> Decision | None:
         """A worker that has not been tried, if one can take the request now."""
         try:
-            decision = self.decide(model, request, prompt, tried=tried)
+            decision = self.decide(model, request, prompt, past)
         except RequestError:
             return None
-        return None if decision.worker.id in tried else decision
+        return None if decision.worker.id in past.tried else decision
 
     def take_prefill(
         self, model: ServedModel, request: TokenRequest, decode: Lease, tried: Collection[int]

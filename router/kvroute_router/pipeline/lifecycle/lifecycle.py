@@ -6,13 +6,14 @@ It is driven by plain calls, and has a task of its own only while it waits for a
 import asyncio
 from collections.abc import Callable
 
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.retry import AttemptFailure, RetryLimits, Verdict, after_failure
 from kvroute_router.errors import RequestError, as_request_error, unavailable
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.pipeline.lifecycle.carrier import Carrier, Observer, Unmovable
-from kvroute_router.pipeline.lifecycle.leases import Lease, Leases
+from kvroute_router.pipeline.lifecycle.leases import Lease, Leases, PastAttempts
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, Way
 
@@ -40,7 +41,7 @@ class Lifecycle:
         # What the client is to be told, if the request has failed.
         self.error: RequestError | None = None
         self._attempt: _Attempt | None = None
-        self._tried: set[int] = set()
+        self._past = PastAttempts()
         # They reported an error, which is theirs only if another worker then succeeds.
         self._suspects: list[Member] = []
         # When the wait for a worker ends, and the output that it was set at.
@@ -68,7 +69,9 @@ class Lifecycle:
         if self._moving is not None:
             self._moving.cancel()
         try:
-            if outcome == "ok" and attempt is not None:
+            if outcome == "cancelled" and attempt is not None:
+                attempt.booking.is_cancelled = True
+            elif outcome == "ok" and attempt is not None:
                 attempt.lease.on_finished(trace.cached_tokens, trace.output_tokens, now)
                 attempt.member.on_success()
                 for suspect in self._suspects:
@@ -86,7 +89,7 @@ class Lifecycle:
         attempt = self._attempt = _Attempt(self, lease)
         trace.worker_id = lease.member.id
         if not lease.member.worker.gone:
-            prefill = self._leases.take_prefill(self._model, trace.request, lease, self._tried)
+            prefill = self._leases.take_prefill(self._model, trace.request, lease, self._past.tried)
             attempt.prefill_lease, attempt.prefill_member = prefill, prefill.member if prefill else None
             if trace.first_token_at_s is None:
                 trace.note_placement((prefill or lease).decision, self._loop.time())
@@ -107,15 +110,20 @@ class Lifecycle:
             len(trace.migrations),
             self._limits,
             has_begun=trace.output_tokens > 0,
-            was_tried=member.id in self._tried,
             has_fallback=attempt.prefill_member is not None and not self._leases.enforces_disaggregation,
         )
         if verdict.blame == "now":
             self._membership.blame(member, now)
+        elif verdict.blame == "sideline":
+            self._membership.sideline(member, now)
         elif verdict.blame == "if_another_succeeds":
             self._suspects.append(member)
         if not verdict.keeps_worker:
-            self._tried.add(member.id)
+            # A broken connection speaks of the whole server, and not of one of its ranks.
+            ranks = self._membership.ranks_of(member) if verdict.reason == "gone" else [member]
+            self._past.tried.update(rank.id for rank in ranks)
+        if trace.output_tokens and self._past.began_on is None:
+            self._past.began_on = attempt.member.card
         if verdict.budget != "time" or trace.output_tokens != self._deadline_tokens:
             self._deadline_s, self._deadline_tokens = (
                 now + self._limits.failover_timeout_s,
@@ -126,7 +134,7 @@ class Lifecycle:
             # The client can have that answer at once, so it is not made to wait for a better one.
             leases, prompt = self._leases, attempt.booking.prompt
             decision = verdict.tries_again and leases.decide_elsewhere(
-                self._model, trace.request, prompt, self._tried
+                self._model, trace.request, prompt, self._past
             )
             if not decision:
                 return False
@@ -142,7 +150,7 @@ class Lifecycle:
             self.close("error", RequestError(502, message, code=f"worker_{verdict.reason}"))
         else:
             self._give_up_attempt(member, verdict)
-            self._moving = self._loop.create_task(self._move(output, backs_off=verdict.budget == "time"))
+            self._moving = self._loop.create_task(self._move(attempt.booking.prompt, output, verdict))
         return True
 
     def _give_up_attempt(self, member: Member, verdict: Verdict) -> None:
@@ -152,14 +160,18 @@ class Lifecycle:
             self.trace.retries += 1
         self._end_attempt()
 
-    async def _move(self, output: bytes, *, backs_off: bool) -> None:
+    async def _move(self, prompt: Prompt, output: bytes, verdict: Verdict) -> None:
         request, leases = self.trace.request, self._leases
         try:
-            if backs_off:
-                await leases.back_off(self._model, self._tried, goes_first=self.trace.output_tokens > 0)
-            self._begin(await leases.reacquire(self._model, request, output, self._tried, self._deadline_s))
+            if verdict.budget == "time" and (
+                verdict.keeps_worker or not leases.decide_elsewhere(self._model, request, prompt, self._past)
+            ):
+                await leases.back_off(self._model, goes_first=verdict.goes_first)
+            self._begin(await leases.reacquire(self._model, request, output, self._past, self._deadline_s))
         except RequestError as error:
-            message = f"The request's worker failed, and no other could take over. {error.message}"
+            has_others = self._past.began_on and len(self._model.eligible.decode_rows)
+            reason = "A reply goes on only with the same weights and engine." if has_others else error.message
+            message = f"The request's worker failed, and no other could take over. {reason}"
             self.close("error", unavailable(message, "no_workers"))
         except Exception as error:
             self.close("error", as_request_error(error, request.request_id))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.admission.queue import Queue
+from kvroute_router.core.policy.decision import Refusal
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.pipeline.request.trace import RequestTrace
 
@@ -22,12 +23,20 @@ class QueueRunner:
         self.waiting: dict[RequestTrace, None] = {}
         self._outages_since_s: dict[ServedModel, float] = {}
         self._timer_at_s = 0.0
-        self._is_waking = False
+        self._is_waking = self._is_draining = False
 
     def add(self, trace: RequestTrace, waiter: Waiter, queue: Queue) -> None:
         """For a request that the queue did not answer at once."""
         trace.waiter, self.waiting[trace] = waiter, None
         self._set_timer(queue)
+        if self._is_draining:
+            self.drain()
+
+    def drain(self) -> None:
+        """Refuse all who wait, now or later, so that they can try another router while there is time."""
+        self._is_draining = True
+        for model in self._catalog.all_groups():
+            model.queue.refuse_all(Refusal("shutting_down"))
 
     def discard(self, trace: RequestTrace) -> None:
         self.waiting.pop(trace, None)

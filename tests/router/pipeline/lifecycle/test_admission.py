@@ -108,6 +108,49 @@ async def test_new_requests_wait_behind_a_stream_that_is_looking_for_a_place(adm
         await fleet.add_mock_workers(speedup=0.1, block_size=256)
         asking = [asyncio.create_task(fleet.ask(tokens(8000, seed), 1)) for seed in range(3)]
         for _ in range(20):
-            await router.leases.back_off(router.catalog.get(MODEL), (), goes_first=True)
+            await router.leases.back_off(router.catalog.get(MODEL), goes_first=True)
         assert (router.leases.num_open, len(router.leases.waiting)) == (0, 3)
         await asyncio.gather(*asking)
+
+
+@on_virtual_time
+async def test_a_draining_router_refuses_those_who_wait_and_finishes_the_rest():
+    async with Fleet() as fleet:
+        router = await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0.1, block_size=256)
+        asking = await backlog(fleet, 20)
+        begun, began_s = router.leases.num_open, asyncio.get_running_loop().time()
+        router.leases.queues.drain()
+        asking.append(asyncio.create_task(fleet.ask(tokens(8000, 99), 1)))
+        await asyncio.wait(asking)
+        refused = [trace for trace in fleet.traces if trace.outcome != "ok"]
+        assert {(trace.error_code, trace.ended_at_s) for trace in refused} == {("shutting_down", began_s)}
+        assert sum(task.exception() is None for task in asking) == begun > 0
+
+
+@on_virtual_time
+async def test_a_workers_failure_is_not_taken_for_clients_that_gave_up():
+    async with Fleet() as fleet:
+        fleet.excuse_predictions("the streams move")
+        router = await fleet.add_router()
+        workers = await fleet.add_mock_workers(2, speedup=0.2, block_size=256, num_blocks=8192)
+        seeds, replies = itertools.count(), []
+
+        async def keep_a_short_line():
+            while True:
+                replies.append(reply := await fleet.start(tokens(4000, next(seeds)), 20_000))
+                await reply.wait(0)
+
+        clients = [asyncio.create_task(keep_a_short_line()) for _ in range(16)]
+        await eventually(lambda: len(replies) > 100, 100)
+        await fleet.workers.pop().drain(0)
+        await eventually(lambda: workers[1].id not in router.membership.members)
+        await asyncio.sleep(60)
+        before = len(replies)
+        await asyncio.sleep(20)
+        for task in clients:
+            task.cancel()
+        await asyncio.wait(clients)
+        for reply in replies:
+            reply.close()
+        assert len(replies) > before + 10
