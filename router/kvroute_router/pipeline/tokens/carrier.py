@@ -140,7 +140,7 @@ class TokenCarrier:
     def _start(self, member: Member, work: Generate, listener: Listener) -> None:
         """A prompt that another choice has brought to that worker is not sent again."""
         request = self.request
-        shared = request.shared if member.card.shares_prompts and work.prompt == request.prompt else None
+        shared = request.shared if work.prompt == request.prompt else None
         earlier = shared.attempts.get(member.id) if shared and not self._was_lost else None
         if earlier is not None and self._dispatch.is_live(member, earlier):
             work.prompt = b""
