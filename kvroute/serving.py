@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def open_bus(settings: BusSettings, *, echo: bool = True) -> AsyncIterator[Bus]:
-    """Without `echo`, NATS spares a process its own messages, which a router without workers ignores."""
+    """Open the bus. Without `echo`, NATS does not send a process its own messages."""
     if settings.nats is None:
         yield MemoryBus()
         return
@@ -41,7 +41,7 @@ async def open_bus(settings: BusSettings, *, echo: bool = True) -> AsyncIterator
 
 
 class Serving(AsyncExitStack):
-    """Leaving the block stops at once whatever was started in it. A router starts before its workers."""
+    """Runs a router, workers or both. Leaving the block stops at once whatever was started in it."""
 
     def __init__(self, bus: Bus, address: Address) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class Serving(AsyncExitStack):
         prepare: "Callable[[Router], None] | None" = None,
         siblings: "Siblings | None" = None,
     ) -> None:
-        """`prepare` sees the router before any worker or request does."""
+        """Start the router, before any worker. `prepare` sees it before any request does."""
         from kvroute_router.router import Router
 
         self.router = router = Router(settings, self._bus, self._address.namespace, siblings=siblings)
@@ -110,7 +110,7 @@ class Serving(AsyncExitStack):
             logger.info("Started workers: %s.", ", ".join(ids))
 
     async def run(self, drain: asyncio.Event, *alongside: Coroutine[Any, Any, None]) -> None:
-        """Until the input or anything `alongside` ends, or a drain is asked for and is over."""
+        """Run until the input or anything `alongside` ends, or a drain is asked for and is over."""
         endings = [drain.wait(), *alongside]
         if self.input is not None:
             endings.append(self.input.run())

@@ -20,6 +20,8 @@ CAPACITY_PRECISION = 0.02
 
 
 class Experiment(msgspec.Struct, frozen=True, kw_only=True):
+    """A workload, a fleet and a policy, which can be replayed or searched."""
+
     workload: Workload
     fleet: FleetSpec = FleetSpec()
     placement: PlacementSettings = PlacementSettings()
@@ -39,7 +41,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         return run
 
     def find_capacity(self, stride: float = 2.0) -> Run:
-        """The run at the highest speed-up that meets the goal.
+        """Return the run at the highest speed-up that meets the goal.
 
         The search widens from `speedup`, at first by the factor `stride`, and then bisects.
         """
@@ -64,7 +66,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         return best
 
     def find_workers(self) -> Run:
-        """The run on the fewest workers that meet the goal, found by bisection from the fleet's number."""
+        """Return the run on the fewest workers that meet the goal, found by bisection."""
         # More workers than requests would stand idle.
         most = min(MAX_WORKERS, self.fleet.prefill_workers + len(self.workload.requests))
         best, too_few, enough = None, self.fleet.prefill_workers, most + 1
@@ -86,7 +88,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, fleet=replace(self.fleet, workers=workers))
 
     def _replay(self, goal: float) -> Run | None:
-        """None as soon as `goal` is out of reach."""
+        """Replay the workload, but return None as soon as `goal` is out of reach."""
         simulation = Simulation(
             self.workload,
             self.fleet,

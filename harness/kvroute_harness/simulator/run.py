@@ -54,6 +54,8 @@ class _Leg(msgspec.Struct, eq=False):
 
 
 class Simulation:
+    """Runs a workload against simulated workers, from a heap of timed events."""
+
     def __init__(
         self,
         workload: Workload,
@@ -98,7 +100,7 @@ class Simulation:
         return self.workers[-1]
 
     def run(self, agents: AgentSettings = _OPEN_LOOP) -> Iterator[RequestResult]:
-        """Yields each request as it ends. `results` has them in order of arrival."""
+        """Yield each request as it ends. `results` has them in order of arrival."""
         if agents.agents:
             for start_s, each in start_agents(self._workload, agents):
                 self._at(start_s, partial(self._take_turn, each))
@@ -169,7 +171,7 @@ class Simulation:
             self._at(self._now + request.patience_s, partial(self._give_up, waiter, sequence, result))
 
     def _plan_tick(self) -> None:
-        due_s = min(self._now + _TICK_S, max(self._now + _TIMER_S, self._queue.pacing.ready_at_s))
+        due_s = min(self._now + _TICK_S, max(self._now + _TIMER_S, self._queue.rule.ready_at_s))
         if self._queue and due_s < self._tick_at_s:
             self._tick_at_s = due_s
             self._at(due_s, self._tick)
@@ -278,7 +280,7 @@ class Simulation:
             worker.awake = False
 
     def _report_coasting(self, *workers: SimulatedWorker) -> None:
-        """The router hears of skipped steps' tokens only when it is about to decide something."""
+        """Tell the router of the tokens of skipped steps. Call this before it decides anything."""
         for worker in workers:
             self._pass_steps(worker, bisect_left(worker.coasting_s, self._now))
 

@@ -15,7 +15,7 @@ _WHOLE_BATCH_BLOCKS = 2**62
 
 
 class SimulatedWorker:
-    """Its block events reach the router's index at once."""
+    """Steps through its requests on the virtual clock. Its block events reach the index at once."""
 
     def __init__(self, number: int, card: WorkerCard, timing: MockTiming, placer: Placer) -> None:
         self.record = placer.ledger.add_worker(number, card)
@@ -33,13 +33,13 @@ class SimulatedWorker:
         self._step: ScheduledStep | None = None
 
     def begin_step(self) -> float:
-        """Returns the seconds until `end_step`."""
+        """Schedule a step, and return the seconds until `end_step`."""
         self._step = step = self.scheduler.schedule()
         self._publish_events()
         return self._timing.step_s(step, self._pool_tokens)
 
     def end_step(self) -> list[Sequence]:
-        """The sequences that got a token."""
+        """Finish the step, and return the sequences that got a token."""
         step, self._step = self._step, None
         if step is None:
             return []
@@ -47,7 +47,7 @@ class SimulatedWorker:
         return step.sampling
 
     def coast(self, now: float) -> list[float]:
-        """When the coming steps would end, as far as they leave the scheduler nothing to decide.
+        """Return when the coming steps would end, as far as they leave the scheduler nothing to decide.
 
         In those, every request decodes one token, and none of them ends, fills a block or needs a new one.
         Nor is any of them a step that the router would time.
@@ -70,7 +70,7 @@ class SimulatedWorker:
         return ends_s
 
     def report_load(self, now: float) -> None:
-        """As an outside engine's sidecar does."""
+        """Report the counts of running and waiting requests, as an outside engine's sidecar does."""
         if now >= self._report_at_s:
             self._report_at_s = now + _REPORT_S
             load = Load(running=len(self.scheduler.running), waiting=len(self.scheduler.waiting))

@@ -33,6 +33,8 @@ POLICIES: dict[str, type[Policy]] = {
 
 
 class Placer:
+    """Owns the index, the ledger and the policy, and chooses workers with them."""
+
     def __init__(self, settings: PlacementSettings, rng: random.Random, weights: Weights = FITTED) -> None:
         self.settings, self._weights, self._rng = settings, weights, rng
         self.index = PrefixIndex()
@@ -59,7 +61,7 @@ class Placer:
         return left
 
     def survey(self, prompt: Prompt, rows: Ints, now: float) -> Candidates:
-        """What each of these workers has of the prompt."""
+        """Return what each of these workers has of the prompt."""
         self.unconfirmed.expire(now)
         table = self.table
         held: Spans = []
@@ -125,7 +127,7 @@ class Placer:
         thresholds: BusyThresholds = NO_THRESHOLDS,
         saturated: Flags | None = None,
     ) -> Decision | Refusal:
-        """Books nothing. A `saturated` worker is left out unless it has more of the prompt than the rest."""
+        """Pick a worker, and book nothing. A `saturated` one must have more of the prompt than the rest."""
         self.ledger.end_unseen_prefills(now)
         if not len(rows):
             return Refusal("no_workers")

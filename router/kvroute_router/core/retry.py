@@ -27,7 +27,7 @@ Blame = Literal["never", "now", "sideline", "if_another_succeeds"]
 
 
 class AttemptFailure(msgspec.Struct, frozen=True):
-    """Never on the bus, so kinds can be added freely."""
+    """Why an attempt failed. It is never on the bus, so kinds can be added freely."""
 
     kind: FailureKind
     message: str
@@ -43,6 +43,8 @@ class RetryLimits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Rule(msgspec.Struct, frozen=True):
+    """How one kind of failure is treated."""
+
     # What another attempt is charged to.
     budget: Budget
     blame: Blame = "never"
@@ -83,6 +85,8 @@ _RULES: dict[FailureKind, Rule] = {
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+    """Whether a request is tried again, at what cost, and who is blamed."""
+
     tries_again: bool
     budget: Budget
     blame: Blame
@@ -101,7 +105,7 @@ def after_failure(
     has_begun: bool,
     has_fallback: bool,
 ) -> Verdict:
-    """`has_fallback` is for a prefill worker's failure, when the decode worker may do the prefill itself."""
+    """Decide what follows a failure. With `has_fallback`, a decode worker can do a failed prefill itself."""
     rule = _RULES[failure.kind]
     budget = "retries" if has_fallback else rule.budget
     if goes_first := has_begun and rule.is_refusal:

@@ -71,7 +71,7 @@ class ServedModel:
 
     @property
     def card(self) -> ModelCard:
-        """With the longest context that any of the workers has."""
+        """The model's card, with the longest context that any of the workers has."""
         member = next(iter(self.members.values()), None)
         card = self._first_card if member is None else member.card.model
         longest = self.eligible.context_length
@@ -79,7 +79,7 @@ class ServedModel:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The commonest that has loaded, so that a rolling update changes it without a gap."""
+        """The commonest tokenizer that has loaded, so that a rolling update changes it without a gap."""
         for each in self.tokenizers:
             if each.text is not None:
                 return each
@@ -87,13 +87,13 @@ class ServedModel:
 
     @property
     def known_context_length(self) -> int | None:
-        """None if an outside engine does not state its own."""
+        """The context length, or None if an outside engine does not state its own."""
         is_known = all(member.card.knows_context_length for member in self.members.values())
         return self.card.context_length if is_known else None
 
     @property
     def text(self) -> TextModel | None:
-        """Always there once the model is ready, unless it is served by outside engines."""
+        """The tokenizer and template. A ready model has them, unless outside engines serve it."""
         return None if (tokenizer := self.tokenizer) is None else tokenizer.text
 
     @property
@@ -108,7 +108,7 @@ class ServedModel:
 
 
 class Catalog:
-    """Of the groups that share a name but not a tokenizer, the oldest one that is ready serves it."""
+    """Groups workers by name and tokenizer. Of the groups with one name, the oldest ready one serves it."""
 
     def __init__(self, membership: Membership, placer: Placer, tokenizers: Tokenizers) -> None:
         self._placer = placer
@@ -124,7 +124,7 @@ class Catalog:
         return max(groups, key=lambda model: (model.ready, bool(model.members)), default=None)
 
     def get(self, name: str) -> ServedModel:
-        """The model, ready for a request, or the reason why not as a RequestError."""
+        """Return the model if it is ready for a request, and otherwise raise a RequestError."""
         model = self.find(name)
         if model is None:
             served = ", ".join(repr(model.name) for model in self.served()[:10]) or "none yet"
@@ -148,7 +148,7 @@ class Catalog:
         return self._models_of.get(member, [])
 
     def is_kept_apart(self, member: Member) -> bool:
-        """Other workers serve its model's name, with another tokenizer, template or kind of engine."""
+        """Return whether its model is served by workers with another tokenizer or kind of engine."""
         model = self.find(member.card.model.name)
         return model is not None and member.id not in model.members
 

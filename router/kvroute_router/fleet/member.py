@@ -15,6 +15,8 @@ REPLY_VOUCHES_S = 10.0
 
 
 class Member:
+    """A worker's latest heartbeat, and this router's own opinion of its health."""
+
     def __init__(self, worker: Worker, heartbeat: Heartbeat, bus: Bus, now: float) -> None:
         self.worker = worker
         self.id = worker.id
@@ -40,7 +42,7 @@ class Member:
 
     @property
     def name(self) -> str:
-        """For logs."""
+        """How logs name this worker."""
         card = self.card
         return f"{self.id} at {engine_name(card.engine_url, card.pod)}" if card.engine_url else str(self.id)
 
@@ -59,7 +61,7 @@ class Member:
 
     @property
     def problem(self) -> str:
-        """What an outside engine's sidecar holds against it."""
+        """Why an outside engine's sidecar takes it for unwell. It is empty if all is well."""
         is_refuted = self.heartbeat.is_silent and self.heard_at_s - self.replied_at_s < REPLY_VOUCHES_S
         return "" if is_refuted else self.heartbeat.problem
 

@@ -26,6 +26,8 @@ Listeners = list[Callable[[Member], None]]
 
 
 class Membership:
+    """Keeps the workers that are alive, and tells listeners when they join, change or leave."""
+
     def __init__(self, settings: RouterSettings, bus: Bus, placer: Placer) -> None:
         self._settings = settings
         self._bus = bus
@@ -43,7 +45,7 @@ class Membership:
         return max(self._settings.liveness_timeout, MIN_MISSED_BEATS * member.heartbeat.interval_s)
 
     def is_heard(self, rows: Ints, now: float) -> Flags:
-        """Which of these workers have spoken within half their timeout."""
+        """Return which of these workers have spoken within half their timeout."""
         members = (self.members[self._placer.table[row].id] for row in rows.tolist())
         return np.array([now - each.heard_at_s < self.timeout_s(each) / 2 for each in members], np.bool_)
 
@@ -75,7 +77,7 @@ class Membership:
         _tell(self.on_beat, member)
 
     def on_tick(self, now: float, paused_s: float) -> None:
-        """`paused_s` is how long this process itself was not listening, which is no worker's fault."""
+        """Drop silent workers. `paused_s` is how long this process was not listening, which is excused."""
         connected = self._bus.connected
         for member in list(self.members.values()):
             member.heard_at_s += paused_s
@@ -159,7 +161,7 @@ class Membership:
         return bool(self._placer.table.requests[member.worker.row])
 
     def _note_replies(self, member: Member, now: float) -> bool:
-        """Whether what an outside engine has sent since its last heartbeat shows that it takes steps."""
+        """Return whether an outside engine's replies since its last heartbeat show that it takes steps."""
         bookings = self._placer.ledger.bookings[member.worker.row]
         has_streamed = any(
             each.output_tokens and each.last_token_at_s >= member.heard_at_s for each in bookings

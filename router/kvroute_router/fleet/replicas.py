@@ -27,7 +27,7 @@ class _Peer(msgspec.Struct):
 
 
 class Replicas:
-    """A router that hears of no other sends only its heartbeat."""
+    """Exchanges bookings with other routers. A router that hears of no other sends only its heartbeat."""
 
     def __init__(
         self, router_id: int, bus: Bus, subject: str, membership: Membership, placer: Placer, timeout_s: float
@@ -114,7 +114,7 @@ class Replicas:
             self._beat()
 
     def close(self) -> None:
-        """Or the others would keep the last requests on their books until this router times out."""
+        """Send what is pending, or the others would keep it on their books until this router times out."""
         self._flush()
 
     def _beat(self) -> None:
@@ -139,7 +139,7 @@ class Replicas:
         )
 
     def _pending(self, *, can_wait: bool = False) -> BookingNews:
-        """The next message. Unless it can wait, it is sent at the end of this turn of the loop."""
+        """Return the next message. Unless it can wait, it is sent at the end of this turn of the loop."""
         if self._news is None:
             self._news = BookingNews(router=self._router_id)
             self._timer = self._loop.call_later(ENDS_WAIT_S, self._flush)

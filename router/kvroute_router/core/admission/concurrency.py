@@ -23,6 +23,8 @@ _FORGOTTEN_S = 10 * DOUBLING_S
 
 
 class ConcurrencyLimit:
+    """Halves the requests on a worker while many clients give up, and lets the number grow back."""
+
     def __init__(self, table: WorkerTable) -> None:
         self._table = table
         self._limit, self._cut_at_s = math.inf, -math.inf

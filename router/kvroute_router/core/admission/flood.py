@@ -16,6 +16,8 @@ STEADY = 1.1
 
 
 class Flood:
+    """Compares arrivals in a line with departures from it, period by period."""
+
     def __init__(self) -> None:
         # Infinite while there is none.
         self.since_s = math.inf
@@ -38,18 +40,18 @@ class Flood:
         self._served_of[tenant] += 1
 
     def on_lost(self) -> None:
-        """A client gave up, or was refused."""
+        """Note that a client gave up, or was refused."""
         self._lost += 1
 
     def on_tick(self, now: float) -> None:
-        """Call while there is a line."""
+        """End the period if it is over. Call this only while there is a line."""
         self._active_at_s = now
         if now - self._period_began_s >= PERIOD_S and self._arrived + self._served >= PERIOD_REQUESTS:
             is_losing = self._lost > 0 and (self._arrived > self._served or self.since_s <= now)
             self._end_period(now, has_grown=is_losing or self._arrived > GROWTH * self._served + 1)
 
     def is_from(self, tenant: str) -> bool:
-        """Whether the backlog is growing, and this tenant has a part in that."""
+        """Return whether the backlog is growing, and this tenant has a part in that."""
         if self._grown_periods < NEWEST_FIRST_PERIODS:
             return False
         served = self._served_of[tenant]

@@ -20,11 +20,15 @@ Lane = tuple[str, int]
 
 
 class Placed(msgspec.Struct):
+    """A request that has been given a worker, and booked there."""
+
     decision: Decision
     booking: Booking
 
 
 class Waiter(msgspec.Struct, kw_only=True, eq=False):
+    """A request that may have to wait."""
+
     prompt: Prompt
     # Asked again at each try, since workers come and go meanwhile.
     rows: Callable[[], Ints]
@@ -42,7 +46,7 @@ class Waiter(msgspec.Struct, kw_only=True, eq=False):
 
 
 class Line:
-    """Start-time fair queueing: the lane that has been granted the fewest prefill tokens goes next."""
+    """Orders waiters by start-time fair queueing: the lane that has been granted the least goes next."""
 
     def __init__(self) -> None:
         # Each in order of arrival, and never empty.
@@ -64,7 +68,7 @@ class Line:
         return self.lanes[min(lanes, key=self._granted_tokens.__getitem__)] if lanes else None
 
     def is_owed(self, waiter: Waiter) -> bool:
-        """Whether its lane has had less than its share."""
+        """Return whether its lane has had less than its share."""
         return self._granted_tokens[waiter.lane] < self._level_tokens
 
     def add(self, waiter: Waiter) -> None:
@@ -86,13 +90,13 @@ class Line:
         return True
 
     def grant(self, waiter: Waiter, tokens: int) -> None:
-        """Takes it out, and charges its lane. A tenant's lanes split its share."""
+        """Take a waiter out, and charge its lane. A tenant's lanes split its share."""
         self._level_tokens = max(self._level_tokens, self._granted_tokens[waiter.lane])
         self._granted_tokens[waiter.lane] += tokens * sum(tenant == waiter.tenant for tenant, _ in self.lanes)
         self.remove(waiter)
 
     def last_of_longest(self) -> Waiter:
-        """Who pays when the line is full, so that a flood cannot push other tenants out."""
+        """Return whom to refuse when the line is full, so that a flood cannot push other tenants out."""
         counts: Counter[str] = Counter()
         for (tenant, _), waiters in self.lanes.items():
             counts[tenant] += len(waiters)

@@ -12,9 +12,11 @@ import numpy as np
 from kvroute_protocols.cards import SHORT_PROMPT_TOKENS
 from kvroute_router.core.admission.concurrency import ConcurrencyLimit
 from kvroute_router.core.admission.line import Waiter
+from kvroute_router.core.admission.rules import BacklogRule
 from kvroute_router.core.index.chains import Flags, Floats, Ints
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.load.workers import WorkerTable
+from kvroute_router.core.placer import Placer
 
 # A line forms once a new prefill would wait this long on every worker.
 BACKLOG_S = 2.0
@@ -28,39 +30,56 @@ STEP_START_S = 0.002
 
 
 def backlogged(table: WorkerTable, rows: Ints, now: float) -> Flags:
+    """Return which of these workers would keep a new request waiting for long."""
     wait_s = np.maximum(_prefill_left_s(table, rows, now), table.last_wait_s[rows])
     return (wait_s > BACKLOG_S) | (_fullness(table, rows) >= 2)
 
 
-class Pacing:
-    def __init__(self, table: WorkerTable) -> None:
-        self._table = table
-        self.concurrency = ConcurrencyLimit(table)
-        # When a worker will next be ready, if nothing happens before.
-        self.ready_at_s = math.inf
+class Pacing(BacklogRule):
+    """The default rule, which goes by the seconds of prefill that each worker has left."""
+
+    def __init__(self, placer: Placer) -> None:
+        super().__init__(placer)
+        self._concurrency = ConcurrencyLimit(placer.table)
         # By row: the tokens that its batch has room for, and a prefill that is to have a step to itself.
         self._batches: dict[int, int] = {}
         self._alone: dict[int, Booking] = {}
         # Short prompts that pass a very long one: a batch at most, or a flood would end up in the worker.
         self._passing: list[Booking] = []
 
-    def end_batches(self) -> None:
+    def is_backlogged(self, rows: Ints, now: float) -> bool:
+        # The first test is quick, and nearly always settles it.
+        table = self._table
+        are_all_prefilling = np.count_nonzero(table.prefilling_requests[rows]) == len(rows)
+        if not (are_all_prefilling or table.unseen_until_s.item(table.unseen_until_s.argmax()) > now):
+            return False
+        return bool(backlogged(table, rows, now).all())
+
+    def size_class(self, waiter: Waiter, now: float) -> int:
+        waiter.uncached_tokens = int(self._placer.survey(waiter.prompt, waiter.rows(), now).work_tokens.min())
+        # Sizes within a factor of 4 share a lane, as do all below 512 tokens.
+        return max(4, waiter.uncached_tokens.bit_length() // 2)
+
+    def on_tick(self, now: float) -> None:
+        self._concurrency.on_tick(now)
+
+    def begin_round(self) -> None:
         self.ready_at_s = math.inf
         self._batches.clear()
         self._alone = {row: each for row, each in self._alone.items() if _is_prefilling(each)}
         self._passing = list(filter(_is_prefilling, self._passing))
 
-    def takers(self, rows: Ints, waiter: Waiter, is_owed: bool, now: float) -> Flags:
-        """A lane that is owed its share need not wait for a batch."""
+    def ready_workers(self, rows: Ints, waiter: Waiter, is_owed: bool, now: float) -> Flags:
         table = self._table
         size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
         batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)
-        passes = self.passable()[rows] & (waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS)
+        passes = self._takes_short_prompts()[rows] & (waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS)
         if is_owed:
+            # A lane that has had less than its share need not wait for a batch.
             return (batches_booked <= 2) | passes
         has_space = (_fullness(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
         is_kept_apart = self._flags(self._alone)[rows]
-        is_below_limit = table.requests[rows] < self.concurrency.at(now)
+        is_below_limit = table.requests[rows] < self._concurrency.at(now)
         is_next = has_space & is_below_limit & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
         early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
         early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
@@ -69,8 +88,11 @@ class Pacing:
         is_filling = self._flags(row for row, left in self._batches.items() if left >= tokens)[rows]
         return (is_next & (early_s <= 0)) | (has_space & is_filling) | passes
 
-    def passable(self) -> Flags:
-        """By row: a very long prefill is booked, and one more short prompt could pass it."""
+    def allows_bypass(self) -> bool:
+        return bool(self._takes_short_prompts().any())
+
+    def _takes_short_prompts(self) -> Flags:
+        """Return, by row, whether a very long prefill is booked and one more short prompt could pass it."""
         flags: Flags = self._table.short_prompts_pass * self._table.long_prefills > 0
         if not self._passing:
             return flags
@@ -79,9 +101,10 @@ class Pacing:
             batches[each.worker.row] += max(each.prefill_tokens / BATCH_TOKENS, 1 / BATCH_REQUESTS)
         return flags & (batches < 1)
 
-    def on_booked(self, booking: Booking, *, alone: bool) -> None:
+    def on_booked(self, booking: Booking, waited_s: float, *, alone: bool) -> None:
+        self._concurrency.on_booked(booking, waited_s)
         row = booking.worker.row
-        if booking.prompt.num_tokens <= SHORT_PROMPT_TOKENS and self.passable()[row]:
+        if booking.prompt.num_tokens <= SHORT_PROMPT_TOKENS and self._takes_short_prompts()[row]:
             self._passing.append(booking)
         if alone:
             self._alone[row] = booking
@@ -108,9 +131,6 @@ def _prefill_left_s(table: WorkerTable, rows: Ints, now: float) -> Floats:
 
 
 def _fullness(table: WorkerTable, rows: Ints) -> Floats:
-    """Above 1, requests wait there for others to end. Only what routers have booked counts."""
-    seats, pool = (
-        table.requests[rows] / table.max_num_seqs[rows],
-        table.prompt_blocks[rows] / table.num_blocks[rows],
-    )
-    return np.maximum(seats, pool)
+    """Return the share of each worker's slots or pool that is booked. Above 1, requests wait inside it."""
+    slots = table.requests[rows] / table.max_num_seqs[rows]
+    return np.maximum(slots, table.prompt_blocks[rows] / table.num_blocks[rows])

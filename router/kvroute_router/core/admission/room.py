@@ -4,6 +4,7 @@ from itertools import takewhile
 
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.index.chains import Ints, spans_at
+from kvroute_router.core.load.booking import Prompt, Session
 from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.core.load.sessions import FULL_SHARE
 
@@ -17,7 +18,7 @@ SHORT_RATIO = 16
 
 
 def home_row(waiter: Waiter, rows: Ints) -> Ints:
-    """If the prompt is the next turn of an admitted conversation: its worker, if that is among `rows`."""
+    """Return the worker of the admitted conversation that the prompt continues, if that is among `rows`."""
     session = waiter.session
     if session is None or session.held is None or session.open_requests > 1:
         return rows[:0]
@@ -25,16 +26,24 @@ def home_row(waiter: Waiter, rows: Ints) -> Ints:
     return home
 
 
-def needs_room(ledger: Ledger, waiter: Waiter) -> bool:
-    """Not if its conversation has room already, or if prompts of its kind are not worth holding any for."""
-    session = waiter.session
+def needs_room(ledger: Ledger, prompt: Prompt, session: Session | None) -> bool:
+    """Return False if the conversation has room already, or prompts of its kind are not worth holding."""
     if session is not None and session.held is not None:
         return False
-    return ledger.sessions.pauses[waiter.prompt.model, session is not None].hold_s > 0
+    return ledger.sessions.pauses[prompt.model, session is not None].hold_s > 0
 
 
-def rows_with_room(ledger: Ledger, waiter: Waiter, rows: Ints, now: float) -> Ints:
-    table, sessions, prompt = ledger.table, ledger.sessions, waiter.prompt
+def rows_with_room(
+    ledger: Ledger,
+    prompt: Prompt,
+    session: Session | None,
+    rows: Ints,
+    now: float,
+    waiter: Waiter | None = None,
+) -> Ints:
+    """Return those of `rows` that may admit the prompt. One that has waited long may displace others."""
+    table, sessions = ledger.table, ledger.sessions
+    reason, waited_s = (waiter.reason, now - waiter.arrived_at_s) if waiter else (None, 0.0)
     used, capacity = table.working_blocks[rows], table.cache_blocks[rows]
     shared = [span for ids in prompt.chains.values() for span in sessions.working_set.match(ids)]
     added = prompt.num_tokens // table.block_size[rows] + 1 - spans_at(shared, len(table.by_row), rows)
@@ -44,16 +53,15 @@ def rows_with_room(ledger: Ledger, waiter: Waiter, rows: Ints, now: float) -> In
     if fits.all():
         return rows
     lacking = used + added - FULL_SHARE * capacity
-    if waiter.reason is None and waiter.session is not None:
+    if reason is None and session is not None:
         # It has only just lost its room, and its blocks may well be there still.
-        fits |= (rows == waiter.session.row) & (lacking <= 0)
+        fits |= (rows == session.row) & (lacking <= 0)
     if not fits.any():
-        is_due = now - waiter.arrived_at_s >= TURN_AFTER_S
         for position, row in enumerate(rows.tolist()):
             admitted = sessions.admitted[row]
-            if waiter.reason != "cache":
+            if reason != "cache":
                 fits[position] = SHORT_RATIO * added[position] <= max(each.own_blocks for each in admitted)
-            elif is_due:
+            elif waited_s >= TURN_AFTER_S:
                 # Only the longest idle can make way, since theirs are the blocks that the worker will evict.
                 yielding = takewhile(
                     lambda each: now - each.admitted_at_s >= LEAST_STAY_S, sessions.idle(row)

@@ -21,6 +21,8 @@ def weights_key(card: WorkerCard, model: str) -> tuple[str, ...]:
 
 
 class Prompt(msgspec.Struct, kw_only=True):
+    """A request's length and block ids, which is all that placement knows of it."""
+
     model: str
     num_tokens: int
     chains: dict[ChainKey, bytes]
@@ -35,7 +37,7 @@ class Prompt(msgspec.Struct, kw_only=True):
 
 
 class Session(msgspec.Struct, kw_only=True, eq=False):
-    """A conversation. `Sessions` keeps it."""
+    """A conversation: a run of prompts, each of which starts with the one before."""
 
     # Its requests that wait or run.
     open_requests: int

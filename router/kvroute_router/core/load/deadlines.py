@@ -17,6 +17,8 @@ _ONES = np.ones(WATCHED_REQUESTS)
 
 
 class TokenDeadlines:
+    """Keeps, for each worker's newest requests, when their latest token was due."""
+
     def __init__(self, target_s: float) -> None:
         self._target_s = target_s
         # By row and place: when the request's latest token was due, at the target's pace from its first.
@@ -33,7 +35,7 @@ class TokenDeadlines:
             self._cells = self._due_s.ravel().data
 
     def watch(self, booking: Booking, first_token_at_s: float) -> None:
-        """The time is a prediction until `on_tokens`."""
+        """Start to follow a request. Its first token's time is a prediction until `on_tokens`."""
         row = booking.worker.row
         self._watched[row] += 1
         cell = row * WATCHED_REQUESTS + self._watched[row] % WATCHED_REQUESTS
@@ -55,7 +57,7 @@ class TokenDeadlines:
             booking.deadline_cell = None
 
     def added_misses(self, rows: Ints, resume_at_s: Floats, step_s: Floats) -> Floats:
-        """How many more requests on each row are expected to miss the target with a new one than without.
+        """Return how many more of each row's requests would miss the target if it took a new one.
 
         `resume_at_s` is when its prefills will be done, and `step_s` its step then: [without, with] by row.
         A request that then needs n tokens to catch up ends too soon with the chance n / (n + median).

@@ -25,7 +25,7 @@ _LEAST_USABLE_SHARE = 0.1
 
 
 class Waiting(NamedTuple):
-    """What has not been admitted yet."""
+    """The work that waits in the router's queue."""
 
     requests: int = 0
     prefill_tokens: int = 0
@@ -34,7 +34,7 @@ class Waiting(NamedTuple):
 
 
 class Needed(msgspec.Struct, frozen=True, kw_only=True):
-    """In workers like the present ones."""
+    """A model's need, counted in workers like the present ones."""
 
     workers: float = 1.0
     for_compute: float = 0.0
@@ -42,7 +42,7 @@ class Needed(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Demand:
-    """Of one model. Call `sample` every `SAMPLE_INTERVAL_S`."""
+    """Measures one model's need. Call `sample` every `SAMPLE_INTERVAL_S`."""
 
     def __init__(self, table: WorkerTable, target_tpot_ms: float | None) -> None:
         self._table = table
@@ -54,7 +54,7 @@ class Demand:
         self.needed = Needed()
 
     def sample(self, workers: list[Worker], queues: list[Waiting], now: float) -> None:
-        """With no workers, the last answer stands: nothing says that the traffic has gone too."""
+        """Update `needed`. With no workers the last answer stands, since the traffic may still be there."""
         elapsed_s, self._sampled_at_s = now - self._sampled_at_s, now
         before, self._prefilled_tokens = self._prefilled_tokens, {w: w.prefilled_tokens for w in workers}
         if not workers or not 0 < elapsed_s < math.inf:

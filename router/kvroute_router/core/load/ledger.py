@@ -1,4 +1,4 @@
-"""The books on what each worker was sent: a booking is made, hears of its tokens, and is released."""
+"""Tracks the load on each worker: a request is booked, gets its tokens, and is released."""
 
 import heapq
 import itertools
@@ -22,6 +22,8 @@ _STEP_TOKENS = 8192
 
 
 class Ledger:
+    """Keeps the worker table's columns of load in step with the bookings."""
+
     def __init__(
         self, settings: PlacementSettings, table: WorkerTable, unconfirmed: UnconfirmedPrefixes
     ) -> None:
@@ -48,7 +50,7 @@ class Ledger:
         return worker
 
     def remove_worker(self, worker: Worker) -> None:
-        """Its bookings are released with it; releasing them again does nothing."""
+        """Remove a worker and release its bookings. Releasing them again does nothing."""
         for booking in list(self.bookings[worker.row]):
             self.release(booking, booking.booked_at_s)
         self.sessions.remove_worker(worker.row)
@@ -94,13 +96,13 @@ class Ledger:
         return booking
 
     def waive_prefill(self, booking: Booking) -> None:
-        """Another worker will do it."""
+        """Take a booking's prefill off its worker, since another worker will do it."""
         if not booking.released:
             self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
             booking.prefill_tokens = 0
 
     def expect_no_tokens(self, booking: Booking, now: float) -> None:
-        """For a reply that comes all at once. Its prefill counts as done when it is predicted to be."""
+        """Note that a reply will come all at once. Its prefill counts as done at the predicted time."""
         if booking.timed and not booking.released:
             booking.timed = False
             due_s = now + self.speeds.predict_ttft_s(booking.worker.row, 0, now)
@@ -131,7 +133,7 @@ class Ledger:
     def on_finished(
         self, booking: Booking, cached_tokens: int | None, output_tokens: int, now: float
     ) -> None:
-        """The engine's usage. If the reply came all at once, its total time is all there is to learn from."""
+        """Note that a reply is whole. If it came all at once, learn the speeds from its total time."""
         booking.is_finished = True
         if booking.timed or booking.released or not output_tokens:
             return
@@ -150,7 +152,7 @@ class Ledger:
             )
 
     def release(self, booking: Booking, now: float, seq: int = 0) -> None:
-        """The prompt goes on counting as cached until the index has the worker's event batch `seq`."""
+        """End a booking. Its prompt counts as cached until the index has the event batch `seq`."""
         if booking.released:
             return
         booking.released, booking.released_at_s = True, now
@@ -167,7 +169,7 @@ class Ledger:
             self.unconfirmed.await_events(row, ids, seq)
 
     def on_outside_load(self, worker: Worker, load: Load, now: float) -> None:
-        """Whatever an engine reports beyond our bookings came by another way."""
+        """Take in an engine's own counts. What exceeds our bookings reached it by another way."""
         table, row = self.table, worker.row
         reported = load.running + load.waiting
         # Against the peak, since the report may predate requests of ours that have just ended.
@@ -180,7 +182,7 @@ class Ledger:
         self._correct_unseen_prefills(worker, load, now)
 
     def _correct_unseen_prefills(self, worker: Worker, load: Load, now: float) -> None:
-        """A busy engine says which of them have begun. One that fits a step is then as good as done."""
+        """Correct the predicted prefills of unstreamed requests by the engine's count of waiting ones."""
         table, row, overdue_tokens = self.table, worker.row, 0
         waiting = load.waiting - table.outside_waiting.item(row)
         for place, booking in enumerate(reversed(self.bookings[row]) if load.running else ()):
@@ -222,7 +224,7 @@ class Ledger:
             self.speeds.on_decode(worker.row, count, now - booking.last_token_at_s, now)
 
     def _count_prefill(self, booking: Booking) -> None:
-        """On evidence only: speeds that were learned from predictions would confirm themselves."""
+        """Count a prefill that is known to be done. Speeds learned from predictions would go in circles."""
         if not booking.is_prefill_counted:
             booking.is_prefill_counted = True
             booking.worker.prefilled_tokens += booking.prefill_tokens

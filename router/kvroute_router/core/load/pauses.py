@@ -16,13 +16,15 @@ _LEAST_GAIN_SHARE = 0.05
 
 
 class Pause(msgspec.Struct, gc=False):
+    """The time from the end of a reply to its conversation's next turn."""
+
     since_s: float
     # Unknown until the next turn comes, which may be never.
     length_s: float = math.inf
 
 
 class Pauses:
-    """Of one kind of prompt. Until one of them is continued, none is thought worth any room."""
+    """Samples the pauses after one kind of prompt. Until one of them ends, the hold is 0."""
 
     def __init__(self) -> None:
         self.hold_s = 0.0
@@ -30,7 +32,7 @@ class Pauses:
         self._refreshed_at_s = -math.inf
 
     def begin(self, now: float, refill_s: float) -> Pause:
-        """`refill_s` is the time that the worker would take to prefill its whole cache."""
+        """Start a pause. `refill_s` is the time that the worker would take to prefill its whole cache."""
         pause, samples = Pause(now), self._samples
         # Under heavy traffic most are passed over, so that the samples live to see the end of their pauses.
         if len(samples) < MAX_SAMPLES or now - samples[0].since_s > refill_s:
@@ -40,7 +42,9 @@ class Pauses:
         return pause
 
     def _best_hold_s(self, now: float, refill_s: float) -> float:
-        """Holding a token for `refill_s` costs as much as computing it again. So each pause that ends within
+        """Return the hold that would have gained the most over the sampled pauses.
+
+        Holding a token for `refill_s` costs as much as computing it again. So each pause that ends within
         the hold gains that much, and each pause, ended or not, costs the time for which it is held.
         """
         ended_s = np.sort([each.length_s for each in self._samples if each.length_s < refill_s])

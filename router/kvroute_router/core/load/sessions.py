@@ -22,6 +22,8 @@ MAX_REMEMBERED_BLOCKS = 2**21
 
 
 class Sessions:
+    """Keeps the conversations, and which of them have room in a worker's cache."""
+
     def __init__(self, table: WorkerTable) -> None:
         self._table = table
         # Each session's latest prompt, all on row 0.
@@ -39,7 +41,7 @@ class Sessions:
         self.pauses: defaultdict[tuple[str, bool], Pauses] = defaultdict(Pauses)
 
     def open(self, prompt: Prompt, now: float) -> Session | None:
-        """The session that the prompt continues. It is neither idle nor forgotten until `close`."""
+        """Return the session that the prompt continues. It is neither idle nor forgotten until `close`."""
         return self._open(prompt.chains.values(), now)
 
     def _open(self, chains: Iterable[bytes], now: float) -> Session | None:
@@ -114,11 +116,13 @@ class Sessions:
             self._evict(session)
 
     def idle(self, row: int) -> Iterator[Session]:
-        """In the order in which the worker would evict them."""
+        """Yield a worker's idle sessions, in the order in which it would evict them."""
         return (session for session in self.admitted[row] if not session.open_requests)
 
     def _find(self, ids: bytes) -> Session | None:
-        """A prompt continues one that it starts with. It may have rewritten the other's end, if it is the
+        """Return the session whose latest prompt this one continues.
+
+        A prompt continues one that it starts with. It may have rewritten the other's end, if it is the
         longer, and keeps most of what the other shares with no one: a common system prompt is not enough.
         """
         node, blocks = self._known.descend(ids)

@@ -41,7 +41,7 @@ _STALLED_SHARE = 0.1
 
 
 def step_factor(pool_share: Number, requests: Any) -> Number:
-    """How many times longer than an idle one a decode step takes under this load."""
+    """Return how many times longer than an idle one a decode step takes under this load."""
     return 1.0 + added_step_factor(pool_share, requests)
 
 
@@ -51,7 +51,7 @@ def added_step_factor(pool_share: Number, requests: Any) -> Number:
 
 
 def wait_s(booked_s: Number, elapsed_s: Number) -> Number:
-    """What is left of a worker's booked prefill. If it is overdue, it may well take as long again."""
+    """Return what is left of a worker's booked prefill. If it is overdue, it may well take as long again."""
     return abs(booked_s - elapsed_s) * (booked_s > 0.0)
 
 
@@ -62,7 +62,7 @@ class _Sums(msgspec.Struct):
 
 
 class _Rates:
-    """Seconds per unit of one kind of work, for the workers of one model."""
+    """Keeps the seconds per unit of one kind of work, for the workers of one model."""
 
     def __init__(self, default_s: float) -> None:
         self.fleet_s = default_s
@@ -119,7 +119,7 @@ class Speeds:
         self._stalls: deque[tuple[float, float]] = deque(maxlen=16)
 
     def on_tick(self, now: float) -> None:
-        """Tokens that arrive while the router is stalled are seen late, which is no fault of their worker."""
+        """Note the router's own stalls, in which tokens are seen late through no fault of their worker."""
         if (gap_s := now - self._ticked_at_s) > STALL_S:
             # Those that have piled up are then seen too close together.
             self._stalls.append((now + STALL_S, gap_s))
@@ -147,14 +147,14 @@ class Speeds:
         self._by_row[row][0].add(row, sample, weight * step_s, now, self._table.prefill_token_s)
 
     def on_decode(self, row: int, steps: int, elapsed_s: float, now: float) -> None:
-        """For steps that prefilled nothing."""
+        """Learn from steps that prefilled nothing."""
         if self._was_stalled(elapsed_s, now):
             return
         sample, column = _Sums(elapsed_s, steps * self._step_factor(row), 1.0), self._table.idle_step_s
         self._by_row[row][1].add(row, sample, column.item(row), now, column)
 
     def on_whole_reply(self, row: int, tokens: int, steps: int, elapsed_s: float, now: float) -> None:
-        """Splits the time as present beliefs would. Over replies of different shapes, both come right."""
+        """Learn from an unstreamed reply, splitting its time by the present speeds of the two phases."""
         if self._was_stalled(elapsed_s, now):
             return
         prefill_s = tokens * self._table.prefill_token_s.item(row)

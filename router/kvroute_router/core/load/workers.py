@@ -13,6 +13,8 @@ UNREPORTED_LIMIT = 10_000_000
 
 
 class Worker:
+    """A worker's card, its row in the table, and its part of the index."""
+
     def __init__(self, worker_id: int, card: WorkerCard, row: int, sync: IndexSync) -> None:
         self.id = worker_id
         self.card = card
@@ -28,7 +30,7 @@ class Worker:
 
 
 class WorkerTable:
-    """Every annotated attribute is a column."""
+    """Holds the workers' numbers as NumPy columns, one for each annotated attribute."""
 
     index_slot: Ints
     block_size: Ints
@@ -120,7 +122,7 @@ class WorkerTable:
             getattr(self, name)[worker.row] = 0
 
     def add_turnover(self, worker: Worker, new_tokens: int) -> None:
-        """The past fades as pools are filled, not with time: a cache is no emptier after a quiet night."""
+        """Count new tokens against a pool. The past fades as pools are filled, and not with time."""
         card, name = worker.card, worker.card.model.name
         if name not in self._pools:
             rows = np.array([each.row for each in self.by_row if each and each.card.model.name == name])

@@ -13,6 +13,8 @@ from kvroute_router.settings.placement import PlacementSettings
 
 
 class Policy(msgspec.Struct):
+    """The base of the policies, with what each of them may look at."""
+
     settings: PlacementSettings
     weights: Weights
     table: WorkerTable
@@ -24,5 +26,5 @@ class Policy(msgspec.Struct):
     has_temperature = True
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
-        """The cost, as named parts that add up to it."""
+        """Return the cost, as named parts that add up to it."""
         raise NotImplementedError

@@ -8,7 +8,7 @@ from kvroute_router.core.policy.decision import Candidates
 
 
 class Dynamo(Policy):
-    """weight × blocks of prefill, queued and new, + distinct blocks in use once this prompt is there."""
+    """Costs weight × blocks of prefill, queued and new, + distinct blocks in use with this prompt."""
 
     unit = "blocks"
 
@@ -22,7 +22,7 @@ class Dynamo(Policy):
 
 
 class Affinity(Policy):
-    """After llm-d: 2 × uncached share of the prompt + share of the pool in use + min(waiting, 4) ÷ 4."""
+    """Costs, as llm-d does, 2 × uncached share + share of the pool in use + min(waiting, 4) ÷ 4."""
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
         waiting = (self.table.prefilling_requests + self.table.outside_waiting)[c.rows]
@@ -34,7 +34,7 @@ class Affinity(Policy):
 
 
 class LMetric(Policy):
-    """(prefill tokens, queued and new) × (requests + 1)."""
+    """Costs (prefill tokens, queued and new) × (requests + 1)."""
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
         return {"prefill × requests": (c.prefill_tokens + c.work_tokens) * (c.requests + 1)}
@@ -48,7 +48,7 @@ class LeastLoaded(Policy):
 
 
 class RoundRobin(Policy):
-    """The worker that has gone longest without a request."""
+    """Picks the worker that has gone longest without a request."""
 
     has_temperature = False
 

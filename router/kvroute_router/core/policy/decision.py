@@ -39,6 +39,8 @@ class Candidates(msgspec.Struct, kw_only=True):
 
 
 class Decision(msgspec.Struct, kw_only=True):
+    """The chosen worker, with the costs that led to it."""
+
     worker: Worker
     candidates: Candidates
     costs: Floats
@@ -54,4 +56,6 @@ class Decision(msgspec.Struct, kw_only=True):
 
 
 class Refusal(msgspec.Struct, frozen=True):
+    """The answer for a request that gets no worker."""
+
     reason: Literal["no_workers", "busy", "queue_full", "queue_timeout", "overloaded", "shutting_down"]

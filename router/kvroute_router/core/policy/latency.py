@@ -64,7 +64,7 @@ class Latency(Policy):
         return terms
 
     def _wait_s(self, c: Candidates, token_s: Floats, step_s: Floats, pool_share: Floats) -> Floats:
-        """Until this prompt's prefill can begin."""
+        """Return the seconds until this prompt's prefill can begin."""
         table, weights = self.table, self.weights
         queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[c.rows])
         if np.count_nonzero(table.outside_waiting):

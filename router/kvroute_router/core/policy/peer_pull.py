@@ -11,7 +11,7 @@ TRANSFER_SETUP_S = 0.02
 
 
 def offer_peer(c: Candidates, table: WorkerTable) -> Worker | None:
-    """The candidate with the longest confirmed prefix. The work of those who could fetch it is lowered."""
+    """Return the candidate with the longest confirmed prefix, and lower the work of those who can pull it."""
     holder = int(c.indexed_tokens.argmax())
     peer, lacking = table[c.rows[holder]], c.indexed_tokens[holder] - c.cached_tokens
     # A prefill worker is sent no instruction to fetch.

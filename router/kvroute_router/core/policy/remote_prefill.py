@@ -10,7 +10,7 @@ from kvroute_router.core.load.workers import WorkerTable
 
 
 def prefill_rows(decode: Booking, rows: Ints, table: WorkerTable, min_tokens: int) -> Ints:
-    """Those of `rows` whose blocks the decode worker could use.
+    """Return those of `rows` whose blocks the decode worker could use.
 
     Unless `min_tokens` is 0: none if it lacks fewer than that, or has been fetching slower than it computes.
     """

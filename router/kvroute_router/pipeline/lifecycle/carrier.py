@@ -32,42 +32,44 @@ class Attempt(Protocol):
     prefill_member: Member | None
 
     def on_prefilled(self, cached_tokens: int | None, seq: int) -> None:
-        """The prefill worker has the blocks, as of its event batch `seq`. Leads to another `send`."""
+        """Report that the prefill worker has the blocks, as of its event batch `seq`. A `send` follows."""
 
     def expect_no_tokens(self) -> None:
-        """The reply will come all at once."""
+        """Report that the reply will come all at once."""
 
     def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None: ...
 
     def on_continued(self, way: Way) -> None:
-        """This attempt has added to the output of an earlier one."""
+        """Report that this attempt has added to the output of an earlier one."""
 
     def on_usage(
         self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None
     ) -> None:
-        """An engine's own counts for the whole reply, where it gave them."""
+        """Report an engine's own counts for the whole reply, where it gave them."""
 
     def on_failed(self, failure: AttemptFailure) -> bool:
-        """False if the attempt stands after all, and the engine's own answer is to be passed on."""
+        """Report a failure. Return False if the engine's own answer is to be passed on after all."""
 
 
 class Carrier(Protocol):
+    """Takes a request to a worker, and its reply back."""
+
     def send(self, attempt: Attempt) -> None: ...
 
     def abort(self) -> None:
-        """The attempt is over. Stop its worker, if that is still at work."""
+        """End the attempt, and stop its worker if that is still at work."""
 
     def output_so_far(self) -> bytes | Unmovable:
-        """The packed token ids that would join the prompt in another attempt."""
+        """Return the packed token ids that would join the prompt in another attempt."""
 
     def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
-        """The last call. `attempt` is the one that was under way, if any was."""
+        """Clean up, since the request has ended. `attempt` is the one that was under way, if any was."""
 
 
 class Observer(Protocol):
-    """Never raises."""
+    """Is told of placements and endings, and never raises."""
 
     def on_placed(self, trace: RequestTrace) -> None:
-        """`trace.decision` has been set, or replaced."""
+        """Note that `trace.decision` has been set, or replaced."""
 
     def on_ended(self, trace: RequestTrace) -> None: ...

@@ -15,7 +15,7 @@ MAX_INLINE_HASH_TOKENS = 32_768
 async def hash_prompt(
     model: ServedModel, request: TokenRequest, executor: Executor | None, output: bytes = b""
 ) -> Prompt:
-    """A resumed request's output so far is part of its prompt."""
+    """Return the prompt's block ids. A resumed request's output so far is part of its prompt."""
     tokens, sampling = request.prompt + output, request.sampling
     num_tokens, num_output = len(tokens) // TOKEN_BYTES, len(output) // TOKEN_BYTES
     # Log probabilities of the prompt need every position computed, so no cache can help.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 from concurrent.futures import Executor
 from time import perf_counter
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -28,6 +29,7 @@ from kvroute_router.settings.router import RouterSettings
 # Between an interrupted request's tries, while there is no worker or none has room.
 _RETRY_S = 0.1
 _OVERLOADED_RETRY_AFTER_S = 5
+_Answer = TypeVar("_Answer")
 
 _REFUSALS = {
     "no_workers": "No worker is ready for this request.",
@@ -49,6 +51,8 @@ class PastAttempts(msgspec.Struct):
 
 
 class Lease:
+    """A request's hold on a worker. It passes what happens on to the ledger and to other routers."""
+
     def __init__(self, leases: "Leases", placed: Placed) -> None:
         self._leases = leases
         self.decision = placed.decision
@@ -75,7 +79,7 @@ class Lease:
         self._leases.placer.ledger.on_finished(self.booking, cached_tokens, output_tokens, now)
 
     def release(self, seq: int = 0) -> None:
-        """Only the first call counts. `seq` is the worker's event batch that has this prompt's blocks."""
+        """End the booking, once. `seq` is the worker's event batch that has this prompt's blocks."""
         if self._released:
             return
         self._released = True
@@ -88,6 +92,8 @@ class Lease:
 
 
 class Leases:
+    """Finds workers for new and for interrupted requests, and books them."""
+
     def __init__(
         self,
         settings: RouterSettings,
@@ -123,13 +129,17 @@ class Leases:
         return self.decide(model, request, await hash_prompt(model, request, self._executor))
 
     async def acquire(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
-        """A new request's lease, by way of the busy thresholds and the queue."""
+        """Return a new request's lease, by way of the busy thresholds and the queue."""
         request, loop = trace.request, asyncio.get_running_loop()
-        is_named = request.worker_id is not None or self.placer.settings.router_mode == "direct"
-        if is_named or not model.queue.is_in_use(loop.time()):
+        if request.worker_id is not None or self.placer.settings.router_mode == "direct":
             return self.take(self.decide(model, request, prompt))
-        if not model.outside:
-            self._require_fitting(model, model.eligible.decode_rows, prompt)
+        rows, now = self._require_fitting(model, model.eligible.decode_rows, prompt), loop.time()
+        if len(rows := model.queue.workers_for_now(prompt, rows, now)):
+            return self.take(_decided(self.placer.choose(prompt, rows, now, model.queue.thresholds)))
+        return await self._wait_in_queue(model, trace, prompt)
+
+    async def _wait_in_queue(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
+        request, loop = trace.request, asyncio.get_running_loop()
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 
         def deliver(result: Placed | Refusal) -> None:
@@ -159,9 +169,7 @@ class Leases:
             raise
         finally:
             self.queues.discard(trace)
-        if isinstance(result, Refusal):
-            raise _error_for(result)
-        return result
+        return _decided(result)
 
     async def back_off(self, model: ServedModel, *, goes_first: bool) -> None:
         """Wait before asking a worker again that has just failed the request."""
@@ -178,7 +186,7 @@ class Leases:
         past: PastAttempts,
         deadline_s: float,
     ) -> Lease:
-        """An interrupted request's next lease. It waits for a worker until the deadline."""
+        """Return an interrupted request's next lease, waiting for a worker until the deadline."""
         loop = asyncio.get_running_loop()
         hashed_for, has_waited = None, False
         while True:
@@ -206,7 +214,7 @@ class Leases:
         prompt: Prompt,
         past: PastAttempts | None = None,
     ) -> Decision:
-        """Where the request would go now, without the queue.
+        """Return where the request would go now, without the queue.
 
         With `past` this is a retry: other workers are preferred, and the busy thresholds no longer apply,
         since the request was already accepted.
@@ -231,14 +239,12 @@ class Leases:
             decision = self.placer.choose(prompt, self._untried(rows, past.tried), now)
         else:
             decision = self.placer.choose(prompt, rows, now, model.queue.thresholds)
-        if isinstance(decision, Refusal):
-            raise _error_for(decision)
-        return decision
+        return _decided(decision)
 
     def decide_elsewhere(
         self, model: ServedModel, request: TokenRequest, prompt: Prompt, past: PastAttempts
     ) -> Decision | None:
-        """A worker that has not been tried, if one can take the request now."""
+        """Return a worker that has not been tried, if one can take the request now."""
         try:
             decision = self.decide(model, request, prompt, past)
         except RequestError:
@@ -248,7 +254,7 @@ class Leases:
     def take_prefill(
         self, model: ServedModel, request: TokenRequest, decode: Lease, tried: Collection[int]
     ) -> Lease | None:
-        """A worker to do the prefill for `decode`, if that is worth it or required."""
+        """Book a worker to do the prefill for `decode`, if that is worth it or required."""
         placer, rows = self.placer, model.eligible.prefill_rows
         is_wanted = self.enforces_disaggregation or request.prefill_worker_id is not None
         # After a failure the plainest way is the likeliest to work.
@@ -309,8 +315,11 @@ def _tokens_needed(prompt: Prompt) -> int:
     return prompt.num_tokens + (prompt.max_output_tokens or 1)
 
 
-def _error_for(refusal: Refusal) -> RequestError:
-    error = unavailable(f"{_REFUSALS[refusal.reason]} Try again shortly.", refusal.reason)
-    if refusal.reason == "overloaded":
+def _decided(answer: _Answer | Refusal) -> _Answer:
+    """Return the answer, or raise a refusal as the error that the client gets."""
+    if not isinstance(answer, Refusal):
+        return answer
+    error = unavailable(f"{_REFUSALS[answer.reason]} Try again shortly.", answer.reason)
+    if answer.reason == "overloaded":
         error.retry_after_s = _OVERLOADED_RETRY_AFTER_S
-    return error
+    raise error

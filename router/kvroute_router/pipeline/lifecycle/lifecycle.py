@@ -19,6 +19,8 @@ from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, Way
 
 
 class Lifecycle:
+    """Leads one request from its placement to its end, over as many attempts as it takes."""
+
     def __init__(
         self,
         model: ServedModel,
@@ -49,7 +51,7 @@ class Lifecycle:
         self._moving: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Returns once the request has been sent somewhere. If this raises, nothing is left behind."""
+        """Return once the request has been sent somewhere. If this raises, nothing is left behind."""
         try:
             self._begin(await self._leases.place(self._model, self.trace))
         except Exception as error:
@@ -60,7 +62,7 @@ class Lifecycle:
             raise
 
     def close(self, outcome: Outcome, error: RequestError | None = None) -> None:
-        """Only the first call counts."""
+        """End the request, and release what it holds. Only the first call counts."""
         trace, attempt, now = self.trace, self._attempt, self._loop.time()
         if trace.outcome is not None:
             return
@@ -177,7 +179,7 @@ class Lifecycle:
             self.close("error", as_request_error(error, request.request_id))
 
     def _end_attempt(self) -> None:
-        """The books come first: they cannot fail."""
+        """Release the attempt's bookings, which cannot fail, and then stop its worker."""
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
             if attempt.prefill_lease is not None:
@@ -191,7 +193,7 @@ NewLifecycle = Callable[[ServedModel, TokenRequest, Carrier], Lifecycle]
 
 
 class _Attempt:
-    """`carrier.Attempt`, and the leases behind it."""
+    """Implements `carrier.Attempt`, and holds the leases behind it."""
 
     def __init__(self, lifecycle: Lifecycle, lease: Lease) -> None:
         self._lifecycle = lifecycle

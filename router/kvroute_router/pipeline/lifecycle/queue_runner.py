@@ -16,6 +16,8 @@ SUSPENSION_S = 0.3
 
 
 class QueueRunner:
+    """Wakes the queues when a worker may have become ready, and lists the requests that wait."""
+
     def __init__(self, catalog: Catalog, longest_outage_s: float) -> None:
         self._catalog = catalog
         self._longest_outage_s = longest_outage_s
@@ -26,7 +28,7 @@ class QueueRunner:
         self._is_waking = self._is_draining = False
 
     def add(self, trace: RequestTrace, waiter: Waiter, queue: Queue) -> None:
-        """For a request that the queue did not answer at once."""
+        """Keep track of a request that the queue did not answer at once."""
         trace.waiter, self.waiting[trace] = waiter, None
         self._set_timer(queue)
         if self._is_draining:
@@ -51,7 +53,7 @@ class QueueRunner:
             self._run(Queue.on_tick)
 
     def wake(self) -> None:
-        """Call when a prefill or a request has ended."""
+        """Look at the queues soon, since a prefill or a request has ended."""
         if self.waiting and not self._is_waking:
             self._is_waking = True
             asyncio.get_running_loop().call_soon(self._run)
@@ -71,7 +73,7 @@ class QueueRunner:
 
     def _set_timer(self, queue: Queue) -> None:
         loop = asyncio.get_running_loop()
-        due_s, now = queue.pacing.ready_at_s, loop.time()
+        due_s, now = queue.rule.ready_at_s, loop.time()
         if due_s < now + _LONGEST_TIMER_S and not now < self._timer_at_s <= due_s:
             self._timer_at_s = max(due_s, now + _SHORTEST_TIMER_S)
             loop.call_at(self._timer_at_s, self.wake)

@@ -26,17 +26,19 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def held_bytes(body_bytes: int) -> int:
-    """An estimate of what a request takes for as long as it is open."""
+    """Estimate what a request takes for as long as it is open."""
     early_bytes = min(body_bytes, _EARLY_BYTES)
     return _HELD_PER_BYTE * early_bytes + _HELD_PER_LATER_BYTE * (body_bytes - early_bytes)
 
 
 def preparing_bytes(body_bytes: int) -> int:
-    """An estimate of what it takes besides, while it is parsed, rendered and tokenized."""
+    """Estimate what a request takes besides, while it is parsed, rendered and tokenized."""
     return _PREPARING_PER_BYTE * body_bytes
 
 
 class Budget:
+    """A number of bytes that requests share, and the line of those that wait for some."""
+
     def __init__(self, limit_bytes: int, refusal: str, max_waiting: int | None = None) -> None:
         self.limit_bytes = limit_bytes
         self.used_bytes = 0
@@ -81,12 +83,12 @@ class Share:
         self._budget.release(self)
 
     def grow_to(self, size_bytes: int) -> None:
-        """At once, or else it is a RequestError: requests that waited half-read would block each other."""
+        """Grow at once or raise a RequestError. Requests that waited half-read would block each other."""
         if size_bytes > self.size_bytes and not self._budget.try_resize(self, size_bytes):
             raise self._budget.refusal()
 
     async def wait_for(self, size_bytes: int) -> None:
-        """A RequestError if too many wait, or the turn does not come in time."""
+        """Wait for this many bytes. Raise a RequestError if too many wait, or they do not come in time."""
         budget = self._budget
         if budget.try_resize(self, size_bytes):
             return
@@ -104,7 +106,7 @@ class Share:
 
 
 class RequestMemory:
-    """Two budgets, so that a request that has been read never waits for one that is waiting to be."""
+    """Has two budgets, so that a request that has been read never waits for one that is waiting to be."""
 
     def __init__(self, limit_mb: int | None, processes: int) -> None:
         total_bytes = min(_available_bytes() // 2, MAX_DEFAULT_BYTES) if limit_mb is None else limit_mb << 20
@@ -118,7 +120,7 @@ class RequestMemory:
 
 
 def _available_bytes() -> int:
-    """The least of the machine's memory, the container's limit and the process's."""
+    """Return the least of the machine's memory, the container's limit and the process's."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)]
     for path in _CGROUP_LIMITS:

@@ -14,7 +14,7 @@ Way = Literal["ids", "restart", "text"]
 
 
 class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
-    """Times are the event loop's. Observers get this once, when the request has ended."""
+    """What became of one request, with times by the event loop's clock."""
 
     request: TokenRequest
     model: str
