@@ -40,7 +40,7 @@ class KubernetesApi:
         """Looks where kubectl does: KUBECONFIG, ~/.kube/config, then the Pod. Raises SourceError."""
         self._token, self._token_file = "", None
         named = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
-        paths = [each for each in named or [Path.home() / ".kube/config"] if each.is_file()]
+        paths = [each for each in named or [Path(os.path.expanduser("~/.kube/config"))] if each.is_file()]
         host = os.environ.get("KUBERNETES_SERVICE_HOST")
         if not paths and not host:
             raise SourceError("this is not a Pod, and there is no kubeconfig. Set KUBECONFIG")
