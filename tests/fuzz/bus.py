@@ -11,8 +11,8 @@ from kvroute_protocols.codec import encode
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.worker_page import WorkerQuery
-from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import NAMESPACE, Fleet, tokens
+from tests.support.memory_network import MemoryNetwork
 from tests.support.virtual_time import run_virtual
 
 SUBJECTS = Subjects(NAMESPACE)

@@ -7,7 +7,7 @@ import msgspec
 
 from kvroute_protocols.messages import Grant, Pull
 from kvroute_worker.transfer.messages import TRANSFER_TIMEOUT_S
-from kvroute_worker.transfer.network import MemoryNetwork
+from tests.support.memory_network import MemoryNetwork
 from tests.support.virtual_time import run_virtual
 from tests.worker.rig import BLOCK, ids_of, prompt_of, reference, running_rig
 

@@ -1,4 +1,4 @@
-"""Remembering what has been seen, in bounded memory."""
+"""Remembers which requests and tickets have been seen, in bounded memory."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -20,7 +20,7 @@ class SharedPort(NamedTuple):
         self.counts.publish(_CONNECTIONS, connections)
 
     def exceeds_share(self, connections: int) -> bool:
-        """The kernel favours whichever process wakes first, and a proxy's connections last for hours."""
+        """Return whether this process has far more than the others, as the kernel tends to allow."""
         self.publish(connections)
         others = self.counts.in_others(_CONNECTIONS) / (self.processes - 1)
         return connections > _TOLERATED_FACTOR * others + _TOLERATED_LEAD

@@ -46,12 +46,12 @@ class _Uvicorn(uvicorn.Server):
         )
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """uvicorn itself gets no socket to accept from."""
+        """Start uvicorn with no socket, since our own Listener accepts the connections."""
         await super().startup([])
         self._listener.start(self._new_protocol, self.config.ssl)
 
     async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second. A tick renews the Date header."""
+        """Tick once a second, where uvicorn's own loop would ten times. A tick renews the Date header."""
         loop = asyncio.get_running_loop()
         for second in itertools.count(1):
             await self.on_tick(0)
@@ -69,7 +69,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    """Binds when built, so that a port in use is reported before any model loads."""
+    """Serves HTTP. It binds when it is built, so that a port in use is reported before a model loads."""
 
     def __init__(self, settings: HttpSettings, shared: SharedPort | None = None) -> None:
         """`shared` is a port that the supervisor has bound."""
@@ -90,7 +90,7 @@ class HttpServer:
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     async def start(self, app: ASGIApp, on_refusal: OnRefusal = lambda _: None) -> None:
-        """Connections made since binding are answered from now on. The app never sees `on_refusal`'s."""
+        """Answer connections, also those that are waiting. `on_refusal` hears of those the app never sees."""
         config = uvicorn.Config(
             app,
             http="httptools",

@@ -9,8 +9,8 @@ from kvroute_protocols.messages import Frame, Generate, Grant, Heartbeat
 from kvroute_router.core.retry import RetryLimits
 from kvroute_router.errors import RequestError
 from kvroute_worker.engines.mock import MockEngine
-from kvroute_worker.transfer.network import MemoryNetwork
 from tests.support.fleet import Fleet, read_all, tokens
+from tests.support.memory_network import MemoryNetwork
 from tests.support.tap import Tap, drop, once
 from tests.support.traffic import expected_reply
 from tests.support.virtual_time import on_virtual_time

@@ -142,7 +142,7 @@ class Accounting(RuleBasedStateMachine):
     def ask_for_too_much(self):
         before = (self.cache.contents(), self.cache.num_active)
         with pytest.raises(OutOfBlocksError):
-            self.cache.allocate(self.cache.room(take_pinned=True) + 1)
+            self.cache.allocate(self.cache.num_available(take_pinned=True) + 1)
         assert (self.cache.contents(), self.cache.num_active) == before
 
     @invariant()
@@ -215,7 +215,7 @@ def test_a_block_stored_twice_is_announced_once_and_outlives_either_user():
     assert cache.take_events() == [Stored(Run(NO_PARENT, ids[0]))]
     cache.release([first, second])
     cache.allocate(1)
-    assert (cache.match(ids), cache.room(take_pinned=True), cache.take_events()) == (1, 0, [])
+    assert (cache.match(ids), cache.num_available(take_pinned=True), cache.take_events()) == (1, 0, [])
     cache.release([first])
     cache.allocate(1)
     assert (cache.match(ids), cache.take_events()) == (0, [Removed(Run(NO_PARENT, ids[0]))])

@@ -19,7 +19,7 @@ from kvroute_protocols.blocks import Tier, root_id
 from kvroute_protocols.messages import Sampling
 from kvroute_worker.blocks.allocator import OutOfBlocksError
 from kvroute_worker.memory.block_manager import BlockManager
-from kvroute_worker.memory.pool import BlockLayout, Mover, Pool, device_or_cpu
+from kvroute_worker.memory.pool import BlockCopier, BlockLayout, Pool, device_or_cpu
 from kvroute_worker.memory.state_config import DSStateManagerConfig, KVCacheConfig, MemoryConfig
 from kvroute_worker.memory.state_manager import StateManager
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -151,8 +151,8 @@ class TrackedBlocks(RuleBasedStateMachine):
     @rule(data=st.data(), to_host=st.booleans())
     def offload_or_restore(self, data, to_host):
         blocks = some(data, self.held(not to_host))
-        move, room = (self.state.offload, HOST_BLOCKS) if to_host else (self.state.restore, BLOCKS)
-        if len(self.held(to_host) + blocks) > room:
+        move, num_available = (self.state.offload, HOST_BLOCKS) if to_host else (self.state.restore, BLOCKS)
+        if len(self.held(to_host) + blocks) > num_available:
             with pytest.raises(ValueError):
                 move([block.id for block in blocks])
             return
@@ -193,7 +193,7 @@ class ScheduledBlocks(RuleBasedStateMachine):
         self.scheduler = Scheduler(config)
         layout, device = BlockLayout((1, 2), torch.int64), device_or_cpu(0)
         self.pools = {Tier.DEVICE: Pool(layout, BLOCKS, device), Tier.HOST: Pool.on_host(layout, HOST_BLOCKS)}
-        self.mover = Mover(device)
+        self.mover = BlockCopier(device)
 
     @property
     def sequences(self):
@@ -235,7 +235,7 @@ class ScheduledBlocks(RuleBasedStateMachine):
     def teardown(self):
         for sequence in self.sequences:
             self.scheduler.remove(sequence)
-        assert self.scheduler.cache.room(take_pinned=True) == BLOCKS
+        assert self.scheduler.cache.num_available(take_pinned=True) == BLOCKS
 
 
 @pytest.mark.parametrize("machine", [LentBlocks, TrackedBlocks, ScheduledBlocks])

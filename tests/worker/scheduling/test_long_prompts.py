@@ -19,7 +19,7 @@ def test_a_packed_prompt_and_its_output_read_like_one_list(prompt, output, start
     assert (len(tokens), list(tokens), tokens[start:end]) == (len(whole), whole, whole[start:end])
     assert [tokens[place] for place in range(-len(whole), len(whole))] == whole * 2
     packed, plain = (Sequence(each, len(prompt), b"root", Sampling()) for each in (tokens, whole))
-    assert packed.name_full_blocks(2) == plain.name_full_blocks(2)
+    assert packed.hash_full_blocks(2) == plain.hash_full_blocks(2)
 
 
 def make_scheduler(**fields):

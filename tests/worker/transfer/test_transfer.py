@@ -7,8 +7,9 @@ import pytest
 from kvroute_protocols.messages import Cancel, Grant, Pull
 from kvroute_worker.engines.mock import MockEngine, MockTiming
 from kvroute_worker.transfer import messages
-from kvroute_worker.transfer.network import MemoryNetwork, TcpNetwork
+from kvroute_worker.transfer.network import TcpNetwork
 from kvroute_worker.transfer.pull import SPEED_MEMORY_S
+from tests.support.memory_network import MemoryNetwork
 from tests.support.virtual_time import on_virtual_time
 from tests.worker.rig import BLOCK, ids_of, prompt_of, reference, running_rig, until
 

@@ -1,1 +1,1 @@
-"""Block accounting, in plain integers and ids."""
+"""Keeps account of KV blocks by number and id, with no tensors."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 
 class OutOfBlocksError(RuntimeError):
-    pass
+    """A pool has fewer free blocks than were asked for."""
 
 
 class Allocator:
-    """A call that fails changes nothing."""
+    """A free list of block numbers. A call that fails changes nothing."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks

@@ -1,8 +1,8 @@
-"""Which block holds which prefix, who is using it, and what is evicted next. No tensors, no clock.
+"""The prefix cache: which block holds which prefix, who uses it, and what is evicted next.
 
-A device block is free, in use (it has references) or idle (cached, with none). An id names at most one
-block, in one tier. A chain is always released from its end, so a block is never older than its children, and
-plain LRU order evicts leaves first. Evicted blocks move to the host tier in that same order.
+A device block is free, in use (it has references) or idle (cached, with none). An id names at most one block,
+in one tier. A chain is always released from its end, so a block is never older than its children, and plain
+LRU order evicts leaves first. Evicted blocks move to the host tier in that same order.
 """
 
 from collections import Counter, OrderedDict
@@ -17,7 +17,7 @@ Swaps = list[tuple[int, int]]
 
 
 class BlockCache:
-    """Contents are promised before they are written; `commit` or `roll_back` says how the writing went."""
+    """A block counts as cached once it is scheduled. After the step, call `commit` or `roll_back`."""
 
     def __init__(self, num_blocks: int, num_host_blocks: int = 0) -> None:
         self.num_blocks = num_blocks
@@ -35,13 +35,13 @@ class BlockCache:
         self._pins: Counter[bytes] = Counter()
         self._changes = ChangeLog()
         # What the coming step must write. Swaps map a host block to a device block.
-        self._promised: list[bytes] = []
+        self._unwritten: list[bytes] = []
         self._swap_out: dict[int, int] = {}
         self._swap_in: dict[int, int] = {}
 
     @property
     def num_active(self) -> int:
-        return self.num_blocks - self.room(take_pinned=True)
+        return self.num_blocks - self.num_available(take_pinned=True)
 
     @property
     def num_cached(self) -> int:
@@ -51,12 +51,12 @@ class BlockCache:
     def num_pinned(self) -> int:
         return len(self._pins)
 
-    def room(self, *, take_pinned: bool) -> int:
-        """How many blocks `allocate` could give."""
+    def num_available(self, *, take_pinned: bool) -> int:
+        """Return how many blocks `allocate` could give, with or without evicting pinned ones."""
         return self._allocator.num_free + len(self._idle) + (len(self._idle_pinned) if take_pinned else 0)
 
     def match(self, ids: Sequence[bytes]) -> int:
-        """How many leading blocks are cached, in either tier."""
+        """Return how many of the leading blocks are cached, in either tier."""
         for index, block_id in enumerate(ids):
             if block_id not in self._parents:
                 return index
@@ -67,8 +67,8 @@ class BlockCache:
             return Tier.DEVICE, self._device[block_id]
         return Tier.HOST, self._host[block_id]
 
-    def cost(self, hits: Sequence[bytes], *, take_pinned: bool) -> int:
-        """How much `room` it would take to acquire these cached blocks."""
+    def num_needed(self, hits: Sequence[bytes], *, take_pinned: bool) -> int:
+        """Return by how much `num_available` would fall if these cached blocks were acquired."""
         blocks = map(self._device.get, hits)
         return sum(
             block is None or block in self._idle or (take_pinned and block in self._idle_pinned)
@@ -77,7 +77,7 @@ class BlockCache:
 
     def acquire(self, hits: Sequence[bytes]) -> list[int]:
         """Take a reference to each of these cached blocks, bringing back those in the host tier."""
-        if self.cost(hits, take_pinned=True) > self.room(take_pinned=True):
+        if self.num_needed(hits, take_pinned=True) > self.num_available(take_pinned=True):
             raise OutOfBlocksError(f"There is no room to use {len(hits)} cached blocks.")
         # Every hit is made safe from eviction before any room is made.
         offloaded = {}
@@ -94,8 +94,8 @@ class BlockCache:
         return [self._device[block_id] for block_id in hits]
 
     def allocate(self, count: int) -> list[int]:
-        """Nameless blocks with one reference each, evicting as needed."""
-        if count > self.room(take_pinned=True):
+        """Return empty blocks with one reference each, evicting cached ones as needed."""
+        if count > self.num_available(take_pinned=True):
             raise OutOfBlocksError(
                 f"Asked for {count} blocks; {self.num_active} of {self.num_blocks} are in use."
             )
@@ -106,9 +106,9 @@ class BlockCache:
         return blocks
 
     def register(self, block: int, ids: Sequence[bytes], index: int) -> int:
-        """Promise that `block` will hold `ids[index]`, and return it.
+        """Record that the coming step writes `ids[index]` to `block`, and return the block.
 
-        If another block has that id, that one is returned with a new reference, and `block` stays nameless.
+        If another block has that id, that one is returned with a new reference, and `block` stays uncached.
         """
         block_id = ids[index]
         if block_id in self._device:
@@ -121,20 +121,20 @@ class BlockCache:
 
     def release(self, blocks: Sequence[int]) -> None:
         """Give up one reference to each block of a chain."""
-        nameless = []
+        uncached = []
         for block in reversed(blocks):
             self._references[block] -= 1
             if not self._references[block]:
                 block_id = self._ids[block]
                 if block_id is None:
-                    nameless.append(block)
+                    uncached.append(block)
                 else:
                     (self._idle_pinned if block_id in self._pins else self._idle)[block] = None
-        if nameless:
-            self._allocator.free(nameless)
+        if uncached:
+            self._allocator.free(uncached)
 
     def swaps(self) -> tuple[Swaps, Swaps]:
-        """The (device, host) pairs to swap out and then in, before anything else is written."""
+        """Return the (device, host) pairs to swap out, and then in, before anything else is written."""
         if not (self._swap_out or self._swap_in):
             return [], []
         return (
@@ -143,16 +143,17 @@ class BlockCache:
         )
 
     def commit(self) -> None:
-        if self._promised:
+        """Record that the step has written its blocks and made its swaps."""
+        if self._unwritten:
             # Only now, since a swap out into one of these would have run before it was read.
             self._host_allocator.free(list(self._swap_in))
             self._swap_in.clear()
             self._swap_out.clear()
-            self._promised.clear()
+            self._unwritten.clear()
 
     def roll_back(self) -> None:
         """Forget every block that should have been written since the last commit."""
-        for block_id in self._promised:
+        for block_id in self._unwritten:
             if block_id in self._parents:
                 self._drop(block_id)
         self.commit()
@@ -192,16 +193,14 @@ class BlockCache:
         return on_device | {(Tier.HOST, block_id) for block_id in self._host}
 
     def leaks(self) -> dict[str, int]:
-        """Counts that are all zero when no request is present."""
-        host = self._host_allocator
+        """Return counts that must all be zero when no request is present."""
+        device, host = self._allocator, self._host_allocator
         return {
             "block references": sum(map(abs, self._references)),
-            "device blocks neither free nor cached": self.num_blocks
-            - self._allocator.num_free
-            - len(self._device),
+            "device blocks neither free nor cached": device.num_blocks - device.num_free - len(self._device),
             "host blocks neither free nor cached": host.num_blocks - host.num_free - len(self._host),
             "active blocks": self.num_active,
-            "unwritten blocks": len(self._promised),
+            "unwritten blocks": len(self._unwritten),
         }
 
     def _reference(self, block: int) -> None:
@@ -222,7 +221,7 @@ class BlockCache:
         self._ids[block] = block_id
         self._device[block_id] = block
         self._parents[block_id] = parent
-        self._promised.append(block_id)
+        self._unwritten.append(block_id)
         self._changes.store(Tier.DEVICE, block_id, parent)
 
     def _drop(self, block_id: bytes) -> None:
@@ -251,7 +250,7 @@ class BlockCache:
         if self._host_allocator.num_free:
             (self._host[block_id],) = self._host_allocator.allocate(1)
             self._swap_out[self._host[block_id]] = block
-            self._promised.append(block_id)
+            self._unwritten.append(block_id)
             self._changes.store(Tier.HOST, block_id, self._parents[block_id])
             self.offloaded_blocks += 1
         else:

@@ -1,4 +1,4 @@
-"""Turning changes to single blocks into the runs that events and snapshots carry."""
+"""Turns changes to single blocks into the runs of blocks that events and snapshots carry."""
 
 from kvroute_protocols.blocks import Run, Tier
 from kvroute_protocols.messages import BlockEvent, Cleared, Removed, Stored
@@ -18,7 +18,7 @@ def chain_runs(parents: dict[bytes, bytes], tier: Tier) -> list[Run]:
 
 
 class ChangeLog:
-    """The net change to a set of distinct (tier, block) pairs. A block that came and went leaves no trace."""
+    """Collects the net change to the cache's blocks. One that came and went leaves no trace."""
 
     def __init__(self) -> None:
         self._stored: list[dict[bytes, bytes]] = [{} for _ in Tier]
@@ -42,7 +42,7 @@ class ChangeLog:
             changes.clear()
 
     def take_events(self) -> list[BlockEvent]:
-        """Stores come first and removals go from the leaves up, so that an index rarely sees an orphan."""
+        """Return the changes: stores first, then removals from the leaves up, to leave no orphans."""
         if not self._changed:
             return []
         events: list[BlockEvent] = [Cleared()] if self._cleared else []

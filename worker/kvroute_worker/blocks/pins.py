@@ -1,4 +1,4 @@
-"""Prefixes that clients have asked to keep, each for a time, within a share of the pool."""
+"""Keeps the prefixes that clients have pinned from being evicted."""
 
 import asyncio
 from collections import Counter
@@ -11,6 +11,8 @@ MAX_PIN_TTL_S = 3600.0
 
 
 class Pins:
+    """Holds each pinned prefix until it expires, and all of them within a share of the pool."""
+
     def __init__(self, cache: BlockCache, max_share: float) -> None:
         self._cache = cache
         self._max_blocks = int(max_share * cache.num_blocks)

@@ -11,6 +11,8 @@ from kvroute_worker.scheduling.step import Sampled, Step
 
 
 class Engine(ABC):
+    """Runs the scheduler's steps on a model, and holds the KV blocks that the scheduler numbers."""
+
     num_blocks: int
     num_host_blocks: int
     # Equal on two engines exactly when one can use the other's exported blocks.
@@ -29,27 +31,27 @@ class Engine(ABC):
 
     @abstractmethod
     async def run(self, step: Step) -> list[Sampled]:
-        """One result for each chunk that samples, in order. Never blocks the event loop."""
+        """Run a step without blocking the loop. Return a result for each chunk that samples, in order."""
 
     async def check_device(self) -> None:
         """Raise if the failure of a step or a copy has left the device unusable to this process."""
 
     @abstractmethod
     async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes | memoryview:
-        """`block_bytes` for each block, scales included. Called between steps, like `import_blocks`.
+        """Return `block_bytes` for each block, scales included. It is called between steps.
 
         The blocks may be reused at once, but the bytes may be read only after `finish_exports`.
         """
 
     async def finish_exports(self) -> None:
-        """Waits for the exports so far to reach the host. Steps may run meanwhile."""
+        """Wait for the exports so far to reach the host. Steps may run meanwhile."""
 
     async def import_buffer(self, num_blocks: int) -> memoryview:
-        """The memory from which `import_blocks` reads best."""
+        """Return the kind of memory from which `import_blocks` reads fastest."""
         return memoryview(bytearray(num_blocks * self.block_bytes))
 
     async def import_blocks(self, blocks: list[int], data: memoryview) -> None:
-        """Fill device blocks with what a peer exported."""
+        """Fill device blocks with what a peer exported. It is called between steps."""
 
     def close(self) -> None:
         """Release threads and whatever else outlives a step."""

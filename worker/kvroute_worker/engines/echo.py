@@ -4,14 +4,14 @@ import asyncio
 
 from kvroute_protocols.blocks import Tier
 from kvroute_worker.engines.base import Engine
-from kvroute_worker.engines.mock import certain
+from kvroute_worker.engines.mock import deterministic_result
 from kvroute_worker.models.builtin_model import END, USER
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Sampled, Step
 
 
 class EchoEngine(Engine):
-    """One byte per step, then the end token. Past an end that it may not stop at, it starts again."""
+    """Emits one byte per step, then the end token. If it may not stop there, it starts again."""
 
     kv_layout = "echo"
     block_bytes = 0
@@ -32,9 +32,7 @@ class EchoEngine(Engine):
         del self._replies[sequence]
 
     async def run(self, step: Step) -> list[Sampled]:
-        results = [
-            self._next(chunk.sequence) for chunk in step.chunks if chunk.end == chunk.sequence.num_tokens
-        ]
+        results = [self._next(c.sequence) for c in step.chunks if c.end == c.sequence.num_tokens]
         await asyncio.sleep(self._delay_s if results else 0)
         return results
 
@@ -44,7 +42,7 @@ class EchoEngine(Engine):
         place = position % (len(reply) + 1)
         token = sequence.tokens[reply[place]] if place < len(reply) else END
         may_stop = not sampling.ignore_eos and position >= sampling.min_tokens
-        return certain(sequence, token, stop=may_stop and token == END)
+        return deterministic_result(sequence, token, stop=may_stop and token == END)
 
     async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:
         return b""

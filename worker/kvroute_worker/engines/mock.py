@@ -1,4 +1,4 @@
-"""Sleeps in place of a model, and tokens that depend only on the tokens before them."""
+"""An engine with no model: it sleeps as a GPU would, and derives each token from those before it."""
 
 import asyncio
 from zlib import crc32
@@ -14,8 +14,8 @@ from kvroute_worker.scheduling.step import Sampled, Step
 _MAX_CARRY_S = 0.002
 
 
-def certain(sequence: Sequence, token: int, *, stop: bool = False) -> Sampled:
-    """The result of an engine that has no distribution to draw from: every log probability is 0."""
+def deterministic_result(sequence: Sequence, token: int, *, stop: bool = False) -> Sampled:
+    """Return the result of an engine that does not sample, so that every log probability is 0."""
     result = Sampled(token, stop)
     sampling = sequence.sampling
     if sampling.logprobs is not None:
@@ -26,7 +26,7 @@ def certain(sequence: Sequence, token: int, *, stop: bool = False) -> Sampled:
 
 
 class MockEngine(Engine):
-    """A block's "KV" is the checksum of the sequence up to the last token written to it.
+    """Stores as a block's "KV" the checksum of the sequence up to the last token written to it.
 
     The next token comes from that checksum, so a block that was swapped or transferred wrongly changes the
     text, as it would with a real model.
@@ -78,7 +78,9 @@ class MockEngine(Engine):
                 device[sequence.block_table[start // size]] = checksum
                 start = end
             if chunk.end == sequence.num_tokens:
-                results.append(certain(sequence, self._output_ids[checksum % len(self._output_ids)]))
+                results.append(
+                    deterministic_result(sequence, self._output_ids[checksum % len(self._output_ids)])
+                )
         return results
 
     async def export_blocks(self, tier: Tier, blocks: list[int]) -> bytes:

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class StepListener(Protocol):
+    """Is told what each step did to the cache and to its requests."""
+
     def on_blocks_changed(self) -> None: ...
 
     def on_tokens(self, sequences: list[Sequence], results: list[Sampled]) -> None: ...
@@ -25,6 +27,8 @@ class StepListener(Protocol):
 
 
 class Runner:
+    """The engine loop: it schedules and runs steps, and copies blocks for transfers between them."""
+
     def __init__(self, engine: Engine, scheduler: Scheduler, listener: StepListener) -> None:
         self.engine = engine
         self.cache = scheduler.cache
@@ -37,11 +41,12 @@ class Runner:
         self._jobs: deque[tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]] = deque()
 
     def submit(self, sequence: Sequence) -> None:
-        """The engine must have admitted it. The caller must `retire` it, however it ends."""
+        """Queue a sequence that the engine has admitted. The caller must `retire` it, however it ends."""
         self._scheduler.add(sequence)
         self._wake.set()
 
     def retire(self, sequence: Sequence) -> None:
+        """Free all that a sequence holds, once no running step uses it."""
         if self._in_step and sequence.block_table:
             self._leaving.append(sequence)
             return
@@ -65,7 +70,7 @@ class Runner:
                 await self._wake.wait()
 
     async def export_blocks(self, ids: list[bytes]) -> bytes | memoryview | None:
-        """None unless all are cached."""
+        """Return the bytes of these blocks, or None unless all of them are cached."""
         parts = await self._between_steps(lambda: self._export(ids))
         if parts is None:
             return None
@@ -105,7 +110,7 @@ class Runner:
             await self.engine.check_device()
 
     def _between_steps(self, job: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
-        """Cancelling the future skips a job that has not begun, and never cuts one short."""
+        """Queue a job for the next gap. Cancelling its future skips it, but never cuts it short."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._jobs.append((job, future))
         self._wake.set()

@@ -40,6 +40,7 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
     request_ms: float = 0.0
 
     def step_s(self, step: Step, pool_tokens: int) -> float:
+        """Return the seconds that a step takes, with its swaps from the host tier."""
         prefill_tokens = read_tokens = decoding = context_tokens = 0
         pairs = 0.0
         for chunk in step.chunks:
@@ -57,17 +58,15 @@ class MockTiming(msgspec.Struct, frozen=True, kw_only=True):
     def compute_s(
         self, prefill_tokens: int, used: float, decoding: int = 0, context_tokens: int = 0, pairs: float = 0.0
     ) -> float:
-        """One step, in which the requests that get a token hold the share `used` of the pool."""
-        time_ms = (
-            self.step_base_ms + self.decode_request_ms * decoding + self.decode_context_ms * context_tokens
-        )
+        """Return the seconds of a step whose sampling requests hold the share `used` of the pool."""
+        time_ms = self.step_base_ms + self.decode_request_ms * decoding
+        time_ms += self.decode_context_ms * context_tokens
         if prefill_tokens + decoding > self.step_free_tokens:
             time_ms += self.step_token_ms * (prefill_tokens + decoding - self.step_free_tokens)
         if prefill_tokens:
             per_token_ms = self.prefill_quadratic_ms * prefill_tokens + self.prefill_linear_ms
-            time_ms += (
-                per_token_ms * prefill_tokens + self.prefill_base_ms + self.prefill_attention_ms * pairs
-            )
+            attention_ms = self.prefill_attention_ms * pairs
+            time_ms += per_token_ms * prefill_tokens + self.prefill_base_ms + attention_ms
         if used:
             used = min(1.0, used)
             time_ms += (self.decode_quadratic_ms * used + self.decode_linear_ms) * used + self.decode_base_ms
@@ -100,7 +99,7 @@ def encode_timing(timing: MockTiming) -> bytes:
 
 
 def load_timing(name: str) -> MockTiming:
-    """A profile's name wins over a file of that name. A term that a file leaves out is 0."""
+    """Return the profile of this name, or else read the file. A term that it leaves out is 0."""
     if name in PROFILES:
         return PROFILES[name]
     try:

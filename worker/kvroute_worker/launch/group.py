@@ -33,7 +33,7 @@ class WorkerGroup:
 
     @property
     def workers(self) -> "list[Worker | Rank]":
-        """Those in the fleet now. An outside engine that is down has none."""
+        """The workers that are in the fleet now. An outside engine that is down has none."""
         return [*self.own, *(rank for sidecar in self.sidecars for rank in sidecar.workers)]
 
     @property
@@ -42,7 +42,7 @@ class WorkerGroup:
 
     @property
     def stands_by(self) -> bool:
-        """Whether it follows some engine for which another process speaks."""
+        """Whether this process is the standby sidecar of an engine that another one announces."""
         return any(rank.stands_by for sidecar in self.sidecars for rank in sidecar.ranks.values())
 
     @property
@@ -50,7 +50,7 @@ class WorkerGroup:
         return [self.outside] if self.outside else [*self.own]
 
     async def wait_broken(self) -> None:
-        """Returns if any worker breaks down for good, so that the process can exit and be restarted."""
+        """Return once any worker has broken down, so that the process can exit and be restarted."""
         waits = [asyncio.create_task(part.broken.wait()) for part in self._parts]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
@@ -86,8 +86,8 @@ async def start_workers(
         settings = apply_engine_args(settings, settings.extra_engine_args)
     check_settings(settings)
     role = settings.disaggregation_mode
-    # What is known before any engine has been asked.
-    blank = WorkerCard(
+    # What all the cards share, before any model is loaded or engine is asked.
+    base_card = WorkerCard(
         model=ModelCard(name="", context_length=1),
         engine=settings.engine,
         namespace=namespace,
@@ -101,9 +101,13 @@ async def start_workers(
     group = WorkerGroup(settings.drain_timeout_s)
     try:
         if settings.engine in OUTSIDE_ENGINES:
-            await _start_sidecars(group, settings, blank, bus)
+            # Imported only now, since aiohttp and ZeroMQ would slow every other worker's start.
+            from kvroute_worker.sidecar.launch import Sidecars
+
+            group.outside = Sidecars(settings, base_card, bus)
+            await group.outside.start()
         else:
-            await _start_own(group, settings, blank, bus, peer_pull)
+            await _start_own(group, settings, base_card, bus, peer_pull)
     except BaseException:
         await group.close()
         raise
@@ -111,7 +115,7 @@ async def start_workers(
 
 
 async def _start_own(
-    group: WorkerGroup, settings: WorkerSettings, blank: WorkerCard, bus: Bus, peer_pull: bool
+    group: WorkerGroup, settings: WorkerSettings, base_card: WorkerCard, bus: Bus, peer_pull: bool
 ) -> None:
     block_size = settings.block_size or (64 if settings.engine == "mock" else 16)
     loaded = await in_daemon_thread(lambda: load(settings, block_size))
@@ -127,7 +131,7 @@ async def _start_own(
     )
     for index, engine in enumerate(loaded.engines):
         card = msgspec.structs.replace(
-            blank,
+            base_card,
             model=model,
             backend=engine.backend,
             block_size=block_size,
@@ -155,11 +159,3 @@ async def _start_own(
         )
         await worker.start()
         group.own.append(worker)
-
-
-async def _start_sidecars(group: WorkerGroup, settings: WorkerSettings, blank: WorkerCard, bus: Bus) -> None:
-    # Only now, since aiohttp and ZeroMQ would slow every other worker's start.
-    from kvroute_worker.sidecar.launch import Sidecars
-
-    group.outside = Sidecars(settings, blank, bus)
-    await group.outside.start()

@@ -18,7 +18,9 @@ _DEFAULT_NUM_BLOCKS = 16384
 _DEFAULT_STEP_TOKENS = 8192
 
 
-class Loaded(msgspec.Struct, frozen=True):
+class LoadedEngines(msgspec.Struct, frozen=True):
+    """One engine for each worker, and what their cards need to say."""
+
     engines: list[Engine]
     model: ModelCard
     files: TextFiles
@@ -26,21 +28,18 @@ class Loaded(msgspec.Struct, frozen=True):
     transfer_block_delay_s: float = 0.0
 
 
-def load(settings: WorkerSettings, block_size: int) -> Loaded:
+def load(settings: WorkerSettings, block_size: int) -> LoadedEngines:
     if settings.engine == "torch":
         return _load_torch(settings, block_size)
     name = settings.model_name or settings.model or "echo"
     card, files = builtin_model.builtin_card(name, settings.context_length), builtin_model.FILES
-    num_blocks, num_host_blocks = settings.num_gpu_blocks or _DEFAULT_NUM_BLOCKS, settings.num_host_blocks
+    num_blocks, workers = settings.num_gpu_blocks or _DEFAULT_NUM_BLOCKS, range(settings.num_workers)
+    pool = {"num_blocks": num_blocks, "num_host_blocks": settings.num_host_blocks}
     step_tokens = settings.max_num_batched_tokens or _DEFAULT_STEP_TOKENS
     engines: list[Engine]
     if settings.engine == "echo":
-        delay_s = settings.echo_delay_ms / 1000
-        engines = [
-            EchoEngine(num_blocks=num_blocks, num_host_blocks=num_host_blocks, delay_s=delay_s)
-            for _ in range(settings.num_workers)
-        ]
-        return Loaded(engines, card, files, step_tokens)
+        engines = [EchoEngine(**pool, delay_s=settings.echo_delay_ms / 1000) for _ in workers]
+        return LoadedEngines(engines, card, files, step_tokens)
 
     token_bytes = 0
     if settings.model != BUILTIN_MODEL:
@@ -54,19 +53,12 @@ def load(settings: WorkerSettings, block_size: int) -> Loaded:
         load_timing(settings.timing), speedup_ratio=settings.speedup_ratio, block_copy_s=copy_s
     )
     engines = [
-        MockEngine(
-            block_size=block_size,
-            num_blocks=num_blocks,
-            num_host_blocks=num_host_blocks,
-            vocab_size=card.vocab_size,
-            timing=timing,
-        )
-        for _ in range(settings.num_workers)
+        MockEngine(**pool, block_size=block_size, vocab_size=card.vocab_size, timing=timing) for _ in workers
     ]
-    return Loaded(engines, card, files, step_tokens, timing.sped_up(copy_s))
+    return LoadedEngines(engines, card, files, step_tokens, timing.sped_up(copy_s))
 
 
-def _load_torch(settings: WorkerSettings, block_size: int) -> Loaded:
+def _load_torch(settings: WorkerSettings, block_size: int) -> LoadedEngines:
     for package in ("torch", "transformers"):
         if find_spec(package) is None:
             raise UserError(
@@ -88,7 +80,7 @@ def _load_torch(settings: WorkerSettings, block_size: int) -> Loaded:
         max_num_seqs=settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS,
         max_num_batched_tokens=step_tokens,
     )
-    return Loaded(engines, model.card, model.files, step_tokens)
+    return LoadedEngines(engines, model.card, model.files, step_tokens)
 
 
 def _load_model(settings: WorkerSettings, *, weights: bool) -> LocalModel:

@@ -1,1 +1,1 @@
-"""KV blocks as tensors: one pool, and the library classes that are shapes over it."""
+"""KV blocks as tensors: the pool, and the library classes that present it in other projects' APIs."""

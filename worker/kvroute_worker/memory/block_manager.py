@@ -16,7 +16,9 @@ T = TypeVar("T")
 _CPU, _CUDA, _PINNED = 1, 2, 3
 
 
-class _Items(Sequence[T]):
+class _ReadOnlyList(Sequence[T]):
+    """A list that cannot be changed, with the `to_list` of Dynamo's bindings."""
+
     def __init__(self, items: Iterable[T]) -> None:
         self._items = list(items)
 
@@ -34,7 +36,9 @@ class _Items(Sequence[T]):
         return list(self._items)
 
 
-class _Exported:
+class _DLPackView:
+    """Exports a tensor by DLPack, under the device type that Dynamo's bindings report."""
+
     def __init__(self, tensor: torch.Tensor, dlpack_device: tuple[int, int]) -> None:
         self._tensor = tensor
         self._dlpack_device = dlpack_device
@@ -59,23 +63,25 @@ class _Exported:
         return self._dlpack_device
 
 
-class Layer(_Exported):
+class Layer(_DLPackView):
     """A writable DLPack view of shape (1, 1, outer_dim, page_size, inner_dim)."""
 
 
-class Block(_Exported, _Items[Layer]):
+class Block(_DLPackView, _ReadOnlyList[Layer]):
     """A writable DLPack view of shape (1, num_layer, outer_dim, page_size, inner_dim), and its layers."""
 
     def __init__(self, tensor: torch.Tensor, dlpack_device: tuple[int, int]) -> None:
-        _Exported.__init__(self, tensor, dlpack_device)
-        _Items.__init__(self, (Layer(layer, dlpack_device) for layer in torch.split(tensor, 1, dim=1)))
+        _DLPackView.__init__(self, tensor, dlpack_device)
+        _ReadOnlyList.__init__(self, (Layer(layer, dlpack_device) for layer in torch.split(tensor, 1, dim=1)))
 
 
-class BlockList(_Items[Block]):
+class BlockList(_ReadOnlyList[Block]):
     """The blocks of one allocation. Each lives on its own: keeping one does not keep the others."""
 
 
-class _Lender:
+class _BlockLender:
+    """Allocates a pool's blocks, and takes each back when its last view is garbage collected."""
+
     def __init__(self, pool: Pool, dlpack_device: tuple[int, int]) -> None:
         self._pool = pool
         self._dlpack_device = dlpack_device
@@ -91,7 +97,7 @@ class _Lender:
 
     def _block(self, number: int) -> Block:
         # A trip through DLPack gives the memory a storage of its own, which every view and export keeps.
-        tensor = from_dlpack(_Exported(self._pool.data[number : number + 1], self._dlpack_device))
+        tensor = from_dlpack(_DLPackView(self._pool.data[number : number + 1], self._dlpack_device))
         weakref.finalize(tensor.untyped_storage(), self._returned.append, number)
         return Block(tensor, self._dlpack_device)
 
@@ -117,12 +123,14 @@ class BlockManager:
         self.worker_id = worker_id
         shape = (num_layer, outer_dim, page_size, inner_dim)
         layout = BlockLayout(shape, parse_dtype("fp16" if dtype is None else dtype))
-        self._lenders: dict[str, _Lender] = {}
+        self._lenders: dict[str, _BlockLender] = {}
         if device_num_blocks is not None:
             pool = Pool(layout, device_num_blocks, device_or_cpu(device_id))
-            self._lenders["device"] = _Lender(pool, (_CUDA, device_id) if pool.data.is_cuda else (_CPU, 0))
+            self._lenders["device"] = _BlockLender(
+                pool, (_CUDA, device_id) if pool.data.is_cuda else (_CPU, 0)
+            )
         if host_num_blocks is not None:
-            self._lenders["host"] = _Lender(Pool.on_host(layout, host_num_blocks), (_PINNED, device_id))
+            self._lenders["host"] = _BlockLender(Pool.on_host(layout, host_num_blocks), (_PINNED, device_id))
 
     def allocate_host_blocks_blocking(self, count: int) -> BlockList:
         return self._allocate("host", count)

@@ -4,13 +4,22 @@ from typing import Any, Protocol
 
 import torch
 
-from kvroute_worker.memory.pool import BlockLayout, BlockNumbers, Mover, Pool, device_or_cpu, parse_dtype
+from kvroute_worker.memory.pool import (
+    BlockCopier,
+    BlockLayout,
+    BlockNumbers,
+    Pool,
+    device_or_cpu,
+    parse_dtype,
+)
 
 # One head's (keys, values).
 KVCache = tuple[torch.Tensor, torch.Tensor]
 
 
 class CacheConfig(Protocol):
+    """What is read from vLLM's class of this name."""
+
     @property
     def block_size(self) -> int: ...
 
@@ -20,7 +29,7 @@ class CacheConfig(Protocol):
 
 
 class ModelConfig(Protocol):
-    """Layers and heads are those of the rank that `parallel_config` describes."""
+    """What is read from vLLM's class of this name, for the rank that `parallel_config` describes."""
 
     @property
     def dtype(self) -> torch.dtype: ...
@@ -74,14 +83,14 @@ class CacheEngine:
         self.dtype = dtype
         self._gpu = Pool(layout, self.num_gpu_blocks, device)
         self._cpu = Pool.on_host(layout, self.num_cpu_blocks)
-        self._mover = Mover(device)
-        self.copy_stream = self._mover.copy_stream
-        self.swap_stream = self._mover.swap_stream
+        self._copier = BlockCopier(device)
+        self.copy_stream = self._copier.copy_stream
+        self.swap_stream = self._copier.swap_stream
         self.gpu_cache = self.allocate_gpu_cache()
         self.cpu_cache = self.allocate_cpu_cache()
 
     def allocate_gpu_cache(self) -> list[list[torch.Tensor]]:
-        """Every call gives views of the same memory, as does `allocate_cpu_cache`."""
+        """Return views by layer. Every call gives the same memory, as does `allocate_cpu_cache`."""
         return _by_layer(self._gpu)
 
     def allocate_cpu_cache(self) -> list[list[torch.Tensor]]:
@@ -89,41 +98,41 @@ class CacheEngine:
 
     @staticmethod
     def by_head(cache: list[list[torch.Tensor]]) -> list[list[KVCache]]:
-        """Early vLLM's view: [layer][head] is (keys, values), each (blocks, block_size × head_size)."""
+        """Return early vLLM's view: [layer][head] is (keys, values), each (blocks, flat block)."""
         return [[(keys, values) for keys, values in data.flatten(3).movedim(2, 0)] for data, _ in cache]
 
     def copy(self, src_block_numbers: BlockNumbers, dst_block_numbers: BlockNumbers) -> None:
-        self._mover.move(self._gpu, src_block_numbers, self._gpu, dst_block_numbers)
+        self._copier.move(self._gpu, src_block_numbers, self._gpu, dst_block_numbers)
 
     def swap_out(
         self, gpu_block_numbers: BlockNumbers, cpu_block_numbers: BlockNumbers | None = None
     ) -> None:
-        """Device to host. A lone tensor holds (device block, host block) rows."""
+        """Copy blocks from the device to the host. A lone tensor holds (device, host) rows."""
         if cpu_block_numbers is None:
             gpu_block_numbers, cpu_block_numbers = _columns(gpu_block_numbers)
-        self._mover.move(self._gpu, gpu_block_numbers, self._cpu, cpu_block_numbers)
+        self._copier.move(self._gpu, gpu_block_numbers, self._cpu, cpu_block_numbers)
 
     def swap_in(self, gpu_block_numbers: BlockNumbers, cpu_block_numbers: BlockNumbers | None = None) -> None:
-        """Host to device. A lone tensor holds (host block, device block) rows."""
+        """Copy blocks from the host to the device. A lone tensor holds (host, device) rows."""
         if cpu_block_numbers is None:
             cpu_block_numbers, gpu_block_numbers = _columns(gpu_block_numbers)
-        self._mover.move(self._cpu, cpu_block_numbers, self._gpu, gpu_block_numbers)
+        self._copier.move(self._cpu, cpu_block_numbers, self._gpu, gpu_block_numbers)
 
     @property
     def events(self) -> list[torch.cuda.Event | torch.cpu.Event]:
         """For each layer, the event to wait on before using blocks that moved."""
         # Blocks move whole, so all layers are ready at the same moment. A CPU event has always fired.
-        return [self._mover.done or torch.cpu.Event()] * self.num_layers
+        return [self._copier.done or torch.cpu.Event()] * self.num_layers
 
     def synchronize(self) -> None:
         """Block until every copy and swap so far is complete."""
-        self._mover.synchronize()
+        self._copier.synchronize()
 
     @staticmethod
     def get_cache_block_size(
         cache_config: CacheConfig, model_config: ModelConfig, parallel_config: Any
     ) -> int:
-        """The bytes of one block over all of this rank's layers, scales included."""
+        """Return the bytes of one block over all of this rank's layers, scales included."""
         name = cache_config.cache_dtype
         dtype = model_config.dtype if name == "auto" else getattr(torch, name, None)
         return _layout(

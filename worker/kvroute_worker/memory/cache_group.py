@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from kvroute_worker.blocks.allocator import OutOfBlocksError
-from kvroute_worker.memory.pool import BlockNumbers, Mover, Pool
+from kvroute_worker.memory.pool import BlockCopier, BlockNumbers, Pool
 from kvroute_worker.memory.state_config import KVCacheConfig, block_layout
 
 # (tracking slot, allocation group)
@@ -26,7 +26,7 @@ class CacheGroup:
         self.config = config
         self.pool = Pool(block_layout(config), num_blocks, device)
         self._host = Pool.on_host(self.pool.layout, num_host_blocks)
-        self._mover = Mover(device)
+        self._copier = BlockCopier(device)
         shape = (num_slots, config.num_allocation_groups, config.max_blocks_per_allocation_group)
         self.table = torch.zeros(shape, dtype=torch.int32, device=device)
         self.shadow = torch.zeros(shape, dtype=torch.int32, device="cpu", pin_memory=self.table.is_cuda)
@@ -91,8 +91,8 @@ class CacheGroup:
         return targets
 
     def _move(self, source: Pool, sources: list[int], target: Pool, targets: list[int]) -> None:
-        self._mover.move(source, sources, target, targets)
-        self._mover.wait()
+        self._copier.move(source, sources, target, targets)
+        self._copier.wait()
         source.allocator.free(sources)
 
     def _in_use(self, blocks: BlockNumbers) -> list[int]:
@@ -125,12 +125,11 @@ class CacheGroup:
                 self._write(row, [moved.get(entry, entry) for entry in self.entries(row)])
 
     def _write(self, row: Row, entries: list[int]) -> None:
-        """Change the shadow, then send the device only what changed."""
+        """Change a row in the host's copy of the table, then upload only what changed."""
         old, self._entries[row] = self.entries(row), entries
-        start = next(
-            (at for at, pair in enumerate(zip(old, entries, strict=False)) if pair[0] != pair[1]), None
-        )
-        changed = slice(min(len(old), len(entries)) if start is None else start, max(len(old), len(entries)))
+        common = min(len(old), len(entries))
+        first_change = next((at for at in range(common) if old[at] != entries[at]), common)
+        changed = slice(first_change, max(len(old), len(entries)))
         if changed.start < len(old) and self._uploaded is not None:
             # An upload still in the queue would read the new entries in place of the ones it was meant for.
             self._uploaded.synchronize()
@@ -142,7 +141,7 @@ class CacheGroup:
 
 
 def id_tensor(ids: list[int]) -> torch.Tensor:
-    """On the host, whatever torch's default device is."""
+    """Return the ids as a tensor on the host, whatever torch's default device is."""
     return torch.tensor(ids, dtype=torch.int32, device="cpu")
 
 

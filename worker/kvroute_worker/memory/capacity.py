@@ -37,7 +37,7 @@ def free_bytes(device: torch.device, cgroup: Path = _CGROUP) -> int:
 
 
 def usable_cores(cores: int, cgroup: Path = _CGROUP) -> int:
-    """`cores`, or fewer under a quota: threads beyond it only get the process throttled."""
+    """Return `cores`, or fewer under a CPU quota, beyond which threads only get the process throttled."""
     quota = _words(cgroup / "cpu.max") or [
         *_words(cgroup / "cpu/cpu.cfs_quota_us"),
         *_words(cgroup / "cpu/cpu.cfs_period_us"),

@@ -10,7 +10,7 @@ BlockIds = torch.Tensor | Sequence[torch.Tensor]
 
 
 class DSSequenceDescriptor:
-    """Made by `StateManager.get_or_create_sequence`, and of no further use once its sequence is flushed."""
+    """A sequence's block tables, from `StateManager.get_or_create_sequence` until it is flushed."""
 
     def __init__(self, tracking_id: int, groups: Sequence[CacheGroup], max_context: int) -> None:
         self.tracking_id = tracking_id
@@ -47,13 +47,13 @@ class DSSequenceDescriptor:
         self._group(cache_group).detach(self.tracking_id, _listed(free_ids))
 
     def all_block_ids(self, cache_group: int = 0) -> torch.Tensor:
-        """The device blocks it holds, allocation group by allocation group."""
+        """Return the device blocks that it holds, one allocation group after another."""
         group = self._group(cache_group)
         entries = (entry for row in group.rows(self.tracking_id) for entry in group.entries(row))
         return id_tensor([entry for entry in entries if entry >= 0])
 
     def kv_cache_ids(self, cache_group: int = 0, on_device: bool = False) -> torch.Tensor:
-        """A view of its table, padded with zeros. An offloaded block shows as -1 - its host id."""
+        """Return a view of its table, padded with zeros. An offloaded block is -1 - its host id."""
         group = self._group(cache_group)
         return (group.table if on_device else group.shadow)[self.tracking_id]
 

@@ -6,7 +6,7 @@ _LARGEST = 127
 
 
 def quantize(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The int8 data and its scales. A vector of zeros stays zero."""
+    """Return the int8 data and its scales. A vector of zeros stays zero."""
     values = values.float()
     scales = values.abs().amax(-1) / _LARGEST
     divisors = scales.clamp_min(torch.finfo(torch.float32).tiny).unsqueeze(-1)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from kvroute_worker.blocks.allocator import Allocator
+from kvroute_worker.memory.int8 import dequantize
 
 # Attention kernels commonly index one layer's tensor with int32.
 MAX_LAYER_ELEMENTS = 2**31 - 1
@@ -29,7 +30,7 @@ BlockNumbers = Iterable[int] | torch.Tensor
 
 
 class BlockLayout(msgspec.Struct, frozen=True):
-    """`shape` starts with the layers. A scaled block has a float32 for each vector along its last axis."""
+    """A block's shape, layers first. A scaled one has a float32 for each vector along its last axis."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -54,7 +55,7 @@ class BlockLayout(msgspec.Struct, frozen=True):
         return self.data_bytes + self.scale_bytes
 
     def cap(self, num_blocks: int) -> int:
-        """`num_blocks`, lowered with a warning if one layer would outgrow an int32 index."""
+        """Return `num_blocks`, lowered with a warning if one layer would outgrow an int32 index."""
         limit = MAX_LAYER_ELEMENTS // math.prod(self.shape[1:])
         if num_blocks > limit:
             warnings.warn(
@@ -73,7 +74,7 @@ def parse_dtype(name: str) -> torch.dtype:
 
 
 def device_or_cpu(index: int) -> torch.device:
-    """CUDA device `index`. Without CUDA, ordinary memory stands in for it."""
+    """Return CUDA device `index`, or the CPU on a machine without CUDA."""
     if operator.index(index) < 0:
         raise ValueError(f"A device id cannot be negative; got {index}.")
     if not torch.cuda.is_available():
@@ -108,16 +109,16 @@ class Pool:
 
     @classmethod
     def on_host(cls, layout: BlockLayout, num_blocks: int) -> "Pool":
-        """In pinned memory, where there is such a thing."""
+        """Return a pool in host memory, which is pinned if there is a GPU."""
         return cls(layout, num_blocks, torch.device("cpu"), pin=True)
 
     @functools.cached_property
     def allocator(self) -> Allocator:
-        """For owners with no scheduler to number their blocks."""
+        """A free list, for owners that have no scheduler to number their blocks."""
         return Allocator(self.num_blocks)
 
     def check(self, blocks: BlockNumbers, *, distinct: bool = False) -> list[int]:
-        """The block numbers as a list, if all of them are this pool's."""
+        """Return the block numbers as a list, or raise ValueError if one is not this pool's."""
         listed = blocks.tolist() if isinstance(blocks, torch.Tensor) else blocks
         numbers = [operator.index(block) for block in listed]
         for block in numbers:
@@ -128,12 +129,19 @@ class Pool:
         return numbers
 
     def read(self, blocks: BlockNumbers) -> torch.Tensor:
-        """A copy of their bytes, in the same memory."""
+        """Return a copy of the blocks' bytes, on the pool's device."""
         numbers = self.check(blocks)
         rows = self.rows.new_empty(len(numbers), self.layout.block_bytes)
         for block, row in zip(numbers, rows, strict=True):
             row.copy_(self.rows[block])
         return rows.view(-1)
+
+    def gather(self, layer: int, blocks: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Return a copy of one layer of these blocks. int8 data is dequantized to `dtype`."""
+        data = self.data[:, layer].index_select(0, blocks)
+        if self.scales is None:
+            return data
+        return dequantize(data, self.scales[:, layer].index_select(0, blocks), dtype)
 
     def write(self, blocks: BlockNumbers, data: torch.Tensor) -> None:
         numbers = self.check(blocks, distinct=True)
@@ -143,7 +151,7 @@ class Pool:
             self.rows[block].copy_(row)
 
 
-class Mover:
+class BlockCopier:
     """Copies whole blocks among the pools of one device and its host, in the order of the calls.
 
     On CUDA a transfer starts after the work already on the current stream, and `move` returns at once.

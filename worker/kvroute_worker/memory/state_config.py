@@ -28,6 +28,8 @@ class MemoryConfig(msgspec.Struct, frozen=True):
 
 
 class DSStateManagerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """How many sequences are tracked, and how much memory their blocks take."""
+
     max_tracked_sequences: int = 2048
     # These three are limits for the caller's scheduler to read.
     max_ragged_batch_size: int = 768
@@ -56,6 +58,8 @@ class DSStateManagerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class KVCacheConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The shape of one cache group's blocks and block tables."""
+
     # A full "local" table makes room by freeing its oldest blocks; a full "dense" one refuses more.
     type: Literal["dense", "local"] = "dense"
     block_size: int = 128
@@ -76,7 +80,6 @@ class KVCacheConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 def block_layout(config: KVCacheConfig) -> BlockLayout:
     caches, heads, head_size = config.cache_shape
-    dtype = (
-        config.cache_dtype if isinstance(config.cache_dtype, torch.dtype) else parse_dtype(config.cache_dtype)
-    )
+    given = config.cache_dtype
+    dtype = given if isinstance(given, torch.dtype) else parse_dtype(given)
     return BlockLayout((caches, config.block_size, 2, heads, head_size), dtype, scaled=dtype == torch.int8)

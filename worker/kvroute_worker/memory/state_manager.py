@@ -60,7 +60,7 @@ class StateManager:
         return self.get_sequence(uid) or self._create_sequence(uid)
 
     def flush_sequence(self, uid: int) -> None:
-        """Free its blocks, offloaded ones too, and its slot."""
+        """Free a sequence's blocks, offloaded ones too, and its slot."""
         sequence = self.tracked_sequences.pop(uid, None)
         if sequence is None:
             warnings.warn(f"Sequence {uid} is not tracked, so there is nothing to flush.", stacklevel=2)
@@ -69,7 +69,7 @@ class StateManager:
         self._slots.free([sequence.tracking_id])
 
     def allocate_blocks(self, n_blocks: int, cache_group: int = 0) -> torch.Tensor:
-        """Ids that belong to no sequence until `extend_kv_cache` gets them."""
+        """Return the ids of new blocks, which belong to no sequence until `extend_kv_cache`."""
         return id_tensor(pick_group(self._groups, cache_group).allocate(n_blocks))
 
     def free(self, blocks: BlockNumbers, cache_group: int = 0) -> None:
@@ -85,11 +85,11 @@ class StateManager:
         return id_tensor(self._offloading_group(cache_group).restore(blocks))
 
     def get_cache(self, cache_id: int, cache_group: int = 0) -> torch.Tensor:
-        """One layer's storage, as a view of shape (blocks, block_size, 2, heads, head size)."""
+        """Return one layer's storage, as a view of shape (blocks, block_size, 2, heads, head size)."""
         return pick_group(self._groups, cache_group).pool.data[:, cache_id]
 
     def get_scales(self, cache_id: int, cache_group: int = 0) -> torch.Tensor | None:
-        """In an int8 group, a float32 scale for each head of `get_cache`."""
+        """Return the float32 scale of each head of `get_cache`, or None unless the group is int8."""
         scales = pick_group(self._groups, cache_group).pool.scales
         return None if scales is None else scales[:, cache_id]
 

@@ -20,7 +20,7 @@ _CHAT_TEMPLATE = """\
 
 
 def _byte_level_vocab() -> dict[str, int]:
-    """The ByteLevel alphabet: a visible Latin-1 byte stands for itself, and the rest for U+0100 onwards."""
+    """Return the ByteLevel alphabet: visible Latin-1 bytes are themselves, the rest U+0100 onwards."""
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
     return {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
 

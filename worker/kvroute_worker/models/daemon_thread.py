@@ -1,4 +1,4 @@
-"""Slow loading that Ctrl-C need not wait for."""
+"""Runs slow loading on a thread that Ctrl-C need not wait for."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:
-    """Unlike an executor's thread, this one does not hold up the process when it exits."""
+    """Await `work` on a thread that, unlike an executor's, does not hold up the process's exit."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

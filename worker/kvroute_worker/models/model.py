@@ -1,4 +1,4 @@
-"""Finding a model, by folder or hub id, and reading what routers must know about it."""
+"""Finds a model, by folder or hub id, and reads what routers must know about it."""
 
 import json
 from pathlib import Path
@@ -33,6 +33,8 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 
 
 class LocalModel(msgspec.Struct, frozen=True, kw_only=True):
+    """A model whose files are on this machine."""
+
     folder: Path
     card: ModelCard
     files: TextFiles
@@ -42,8 +44,9 @@ class LocalModel(msgspec.Struct, frozen=True, kw_only=True):
 def load_model(
     model: str, *, weights: bool, name: str | None = None, context_length: int | None = None
 ) -> LocalModel:
-    """`model` is a folder or a hub id. This blocks while it downloads, and shows the progress."""
-    folder = Path(model).expanduser() if _is_path(model) else _download(model, weights)
+    """Read a model from a folder or a hub id. This blocks while it downloads, and shows the progress."""
+    is_path = model.startswith(("/", ".", "~")) or Path(model).exists()
+    folder = Path(model).expanduser() if is_path else _download(model, weights)
     if not folder.is_dir():
         raise UserError(f"The model folder {model!r} does not exist. Give a folder or a Hugging Face id.")
     for required in ("config.json", "tokenizer.json"):
@@ -90,7 +93,7 @@ def weights_digest(folder: Path, *, sampled: bool = False) -> str:
 
 
 def kv_bytes_per_token(model: LocalModel) -> int:
-    """What a 16-bit cache would take; 0 if the model's config does not say."""
+    """Return what a token takes in a 16-bit cache, or 0 if the model's config does not say."""
     config = _read_config(model.folder)
     try:
         heads = config["num_attention_heads"]
@@ -98,10 +101,6 @@ def kv_bytes_per_token(model: LocalModel) -> int:
         return int(config["num_hidden_layers"] * (config.get("num_key_value_heads") or heads) * head_size * 4)
     except KeyError:
         return 0
-
-
-def _is_path(model: str) -> bool:
-    return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -153,7 +152,7 @@ def _read_text(path: Path) -> str:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the file's JSON object, or an empty one if there is no such file."""
     if not path.is_file():
         return {}
     try:
@@ -173,7 +172,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _read_templates(folder: Path, configured: str | list[dict[str, str]] | None) -> dict[str, str]:
-    """As in transformers, template files take the place of what tokenizer_config.json says."""
+    """Return the chat templates by name. As in transformers, files override tokenizer_config.json."""
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     paths["default"] = folder / "chat_template.jinja"
     if templates := {name: _read_text(path) for name, path in paths.items() if path.is_file()}:
@@ -185,7 +184,7 @@ def _read_templates(folder: Path, configured: str | list[dict[str, str]] | None)
 
 
 def _eos_token_ids(folder: Path, config: dict[str, Any], tokenizer_config: dict[str, Any]) -> frozenset[int]:
-    """The generation config's and the tokenizer's: many chat models name a turn's end in only one."""
+    """Return the end tokens of the generation config and the tokenizer; often only one has them all."""
     stated = _read_json(folder / "generation_config.json").get("eos_token_id")
     if stated is None:
         stated = config.get("eos_token_id")

@@ -1,4 +1,4 @@
-"""A worker's voice on the bus: heartbeats, block events, snapshots and text files."""
+"""Publishes a worker's state on the bus: heartbeats, block events, snapshots and tokenizer files."""
 
 import asyncio
 import secrets
@@ -29,14 +29,16 @@ _LEAP = 2**30
 
 
 class BlockSource(Protocol):
+    """The cache whose contents are published."""
+
     def take_events(self) -> list[BlockEvent]:
-        """Changes to the set of distinct (tier, block) pairs since the last call."""
+        """Return the changes to the set of distinct (tier, block) pairs since the last call."""
 
     def snapshot(self) -> list[Run]: ...
 
 
 class Announcer:
-    """`report` fills in a heartbeat's load, progress and whatever else only its owner knows."""
+    """Publishes for one worker. `report` fills in each heartbeat's load, progress and the like."""
 
     def __init__(
         self,
@@ -70,8 +72,8 @@ class Announcer:
         return self.epoch, self._beats
 
     def take_over(self, latest: Heartbeat) -> None:
-        """Go on with another's life. Routers keep its bookings, see a gap, and ask for a snapshot."""
-        # Past whatever the other may yet send, and by chance, so that two successors cannot tie.
+        """Continue another process's heartbeats. Routers keep its load, and ask for a new snapshot."""
+        # Jump past whatever the other may yet send, by a random amount so that two successors cannot tie.
         leap = _LEAP + secrets.randbelow(_LEAP)
         self.epoch, self._beats, self.seq = latest.epoch, latest.beat + leap, latest.seq + leap
 
@@ -100,7 +102,7 @@ class Announcer:
             self._timer.cancel()
 
     def publish_events(self) -> None:
-        """One batch, if anything has changed."""
+        """Publish one batch of block events, if anything has changed."""
         events = self._blocks.take_events()
         if not events or self.state == "gone":
             return

@@ -1,4 +1,4 @@
-"""What a worker has done since it started, as plain numbers for a metrics endpoint."""
+"""The numbers behind a worker's metrics."""
 
 from collections import Counter
 
@@ -6,6 +6,8 @@ import msgspec
 
 
 class Counters(msgspec.Struct, kw_only=True):
+    """What a worker has done since it started, and how many blocks it caches and pins now."""
+
     # Attempts by how they ended: "stop", "length", "cancelled", or the kind of their failure.
     outcomes: Counter[str] = msgspec.field(default_factory=Counter)
     output_tokens: int = 0

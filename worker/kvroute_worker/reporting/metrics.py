@@ -49,7 +49,7 @@ logger = logging.getLogger(__name__)
 
 
 class Measured(Protocol):
-    """A worker, which also has `counters`, or a sidecar, which has `unreadable_events`."""
+    """What is read from a worker (which also has `counters`) or a sidecar (`unreadable_events`)."""
 
     @property
     def id(self) -> int: ...
@@ -60,6 +60,8 @@ class Measured(Protocol):
 
 
 class Group(Protocol):
+    """The workers of one process."""
+
     @property
     def workers(self) -> Sequence[Measured]: ...
     @property
@@ -67,6 +69,8 @@ class Group(Protocol):
 
 
 class WorkerMetrics(Collector):
+    """Makes the pages /metrics, /health and /live."""
+
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         # Set once the model has loaded.
@@ -77,7 +81,8 @@ class WorkerMetrics(Collector):
         ProcessCollector(registry=self._registry)
 
     def collect(self) -> Iterable[Metric]:
-        workers = {(each.card.model.name, str(each.id)): each for each in self._workers()}
+        present = () if self.group is None else self.group.workers
+        workers = {(each.card.model.name, str(each.id)): each for each in present}
         loads = {key: worker.load for key, worker in workers.items()}
         pools = {key: worker.card.num_blocks for key, worker in workers.items()}
         usage = {key: loads[key].active_blocks / blocks for key, blocks in pools.items()}
@@ -88,9 +93,8 @@ class WorkerMetrics(Collector):
             yield _family(GaugeMetricFamily, f"worker_{name}", text, _column(loads, field))
         for field, text in _LOAD_COUNTERS.items():
             yield _family(CounterMetricFamily, f"worker_{field}", text, _column(loads, field))
-        yield from _counted(
-            {key: counters for key, each in workers.items() if (counters := getattr(each, "counters", None))}
-        )
+        counters = {key: own for key, each in workers.items() if (own := getattr(each, "counters", None))}
+        yield from _counted(counters)
         sidecars = {key: each for key, each in workers.items() if each.card.engine_url}
         unreadable = _column(sidecars, "unreadable_events")
         yield _family(
@@ -103,26 +107,23 @@ class WorkerMetrics(Collector):
         return Page(200, generate_latest(self._registry), _CONTENT_TYPE)
 
     def health(self) -> Page:
-        """200 only when routers can reach some worker here, or it stands by for another sidecar."""
+        """Answer 200 only if routers can reach a worker here, or this is a standby sidecar."""
         if self.group is None:
             status = "starting"
         elif not self._bus.connected:
             status = "no_nats"
         else:
-            status = "healthy" if self._workers() or self.group.stands_by else "no_engine"
+            status = "healthy" if self.group.workers or self.group.stands_by else "no_engine"
         body = {"status": status} | ({"nats": self._bus.refusal} if self._bus.refusal else {})
         return _json_page(200 if status == "healthy" else 503, body)
 
     def live(self) -> Page:
         return _json_page(200, {"status": "live"})
 
-    def _workers(self) -> Sequence[Measured]:
-        return () if self.group is None else self.group.workers
-
 
 @asynccontextmanager
 async def serve_metrics(settings: MetricsSettings, bus: Bus) -> AsyncIterator[WorkerMetrics]:
-    """Without a port in the settings, nothing listens."""
+    """Serve the pages while the block runs. Without a port in the settings, nothing listens."""
     metrics, host, port = WorkerMetrics(bus), settings.worker_metrics_host, settings.worker_metrics_port
     if port is None:
         yield metrics

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class Page(NamedTuple):
+    """An HTTP response."""
+
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
@@ -29,7 +31,7 @@ Pages = Mapping[str, Callable[[], Page]]
 
 @asynccontextmanager
 async def serve_pages(pages: Pages, host: str, port: int) -> AsyncIterator[int]:
-    """Gives the port."""
+    """Serve `pages` while the block runs, and yield the port."""
     # Oldest first.
     connections: dict[asyncio.StreamWriter, asyncio.Task[None]] = {}
 
@@ -71,7 +73,7 @@ async def _serve(pages: Pages, reader: asyncio.StreamReader, writer: asyncio.Str
 
 
 async def _find_page(pages: Pages, reader: asyncio.StreamReader) -> tuple[str, Page]:
-    """With the request's method."""
+    """Read one request, and return its method and the response to it."""
     try:
         async with asyncio.timeout(TIMEOUT_S):
             head = await reader.readuntil(b"\r\n\r\n")

@@ -19,16 +19,18 @@ from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, 
 
 # A stream that another worker began goes before new requests of its priority.
 _RESUMED_HEAD_START = 2**60
-# A very long prompt is passed by the short ones among this many later arrivals, so it cannot starve.
-_PASSING_HEAD_START = 4096
-# What very long prompts leave to others: of a step, while a short one waits, and of --max-num-seqs.
-_PASSING_STEP_SHARE, _PASSING_PLACES_SHARE = 1 / 4, 1 / 8
+# A very long prompt is overtaken by the short ones among this many later arrivals, so it cannot starve.
+_OVERTAKING_HEAD_START = 4096
+# What very long prompts leave to short ones: of a step, while a short one waits, and of --max-num-seqs.
+_SHORT_STEP_SHARE, _SHORT_SEQS_SHARE = 1 / 4, 1 / 8
 # Cached blocks cost none of a step's tokens, but each takes some CPU, while all streams wait.
 MAX_ADMITTED_BLOCKS = 32_768
 _rank = attrgetter("rank")
 
 
 class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The pool's size and the limits on a step, mostly under vLLM's names."""
+
     block_size: int
     num_blocks: int
     context_length: int
@@ -64,15 +66,19 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ScheduledStep(Step, gc=False):
+    """A step, with what the scheduler needs to record its results."""
+
     # The sequences that get a token, in the order of the engine's results.
     sampling: list[Sequence] = []
 
 
 class Scheduler:
+    """Does continuous batching, with prefix caching, chunked prefill and preemption."""
+
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.cache = BlockCache(config.num_blocks, config.num_host_blocks)
-        # Both by priority, then arrival, which also puts a preempted request at the front of the line.
+        # Both by priority, then arrival, which also puts a preempted request at the front of the queue.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self.queried_tokens = self.hit_tokens = self.preemptions = 0
@@ -82,10 +88,10 @@ class Scheduler:
         # Blocks being computed a second time: (sequence, index in its table, the block to share afterwards).
         self._duplicates: list[tuple[Sequence, int, int]] = []
         # The last admission that found no room, so that a long prompt is not matched again at every step.
-        self._refused: tuple[Sequence, int, int] | None = None
+        self._last_refusal: tuple[Sequence, int, int] | None = None
 
     def max_total_tokens(self, num_prompt_tokens: int, max_tokens: int | None) -> int:
-        """The length at which such a request ends. Raises InvalidRequestError if it can never fit."""
+        """Return the length at which a request ends, or raise InvalidRequestError if it cannot fit."""
         config = self.config
         if num_prompt_tokens < 1 or (max_tokens is not None and max_tokens < 1):
             raise InvalidRequestError("A request needs at least one prompt token and one output token.")
@@ -109,7 +115,7 @@ class Scheduler:
         return needed if max_tokens else min(config.context_length, pool_tokens)
 
     def add(self, sequence: Sequence) -> None:
-        """Join the waiting line. A resumed request that is already at its limit just gets its `finish`."""
+        """Queue a request. A resumed one that is already at its limit only gets its `finish`."""
         limit = self.max_total_tokens(sequence.num_prompt_tokens, sequence.sampling.max_tokens)
         if sequence.num_tokens >= limit:
             sequence.finish = "length"
@@ -118,33 +124,32 @@ class Scheduler:
         if self.config.short_prompts_pass and sequence.num_tokens > LONG_PROMPT_TOKENS:
             self._long_prompts.add(sequence)
         elif self._long_prompts and sequence.num_tokens <= SHORT_PROMPT_TOKENS:
-            sequence.passes = any(
+            sequence.overtakes = any(
                 each.num_computed_tokens < each.num_prompt_tokens for each in self._long_prompts
             )
-        head_start = (
-            _RESUMED_HEAD_START if sequence.num_output_tokens else sequence.passes * _PASSING_HEAD_START
-        )
+        overtaking = sequence.overtakes * _OVERTAKING_HEAD_START
+        head_start = _RESUMED_HEAD_START if sequence.num_output_tokens else overtaking
         sequence.rank = (sequence.priority, next(self._arrivals) - head_start)
         insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:
-        """Harmless if the sequence has already left."""
-        line = self.running if sequence.block_table else self.waiting
-        index = bisect_left(line, sequence.rank, key=_rank)
-        if index < len(line) and line[index] is sequence:
-            del line[index]
+        """Take a sequence out and release its blocks. This is harmless if it has already left."""
+        queue = self.running if sequence.block_table else self.waiting
+        index = bisect_left(queue, sequence.rank, key=_rank)
+        if index < len(queue) and queue[index] is sequence:
+            del queue[index]
             self._long_prompts.discard(sequence)
             self.cache.release(sequence.block_table)
             sequence.block_table = []
-            self._refused = None
+            self._last_refusal = None
 
     def schedule(self) -> ScheduledStep:
-        """Has at least one chunk whenever a request is present. New blocks count as cached from now on."""
+        """Plan a step, which has a chunk if any request is present. Its blocks now count as cached."""
         block_size, budget = self.config.block_size, self.config.max_num_batched_tokens
         chunks: list[Chunk] = []
         sampling: list[Sequence] = []
         preemptions = self.preemptions
-        held_back = int(budget * _PASSING_STEP_SHARE) if self.waiting and self.waiting[0].passes else 0
+        held_back = int(budget * _SHORT_STEP_SHARE) if self.waiting and self.waiting[0].overtakes else 0
         budget -= held_back
         # Preemption takes from the end of this list, so never a sequence that is already in the step.
         for sequence in self.running:
@@ -166,7 +171,7 @@ class Scheduler:
         blocks_left = MAX_ADMITTED_BLOCKS
         while self.waiting and budget and blocks_left > 0 and self.preemptions == preemptions:
             sequence = self.waiting[0]
-            chunk = self._admit(sequence, budget) if is_open_to_all or sequence.passes else None
+            chunk = self._admit(sequence, budget) if is_open_to_all or sequence.overtakes else None
             if chunk is None:
                 break
             budget -= chunk.end - chunk.start
@@ -210,19 +215,18 @@ class Scheduler:
         return failed
 
     def has_room(self, hits: list[bytes], new_blocks: int) -> bool:
+        """Return whether the pool can hold these cached blocks and this many new ones."""
         # Neither the watermark nor pins may keep out a request that has the worker to itself.
         alone = not self.running
-        room = self.cache.room(take_pinned=alone) - (0 if alone else self._reserved_blocks)
-        return self.cache.cost(hits, take_pinned=alone) + new_blocks <= room
+        available = self.cache.num_available(take_pinned=alone) - (0 if alone else self._reserved_blocks)
+        return self.cache.num_needed(hits, take_pinned=alone) + new_blocks <= available
 
     def _admit(self, sequence: Sequence, budget: int) -> Chunk | None:
-        """Takes the blocks for the whole prompt at once, so that a prefill never stalls half done."""
+        """Start a request if it fits. It gets all its prompt's blocks, so its prefill cannot stall."""
         config, cache = self.config, self.cache
-        situation = (sequence, cache.room(take_pinned=False), budget)
-        kept_places = (
-            int(config.max_num_seqs * _PASSING_PLACES_SHARE) if sequence in self._long_prompts else 0
-        )
-        if len(self.running) + kept_places >= config.max_num_seqs or situation == self._refused:
+        situation = (sequence, cache.num_available(take_pinned=False), budget)
+        reserved_seqs = int(config.max_num_seqs * _SHORT_SEQS_SHARE) if sequence in self._long_prompts else 0
+        if len(self.running) + reserved_seqs >= config.max_num_seqs or situation == self._last_refusal:
             return None
         hits = self._cached_prefix(sequence)
         start = len(hits) * config.block_size
@@ -230,7 +234,7 @@ class Scheduler:
         # Only its output can make a sequence longer than any step, and then it is chunked regardless.
         must_fit_step = not config.chunked_prefill and sequence.num_tokens <= config.max_num_batched_tokens
         if not self.has_room(hits, new_blocks) or (must_fit_step and sequence.num_tokens - start > budget):
-            self._refused = situation
+            self._last_refusal = situation
             return None
         del self.waiting[0]
         insort(self.running, sequence, key=_rank)
@@ -249,14 +253,15 @@ class Scheduler:
         if needs_prompt_logits or not self.config.prefix_caching:
             return []
         block_size = self.config.block_size
-        ids = sequence.name_full_blocks(block_size)[: reusable_blocks(sequence.num_tokens, block_size)]
+        ids = sequence.hash_full_blocks(block_size)[: reusable_blocks(sequence.num_tokens, block_size)]
         return ids[: self.cache.match(ids)]
 
     def _register(self, sequence: Sequence, start: int, end: int) -> None:
+        """Cache the blocks that the positions from `start` to `end` complete."""
         if not self.config.prefix_caching:
             return
         block_size = self.config.block_size
-        ids = sequence.name_full_blocks(block_size)
+        ids = sequence.hash_full_blocks(block_size)
         for index in range(start // block_size, end // block_size):
             block = sequence.block_table[index]
             holder = self.cache.register(block, ids, index)
@@ -264,16 +269,17 @@ class Scheduler:
                 self._duplicates.append((sequence, index, holder))
 
     def _share_duplicates(self) -> None:
+        """Replace each block that was computed twice with the copy that is cached."""
         for sequence, index, holder in self._duplicates:
             self.cache.release([sequence.block_table[index]])
             sequence.block_table[index] = holder
         self._duplicates.clear()
 
     def _make_room_ahead(self, sampling: list[Sequence]) -> list[Sequence]:
-        """Takes now the blocks that the next step would take, unless that would preempt anyone."""
+        """Return the sequences that may decode early, and allocate for that if it preempts nobody."""
         ahead = [each for each in sampling if each.num_tokens + 1 < each.max_total_tokens]
         full = [each for each in ahead if each.num_tokens == len(each.block_table) * self.config.block_size]
-        if len(full) > self.cache.room(take_pinned=False):
+        if len(full) > self.cache.num_available(take_pinned=False):
             return []
         for sequence in full:
             sequence.block_table += self.cache.allocate(1)
@@ -281,7 +287,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Add a block, preempting the lowest-ranked requests for it. False if that was `sequence` itself."""
-        while not self.cache.room(take_pinned=len(self.running) == 1):
+        while not self.cache.num_available(take_pinned=len(self.running) == 1):
             # Its full blocks stay cached, and move to the host tier as their room is needed.
             victim = self.running[-1]
             self.remove(victim)

@@ -18,7 +18,7 @@ class Chunk(msgspec.Struct, gc=False):
 
 
 class Step(msgspec.Struct, gc=False):
-    """Carried out in the order of the fields. Swaps are (device block, host block) pairs."""
+    """One step's work, done in the order of the fields. Swaps are (device block, host block) pairs."""
 
     swap_out: list[tuple[int, int]]
     swap_in: list[tuple[int, int]]
@@ -29,6 +29,8 @@ class Step(msgspec.Struct, gc=False):
 
 
 class Sampled(msgspec.Struct, gc=False):
+    """The token that a step gave one sequence."""
+
     token: int
     # The token ends the reply: an end token that is not ignored, or the end of a grammar.
     stop: bool = False

@@ -9,7 +9,7 @@ from kvroute_protocols.blocks import hash_blocks, split_ids
 
 
 class Prompt:
-    """As a list, a prompt would take ten times the memory. `root` is its `root_id`."""
+    """A packed prompt, in a tenth of a list's memory. `root` seeds the ids of its blocks."""
 
     def __init__(self, packed: bytes, root: bytes, block_size: int) -> None:
         self.tokens = memoryview(packed).cast("I")
@@ -43,17 +43,19 @@ class Tokens:
         return chain(self._prompt_tokens, self._output)
 
     @overload
-    def __getitem__(self, place: int) -> int: ...
+    def __getitem__(self, index: int) -> int: ...
     @overload
-    def __getitem__(self, place: slice) -> list[int]: ...
-    def __getitem__(self, place: int | slice) -> int | list[int]:
-        seam = len(self._prompt_tokens)
-        if isinstance(place, int):
-            place = range(len(self))[place]
-            return self._prompt_tokens[place] if place < seam else self._output[place - seam]
-        start, end, _ = place.indices(seam + len(self._output))
-        if end <= seam:
+    def __getitem__(self, index: slice) -> list[int]: ...
+    def __getitem__(self, index: int | slice) -> int | list[int]:
+        prompt_length = len(self._prompt_tokens)
+        if isinstance(index, int):
+            index = range(len(self))[index]
+            return (
+                self._prompt_tokens[index] if index < prompt_length else self._output[index - prompt_length]
+            )
+        start, end, _ = index.indices(prompt_length + len(self._output))
+        if end <= prompt_length:
             return self._prompt_tokens[start:end].tolist()
-        if start >= seam:
-            return self._output[start - seam : end - seam]
-        return self._prompt_tokens[start:].tolist() + self._output[: end - seam]
+        if start >= prompt_length:
+            return self._output[start - prompt_length : end - prompt_length]
+        return self._prompt_tokens[start:].tolist() + self._output[: end - prompt_length]

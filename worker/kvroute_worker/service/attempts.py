@@ -1,4 +1,4 @@
-"""Which attempts each router has on a worker, and which must never run again. It is told the time."""
+"""Tracks attempts. An attempt is one try of a request on one worker, numbered by its router."""
 
 from dataclasses import dataclass, field
 
@@ -13,6 +13,8 @@ DEFAULT_ROUTER_TIMEOUT_S = 10.0
 
 @dataclass(slots=True, eq=False)
 class Attempt:
+    """One try of a request on this worker."""
+
     router: int
     number: int
     sequence: Sequence
@@ -29,12 +31,16 @@ class Attempt:
 
 @dataclass(slots=True)
 class _Router:
+    """When a router was last heard from, and its attempts by number."""
+
     heard_at: float
     timeout_s: float = DEFAULT_ROUTER_TIMEOUT_S
     attempts: dict[int, Attempt] = field(default_factory=dict)
 
 
 class Attempts:
+    """Knows which attempts each router has here, and which must never run again. It reads no clock."""
+
     def __init__(self) -> None:
         self.live: dict[Sequence, Attempt] = {}
         self._routers: dict[int, _Router] = {}
@@ -49,7 +55,7 @@ class Attempts:
         return router.attempts.get(number) if router else None
 
     def claim(self, router_id: int, number: int, now: float) -> bool:
-        """True the first time an attempt is heard of. A later Generate is a repeat, or too late."""
+        """Return True the first time that an attempt is named. A later Generate is a repeat, or late."""
         if (router_id, number) in self._seen or self.get(router_id, number):
             return False
         self._seen.add((router_id, number), now)
@@ -64,7 +70,7 @@ class Attempts:
         del self.live[attempt.sequence], self._routers[attempt.router].attempts[attempt.number]
 
     def compare(self, heartbeat: RouterHeartbeat, now: float) -> tuple[list[Attempt], list[int]]:
-        """The attempts that the router has given up, and the numbers it lists that are not here."""
+        """Return the attempts that the router has given up, and the numbers it lists that are not here."""
         router = self._routers.setdefault(heartbeat.router, _Router(now))
         router.heard_at, router.timeout_s = now, heartbeat.timeout_s
         listed = set(heartbeat.attempts)
@@ -76,7 +82,7 @@ class Attempts:
         return abandoned, sorted(listed - router.attempts.keys())
 
     def orphans(self, now: float) -> list[Attempt]:
-        """The attempts of routers that have fallen silent. Silent routers with none are forgotten."""
+        """Return the attempts of routers that have fallen silent. Those with none are forgotten."""
         orphans: list[Attempt] = []
         for router_id, router in list(self._routers.items()):
             if now - router.heard_at > router.timeout_s:

@@ -1,4 +1,4 @@
-"""Whether a worker takes a request: that it is valid, and that the waiting line has room for it."""
+"""Decides whether a worker takes a request."""
 
 from collections.abc import Collection
 from weakref import WeakValueDictionary
@@ -14,6 +14,8 @@ from kvroute_worker.service.attempts import Attempt, Attempts
 
 
 class Intake:
+    """Checks that a request is valid and that the queue has room, and holds equal prompts only once."""
+
     def __init__(
         self, card: WorkerCard, scheduler: Scheduler, max_waiting: int, max_waiting_tokens: int
     ) -> None:
@@ -22,11 +24,11 @@ class Intake:
         self._scheduler = scheduler
         self._max_waiting = max_waiting
         self._max_waiting_tokens = max_waiting_tokens
-        # Those that live attempts have, by root and tokens.
+        # The prompts of live attempts, by root and tokens.
         self._prompts: WeakValueDictionary[tuple[bytes, bytes], Prompt] = WeakValueDictionary()
 
     def read(self, request: Generate, preparing: Collection[Attempt]) -> Attempt | Failure:
-        """`preparing` are the attempts on their way to the scheduler's line."""
+        """Return the request as an attempt, or why it is refused. `preparing` will be queued soon."""
         if failure := self._check_count(request, len(preparing)):
             return failure
         if len(request.prompt) % TOKEN_BYTES or len(request.output) % TOKEN_BYTES:
@@ -47,12 +49,11 @@ class Intake:
             return Failure("invalid", f"Token id {largest} is outside the vocabulary of {vocab_size}.")
         tokens = Tokens(prompt, output)
         sequence = Sequence(tokens, num_prompt_tokens, prompt.root, request.sampling, request.priority)
-        return Attempt(
-            request.router, request.attempt, sequence, prompt, own_tokens, len(output), len(output)
-        )
+        offset = len(output)
+        return Attempt(request.router, request.attempt, sequence, prompt, own_tokens, offset, offset)
 
     def _prompt_of(self, request: Generate) -> tuple[Prompt | None, int]:
-        """With its length. None if it was that of an attempt which is not here."""
+        """Return the prompt and its length. It is None if it belonged to an attempt that has left."""
         if (same := request.same_prompt) is not None:
             earlier = self.attempts.get(request.router, same.attempt)
             return (earlier.prompt, len(earlier.prompt.tokens)) if earlier else (None, same.num_tokens)
@@ -64,29 +65,27 @@ class Intake:
 
     def _check_count(self, request: Generate, num_preparing: int) -> Failure | None:
         max_running = self._scheduler.config.max_num_seqs
-        # Requests that the next step will take in are not in line.
-        free_places = max(0, max_running - len(self._scheduler.running))
-        in_line = len(self._scheduler.waiting) + num_preparing
-        # A stream that has begun has a client waiting in mid-sentence, so the line has more room for those.
+        # Requests that the next step will take in do not count as queued.
+        free_seqs = max(0, max_running - len(self._scheduler.running))
+        queued = len(self._scheduler.waiting) + num_preparing
+        # A stream that has begun has a client waiting in mid-sentence, so the queue has more room for those.
         reserved = max_running if request.output else 0
-        if in_line < self._max_waiting + free_places + reserved:
+        if queued < self._max_waiting + free_seqs + reserved:
             return None
-        return Failure(
-            "busy",
-            f"The worker already has {in_line} requests waiting, and --max-waiting is {self._max_waiting}.",
-        )
+        text = f"The worker already has {queued} requests waiting, and --max-waiting is {self._max_waiting}."
+        return Failure("busy", text)
 
     def _check_tokens(
         self, prompt: Prompt | None, num_prompt_tokens: int, own_tokens: int, preparing: Collection[Attempt]
     ) -> Failure | None:
-        """A short request always passes, and so does any request that finds no other waiting."""
+        """Enforce --max-waiting-tokens, except on short requests and when no other is waiting."""
         if num_prompt_tokens + own_tokens <= SHORT_PROMPT_TOKENS:
             return None
-        line = [*preparing, *filter(None, map(self.attempts.live.get, self._scheduler.waiting))]
-        prompts = {attempt.prompt for attempt in line}
-        waiting = sum(len(each.tokens) for each in prompts) + sum(attempt.own_tokens for attempt in line)
+        queued = [*preparing, *filter(None, map(self.attempts.live.get, self._scheduler.waiting))]
+        prompts = {attempt.prompt for attempt in queued}
+        waiting = sum(len(each.tokens) for each in prompts) + sum(attempt.own_tokens for attempt in queued)
         added = own_tokens + (0 if prompt in prompts else num_prompt_tokens)
-        if not line or added <= SHORT_PROMPT_TOKENS or waiting + added <= self._max_waiting_tokens:
+        if not queued or added <= SHORT_PROMPT_TOKENS or waiting + added <= self._max_waiting_tokens:
             return None
         return Failure(
             "busy",
@@ -96,6 +95,7 @@ class Intake:
 
 
 def _own_tokens(request: Generate, num_prompt_tokens: int) -> int:
+    """Return the memory, in tokens, that a request takes besides the prompt that it may share."""
     sampling = request.sampling
     packed_bytes = len(request.output) + len(sampling.json_schema or "") + len(sampling.grammar or "")
     # For this penalty an engine keeps a table of the prompt's tokens for each choice.

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class Streams:
+    """Starts and cancels attempts as routers ask, and sends each router its tokens after every step."""
+
     def __init__(
         self,
         engine: Engine,
@@ -69,6 +71,7 @@ class Streams:
             self._end(attempt, "cancelled")
 
     def hand_back_all(self) -> None:
+        """End every attempt with a failure that tells its router to move it to another worker."""
         for attempt in list(self.attempts.live.values()):
             self._fail(attempt, _SHUTTING_DOWN)
         self._send_frames()
@@ -133,7 +136,7 @@ class Streams:
         return None
 
     async def _prepare(self, attempt: Attempt, pull: Pull | None) -> None:
-        """While this runs it alone may retire the sequence, since the engine may be working on it."""
+        """Admit an attempt, pull its blocks and queue it. Meanwhile nothing else may retire it."""
         sequence, failure, admitted = attempt.sequence, None, False
         try:
             async with asyncio.timeout(ADMIT_TIMEOUT_S):
@@ -157,9 +160,8 @@ class Streams:
         if sequence in self.attempts.live:
             self.runner.submit(sequence)
             if sequence.finish:
-                self._outbox[attempt.router].append(
-                    Output(attempt.number, attempt.offset, [], sequence.finish, 0)
-                )
+                last = Output(attempt.number, attempt.offset, [], sequence.finish, 0)
+                self._outbox[attempt.router].append(last)
                 self._end(attempt, sequence.finish)
         self._send_frames()
 
@@ -168,9 +170,8 @@ class Streams:
         try:
             if not self.puller:
                 raise TransferError("this worker takes no part in transfers")
-            attempt.pinned = sequence.name_full_blocks(block_size)[
-                : reusable_blocks(sequence.num_tokens, block_size)
-            ]
+            wanted = reusable_blocks(sequence.num_tokens, block_size)
+            attempt.pinned = sequence.hash_full_blocks(block_size)[:wanted]
             self._scheduler.cache.pin(attempt.pinned)
             await self.puller.pull(pull, attempt.pinned)
         except TransferError as error:
@@ -187,7 +188,7 @@ class Streams:
         self._end(attempt, failure.kind)
 
     def _end(self, attempt: Attempt, outcome: str) -> None:
-        """The one way out for an attempt."""
+        """Release all that an attempt holds. Every attempt ends here."""
         self._counters.outcomes[outcome] += 1
         self.attempts.remove(attempt)
         self._unpin(attempt)

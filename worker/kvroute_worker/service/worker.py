@@ -132,7 +132,7 @@ class Worker:
         )
 
     def leaks(self) -> dict[str, int]:
-        """Whatever is still held for requests and transfers, by name. Empty on an idle worker."""
+        """Return what is still held for requests and transfers, by name. An idle worker holds nothing."""
         held = self.cache.leaks() | {
             "attempts": len(self._streams.attempts.live),
             "tasks": len(self._streams.preparing),
@@ -177,7 +177,7 @@ class Worker:
         await self.kill()
 
     async def kill(self) -> None:
-        """Stop without a word, as a crashed process would."""
+        """Stop without telling the routers, as a crashed process would."""
         self._announcer.silence()
         self._announcer.state = "gone"
         self._streams.cancel_all()
@@ -220,8 +220,6 @@ class Worker:
 
     def _on_loop_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled():
-            logger.critical(
-                "Worker %d broke down and is leaving the fleet.", self.id, exc_info=task.exception()
-            )
+            logger.critical("Worker %d broke down and leaves the fleet.", self.id, exc_info=task.exception())
             self._leave()
             self.broken.set()

@@ -1,4 +1,4 @@
-"""Reading the JSON file of Dynamo's mocker into worker settings."""
+"""Reads the JSON file of Dynamo's mocker into worker settings."""
 
 import json
 import typing
@@ -37,7 +37,7 @@ _MAX_FILE_BYTES = 2**20
 
 
 def apply_engine_args(settings: WorkerSettings, path: str) -> WorkerSettings:
-    """The file sets whatever `settings` leaves at its default. A null leaves it too."""
+    """Return `settings` with the file's values wherever it has a default. Nulls are ignored."""
     try:
         values = _parse(_read(path))
     except ValueError as error:

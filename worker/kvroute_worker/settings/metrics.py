@@ -1,4 +1,4 @@
-"""Where a process of workers answers scrapers and health checks."""
+"""The settings of the workers' metrics port."""
 
 from typing import Annotated
 
@@ -8,6 +8,8 @@ from kvroute_protocols.options import Port, option
 
 
 class MetricsSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Where a process of workers answers scrapers and health checks."""
+
     worker_metrics_port: Annotated[
         Port | None, option("Port for the workers' /metrics, /health and /live; 0 takes a free one.")
     ] = None

@@ -8,6 +8,8 @@ from kvroute_protocols.options import option
 
 
 class TorchSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the model runs, in which data types, and with how much memory."""
+
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         option("Type of weights and activations. auto is the checkpoint's on a GPU and float32 on a CPU."),

@@ -29,7 +29,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class TransferError(Exception):
-    pass
+    """A transfer failed. Its text completes the sentence "The KV transfer failed: ..."."""
 
 
 class Fetch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,13 +39,13 @@ class Fetch(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kv_layout: str
     first: Count
     end: Count
-    # How many streams it would like, which 11d5d5b ignores, and which of them this connection is.
+    # How many streams the destination asks for, and which of them this connection is.
     streams: Count = 1
     stream: Count = 0
 
 
 class Piece(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The bytes of these blocks follow it. One with no ids ends the transfer, well unless it has an error."""
+    """The header before some blocks' bytes. One with no ids ends the transfer, or reports its error."""
 
     ids: bytes = b""
     crc32: int = 0
@@ -58,15 +58,17 @@ M = TypeVar("M", Fetch, Piece)
 
 
 def piece_blocks(block_bytes: int) -> int:
+    """Return how many blocks a piece holds at most."""
     return max(1, min(MAX_PIECE_BLOCKS, PIECE_BYTES // max(1, block_bytes)))
 
 
 def window(num_transfers: int) -> int:
+    """Return how many pieces one of this many transfers may copy in a gap between steps."""
     return max(1, WINDOW_PIECES // num_transfers)
 
 
 async def checksum(data: bytes | memoryview) -> int:
-    """zlib's CRC-32, from a library that is three times as quick."""
+    """Return zlib's CRC-32, from a library that is three times as quick."""
     return crc32(data) if len(data) < BULK_BYTES else await asyncio.to_thread(crc32, data)
 
 
@@ -89,7 +91,7 @@ async def receive(connection: Connection, message_type: type[M]) -> M:
         raise TransferError(f"the peer's message is unreadable ({error})") from None
 
 
-def shares(streams: list[Connection], data: memoryview) -> list[tuple[Connection, memoryview]]:
-    """Which stream carries which bytes of a piece. Each side works this out, so it can never change."""
+def split_across_streams(streams: list[Connection], data: memoryview) -> list[tuple[Connection, memoryview]]:
+    """Return which stream carries which bytes of a piece. Both ends must work this out alike."""
     count = len(streams) if len(data) >= len(streams) * BULK_BYTES else 1
     return [(streams[n], data[n * len(data) // count : (n + 1) * len(data) // count]) for n in range(count)]

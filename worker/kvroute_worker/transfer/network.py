@@ -1,4 +1,4 @@
-"""Byte streams between workers: over TCP, or within one process for simulations."""
+"""The byte streams over which workers transfer KV blocks."""
 
 import asyncio
 import logging
@@ -23,10 +23,12 @@ logger = logging.getLogger(__name__)
 
 
 class Connection(Protocol):
+    """One byte stream to a peer."""
+
     async def send(self, data: bytes | memoryview) -> None: ...
 
     async def receive_into(self, buffer: memoryview) -> None:
-        """Fills it, or raises EOFError."""
+        """Fill the buffer, or raise EOFError."""
 
     def close(self) -> None: ...
 
@@ -35,8 +37,10 @@ Accept = Callable[[Connection], None]
 
 
 class Network(Protocol):
+    """Makes connections between workers. The tests have one that needs no sockets."""
+
     async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
-        """The address that peers can connect to, and a way to stop listening."""
+        """Return the address that peers can connect to, and a function that stops listening."""
 
     async def connect(self, address: str) -> Connection: ...
 
@@ -94,6 +98,8 @@ class TcpNetwork:
 
 
 class _TcpConnection:
+    """Moves small messages on the event loop, and large ones on a thread."""
+
     def __init__(self, link: socket.socket, threads: ThreadPoolExecutor) -> None:
         link.setblocking(False)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -137,50 +143,3 @@ def _rest(buffer: memoryview, received: int) -> memoryview:
     if not received:
         raise EOFError
     return buffer[received:]
-
-
-class MemoryNetwork:
-    """Shared by all the workers of a simulation. Its addresses are never used twice."""
-
-    def __init__(self) -> None:
-        # Given the bytes of a write, what arrives instead; None cuts the connection.
-        self.faults: Callable[[bytes], bytes | None] | None = None
-        self._listeners: list[Accept | None] = []
-
-    async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
-        port = len(self._listeners)
-        self._listeners.append(accept)
-        return f"memory:{port}", lambda: self._listeners.__setitem__(port, None)
-
-    async def connect(self, address: str) -> Connection:
-        port = int(address.removeprefix("memory:"))
-        accept = self._listeners[port] if port < len(self._listeners) else None
-        if accept is None:
-            raise ConnectionRefusedError(f"nothing listens on {address}")
-        ours, theirs = asyncio.StreamReader(), asyncio.StreamReader()
-        accept(_MemoryConnection(self, theirs, ours))
-        return _MemoryConnection(self, ours, theirs)
-
-
-class _MemoryConnection:
-    def __init__(
-        self, network: MemoryNetwork, inbox: asyncio.StreamReader, peer: asyncio.StreamReader
-    ) -> None:
-        self._network = network
-        self._inbox = inbox
-        self._peer = peer
-        self._closed = False
-
-    async def send(self, data: bytes | memoryview) -> None:
-        arriving = self._network.faults(bytes(data)) if self._network.faults else data
-        if arriving is None or self._closed:
-            self.close()
-            raise ConnectionResetError("the connection was cut")
-        self._peer.feed_data(arriving)
-
-    async def receive_into(self, buffer: memoryview) -> None:
-        buffer[:] = await self._inbox.readexactly(len(buffer))
-
-    def close(self) -> None:
-        self._closed = True
-        self._peer.feed_eof()

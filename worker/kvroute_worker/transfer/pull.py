@@ -22,8 +22,8 @@ SPEED_MEMORY_S = 300.0
 _LARGE_DELAY_S = 0.02
 
 
-class _Arrival(NamedTuple):
-    """The blocks from `first` up to `end` of a prompt."""
+class _ReceivedPiece(NamedTuple):
+    """The bytes of a prompt's blocks from `first` up to `end`, not yet checked."""
 
     first: int
     end: int
@@ -32,7 +32,7 @@ class _Arrival(NamedTuple):
 
 
 class Puller:
-    """`block_delay_s` stands in for the link's speed when blocks have no real size."""
+    """Fetches blocks from peers. `block_delay_s` simulates a link for blocks that have no real size."""
 
     def __init__(self, network: Network, runner: Runner, counters: Counters, block_delay_s: float) -> None:
         self._network = network
@@ -40,23 +40,23 @@ class Puller:
         self._counters = counters
         self._block_delay_s = block_delay_s
         self._num_transfers = 0
-        self._turns = asyncio.Semaphore(messages.MAX_TRANSFERS)
+        self._transfer_slots = asyncio.Semaphore(messages.MAX_TRANSFERS)
         # Sums over the large transfers, in which each counts twice as much as the one before.
         self._timed_s = self._timed_blocks = self._forget_at_s = 0.0
 
     @property
     def block_s(self) -> float:
-        """What a block has taken lately, or 0 if unknown. The wait for the first byte is left out."""
+        """The seconds that a block has taken lately, less the wait for the first byte; 0 if unknown."""
         known = self._timed_blocks and asyncio.get_running_loop().time() < self._forget_at_s
         return self._timed_s / self._timed_blocks if known else 0.0
 
     async def pull(self, pull: Pull, ids: list[bytes]) -> None:
-        """Raises TransferError for every failure. Pieces that arrived whole before it stay cached."""
+        """Fetch and cache the blocks, or raise TransferError. Pieces that came whole stay cached."""
         if self._runner.cache.match(ids) == len(ids):
             return
         self._num_transfers += 1
         try:
-            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S), self._turns:
+            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S), self._transfer_slots:
                 # Another transfer may have brought them meanwhile.
                 if (first := self._runner.cache.match(ids)) < len(ids):
                     await self._store_all(self._arrivals(pull, ids, first), ids, wait_for_room=pull.required)
@@ -81,7 +81,7 @@ class Puller:
             self._timed_blocks = kept * self._timed_blocks + blocks
             self._forget_at_s = now + SPEED_MEMORY_S
 
-    async def _arrivals(self, pull: Pull, ids: list[bytes], first: int) -> AsyncGenerator[_Arrival]:
+    async def _arrivals(self, pull: Pull, ids: list[bytes], first: int) -> AsyncGenerator[_ReceivedPiece]:
         engine, asked = self._runner.engine, messages.STREAMS if self._is_large(len(ids) - first) else 1
         fetch = Fetch(
             ticket=pull.ticket, kv_layout=engine.kv_layout, first=first, end=len(ids), streams=asked
@@ -111,10 +111,13 @@ class Puller:
                     if first == start:
                         started_s = asyncio.get_running_loop().time()
                     await asyncio.gather(
-                        *(each.receive_into(share) for each, share in messages.shares(streams, data))
+                        *(
+                            each.receive_into(share)
+                            for each, share in messages.split_across_streams(streams, data)
+                        )
                     )
                 await asyncio.sleep(count * self._block_delay_s)
-                yield _Arrival(first, first := first + count, data, piece.crc32)
+                yield _ReceivedPiece(first, first := first + count, data, piece.crc32)
 
     def _count_blocks(self, piece: Piece, expected: list[bytes]) -> int:
         if piece.error:
@@ -125,10 +128,10 @@ class Puller:
         return count
 
     async def _store_all(
-        self, arrivals: AsyncGenerator[_Arrival], ids: list[bytes], *, wait_for_room: bool
+        self, arrivals: AsyncGenerator[_ReceivedPiece], ids: list[bytes], *, wait_for_room: bool
     ) -> None:
-        """While one batch of pieces waits for a gap between steps, the next one arrives."""
-        batch: list[_Arrival] = []
+        """Cache pieces in batches. While one batch waits for a gap between steps, the next arrives."""
+        batch: list[_ReceivedPiece] = []
         storing = asyncio.create_task(self._store([], ids, wait_for_room))
         try:
             async with aclosing(arrivals):
@@ -145,20 +148,19 @@ class Puller:
             await storing
             await self._store(batch, ids, wait_for_room)
 
-    async def _store(self, batch: list[_Arrival], ids: list[bytes], wait_for_room: bool) -> None:
+    async def _store(self, batch: list[_ReceivedPiece], ids: list[bytes], wait_for_room: bool) -> None:
         loop, runner = asyncio.get_running_loop(), self._runner
         checksums = await asyncio.gather(*(messages.checksum(each.data) for each in batch))
-        sound = next((n for n, each in enumerate(batch) if each.crc32 != checksums[n]), len(batch))
-        left, deadline = batch[:sound], loop.time() + (messages.PIECE_TIMEOUT_S if wait_for_room else 0)
+        num_intact = next((n for n, each in enumerate(batch) if each.crc32 != checksums[n]), len(batch))
+        left, deadline = batch[:num_intact], loop.time() + (messages.PIECE_TIMEOUT_S if wait_for_room else 0)
         while left:
-            stored = await asyncio.gather(
-                *(runner.import_blocks(ids[: e.end], e.first, e.data) for e in left)
-            )
+            imports = (runner.import_blocks(ids[: each.end], each.first, each.data) for each in left)
+            stored = await asyncio.gather(*imports)
             count = [*stored, False].index(False)
             self._counters.received_blocks += sum(each.end - each.first for each in left[:count])
             if left := left[count:]:
                 if loop.time() >= deadline:
                     raise TransferError("the pool has no room for the blocks")
                 await asyncio.sleep(_ROOM_RETRY_S)
-        if sound < len(batch):
+        if num_intact < len(batch):
             raise TransferError("the checksum is wrong")

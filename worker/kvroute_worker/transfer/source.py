@@ -1,4 +1,4 @@
-"""The sending side: holds granted blocks, and serves each ticket once."""
+"""The sending side of KV transfers."""
 
 import asyncio
 import logging
@@ -20,26 +20,26 @@ LATE_GRANT_S = 1.0
 logger = logging.getLogger(__name__)
 
 
-class _Gathering:
-    """The further connections of one transfer, by their number."""
+class _ExtraStreams:
+    """Awaits a transfer's connections after the first, by their number."""
 
     def __init__(self, streams: int) -> None:
         loop = asyncio.get_running_loop()
-        self.arrivals: dict[int, asyncio.Future[Connection]] = {
-            n: loop.create_future() for n in range(1, streams)
-        }
-        self.over = asyncio.Event()
+        self.arrivals = {number: loop.create_future() for number in range(1, streams)}
+        self.finished = asyncio.Event()
 
 
 class TransferSource:
+    """Pins the blocks that a router has granted, and sends them once to whoever has the ticket."""
+
     def __init__(self, runner: Runner, counters: Counters) -> None:
         self._runner = runner
         self._counters = counters
         self._grants: dict[bytes, tuple[list[bytes], asyncio.TimerHandle]] = {}
         self._seen = RecentKeys()
         self._granted = asyncio.Event()
-        self._transfers: dict[bytes, _Gathering] = {}
-        self._turns = asyncio.Semaphore(messages.MAX_TRANSFERS)
+        self._transfers: dict[bytes, _ExtraStreams] = {}
+        self._transfer_slots = asyncio.Semaphore(messages.MAX_TRANSFERS)
         self._connections: set[asyncio.Task[None]] = set()
 
     @property
@@ -72,7 +72,7 @@ class TransferSource:
         task.add_done_callback(lambda _: connection.close())
 
     def close(self) -> list[asyncio.Task[None]]:
-        """Returns the tasks that it cancelled."""
+        """Revoke all grants and cancel all transfers. Return the cancelled tasks."""
         for ticket in list(self._grants):
             self._revoke(ticket)
         for task in self._connections:
@@ -107,27 +107,27 @@ class TransferSource:
             logger.debug("A KV transfer to a peer broke off: %r", error)
 
     async def _join(self, connection: Connection, fetch: Fetch) -> None:
-        gathering = self._transfers.get(fetch.ticket)
-        if gathering and (arrival := gathering.arrivals.get(fetch.stream)) and not arrival.done():
+        extra = self._transfers.get(fetch.ticket)
+        if extra and (arrival := extra.arrivals.get(fetch.stream)) and not arrival.done():
             arrival.set_result(connection)
-            await gathering.over.wait()
+            await extra.finished.wait()
 
     async def _transfer(self, connection: Connection, fetch: Fetch) -> None:
         ids = await self._redeem(fetch.ticket)
         # With many peers at once, their transfers are streams enough.
         count = min(fetch.streams, messages.STREAMS) if len(self._transfers) < messages.WINDOW_PIECES else 1
-        gathering = self._transfers[fetch.ticket] = _Gathering(count)
+        extra = self._transfers[fetch.ticket] = _ExtraStreams(count)
         try:
             if fetch.kv_layout != self._runner.engine.kv_layout:
                 raise TransferError(f"its blocks have the layout {self._runner.engine.kv_layout!r}")
             async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
                 if count > 1:
                     await messages.send(connection, Piece(streams=count))
-                streams = [connection, *await asyncio.gather(*gathering.arrivals.values())]
-            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S), self._turns:
+                streams = [connection, *await asyncio.gather(*extra.arrivals.values())]
+            async with asyncio.timeout(messages.TRANSFER_TIMEOUT_S), self._transfer_slots:
                 await self._send_blocks(streams, ids[fetch.first : fetch.end])
         finally:
-            self._transfers.pop(fetch.ticket).over.set()
+            self._transfers.pop(fetch.ticket).finished.set()
             self._runner.cache.unpin(ids)
 
     async def _redeem(self, ticket: bytes) -> list[bytes]:
@@ -140,7 +140,7 @@ class TransferSource:
             raise TransferError("the ticket is unknown, used or expired") from None
 
     async def _send_blocks(self, streams: list[Connection], ids: list[bytes]) -> None:
-        """While one piece is on its way, the next ones leave the pool."""
+        """Send blocks in pieces. While one is on its way, the next ones are copied from the pool."""
         size = messages.piece_blocks(self._runner.engine.block_bytes)
         waiting = deque(ids[start : start + size] for start in range(0, len(ids), size))
         exports: deque[asyncio.Task[tuple[list[bytes], memoryview, int]]] = deque()
@@ -153,7 +153,10 @@ class TransferSource:
                     async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
                         await messages.send(streams[0], Piece(ids=b"".join(cached), crc32=checksum))
                         await asyncio.gather(
-                            *(each.send(share) for each, share in messages.shares(streams, data))
+                            *(
+                                each.send(share)
+                                for each, share in messages.split_across_streams(streams, data)
+                            )
                         )
                     self._counters.sent_blocks += len(cached)
                 if len(cached) < min(size, len(ids) - start):
@@ -164,7 +167,7 @@ class TransferSource:
             await asyncio.gather(*exports, return_exceptions=True)
 
     async def _export(self, ids: list[bytes]) -> tuple[list[bytes], memoryview, int]:
-        """The leading blocks that are still cached, their bytes, and the checksum of those."""
+        """Return the leading blocks that are still cached, their bytes, and the checksum of those."""
         cached = ids[: self._runner.cache.match(ids)]
         data = await self._runner.export_blocks(cached) if cached else None
         if data is None:

@@ -173,7 +173,7 @@ def test_layers_compile_whole_and_once_and_a_pass_replays_the_graph_of_its_shape
     options = {"fullgraph": True, "backend": lambda graph, _: compiled.append(graph) or graph}
     monkeypatch.setattr(compiling, "with_compiled_layers", partial(compiling.with_compiled_layers, **options))
     recorder = SimpleNamespace(record=lambda run: lambda: replayed.append(run.args[0]) or run())
-    monkeypatch.setattr(backend, "Recorder", lambda device: recorder)
+    monkeypatch.setattr(backend, "GraphRecorder", lambda device: recorder)
     # In float32, a CPU's weights are packed for operators that a GPU never sees.
     folder = make_tiny_model(tmp_path, "llama", **FEW_HEADS)
     plain = load_engine(folder, dtype="float16")._backend
@@ -199,7 +199,7 @@ def test_compiled_code_is_kept_in_the_users_cache_unless_they_chose_a_folder(tmp
 def test_with_the_default_limits_the_check_reaches_every_graph(folder):
     plain = load_engine(folder, block_size=16, num_blocks=600)._backend
     ours = backend.CudaBackend(plain._model._replace(context_length=8192), plain._pool, PassLimits(2048, 256))
-    trials, shapes = checks._Trials(ours), ours.inputs.shapes
+    trials, shapes = checks._TestSpans(ours), ours.inputs.shapes
     every = [trials.spans(shape, checks.CONTEXT_TOKENS) for shape in shapes]
     assert [ours.inputs.load(spans, [], [0] * len(spans))[0] for spans in every] == shapes
     assert len(shapes) == 24
@@ -226,7 +226,7 @@ def test_no_garbage_is_finalized_while_graphs_are_captured(folder, monkeypatch, 
         return fail() if fails else run
 
     monkeypatch.setattr(compiling, "with_compiled_layers", lambda module: module)
-    monkeypatch.setattr(backend, "Recorder", lambda device: SimpleNamespace(record=record))
+    monkeypatch.setattr(backend, "GraphRecorder", lambda device: SimpleNamespace(record=record))
     plain = load_engine(folder)._backend
     with pytest.raises(RuntimeError) if fails else nullcontext():
         backend.CudaBackend(plain._model, plain._pool, PassLimits(2, 2)).record_graphs()

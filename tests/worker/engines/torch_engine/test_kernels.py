@@ -11,8 +11,8 @@ import torch
 
 from kvroute_worker.engines.torch_engine.backends.base import PassLimits, Span
 from kvroute_worker.engines.torch_engine.backends.cuda import long_prefill
-from kvroute_worker.engines.torch_engine.backends.cuda.attention import Card, KernelBatch, Tiling
-from kvroute_worker.engines.torch_engine.backends.cuda.inputs import Inputs
+from kvroute_worker.engines.torch_engine.backends.cuda.attention import GpuProperties, KernelBatch, Tiling
+from kvroute_worker.engines.torch_engine.backends.cuda.inputs import PassInputs
 from kvroute_worker.engines.torch_engine.backends.plain.attention import PagedBatch
 from kvroute_worker.memory.int8 import quantize
 from kvroute_worker.memory.pool import BlockLayout, Pool
@@ -20,7 +20,7 @@ from kvroute_worker.memory.pool import BlockLayout, Pool
 pytestmark = pytest.mark.usefixtures("quick_interpreter")
 
 # Small, so that a few dozen tokens are several tiles, and split among thread blocks.
-SMALL_CARD = Card(processors=4, shared_bytes=2**15)
+SMALL_GPU = GpuProperties(processors=4, shared_bytes=2**15)
 
 
 def compare(
@@ -33,7 +33,7 @@ def compare(
     window=None,
     int8=False,
     dtype=torch.float32,
-    card=SMALL_CARD,
+    card=SMALL_GPU,
     seed=0,
 ):
     """Runs (context, new tokens) pairs through both attentions, on pools of their own with equal contents."""
@@ -64,7 +64,7 @@ def compare(
 
     tiling = Tiling(card, heads[0] // heads[1], head_size, dtype)
     rows = sum(new for _, new in work)
-    inputs = Inputs(ours, PassLimits(rows + 3, len(spans) + 1), 2**20, tiling.tile_tokens)
+    inputs = PassInputs(ours, PassLimits(rows + 3, len(spans) + 1), 2**20, tiling.tile_tokens)
     skips = [long_prefill.blocks_to_skip(span, block_size, heads[0] * head_size) for span in spans]
     shape, skipped = inputs.load(spans, [], skips)
     batch = KernelBatch(inputs, shape, skipped, ours, [None, window], tiling)
@@ -101,13 +101,13 @@ def test_seeded_batches_agree_with_the_plain_attention(device, seed):
         window=[None, 7, 33][seed // 2 % 3],
         int8=seed % 5 in (1, 2),
         dtype=torch.float16 if seed in (2, 4, 9) else torch.float32,
-        card=SMALL_CARD._replace(processors=rng.choice([1, 4])),
+        card=SMALL_GPU._replace(processors=rng.choice([1, 4])),
         seed=seed,
     )
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"int8": True, "card": SMALL_CARD._replace(processors=1)}, {"window": 9}]
+    "options", [{}, {"int8": True, "card": SMALL_GPU._replace(processors=1)}, {"window": 9}]
 )
 def test_a_long_prefill_shares_its_context_with_torchs_attention(device, monkeypatch, options):
     for name, value in {"SEGMENT_TOKENS": 22, "QUERY_STEP": 8, "MIN_OPERATIONS": 1}.items():
@@ -125,7 +125,10 @@ def test_a_long_prefill_shares_its_context_with_torchs_attention(device, monkeyp
 @pytest.mark.parametrize("window", [None, 1024])
 def test_real_sizes_agree_with_the_plain_attention(heads, head_size, window, int8):
     work = [(5000, 1)] * 20 + [(3000, 700), (0, 33)]
-    card, sizes = Card.of(torch.device("cuda")), {"heads": heads, "head_size": head_size, "block_size": 16}
+    card, sizes = (
+        GpuProperties.of(torch.device("cuda")),
+        {"heads": heads, "head_size": head_size, "block_size": 16},
+    )
     compare("cuda", work, **sizes, window=window, int8=int8, dtype=torch.float16, card=card)
 
 

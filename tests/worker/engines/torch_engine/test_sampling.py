@@ -11,7 +11,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvroute_protocols.messages import Sampling
 from kvroute_worker.engines.torch_engine.backends.plain.noise import add_noise
-from kvroute_worker.engines.torch_engine.sampler import Draws, Request
+from kvroute_worker.engines.torch_engine.sampler import BatchSample, SamplingState
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import InvalidRequestError
 from tests.support.tiny_models import END_TOKEN, VOCAB_SIZE, reference_tokens
@@ -29,11 +29,11 @@ SCHEMA = json.dumps(
 
 
 def sample(logits, requests, end_tokens):
-    return Draws(logits, requests, end_tokens, add_noise).results()
+    return BatchSample(logits, requests, end_tokens, add_noise).results()
 
 
 def request(sampling, prompt=(0,), output=()):
-    return Request(Sequence([*prompt, *output], len(prompt), b"", sampling), None)
+    return SamplingState(Sequence([*prompt, *output], len(prompt), b"", sampling), None)
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
@@ -42,7 +42,7 @@ def request(sampling, prompt=(0,), output=()):
     [{}, {"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.3}, {"top_k": 5, "top_p": 0.8}],
 )
 def test_draws_follow_the_distribution_that_transformers_defines(device, options, vary):
-    logits, draws, sampling = (
+    logits, samples, sampling = (
         torch.tensor([[0.3, 2.0, -1.0, 1.1, 0.0, 1.5, -0.4, 0.7]]),
         3000,
         Sampling(**options),
@@ -56,11 +56,11 @@ def test_draws_follow_the_distribution_that_transformers_defines(device, options
         scores = warp(None, scores)
     requests = [
         request(Sampling(seed=n, **options)) if vary == "seed" else request(sampling, [0] * (n + 1))
-        for n in range(draws)
+        for n in range(samples)
     ]
-    counts = Counter(result.token for result in sample(logits.repeat(draws, 1).to(device), requests, ()))
+    counts = Counter(result.token for result in sample(logits.repeat(samples, 1).to(device), requests, ()))
     for token, share in enumerate(scores.softmax(1)[0].tolist()):
-        assert abs(counts[token] - draws * share) <= 4 * math.sqrt(draws * share * (1 - share))
+        assert abs(counts[token] - samples * share) <= 4 * math.sqrt(samples * share * (1 - share))
 
 
 def test_a_draw_survives_other_neighbours_another_device_and_rounding(device):

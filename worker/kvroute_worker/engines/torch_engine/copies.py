@@ -6,23 +6,23 @@ import numpy as np
 import torch
 
 
-def staged(values: Any, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
-    """On the host, ready for a copy to `device`. torch reuses pinned memory only once that copy is done."""
+def pinned_tensor(values: Any, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
+    """Return a host tensor for a copy to `device`. torch reuses pinned memory only after that copy."""
     tensor = torch.from_numpy(np.asarray(values, dtype))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(values: Any, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
-    return staged(values, device, dtype).to(device, non_blocking=True)
+    return pinned_tensor(values, device, dtype).to(device, non_blocking=True)
 
 
-def pick(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
-    """`tensor[rows]`, which is the tensor itself if they are all its rows in order."""
+def select_rows(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """Return `tensor[rows]`, without a copy if they are all its rows in order."""
     return tensor if rows == list(range(len(tensor))) else tensor[upload(rows, tensor.device)]
 
 
 class Download:
-    """Starts on the current stream. `wait` waits for all that was queued there before it, and no more."""
+    """An asynchronous copy to the host. `wait` waits for the work queued before it, and no later work."""
 
     def __init__(self, device: torch.device, *tensors: torch.Tensor) -> None:
         self.tensors = list(tensors)
@@ -40,7 +40,7 @@ class Download:
         return self.tensors
 
 
-class Port:
+class TransferCopier:
     """Carries a transfer's bytes between a device and pinned memory, on streams beside those that compute."""
 
     def __init__(self, device: torch.device) -> None:
@@ -52,7 +52,7 @@ class Port:
             self._out, self._in = (torch.cuda.Stream(device) for _ in range(2))  # type: ignore[no-untyped-call]
 
     def send(self, rows: torch.Tensor) -> memoryview:
-        """The bytes of a tensor that nothing will change. They are there once `wait` has returned."""
+        """Start copying a tensor that will not change. The bytes returned are valid after `wait`."""
         if rows.is_cuda:
             self._out.wait_stream(torch.cuda.current_stream(self._device))
             # Or its memory could be reused under the copy.
@@ -71,6 +71,7 @@ class Port:
             return torch.empty(size, dtype=torch.uint8, pin_memory=self._on_cuda).numpy().data
 
     def receive(self, data: memoryview) -> torch.Tensor:
+        """Return a peer's bytes as a tensor on the device."""
         rows = torch.from_numpy(np.require(np.frombuffer(data, np.uint8), requirements="W"))
         if self._on_cuda:
             # It blocks, since torch no longer knows this memory as its own, and would reuse it under a copy.

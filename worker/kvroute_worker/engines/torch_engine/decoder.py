@@ -1,4 +1,4 @@
-"""A transformers model with our attention in place of its own, and the proof that this changed nothing."""
+"""Loads a transformers model with paged attention in place of its own, and checks its logits."""
 
 import math
 import random
@@ -44,11 +44,11 @@ AttentionInterface.register(_ATTENTION, _attention)
 
 
 class _UnsupportedError(Exception):
-    """Completes the sentence "Cannot run this model: ..."."""
+    """The engine cannot run a model. Its text completes the sentence "Cannot run it: ..."."""
 
 
-class _Survey:
-    """Stands in for a batch, to learn what each layer asks of attention."""
+class _AttentionProbe:
+    """Takes the place of a batch for one pass, to learn each layer's heads and sliding window."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
@@ -68,17 +68,15 @@ class _Survey:
             raise _UnsupportedError("its keys and values do not all have one shape")
         # Some models name their window only in the mask, which they build from these fields.
         kinds = getattr(self._config, "layer_types", None)
-        slides = (
-            not kinds
-            or kinds[getattr(options["module"], "layer_idx", len(self.windows))] == "sliding_attention"
-        )
+        layer = getattr(options["module"], "layer_idx", len(self.windows))
+        slides = not kinds or kinds[layer] == "sliding_attention"
         configured = getattr(self._config, "sliding_window", None) if slides else None
         self.windows.append(options.get("sliding_window", configured) or None)
         return query.transpose(1, 2).contiguous()
 
 
 class Decoder:
-    """Holds no state between calls, so the workers of one device share it."""
+    """A checked model on one device. It has no state between calls, so the device's workers share it."""
 
     def __init__(self, model: Any, context_length: int) -> None:
         self.device: torch.device = model.device
@@ -93,13 +91,13 @@ class Decoder:
             expected = [model(upload([ids], self.device), use_cache=False).logits[0] for ids in prompts]
             model.set_attn_implementation(_ATTENTION)
             pack_projections(model)
-            survey = _Survey(config)
-            model(upload([prompts[1]], self.device), use_cache=False, paged=survey)
-        if len(survey.windows) < config.num_hidden_layers:
+            probe = _AttentionProbe(config)
+            model(upload([prompts[1]], self.device), use_cache=False, paged=probe)
+        if len(probe.windows) < config.num_hidden_layers:
             raise _UnsupportedError("not all of its layers use transformers' attention interface")
         self.vocab_size: int = expected[0].shape[1]
-        self.paged = PagedModel(model, survey.windows, survey.num_heads, self.vocab_size, context_length)
-        (self._head_shape,) = survey.head_shapes
+        self.paged = PagedModel(model, probe.windows, probe.num_heads, self.vocab_size, context_length)
+        (self._head_shape,) = probe.head_shapes
         self._check_against(prompts, expected)
 
     def layout(self, block_size: int, *, int8: bool = False) -> BlockLayout:
@@ -130,7 +128,7 @@ class Decoder:
 
 
 def _check_config(model: Any, config: Any, context_length: int) -> None:
-    """What a short trial cannot show."""
+    """Refuse the models whose faults a short trial would not show."""
     if getattr(model, "_is_stateful", False):
         raise _UnsupportedError("it has recurrent state, which a KV cache does not hold")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:

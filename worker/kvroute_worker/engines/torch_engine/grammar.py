@@ -1,4 +1,4 @@
-"""Constrained output, by llguidance."""
+"""Structured output: JSON schemas and grammars, enforced by llguidance."""
 
 import threading
 from collections.abc import Collection, Sequence
@@ -32,11 +32,14 @@ class Grammar:
         self._matcher.consume_tokens(list(tokens))
 
     def forbidden(self) -> npt.NDArray[np.bool_]:
+        """Return a mask over the vocabulary of the tokens that may not come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.logical_not(np.unpackbits(bits, count=self._vocab_size, bitorder="little"))
 
 
 class GrammarCompiler:
+    """Compiles requests' schemas and grammars for one tokenizer."""
+
     def __init__(self, tokenizer_json: bytes, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
@@ -45,7 +48,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, sampling: Sampling) -> Grammar:
-        """Slow, above all the first time, so keep it off the event loop."""
+        """Compile a request's schema or grammar. This is slow, so keep it off the event loop."""
         if sampling.json_schema is not None and sampling.grammar is not None:
             raise InvalidRequestError("Give a JSON schema or a grammar, not both.")
         if not self._end_tokens:
@@ -70,7 +73,6 @@ class GrammarCompiler:
         with self._lock:
             if self._tokenizer is None:
                 # Without a size, since a tokenizer may have more tokens than its model, or fewer.
-                self._tokenizer = LLTokenizer(
-                    self._tokenizer_json.decode("utf-8-sig"), eos_token=self._end_tokens
-                )
+                text = self._tokenizer_json.decode("utf-8-sig")
+                self._tokenizer = LLTokenizer(text, eos_token=self._end_tokens)
             return self._tokenizer

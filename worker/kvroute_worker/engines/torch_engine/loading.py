@@ -42,7 +42,7 @@ def load_engines(
     max_num_seqs: int,
     max_num_batched_tokens: int,
 ) -> list[Engine]:
-    """One engine for each worker. Blocks while the weights load, and raises UserError for what cannot run."""
+    """Return an engine for each worker, or raise UserError. This blocks while the weights load."""
     listed = parse_devices(settings.devices)
     devices = [listed[worker % len(listed)] for worker in range(num_workers)]
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -30,14 +30,18 @@ class Status(msgspec.Struct):
 
 
 class RefusedError(SourceError):
+    """The API server answered with an error status."""
+
     def __init__(self, status: Status) -> None:
         super().__init__(f"the API server answered {status.code} ({status.message[:400]})")
         self.code = status.code
 
 
 class KubernetesApi:
+    """A client of the API server, with one connection for each call."""
+
     def __init__(self) -> None:
-        """Looks where kubectl does: KUBECONFIG, ~/.kube/config, then the Pod. Raises SourceError."""
+        """Find credentials as kubectl does (KUBECONFIG, ~/.kube/config, the Pod), or raise SourceError."""
         self._token, self._token_file = "", None
         named = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
         paths = [each for each in named or [Path(os.path.expanduser("~/.kube/config"))] if each.is_file()]
@@ -61,7 +65,7 @@ class KubernetesApi:
     async def call(
         self, method: str, path: str, *, timeout_s: float = TIMEOUT_S, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """Whatever goes wrong, also while the reply is read, is a SourceError. A PATCH is a merge patch."""
+        """Make a request. Any failure, even while reading, is a SourceError. A PATCH is a merge patch."""
         timeout = aiohttp.ClientTimeout(total=timeout_s, sock_connect=TIMEOUT_S / 5)
         try:
             # The token in a file is replaced while we run.
@@ -90,7 +94,7 @@ class KubernetesApi:
                 configs.append((path.parent, yaml.safe_load(file) or {}))
 
         def find(kind: str, name: str) -> tuple[Path, dict[str, Any]]:
-            """The first file that has it wins, and its paths are relative to that file."""
+            """Return the entry from the first file that has it, and the folder its paths start from."""
             for folder, config in configs:
                 for each in config.get(f"{kind}s") or []:
                     if each["name"] == name:

@@ -35,7 +35,7 @@ class PagedModel(NamedTuple):
 
 
 class PassLimits(NamedTuple):
-    """A larger step takes several forward passes, which bounds the memory it needs beside the pool."""
+    """The size of one forward pass. A larger step takes several, which bounds its memory."""
 
     tokens: int
     # Also the most spans.
@@ -43,18 +43,20 @@ class PassLimits(NamedTuple):
 
 
 class Backend(Protocol):
+    """One way to run a model's forward pass on the paged KV cache."""
+
     name: str
 
     def forward(
         self, spans: Sequence[Span], wanted: Wanted, tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Stores the spans' KV, and gives the wanted logits in float32, good until the next call.
+        """Store the spans' KV, and return the wanted logits in float32, valid until the next call.
 
         If each span has one token, `tokens` may stand in for them, so that they need not leave the device.
         """
 
     def add_noise(self, scores: torch.Tensor, keys: torch.Tensor) -> None:
-        """Adds to each row the Gumbel noise of its key, which is the same on every back end."""
+        """Add to each row the Gumbel noise of its key, which is the same on every back end."""
 
 
 def relative_errors(ours: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Starts the CUDA back end where it is wanted and proves itself, and the plain one otherwise."""
+"""Starts the CUDA back end where it is wanted and passes its checks, and the plain one otherwise."""
 
 import gc
 import logging
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def start_backend(wanted: str, model: PagedModel, pool: Pool, limits: PassLimits) -> Backend:
-    """Call it on the thread that will run the passes, while the pool holds nothing."""
+    """Return the back end. Call this on the thread that will run it, while the pool holds nothing."""
     plain = PlainBackend(model, pool)
     if wanted == "plain" or (wanted == "auto" and pool.device.type != "cuda"):
         return plain
@@ -62,13 +62,12 @@ def _start_cuda(model: PagedModel, pool: Pool, limits: PassLimits) -> Backend:
         logger.info("Compiling the model's layers.")
         backend.record_graphs()
     checks.check_passes(backend, shapes)
-    logger.info(
-        "The CUDA back end passed its checks on %s, after %.0f s.", pool.device, time.monotonic() - started_s
-    )
+    took_s = time.monotonic() - started_s
+    logger.info("The CUDA back end passed its checks on %s, after %.0f s.", pool.device, took_s)
     return backend
 
 
 def _reason(error: Exception) -> str:
-    """Triton's and torch's compilers wrap the error that says what is wrong in one that says only where."""
+    """Return the innermost error's text. Triton's and torch's compilers wrap it in less useful ones."""
     inner = getattr(error, "inner_exception", None) or error.__cause__
     return _reason(inner) if isinstance(inner, Exception) else first_line(error)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton
 
 from kvroute_worker.engines.torch_engine.backends.cuda import kernels
-from kvroute_worker.engines.torch_engine.backends.cuda.inputs import Inputs, Shape, Skipped
+from kvroute_worker.engines.torch_engine.backends.cuda.inputs import PassInputs, PassShape, SkippedContext
 from kvroute_worker.engines.torch_engine.backends.cuda.long_prefill import add_segments
 from kvroute_worker.memory.pool import Pool
 
@@ -17,13 +18,14 @@ _MAX_SPLITS = 64
 _MIN_SIDE = 16
 
 
-class Card(NamedTuple):
+class GpuProperties(NamedTuple):
+    """The GPU's streaming multiprocessors, and the shared memory that one thread block may use."""
+
     processors: int
-    # What one thread block may use.
     shared_bytes: int
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "GpuProperties":
         if device.type != "cuda":
             return cls(processors=1, shared_bytes=2**20)
         properties = torch.cuda.get_device_properties(device)
@@ -32,6 +34,8 @@ class Card(NamedTuple):
 
 
 class _Tile(NamedTuple):
+    """How many query rows and keys a thread block takes at once, and Triton's launch options."""
+
     rows: int
     keys: int
     warps: int
@@ -39,15 +43,15 @@ class _Tile(NamedTuple):
 
 
 class Tiling:
-    """The tiles that suit an H100 with 16-bit heads of 128, made smaller where they would not fit."""
+    """Chooses tiles: those that suit an H100 with 16-bit heads of 128, made smaller until they fit."""
 
-    def __init__(self, card: Card, group: int, head_size: int, dtype: torch.dtype) -> None:
-        self.processors = card.processors
+    def __init__(self, gpu: GpuProperties, group: int, head_size: int, dtype: torch.dtype) -> None:
+        self.processors = gpu.processors
         self.padded: int = max(_MIN_SIDE, triton.next_power_of_2(head_size))
         min_rows = max(_MIN_SIDE, triton.next_power_of_2(group))
         vector_bytes = self.padded * dtype.itemsize
         # float32 takes no tensor cores, and large tiles of it take minutes to compile.
-        vectors = card.shared_bytes // vector_bytes // (4 if dtype == torch.float32 else 1)
+        vectors = gpu.shared_bytes // vector_bytes // (4 if dtype == torch.float32 else 1)
 
         def fitted(rows: int, keys: int, warps: int, stages: int) -> _Tile:
             while rows + 2 * stages * keys > vectors and (keys > _MIN_SIDE or rows > min_rows):
@@ -62,30 +66,24 @@ class Tiling:
         self.tile_tokens = self.chunk.rows // group
 
 
+@dataclass
 class KernelBatch:
-    """`windows` has each layer's sliding window, or None. Layers must call `attend` in order, once each."""
+    """One pass's attention, which each layer calls once, in order. `windows` has each layer's window."""
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        shape: Shape,
-        skipped: Sequence[Skipped],
-        pool: Pool,
-        windows: Sequence[int | None],
-        tiling: Tiling,
-    ) -> None:
-        self._inputs = inputs
-        self._shape = shape
-        self._skipped = skipped
-        self._pool = pool
-        self._layers = enumerate(windows)
-        self._tiling = tiling
+    inputs: PassInputs
+    shape: PassShape
+    skipped: Sequence[SkippedContext]
+    pool: Pool
+    windows: Sequence[int | None]
+    tiling: Tiling
+    next_layer: int = 0
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        """Takes (1, heads, tokens, head size) and gives (1, tokens, heads, head size)."""
-        inputs, tiling, pool, (layer, window) = self._inputs, self._tiling, self._pool, next(self._layers)
+        """Store and attend. Take (1, heads, tokens, head size), return (1, tokens, heads, head size)."""
+        inputs, tiling, pool, layer = self.inputs, self.tiling, self.pool, self.next_layer
+        window, self.next_layer = self.windows[layer], layer + 1
         query, key, value = (x[0] if x.stride(3) == 1 else x[0].contiguous() for x in (query, key, value))
         (num_heads, size, head_size), kv_heads = query.shape, len(key)
         data = pool.data[:, layer]
@@ -117,16 +115,15 @@ class KernelBatch:
                 )
             return lse
 
-        # Tiles that are too few to fill the card share out their context.
+        # Tiles that are too few to fill the GPU split their context.
         spans, processors = min(size, inputs.max_spans), tiling.processors
-        splits = min(4, processors) if self._shape.mixed else 4 * processors // (spans * kv_heads)
+        splits = min(4, processors) if self.shape.mixed else 4 * processors // (spans * kv_heads)
         launch("singles", spans, spans, 0, splits, tiling.single)
-        if self._shape.mixed:
+        if self.shape.mixed:
             splits = 2 * processors * tiling.tile_tokens // (size * kv_heads)
             lse = launch("tiles", spans + size // tiling.tile_tokens, size, 2, splits, tiling.chunk)
-            for rows, blocks in () if window else self._skipped:
+            for rows, blocks in () if window else self.skipped:
                 natural_lse = (lse[rows] * math.log(2)).logsumexp(2).T
-                add_segments(
-                    query[:, rows], output[rows].transpose(0, 1), natural_lse, pool, layer, blocks, scale
-                )
+                by_head = output[rows].transpose(0, 1)
+                add_segments(query[:, rows], by_head, natural_lse, pool, layer, blocks, scale)
         return output[None]

@@ -1,4 +1,4 @@
-"""A pass is one upload and one replay."""
+"""The back end for GPUs, in which a forward pass is one upload and the replay of one CUDA graph."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ import torch
 
 from kvroute_worker.engines.torch_engine.backends.base import PagedModel, PassLimits, Span, Wanted
 from kvroute_worker.engines.torch_engine.backends.cuda import compiling, kernels
-from kvroute_worker.engines.torch_engine.backends.cuda.attention import Card, KernelBatch, Tiling
-from kvroute_worker.engines.torch_engine.backends.cuda.graphs import Recorder, collector_paused
-from kvroute_worker.engines.torch_engine.backends.cuda.inputs import Inputs, Shape, Skipped
+from kvroute_worker.engines.torch_engine.backends.cuda.attention import GpuProperties, KernelBatch, Tiling
+from kvroute_worker.engines.torch_engine.backends.cuda.graphs import GraphRecorder, collector_paused
+from kvroute_worker.engines.torch_engine.backends.cuda.inputs import PassInputs, PassShape, SkippedContext
 from kvroute_worker.engines.torch_engine.backends.cuda.long_prefill import blocks_to_skip
 from kvroute_worker.engines.torch_engine.backends.plain import noise
 from kvroute_worker.memory.pool import Pool
@@ -21,22 +21,23 @@ logger = logging.getLogger(__name__)
 
 
 class CudaBackend:
-    """Make it, and use it, on one thread: compiled code and cuDNN's plans are tied to a thread's settings."""
+    """Runs passes as graphs. Use it on one thread, since compiled code is tied to a thread's settings."""
 
     name = "cuda"
 
     @torch.inference_mode()
-    def __init__(self, model: PagedModel, pool: Pool, limits: PassLimits, card: Card | None = None) -> None:
+    def __init__(
+        self, model: PagedModel, pool: Pool, limits: PassLimits, gpu: GpuProperties | None = None
+    ) -> None:
         *_, kv_heads, head_size = pool.layout.shape
         self.model = model
         self.pool = pool
-        self.tiling = Tiling(
-            card or Card.of(pool.device), model.num_heads // kv_heads, head_size, model.module.dtype
-        )
-        self.inputs = Inputs(pool, limits, model.context_length, self.tiling.tile_tokens)
+        gpu, dtype = gpu or GpuProperties.of(pool.device), model.module.dtype
+        self.tiling = Tiling(gpu, model.num_heads // kv_heads, head_size, dtype)
+        self.inputs = PassInputs(pool, limits, model.context_length, self.tiling.tile_tokens)
         # Whether long prefills go through torch's attention. Set once that has passed its check.
         self.fuses_long_prefills = False
-        self.graphs: dict[Shape, Callable[[], None]] = {}
+        self.graphs: dict[PassShape, Callable[[], None]] = {}
         self._module = model.module
         self._query_width = model.num_heads * head_size
         self._logits = torch.empty(self.inputs.max_spans, model.vocab_size, device=pool.device)
@@ -45,7 +46,7 @@ class CudaBackend:
     @collector_paused()
     def record_graphs(self) -> None:
         self._module = compiling.with_compiled_layers(self.model.module)
-        recorder = Recorder(self.pool.device)
+        recorder = GraphRecorder(self.pool.device)
         self.inputs.load([], [], [])
         # Largest first, so that the others fit in its memory.
         for shape in sorted(self.inputs.shapes, reverse=True):
@@ -75,7 +76,7 @@ class CudaBackend:
             scores, keys, width, *mixers, _NOISE_TOKENS, **kernels.OPTIONS
         )
 
-    def _run(self, shape: Shape, skipped: list[Skipped]) -> None:
+    def _run(self, shape: PassShape, skipped: list[SkippedContext]) -> None:
         inputs, logits = self.inputs, self._logits[: shape.tokens]
         compiling.current.batch = KernelBatch(
             inputs, shape, skipped, self.pool, self.model.windows, self.tiling

@@ -1,4 +1,4 @@
-"""Holds the CUDA back end against the plain one, on the real pool, before anything is cached there.
+"""Compares the CUDA back end with the plain one, on the real pool, before anything is cached there.
 
 Over many layers rounding moves the logits almost as much as a wrong key does. So the kernels are first held
 to a tight limit alone, on keys that matter. Then whole passes show that the graphs are wired rightly.
@@ -18,11 +18,11 @@ from kvroute_worker.engines.torch_engine.backends.base import (
 from kvroute_worker.engines.torch_engine.backends.cuda import long_prefill
 from kvroute_worker.engines.torch_engine.backends.cuda.attention import KernelBatch
 from kvroute_worker.engines.torch_engine.backends.cuda.backend import CudaBackend
-from kvroute_worker.engines.torch_engine.backends.cuda.inputs import Shape
+from kvroute_worker.engines.torch_engine.backends.cuda.inputs import PassShape
 from kvroute_worker.engines.torch_engine.backends.plain.attention import PagedBatch
 from kvroute_worker.engines.torch_engine.backends.plain.backend import PlainBackend
 from kvroute_worker.engines.torch_engine.copies import upload
-from kvroute_worker.memory.int8 import dequantize, quantize
+from kvroute_worker.memory.int8 import quantize
 from kvroute_worker.memory.pool import Pool
 
 # Several tiles of keys, and no multiple of a block.
@@ -35,12 +35,13 @@ _NOISE_TOLERANCE = 1e-3
 
 
 class DisagreementError(Exception):
-    pass
+    """The CUDA back end's results are too far from the plain one's."""
 
 
 @torch.inference_mode()
-def check_kernels(backend: CudaBackend, shapes: Sequence[Shape]) -> None:
-    trials = _Trials(backend)
+def check_kernels(backend: CudaBackend, shapes: Sequence[PassShape]) -> None:
+    """Compare the attention and noise kernels, for every shape and window, on random keys."""
+    trials = _TestSpans(backend)
     for window in set(backend.model.windows):
         for shape in shapes:
             spans = trials.spans(shape, CONTEXT_TOKENS + (window or 0))
@@ -55,7 +56,7 @@ def check_kernels(backend: CudaBackend, shapes: Sequence[Shape]) -> None:
 
 @torch.inference_mode()
 def check_long_prefills(backend: CudaBackend) -> bool:
-    """Also has cuDNN plan every shape. False if this model and pool can have no long prefill."""
+    """Compare torch's fused attention, and so have cuDNN plan it. Return False if it has no use here."""
     inputs, step = backend.inputs, long_prefill.QUERY_STEP
     skip = long_prefill.segment_blocks(inputs.block_size)
     start = (skip + 1) * inputs.block_size
@@ -64,29 +65,28 @@ def check_long_prefills(backend: CudaBackend) -> bool:
     is_wide = backend.pool.data.is_cuda and backend.model.module.dtype == torch.float32
     if most < step or is_wide or None not in backend.model.windows:
         return False
-    trials = _Trials(backend, num_shared=skip + 1)
+    trials = _TestSpans(backend, num_shared=skip + 1)
     for count in range(step, most + step, step):
         trials.compare_attention([trials.span(start, min(count - 1, most))], None, [skip])
     return True
 
 
 @torch.inference_mode()
-def check_passes(backend: CudaBackend, shapes: Sequence[Shape]) -> None:
-    """On a context that the model made itself, so that it is in the regime where it will serve."""
-    trials, pool = _Trials(backend), backend.pool
+def check_passes(backend: CudaBackend, shapes: Sequence[PassShape]) -> None:
+    """Compare whole passes, on a context that the model computed and that so has realistic values."""
+    trials, pool = _TestSpans(backend), backend.pool
     context = min(len(trials.shared) * backend.inputs.block_size, backend.inputs.max_context // 2)
     trials.plain.forward([Span(trials.tokens(context), 0, trials.shared)], [])
     logit_tolerance = max(LOGIT_TOLERANCE[backend.model.module.dtype], _ROUNDED * pool.layout.scaled)
+    # The second layer's keys and values show the first one's attention, and little rounding.
+    layer = min(1, len(backend.model.windows) - 1)
     for shape in shapes:
         spans = trials.spans(shape, context)
         wanted = [(index, len(span.tokens) - 1) for index, span in enumerate(spans)]
         results = []
         for each in (backend, trials.plain):
             trials.reset(spans)
-            # The second layer's keys and values show the first one's attention, and little rounding.
-            results.append(
-                (each.forward(spans, wanted), _stored(pool, spans, min(1, len(backend.model.windows) - 1)))
-            )
+            results.append((each.forward(spans, wanted), _stored(pool, spans, layer)))
         (logits, stored), (plain_logits, plain_stored) = results
         # Medians, since in 16 bits rounding alone sends the odd token to another expert.
         _require(logit_errors(logits, plain_logits).quantile(0.5), logit_tolerance, "logits", shape)
@@ -95,8 +95,8 @@ def check_passes(backend: CudaBackend, shapes: Sequence[Shape]) -> None:
             _require(part.quantile(0.5), trials.tolerance, "cached keys and values", shape)
 
 
-class _Trials:
-    """Seeded spans. They read their context from the same few blocks, and write to blocks of their own."""
+class _TestSpans:
+    """Makes seeded spans, which read their context from a few shared blocks and write to their own."""
 
     def __init__(self, backend: CudaBackend, num_shared: int | None = None) -> None:
         if backend.pool.num_blocks < 2:
@@ -121,27 +121,24 @@ class _Trials:
                 pool.data[block, 0], pool.scales[block, 0] = quantize(values)
 
     def tokens(self, count: int) -> list[int]:
-        return self._rng.choices(
-            range(self._backend.model.module.get_input_embeddings().weight.shape[0]), k=count
-        )
+        num_embeddings = self._backend.model.module.get_input_embeddings().weight.shape[0]
+        return self._rng.choices(range(num_embeddings), k=count)
 
     def span(self, start: int, count: int) -> Span:
-        """Shorter, or empty, if the pool runs out."""
+        """Return a span of random tokens, which is shorter or empty if the pool runs out."""
         table = [self.shared[index % len(self.shared)] for index in range(start // self._size)]
         own = self._own[self._taken : self._taken - (-(start + count) // self._size) - len(table)]
         self._taken += len(own)
         return Span(self.tokens(min(count, len(table + own) * self._size - start)), start, table + own)
 
-    def spans(self, shape: Shape, context: int) -> list[Span]:
-        """Just under the shape's size if it can have padding, and in the order that both back ends keep."""
+    def spans(self, shape: PassShape, context: int) -> list[Span]:
+        """Return spans that nearly fill the shape, in the order that both back ends keep."""
         self._taken = 0
-        spans = [
-            span for start, count in self._work(shape, context) if (span := self.span(start, count)).tokens
-        ]
-        return sorted(spans, key=lambda span: (len(span.tokens) > 1, -span.end))
+        spans = [self.span(start, count) for start, count in self._work(shape, context)]
+        return sorted((span for span in spans if span.tokens), key=lambda s: (len(s.tokens) > 1, -s.end))
 
     def reset(self, spans: Sequence[Span]) -> None:
-        """Gives each span's own blocks a context, and takes away what an earlier run stored there."""
+        """Overwrite each span's own blocks with a context, erasing what an earlier run stored there."""
         for span in spans:
             for index in range(span.start // self._size, len(span.block_table)):
                 row = self._pool.rows[span.block_table[index]]
@@ -161,8 +158,8 @@ class _Trials:
         _require(relative_errors(ours, expected).max(), self.tolerance, "attention outputs", shape)
         self._taken = 0
 
-    def _work(self, shape: Shape, context: int) -> Iterator[tuple[int, int]]:
-        """The start and the length of each span."""
+    def _work(self, shape: PassShape, context: int) -> Iterator[tuple[int, int]]:
+        """Yield the start and the length of each span."""
         inputs = self._backend.inputs
         context = min(context, inputs.max_context // 2)
         left = shape.tokens - (shape.tokens > 2)
@@ -170,11 +167,8 @@ class _Trials:
             start = self._rng.randint(0, context) if index else context
             # A mixed pass has a chunk, three single tokens, and chunks for the rest.
             is_chunk = shape.mixed and index not in (1, 2, 3)
-            count = (
-                min(left if index else (left + 1) // 2, inputs.max_context - start)
-                if is_chunk
-                else min(left, 1)
-            )
+            chunk = min(left if index else (left + 1) // 2, inputs.max_context - start)
+            count = chunk if is_chunk else min(left, 1)
             left -= count
             yield start, count
             if not left:
@@ -191,15 +185,10 @@ def _stored(pool: Pool, spans: Sequence[Span], layer: int) -> torch.Tensor:
         (span.block_table[at // size], at % size) for span in spans for at in range(span.start, span.end)
     ]
     blocks, offsets = upload(places, pool.device).T
-    data = pool.data[:, layer][blocks, offsets]
-    return (
-        data
-        if pool.scales is None
-        else dequantize(data, pool.scales[:, layer][blocks, offsets], torch.float32)
-    )
+    return pool.gather(layer, blocks, torch.float32)[torch.arange(len(blocks), device=pool.device), offsets]
 
 
-def _require(error: torch.Tensor, tolerance: float, what: str, shape: Shape) -> None:
+def _require(error: torch.Tensor, tolerance: float, what: str, shape: PassShape) -> None:
     # So written that NaN fails.
     if not error.item() <= tolerance:
         kind = "mixed" if shape.mixed else "decode"

@@ -13,6 +13,8 @@ from kvroute_worker.engines.torch_engine.backends.cuda.attention import KernelBa
 
 
 class _Current(threading.local):
+    """Holds the batch that this thread is running."""
+
     batch: KernelBatch
 
 
@@ -31,37 +33,38 @@ def _(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float)
 
 
 class CurrentBatch:
-    """What the model is given as `paged`."""
+    """The model's `paged` argument, which passes attention on to this thread's batch."""
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
         # Under dynamic shapes the head size is a symbol, until int() fixes it.
-        output: torch.Tensor = _attend(
-            query, key, value, options.get("scaling") or int(query.shape[3]) ** -0.5
-        )
+        scale = options.get("scaling") or int(query.shape[3]) ** -0.5
+        output: torch.Tensor = _attend(query, key, value, scale)
         return output
 
 
 def with_compiled_layers(model: Any, **options: Any) -> Any:
-    """A model on the same weights, so that the plain back end's stays as it is. It compiles at first use."""
+    """Return a copy of the model, on the same weights, whose layers compile at first use."""
     # A layer compiles for each device and kind of layer, for one token and for several. The default is 8.
     torch._dynamo.config.recompile_limit = 128
-    twin = _twin(model)
-    for module in twin.modules():
+    clone = _clone_modules(model)
+    for module in clone.modules():
         if type(module).__name__ in (model._no_split_modules or ()):
             module.compile(dynamic=True, **options)
-    return twin
+    return clone
 
 
-def _twin(module: Any) -> Any:
-    twin = copy.copy(module)
-    twin._modules = {name: None if child is None else _twin(child) for name, child in module._modules.items()}
-    return twin
+def _clone_modules(module: Any) -> Any:
+    clone = copy.copy(module)
+    clone._modules = {
+        name: None if child is None else _clone_modules(child) for name, child in module._modules.items()
+    }
+    return clone
 
 
 def keep_compiled_code() -> None:
-    """torch's own choice is a temporary folder. That serves if there is no better, and a user's stands."""
+    """Cache compiled code in the user's cache folder and not a temporary one, unless they chose one."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvroute", "compiled")

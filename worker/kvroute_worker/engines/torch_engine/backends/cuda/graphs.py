@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 
 
-class Recorder:
-    """Its graphs share their memory, so they must keep nothing there, and run one at a time."""
+class GraphRecorder:
+    """Captures graphs that share memory, so they must keep nothing there, and run one at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._memory = torch.cuda.graph_pool_handle()
@@ -47,7 +47,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _refuse_waits(run: Callable[[], None]) -> None:
-    """Raises if the model waits for the device. That would break a capture, which torch may not survive."""
+    """Raise if the model waits for the device. That would break a capture, and perhaps torch too."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
         torch.cuda.set_sync_debug_mode("error")

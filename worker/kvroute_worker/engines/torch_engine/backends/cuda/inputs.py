@@ -8,44 +8,41 @@ import numpy as np
 import torch
 
 from kvroute_worker.engines.torch_engine.backends.base import PassLimits, Span, Wanted
-from kvroute_worker.engines.torch_engine.copies import staged
+from kvroute_worker.engines.torch_engine.copies import pinned_tensor
 from kvroute_worker.memory.pool import Pool
 
 _TILE_FIELDS = 5
 
 
-class Shape(NamedTuple):
-    """Without `mixed`, every span has one token."""
+class PassShape(NamedTuple):
+    """A padded size of pass, which has one graph. Unless it is `mixed`, every span has one token."""
 
     tokens: int
     mixed: bool
 
 
-class Skipped(NamedTuple):
+class SkippedContext(NamedTuple):
     """The leading blocks of a span's context, which the kernel leaves to torch's attention."""
 
     rows: slice
     blocks: torch.Tensor
 
 
-def _sizes(small: Sequence[int], step: int, limit: int) -> list[int]:
+def _padded_sizes(small: Sequence[int], step: int, limit: int) -> list[int]:
     return [size for size in (*small, *range(small[-1] + step, limit, step)) if size < limit] + [limit]
 
 
-class Inputs:
-    """Single tokens take the first rows, in the order of their spans. Longer spans are cut into tiles."""
+class PassInputs:
+    """The buffer that graphs read. Single tokens take the first rows; longer spans are cut into tiles."""
 
     def __init__(self, pool: Pool, limits: PassLimits, context_length: int, tile_tokens: int) -> None:
         self.block_size = pool.layout.shape[1]
         self.tile_tokens = tile_tokens
         self.max_spans = spans = min(limits)
         self.max_context = min(context_length, pool.num_blocks * self.block_size)
-        self.shapes = [
-            Shape(size, False) for size in _sizes((1, 2, 4, 8, 16, 32, 48, 64, 96, 128), 64, spans)
-        ]
-        self.shapes += [
-            Shape(size, True) for size in _sizes((32, 64, 128, 256, 384, 512), 256, limits.tokens)
-        ]
+        decode_sizes = _padded_sizes((1, 2, 4, 8, 16, 32, 48, 64, 96, 128), 64, spans)
+        mixed_sizes = _padded_sizes((32, 64, 128, 256, 384, 512), 256, limits.tokens)
+        self.shapes = [PassShape(n, False) for n in decode_sizes] + [PassShape(n, True) for n in mixed_sizes]
         sizes = {
             "tokens": limits.tokens,
             "positions": limits.tokens,
@@ -68,8 +65,8 @@ class Inputs:
 
     def load(
         self, spans: Sequence[Span], wanted: Wanted, skipped_blocks: Sequence[int]
-    ) -> tuple[Shape, list[Skipped]]:
-        """One upload. What the spans leave free is padding, which reads and writes nothing of the pool."""
+    ) -> tuple[PassShape, list[SkippedContext]]:
+        """Upload a pass, and return its shape and skipped contexts. Padding never touches the pool."""
         size, tile = self.block_size, self.tile_tokens
         parts: dict[str, list[int]] = {name: [] for name in self._parts}
         tokens, tables, first_rows, skipped = parts["tokens"], parts["tables"], [0] * len(spans), []
@@ -80,7 +77,7 @@ class Inputs:
                 fields = (row + at, min(tile, count - at), span.start + at, len(tables), skip * size)
                 parts["singles" if count == 1 else "tiles"] += fields
             if skip:
-                skipped.append(Skipped(slice(row, row + count), self["tables"][len(tables) :][:skip]))
+                skipped.append(SkippedContext(slice(row, row + count), self["tables"][len(tables) :][:skip]))
             tokens += span.tokens
             tables += span.block_table[: -(-span.end // size)]
             parts["positions"] += positions
@@ -94,8 +91,9 @@ class Inputs:
         for name, part in parts.items():
             values[self._starts[name] :][: len(part)] = part
             assert len(part) <= len(self[name]), f"the pass has too many {name}"
-        self._buffer[: len(values)].copy_(staged(values, self._buffer.device, np.int32), non_blocking=True)
+        self._buffer[: len(values)].copy_(
+            pinned_tensor(values, self._buffer.device, np.int32), non_blocking=True
+        )
         mixed = bool(parts["tiles"])
-        return next(
-            each for each in self.shapes if each.mixed == mixed and each.tokens >= len(tokens)
-        ), skipped
+        fitting = (each for each in self.shapes if each.mixed == mixed and each.tokens >= len(tokens))
+        return next(fitting), skipped

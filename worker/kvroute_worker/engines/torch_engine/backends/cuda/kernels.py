@@ -133,10 +133,8 @@ def attend(
         weighted = tl.dot(p.to(q.dtype), v.to(q.dtype), weighted * fade[:, None], input_precision="ieee")
         total, top = total * fade + tl.sum(p, 1), higher
 
-    row, total = (
-        ((first + token) * (KV_HEADS * GROUP) + query_head) * SPLITS + split,
-        tl.maximum(total, 1e-30),
-    )
+    row = ((first + token) * (KV_HEADS * GROUP) + query_head) * SPLITS + split
+    total = tl.maximum(total, 1e-30)
     tl.store(output_at + row[:, None] * HEAD_SIZE + d[None, :], weighted / total[:, None], mask=row_mask)
     tl.store(lse_at + row, top + tl.log2(total), mask=live)
 

@@ -8,7 +8,6 @@ of the context, and the results are joined by the sums of their exponentials.
 import torch
 
 from kvroute_worker.engines.torch_engine.backends.base import Span
-from kvroute_worker.memory.int8 import dequantize
 from kvroute_worker.memory.pool import Pool
 
 SEGMENT_TOKENS = 8192
@@ -22,7 +21,7 @@ def segment_blocks(block_size: int) -> int:
 
 
 def blocks_to_skip(span: Span, block_size: int, query_width: int) -> int:
-    """How many leading blocks to take from the kernel. `query_width` is heads times head size."""
+    """Return how many leading blocks torch attends to. `query_width` is heads times head size."""
     if len(span.tokens) < QUERY_STEP:
         return 0
     blocks = span.start // block_size // segment_blocks(block_size) * segment_blocks(block_size)
@@ -38,16 +37,14 @@ def add_segments(
     blocks: torch.Tensor,
     scale: float,
 ) -> None:
-    """Updates `output`, which like `query` is (heads, tokens, head size), and `lse` is (heads, tokens)."""
+    """Add attention over `blocks` to `output` (heads, tokens, head size), given its log-sum-exp `lse`."""
     num_heads, num_tokens, head_size = query.shape
     _, block_size, _, kv_heads, _ = pool.layout.shape
     padded = query.new_zeros(num_heads, num_tokens + -num_tokens % QUERY_STEP, head_size)
     padded[:, :num_tokens] = query
     joined = output.float()
     for segment in torch.split(blocks, segment_blocks(block_size)):
-        context = pool.data[:, layer].index_select(0, segment)
-        if pool.scales is not None:
-            context = dequantize(context, pool.scales[:, layer].index_select(0, segment), query.dtype)
+        context = pool.gather(layer, segment, query.dtype)
         keys, values = context.flatten(0, 1).permute(1, 2, 0, 3)[:, None]
         # The heads that share a KV head pose as more of its query positions.
         part, part_lse = _fused(padded.view(1, kv_heads, -1, head_size), keys, values, scale)
@@ -61,7 +58,7 @@ def add_segments(
 def _fused(
     query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The operators behind scaled_dot_product_attention, which does not give out the sums."""
+    """Return attention and its log-sum-exp, which scaled_dot_product_attention does not give out."""
     aten = torch.ops.aten
     if not query.is_cuda:
         results = aten._scaled_dot_product_flash_attention_for_cpu(query, keys, values, scale=scale)

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvroute_worker.engines.torch_engine.backends.base import Span
 from kvroute_worker.engines.torch_engine.copies import upload
-from kvroute_worker.memory.int8 import dequantize, quantize
+from kvroute_worker.memory.int8 import quantize
 from kvroute_worker.memory.pool import Pool
 
 # Sequences that decode together are padded to the longest. These bound the gathered copy and the waste.
@@ -32,7 +32,7 @@ class _Group(NamedTuple):
 
 
 class PagedBatch:
-    """`windows` has each layer's sliding window, or None. Layers must call `attend` in order, once each."""
+    """One pass's attention, which each layer calls once, in order. `windows` has each layer's window."""
 
     def __init__(self, spans: Sequence[Span], pool: Pool, windows: Sequence[int | None], dtype: torch.dtype):
         self._pool = pool
@@ -63,7 +63,7 @@ class PagedBatch:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
-        """Takes (1, heads, tokens, head size) and gives (1, tokens, heads, head size)."""
+        """Store and attend. Take (1, heads, tokens, head size), return (1, tokens, heads, head size)."""
         layer, window = next(self._layers)
         data = self._pool.data[:, layer]
         scales = None if self._pool.scales is None else self._pool.scales[:, layer]
@@ -74,14 +74,13 @@ class PagedBatch:
             data[self._blocks, self._offsets], scales[self._blocks, self._offsets] = quantize(new)
         outputs = []
         for group in self._groups[window]:
-            context = data.index_select(0, group.blocks)
-            if scales is not None:
-                context = dequantize(context, scales.index_select(0, group.blocks), self._dtype)
+            context = self._pool.gather(layer, group.blocks, self._dtype)
             attend = _decode if group.decoding else _prefill
             outputs.append(attend(query[:, :, group.rows], context, group.mask, options.get("scaling")))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)
 
     def _plan(self, spans: Sequence[Span], window: int | None) -> Iterator[_Group]:
+        """Yield the attention calls that the layers with this sliding window make."""
         size, device = self._block_size, self._pool.device
         # Blocks wholly behind the window are not read.
         firsts = [max(0, span.start - window + 1) // size if window else 0 for span in spans]

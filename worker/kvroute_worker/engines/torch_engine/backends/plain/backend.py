@@ -1,4 +1,4 @@
-"""The model as it is, with every operator launched from Python."""
+"""The back end that runs on any device."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ from kvroute_worker.memory.pool import Pool
 
 
 class PlainBackend:
+    """Runs the model eagerly, with every operator launched from Python."""
+
     name = "plain"
     add_noise = staticmethod(add_noise)
 

@@ -12,6 +12,8 @@ _OPERATORS = ("_reorder_linear_weight", "_linear_pointwise")
 
 
 class _PackedLinear(torch.nn.Module):
+    """A linear layer whose weight is kept in oneDNN's layout."""
+
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
         self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight)
@@ -23,14 +25,13 @@ class _PackedLinear(torch.nn.Module):
         # oneDNN keeps kernels for each row count it has seen, a gigabyte in all. So show it 8 per doubling.
         if padding := -count % (1 << max(0, count.bit_length() - 4)):
             rows = torch.nn.functional.pad(rows, (0, 0, 0, padding))
-        output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows, self.weight, self.bias, "none", [], ""
-        )
+        product = torch.ops.mkldnn._linear_pointwise
+        output: torch.Tensor = product(rows, self.weight, self.bias, "none", [], "")
         return output[:count].view(*states.shape[:-1], output.shape[1])
 
 
 def pack_projections(model: torch.nn.Module) -> None:
-    """Does nothing where packing is unavailable or does not apply."""
+    """Replace the model's projections with packed ones, where that is available and applies."""
     if platform.machine() != "x86_64" or not all(hasattr(torch.ops.mkldnn, name) for name in _OPERATORS):
         return
     # By name, since some models read the weights of their other linear layers, such as routers, directly.
