@@ -37,6 +37,8 @@ async def test_the_default_values_serve_through_an_upgrade(site):
     assert [len(site.running(f"kvroute-{part}")) for part in ("router", "worker", "nats")] == [2, 2, 1]
     async with aiohttp.request("GET", f"{site.url}/v1/models") as reply:
         assert reply.status == 401
+    for part, ports in (("nats", {4222}), ("worker", {9400}), ("router", {8000})):
+        assert site.running(f"kvroute-{part}")[0].listening_ports() == ports
     assert "2 workers serving" in await site.running("kvroute-router")[0].kvroute("status")
     async with site.load("builtin", clients=2) as load:
         await site.upgrade()

@@ -20,6 +20,7 @@ from tests.support.waiting import eventually
 
 ENGINE_IMAGE = "stand-in-engine"
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+_LISTEN = "0A"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/sys")
 
 
@@ -128,6 +129,11 @@ class ProcessPod(Pod):
         assert not is_ready or self.ready_at or await self._probe("livenessProbe")
         return is_ready
 
+    def listening_ports(self):
+        tables = (Path(f"/proc/{self._network.popen.pid}/net", name).read_text() for name in ("tcp", "tcp6"))
+        rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+        return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _LISTEN}
+
     def kill(self):
         self.was_killed = True
         self.process.kill()
@@ -160,16 +166,19 @@ class ProcessPod(Pod):
         return former
 
     async def _probe(self, kind):
-        probe = self.container[kind]["httpGet"]
+        probe = self.container[kind].get("httpGet") or self.container[kind]["tcpSocket"]
         port = next(
             each["containerPort"] for each in self.container["ports"] if each["name"] == probe["port"]
         )
         # Only the Pod's first address is probed, and that may be of either family.
         host = f"[{as_ipv6(self.address)}]" if kind == "livenessProbe" else self.address
         try:
+            if "path" not in probe:
+                (await asyncio.open_connection(host.strip("[]"), port))[1].close()
+                return True
             async with aiohttp.request("GET", f"http://{host}:{port}{probe['path']}") as reply:
                 return reply.status == 200
-        except aiohttp.ClientError:
+        except (aiohttp.ClientError, OSError):
             return False
 
     async def _secret(self, name):

@@ -34,12 +34,12 @@ spec:
           command: [nats-server, --config, /secrets/nats/nats.conf]
           ports:
             - {name: client, containerPort: 4222}
-            - {name: http, containerPort: 8222}
+          # It has no monitoring port, which would ask for no key and can show the clients' token.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            tcpSocket: {port: client}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /healthz, port: http}
+            tcpSocket: {port: client}
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{ toJson .Values.nats.resources }}

@@ -8,7 +8,7 @@
 {{- if include "kvroute.runsNats" . }}
 {{- /* max_pending has room for two of kvroute's largest messages, before a slow reader is cut off. */}}
 {{- $_ := set $secrets "nats" (dict "token" "@RANDOM@" "url" (printf "nats://@RANDOM@@%s-nats:4222" $name)
-      "nats.conf" "port: 4222\nhttp_port: 8222\nmax_pending: 256MB\nauthorization {token: \"@RANDOM@\"}\n") }}
+      "nats.conf" "port: 4222\nmax_pending: 256MB\nauthorization {token: \"@RANDOM@\"}\n") }}
 {{- end }}
 
 {{- /* Even an empty list comes back as an object, so this fails only where the chart is rendered with no cluster. */}}
