@@ -8,8 +8,12 @@ import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
+from kvroute.dynamo_flags import Address
+from kvroute.serving import Serving
 from kvroute_protocols.blocks import pack_tokens
+from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.errors import UserError
+from kvroute_router.settings.router import RouterSettings
 from kvroute_worker.launch import loading
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.models.builtin_model import END, FILES
@@ -17,6 +21,7 @@ from kvroute_worker.models.model import kv_bytes_per_token, load_model
 from kvroute_worker.settings.engine_args import apply_engine_args
 from kvroute_worker.settings.torch_engine import TorchSettings
 from kvroute_worker.settings.worker import WorkerSettings
+from tests.support.fleet import build_settings
 from tests.worker.rig import reference, running_rig
 
 MOCK = {"engine": "mock", "model": "builtin"}
@@ -247,3 +252,11 @@ async def test_only_a_worker_that_is_set_up_to_send_blocks_opens_a_port(settings
     async with running_rig() as rig:
         await start(rig, **MOCK, **settings)
         assert [address.ip for address in listening() - before] == hosts
+
+
+@pytest.mark.parametrize("peer_pull", [False, True])
+async def test_workers_beside_a_router_open_a_port_if_it_has_them_pull_from_each_other(peer_pull):
+    async with Serving(MemoryBus(), Address("test")) as serving:
+        await serving.start_router(build_settings(RouterSettings, http_port=0, router_peer_pull=peer_pull))
+        await serving.start_workers(WorkerSettings(**MOCK))
+        assert bool(serving.workers.workers[0].card.transfer_address) == peer_pull

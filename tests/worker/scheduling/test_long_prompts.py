@@ -66,7 +66,7 @@ def test_a_step_admits_only_so_many_cached_blocks(monkeypatch):
 
 
 def test_a_flood_of_short_prompts_does_not_starve_a_very_long_one(monkeypatch):
-    monkeypatch.setattr(scheduling, "_PASSING_HEAD_START", 20)
+    monkeypatch.setattr(scheduling, "_OVERTAKING_HEAD_START", 20)
     scheduler = make_scheduler()
     long = add(scheduler, 70_000, 0, max_tokens=1)
     for number in range(30):
