@@ -15,12 +15,16 @@ _TIMEOUT_S = 10.0
 
 
 class CallError(UserError):
+    """A call to the router failed. `status` is 0 if there was no HTTP reply to judge."""
+
     def __init__(self, cause: str, remedy: str, status: int = 0) -> None:
         super().__init__(f"{cause} {remedy}")
         self.cause, self.remedy, self.status = cause, remedy, status
 
 
 class RouterClient:
+    """Calls one router's routes with the operator's key."""
+
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self.url = url
         self._session = session
@@ -34,7 +38,7 @@ class RouterClient:
         headers: dict[str, str] | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> T:
-        """A GET, or with a body a POST."""
+        """Send a GET, or a POST if there is a body, and return the decoded reply. Raises CallError."""
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",

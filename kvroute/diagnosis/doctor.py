@@ -13,8 +13,8 @@ from kvroute.diagnosis.findings import Finding
 from kvroute.diagnosis.settings import DEFAULT_URL, ClientSettings
 from kvroute.diagnosis.status import describe_missing
 from kvroute.diagnosis.worker_checks import WorkerCheck, WorkerList
-from kvroute.dynamo_flags import Address
 from kvroute.serving import Serving
+from kvroute_protocols.address import Address
 from kvroute_protocols.bus.nats import NatsBus
 from kvroute_protocols.bus.settings import BusSettings
 from kvroute_router.fleet.status import WorkerStatus
@@ -39,7 +39,7 @@ async def examine(
     needs_jetstream: bool,
     wait_s: float,
 ) -> AsyncIterator[Finding]:
-    """With NATS and no address, it starts a router of its own, which is what `engines` is for."""
+    """Yield the findings. With NATS and no address, it starts a router of its own, set up by `engines`."""
     async with AsyncExitStack() as stack:
         bus, url, key = None, target.url or DEFAULT_URL, target.api_key
         if bus_settings.nats is not None:
@@ -63,7 +63,7 @@ async def examine(
 async def _start_own_router(
     stack: AsyncExitStack, bus: NatsBus, namespace: str, engines: EngineSettings
 ) -> tuple[str, str]:
-    """Its address and key. Without a key it would open the fleet to everyone on this machine."""
+    """Start a router, and return its URL and the key that keeps this machine's other users out of it."""
     key, keys = secrets.token_hex(16), Path(stack.enter_context(tempfile.TemporaryDirectory()), "keys.toml")
     keys.write_text(f'[[keys]]\nkey = "{key}"\ntenant = "kvroute doctor"\nadmin = true\n')
     serving = await stack.enter_async_context(Serving(bus, Address(namespace)))
@@ -125,7 +125,7 @@ def _check_model(model: str, workers: list[WorkerStatus]) -> Finding:
 
 
 async def _once_settled(client: RouterClient, wait_s: float) -> Overview:
-    """A fleet that has just started is given time: `wait_s` for what may never come, more for loading."""
+    """Return the overview once workers have joined, or after `wait_s`. Loading is given longer."""
     now = asyncio.get_running_loop().time
     started_s = now()
     while True:

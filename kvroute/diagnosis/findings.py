@@ -6,6 +6,8 @@ import msgspec
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """The outcome of one check, with its remedy if it did not pass."""
+
     level: Literal["ok", "warning", "failure"]
     # nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, tenants or engine.
     check: str

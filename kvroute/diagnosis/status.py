@@ -39,8 +39,6 @@ def print_status(url: str, overview: Overview) -> None:
     )
     if overview.workers:
         console.print(_worker_table(overview.workers))
-    elif not health:
-        console.print("No workers have joined. `kvroute doctor` looks for the cause.")
     if unlisted := overview.num_workers - len(overview.workers):
         console.print(f"And {unlisted} more; /admin/workers lists them all.")
     for each in describe_missing(overview):
@@ -56,14 +54,10 @@ def print_status(url: str, overview: Overview) -> None:
 
 def _print_last_minute(console: Console, overview: Overview) -> None:
     minute = overview.last_minute
-    # An older router counts less.
-    if overview.health is None:
-        counts = f"{minute.errors} errors, {minute.migrations} moves"
-    else:
-        counts = (
-            f"{minute.served} served ({minute.moved} after a move), {minute.errors} failed, "
-            f"{minute.rejected} refused, {minute.cancelled} left by their clients"
-        )
+    counts = (
+        f"{minute.served} served ({minute.moved} after a move), {minute.errors} failed, "
+        f"{minute.rejected} refused, {minute.cancelled} left by their clients"
+    )
     console.print(f"\nLast minute: {minute.requests} requests, {counts}.")
     for each in overview.unserved:
         model = f" for {each.model[:_MAX_NAME_CHARS]}" if each.model else ""
@@ -80,7 +74,7 @@ def _print_last_minute(console: Console, overview: Overview) -> None:
 
 
 def describe_missing(overview: Overview) -> list[str]:
-    """A sentence for each engine that is down, and for each source of engines that fails."""
+    """Return a sentence for each engine that is down, and for each source of engines that fails."""
 
     def since(seconds: float) -> str:
         return time.strftime("since %Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))

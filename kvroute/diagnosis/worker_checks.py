@@ -15,6 +15,7 @@ import msgspec
 from kvroute.diagnosis.client import CallError, RouterClient
 from kvroute.diagnosis.findings import Finding
 from kvroute_harness.loadtest.stream import PromptDetails
+from kvroute_protocols.engines import ENGINES
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.explanation import Explanation
 from kvroute_router.pipeline.forward.prompts.trust import RENDER_REMEDY
@@ -68,6 +69,8 @@ def _check_of(path: str) -> str:
 
 
 class WorkerCheck:
+    """Sends one worker trial requests through the router, and reports what they show."""
+
     def __init__(self, client: RouterClient, worker: WorkerStatus, wait_s: float) -> None:
         self._client = client
         self._worker = worker
@@ -75,6 +78,8 @@ class WorkerCheck:
         where = f" ({worker.engine_url})" if worker.engine_url else ""
         self._name = f"Worker {worker.id}{where}"
         self._headers = {"x-worker-instance-id": str(worker.id)}
+        self._engine = ENGINES.get(worker.engine)
+        self._counts_remedy = self._engine.probe.cached_tokens_remedy if self._engine else None
         self._lacks_counts = False
         # For each route that was tried, whether a prompt missed the cache under another `cache_salt`.
         self._salt_holds: dict[str, bool] = {}
@@ -106,7 +111,7 @@ class WorkerCheck:
 
     async def _probe(self) -> list[Finding]:
         worker = self._worker
-        if worker.engine == "openai":
+        if self._engine and not self._engine.events:
             return [await self._check_repeat(paths.CHAT, self._trial(paths.CHAT))]
         findings: list[Finding] = []
         proved: list[str] = []
@@ -176,7 +181,7 @@ class WorkerCheck:
         return self._differs(path, "a plain prompt's blocks are as expected, but not a chat's")
 
     async def _check_cost(self, path: str, body: dict[str, Any], so_far: list[Finding]) -> list[Finding]:
-        """Asking the engine is exact, but for a plain prompt or chat it should not be needed."""
+        """Warn if the router has to ask the engine for the tokens of even a plain prompt or chat."""
         if path in _OTHER_APIS or any(each.check == "tokenizer" for each in so_far):
             return []
         route = await self._dry_run(path, body)
@@ -190,13 +195,14 @@ class WorkerCheck:
         return [self._warning(check, message, remedy)]
 
     async def _check_repeat(self, path: str, body: dict[str, Any]) -> Finding:
-        """For a server that has no events to check, and whose tokens therefore need not be ours."""
+        """Check that a repeated prompt hits, which is all that a server without events can show."""
         await self._send(path, body)
         if not (cached := (await self._send(path, body)).cached):
             self._lacks_counts = True
-            remedy = "Turn on its prompt cache, if it has one. Without one, placing by prefix gains nothing."
             return self._warning(
-                "prediction", "serves, but reports no cached tokens for a repeated prompt.", remedy
+                "prediction",
+                "serves, but reports no cached tokens for a repeated prompt.",
+                self._counts_remedy,
             )
         await self._try_salt(path, body)
         message = f"{self._name} serves, and had {cached} tokens of a repeated prompt cached."
@@ -232,9 +238,8 @@ class WorkerCheck:
         # Without those flags, /v1/responses says 0 where the others say nothing.
         if cached is None or (path == paths.RESPONSES and not cached and self._lacks_counts):
             self._lacks_counts = True
-            remedy = "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report."
             message = "does not report cached tokens, so predictions cannot be checked."
-            return self._warning("prediction", message, remedy)
+            return self._warning("prediction", message, self._counts_remedy)
         # An engine that matches token by token finds a little more than the whole blocks.
         if not predicted or not 0 <= cached - predicted <= self._worker.block_size:
             message = f"had {cached} tokens of a repeat on {path} cached, but {predicted} were predicted."
@@ -262,7 +267,7 @@ class WorkerCheck:
         return {**body, **prompt, "max_tokens": 1}
 
     def _fresh_text(self) -> str:
-        """Every word is at least one token, so this fills a block in any tokenizer."""
+        """Return a new text that fills a block in any tokenizer, as every word is at least one token."""
         words = [*_WORDS, *random.choices(_WORDS, k=self._worker.block_size)]
         return " ".join([secrets.token_hex(8), *words])
 

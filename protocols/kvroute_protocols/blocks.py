@@ -35,9 +35,7 @@ class Run(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     parent: bytes
     ids: bytes
-    # Readers skip a run of a tier that they do not know, and digests leave it out. 11d5d5b refuses the whole
-    # message instead, so a further tier must travel in a new field.
-    tier: int = Tier.DEVICE
+    tier: Tier = Tier.DEVICE
 
     def __post_init__(self) -> None:
         if len(self.ids) % ID_BYTES or len(self.parent) not in (0, ID_BYTES):

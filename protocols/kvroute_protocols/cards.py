@@ -28,8 +28,8 @@ class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
     # By name; "default" serves plain chat and "tool_use", if present, requests with tools.
     chat_templates: dict[str, str] = {}
 
-    # Entries of tokenizer.json that transformers replaces when it loads the model. They are no part of the
-    # digest, so that workers that do not send them can serve beside those that do.
+    # Entries of tokenizer.json that transformers replaces when it loads the model. Routers work them out
+    # from the files above, so they are no part of the digest.
     rebuilt_parts_json: bytes | msgspec.UnsetType = msgspec.UNSET
 
     def digest(self) -> str:
@@ -38,13 +38,14 @@ class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
+    """The model that a worker serves."""
+
     name: str
     context_length: Positive
     # Empty when the tokenizer could not be had, which only an outside engine can live with.
     files_digest: str = ""
     # Token ids from 0 up to this are valid input; 0 when unknown.
     vocab_size: Size = 0
-    # Plain text here, so that a newer worker's parser does not make its heartbeats unreadable.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     # Tells one set of weights from another of the same name. Replies and KV blocks stay within one.
@@ -59,6 +60,8 @@ class EngineWarning(msgspec.Struct, frozen=True):
 
 
 class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A worker's model, cache, limits and address. It travels in every heartbeat."""
+
     model: ModelCard
     engine: str
     namespace: str
@@ -114,7 +117,7 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def engine_name(url: str, pod: str | None) -> str:
-    """How logs and messages name an outside engine."""
+    """Return the name by which logs and messages know an outside engine."""
     return f"{url} (Pod {pod})" if pod else url
 
 

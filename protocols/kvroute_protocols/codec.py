@@ -6,10 +6,12 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from kvroute_protocols.messages import Message
+from kvroute_protocols.messages import EventBatch, Message
 
 # Raised only for a change that older processes would misread. Adding a field or a message is not one.
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+# Messages that are also stored, each with the oldest version whose bytes still mean the same.
+_OLDEST_STORED_VERSIONS = {EventBatch: 1}
 
 # What decoding raises. Besides its own error: for bad UTF-8, deep nesting, and an odd key or time.
 UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError, TypeError, OverflowError)
@@ -30,10 +32,11 @@ class Reader(Generic[M]):
     def __init__(self, message_type: Any, handle: Callable[[M], None]) -> None:
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(message_type)
         self._handle = handle
+        self._oldest_version = _OLDEST_STORED_VERSIONS.get(message_type, PROTOCOL_VERSION)
         self.refused = 0
 
     def __call__(self, payload: bytes) -> None:
-        if payload[:1] != _VERSION_BYTE:
+        if not (payload and self._oldest_version <= payload[0] <= PROTOCOL_VERSION):
             version = payload[0] if payload else "none"
             self._refuse(
                 f"it has protocol version {version} and this process speaks version {PROTOCOL_VERSION}. "

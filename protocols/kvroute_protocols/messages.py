@@ -40,6 +40,8 @@ class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Heartbeat(Message, tag="Heartbeat", kw_only=True):
+    """A worker's card, state and load, sent at every interval and at each change of state."""
+
     worker: ProcessId
     # Grows with every start of the worker, and `beat` with every heartbeat, so late ones can be told.
     epoch: Serial
@@ -49,7 +51,7 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     state: Literal["serving", "draining", "gone"] = "serving"
     load: Load = Load()
     # Engine steps completed. If it stands still while there is work, the engine is stuck. A sidecar counts
-    # signs of work from 1, and an older one sends 0.
+    # other signs of work.
     progress: Serial = 0
     # The pool's digest after event batch `seq`. A fresh worker is at 0 and 0.
     seq: Serial = 0
@@ -63,8 +65,7 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     trust_events: bool = False
     # The engine may hold blocks that its events never showed, so routers help it to name them.
     has_gap: bool = False
-    # Why the engine is to get requests only if no other can. The state then says "gone", for routers that
-    # do not know this field.
+    # Why the engine is to get requests only if no other can.
     problem: str = ""
     # The problem is only that it does not answer its sidecar, so a good reply refutes it.
     is_silent: bool = False
@@ -76,7 +77,7 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
 
     @property
     def age(self) -> tuple[int, int]:
-        """Of two heartbeats of a worker, the greater is believed."""
+        """The order of a worker's heartbeats. Of two, the greater is believed."""
         return self.epoch, self.beat
 
 
@@ -176,6 +177,8 @@ class SamePrompt(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Generate(Message, tag="Generate", kw_only=True):
+    """Run one attempt at a request, and send its tokens to the router in frames."""
+
     router: ProcessId
     # Names this attempt in all later messages. A router counts upwards and never uses a number twice.
     attempt: int
@@ -190,7 +193,7 @@ class Generate(Message, tag="Generate", kw_only=True):
     # Lower goes first.
     priority: int = 0
     pull: Pull | None = None
-    # In place of `prompt`, which is then empty. Only for a worker whose card has `shares_prompts`.
+    # In place of `prompt`, which is then empty.
     same_prompt: SamePrompt | None = None
 
 

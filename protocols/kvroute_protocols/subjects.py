@@ -11,7 +11,7 @@ class Subjects:
         self._base = f"kvroute.{token}"
         self.heartbeats = f"{self._base}.heartbeats"
         self.events = f"{self._base}.events"
-        # Engines that are down. Apart from the heartbeats, whose older readers would refuse it.
+        # Reports of engines that are down.
         self.sidecars = f"{self._base}.sidecars"
         self.routers = f"{self._base}.routers"
         self.responses = f"{self.routers}.responses"

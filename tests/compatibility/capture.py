@@ -1,4 +1,4 @@
-"""Has the release write the files in released/: python -m tests.compatibility.capture [PART...]
+"""Has a release write its files in released/: python -m tests.compatibility.capture COMMIT [PART...]
 
 Use it to pin more of what the release did. It never runs today's code, so it cannot make a failing test pass.
 The key file is written by hand, as users write theirs.
@@ -17,9 +17,7 @@ import msgspec
 import nats
 
 import kvroute
-from kvroute_protocols.codec import encode
-from tests.compatibility import release, surface, wire
-from tests.compatibility.release import RELEASED
+from tests.compatibility import release, surface
 from tests.support.nats_server import NatsServer
 from tests.support.processes import KVROUTE, Deployment
 from tests.support.waiting import eventually
@@ -35,15 +33,6 @@ async def public_surface(folder):
     write_lines("python.txt", sorted(set(surface.python_facts())))
     write_lines("commands.txt", sorted(set(surface.command_facts())))
     write_lines("http.txt", sorted(set(await surface.http_facts(folder))))
-
-
-async def messages(_):
-    from tests.compatibility.released_messages import SAMPLES
-
-    assert {type(each) for each in SAMPLES} == set(wire.message_types().values())
-    samples = ({"fields": wire.by_name(each), "bytes": encode(each).hex()} for each in SAMPLES)
-    write_lines("messages.jsonl", map(json.dumps, samples))
-    write_lines("closed_sets.json", [json.dumps(wire.closed_sets(), indent=1)])
 
 
 async def recording_and_saved_runs(folder):
@@ -66,6 +55,8 @@ async def recording_and_saved_runs(folder):
         router.signal(signal.SIGTERM)
         await router.exit_status()
     replay = [KVROUTE, "simulate", recording.name, "--calibrate", "--save", saved]
+    if "--save-timing" in subprocess.check_output([KVROUTE, "simulate", "--help"], text=True):
+        replay += ["--save-timing", RELEASED / "timing.json"]
     said = subprocess.run(replay, cwd=folder, capture_output=True, text=True, check=True).stderr
     write_lines("calibration.txt", said.splitlines()[:1])
     for path in (recording, saved):
@@ -133,14 +124,17 @@ async def _fill_jetstream(deployment, client):
     }
 
 
-PARTS = {part.__name__: part for part in (public_surface, messages, recording_and_saved_runs, jetstream)}
+PARTS = {part.__name__: part for part in (public_surface, recording_and_saved_runs, jetstream)}
 
 if __name__ == "__main__":
+    commit, *parts = sys.argv[1:]
     with tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[1:2] != ["--from"]:
-            source = release.unpack(scratch)
-            again = [sys.executable, "-P", "-m", __spec__.name, "--from", source, *sys.argv[1:]]
+        if parts[:1] != ["--from"]:
+            source = release.unpack(scratch, commit)
+            again = [sys.executable, "-P", "-m", __spec__.name, commit, "--from", source, *parts]
             sys.exit(subprocess.run(again, env=release.environment(source)).returncode)
-        assert Path(kvroute.__file__).is_relative_to(sys.argv[2])
-        for part in sys.argv[3:] or PARTS:
+        assert Path(kvroute.__file__).is_relative_to(parts[1])
+        RELEASED = release.RELEASES[commit]
+        RELEASED.mkdir(exist_ok=True)
+        for part in parts[2:] or PARTS:
             asyncio.run(PARTS[part](Path(tempfile.mkdtemp(dir=scratch))))

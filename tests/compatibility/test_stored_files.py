@@ -1,4 +1,4 @@
-"""What the release stored opens whole."""
+"""What each release stored opens whole."""
 
 import asyncio
 import json
@@ -10,11 +10,19 @@ import pytest
 
 from kvroute import cli
 from kvroute_harness.report.saved import encode_run, read_runs
-from tests.compatibility.release import RELEASED
+from kvroute_protocols.codec import PROTOCOL_VERSION
+from kvroute_worker.engines.timing import encode_timing, load_timing
+from tests.compatibility.release import RELEASED, RELEASES
 from tests.support.processes import Deployment
 from tests.support.waiting import eventually
 
-SAVED_RUNS = RELEASED / "saved_runs.jsonl"
+# The worker is played in today's protocol. What was stored stays as the release wrote it.
+VERSION = bytes([PROTOCOL_VERSION])
+
+
+@pytest.fixture(params=RELEASES)
+def folder(request):
+    return RELEASES[request.param]
 
 
 def json_lines(text):
@@ -25,13 +33,16 @@ def only(fields, like):
     return {name: fields[name] for name in like}
 
 
-def test_a_recording_replays_and_calibrates(tmp_path, capsys):
+def test_a_recording_replays_and_calibrates(folder, tmp_path, capsys):
     saved = tmp_path / "replay.jsonl"
-    assert cli.main(["simulate", str(RELEASED / "recording.jsonl"), "--calibrate", f"--save={saved}"]) == 0
-    assert (RELEASED / "calibration.txt").read_text() in capsys.readouterr().err
+    assert cli.main(["simulate", str(folder / "recording.jsonl"), "--calibrate", f"--save={saved}"]) == 0
+    assert (folder / "calibration.txt").read_text() in capsys.readouterr().err
 
     # The release's own replay. Only what the recording decides is compared, since policies may improve.
-    [replay], released = json_lines(saved.read_text()), json_lines(SAVED_RUNS.read_text())[-1]
+    [replay], released = (
+        json_lines(saved.read_text()),
+        json_lines((folder / "saved_runs.jsonl").read_text())[-1],
+    )
     whole, each = (
         ("requests", "workers", "hit_rate_ceiling"),
         ("arrived_at_s", "input_tokens", "output_tokens"),
@@ -40,17 +51,26 @@ def test_a_recording_replays_and_calibrates(tmp_path, capsys):
     assert [only(r, each) for r in replay["results"]] == [only(r, each) for r in released["results"]]
 
 
-def test_saved_runs_keep_every_figure_and_request(capsys):
-    assert cli.main(["simulate", "chat:requests=1", "--json", f"--compare={SAVED_RUNS}"]) == 0
+def test_saved_runs_keep_every_figure_and_request(folder, capsys):
+    saved = folder / "saved_runs.jsonl"
+    assert cli.main(["simulate", "chat:requests=1", "--json", f"--compare={saved}"]) == 0
     *shown, _ = json_lines(capsys.readouterr().out)
     # Only a report's plots show the single requests, so those are read directly.
-    read = [json.loads(encode_run(run, with_results=True))["results"] for run in read_runs(str(SAVED_RUNS))]
-    for released, summary, results in zip(json_lines(SAVED_RUNS.read_text()), shown, read, strict=True):
+    read = [json.loads(encode_run(run, with_results=True))["results"] for run in read_runs(str(saved))]
+    for released, summary, results in zip(json_lines(saved.read_text()), shown, read, strict=True):
         requests = released.pop("results")
         assert only(summary, released) == released
         assert [only(new, old) for new, old in zip(results, requests, strict=True)] == requests
 
 
+def test_a_timing_file_keeps_every_term():
+    path = RELEASES["53528f5"] / "timing.json"
+    released, written = json.loads(path.read_text()), json.loads(encode_timing(load_timing(str(path))))
+    del released["kvroute_timing"]
+    assert only(written, released) == released
+
+
+# Both releases have this format.
 async def test_a_key_file_keeps_its_tenants_admins_and_limits(tmp_path):
     completion = {"model": "builtin", "prompt": "Hello", "max_tokens": 100_000, "stream": True}
     with Deployment(tmp_path) as deployment:
@@ -74,9 +94,9 @@ async def test_a_key_file_keeps_its_tenants_admins_and_limits(tmp_path):
 
 
 @pytest.fixture
-async def restored_jetstream(make_nats, tmp_path):
+async def restored_jetstream(folder, make_nats, tmp_path):
     """A server with what the release stored. Its worker beats, but answers no request for a snapshot."""
-    stored = json.loads((RELEASED / "jetstream.json").read_text())
+    stored = json.loads((folder / "jetstream.json").read_text())
     server = make_nats(f'jetstream {{ store_dir: "{tmp_path}" }}').start()
     client = await nats.connect(server.url)
     streams, name, max_age_s = client.jetstream(), stored["stream"], stored["max_age_s"]
@@ -94,12 +114,14 @@ async def restored_jetstream(make_nats, tmp_path):
         heartbeat = msgspec.msgpack.decode(payload[1:])
         while True:
             heartbeat["beat"] += 1
-            await client.publish(stored["heartbeat_subject"], payload[:1] + msgspec.msgpack.encode(heartbeat))
+            await client.publish(stored["heartbeat_subject"], VERSION + msgspec.msgpack.encode(heartbeat))
             await asyncio.sleep(0.05)
 
     async def send_files(request):
         if (message := msgspec.msgpack.decode(request.data[1:]))["type"] == "FilesRequest":
-            await client.publish(f"kvroute.default.bulk.{message['router']}", bytes.fromhex(stored["files"]))
+            await client.publish(
+                f"kvroute.default.bulk.{message['router']}", VERSION + bytes.fromhex(stored["files"])[1:]
+            )
 
     await client.subscribe("kvroute.default.worker.*", cb=send_files)
     beating = asyncio.create_task(beat())

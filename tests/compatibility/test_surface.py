@@ -1,23 +1,25 @@
 """Every name, flag, variable, default, route and metric of the release still holds. Additions are free."""
 
 from tests.compatibility import surface
-from tests.compatibility.release import RELEASED
+from tests.compatibility.release import RELEASES
 
-# A limit that grows breaks no program. This one now has room for ten images of 4 MB.
-RAISED_LIMITS = {
-    f"{command} --http-body-limit-mb defaults to 45": f"{command} --http-body-limit-mb defaults to 64"
-    for command in ("router", "serve")
+# This release has all that the one before it had.
+RELEASED = RELEASES["53528f5"]
+# Defaults that CHANGELOG.md says have changed, or that now apply only where no value is given.
+CHANGED_DEFAULTS = {
+    "--drain-timeout": ("router", "serve", "worker"),
+    "--router-queue-size": ("router", "serve", "simulate"),
+    "--router-queue-timeout-secs": ("router", "serve", "simulate"),
+    "--max-num-seqs": ("serve", "worker"),
 }
-# Defaults that CHANGELOG.md says have changed, and those that now apply only where no value is given.
-CHANGED_DEFAULTS = ("--drain-timeout", "--router-queue-size", "--router-queue-timeout-secs", "--max-num-seqs")
 
 
 def check(file_name, facts):
     promised, facts = (RELEASED / file_name).read_text().splitlines(), set(facts)
-    promised = [
-        fact for fact in promised if not any(f" {flag} defaults" in fact for flag in CHANGED_DEFAULTS)
-    ]
-    broken = [fact for fact in promised if RAISED_LIMITS.get(fact, fact) not in facts]
+    changed = tuple(
+        f"{each} {flag} defaults" for flag, commands in CHANGED_DEFAULTS.items() for each in commands
+    )
+    broken = [fact for fact in promised if fact not in facts and not fact.startswith(changed)]
     assert promised
     assert not broken, "Users of the release depend on these:\n" + "\n".join(broken)
 

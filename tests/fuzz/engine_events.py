@@ -3,6 +3,7 @@
 import msgspec
 
 from kvroute_protocols.blocks import pack_tokens
+from kvroute_protocols.engines import ENGINES
 from kvroute_worker.sidecar.mirror import Mirror
 from tests.support.stand_in_events import DIALECTS, PagedCache
 from tests.worker.rig import pairs, replay
@@ -12,7 +13,7 @@ def run(mutator):
     rng, batches = mutator.rng, []
     page_size = rng.choice((1, 4, 16))
     cache = PagedCache(rng.choice(list(DIALECTS)), page_size, 80 // page_size, batches.append)
-    mirror, published = Mirror("m", page_size, cache.num_pages), set()
+    mirror, published = Mirror("m", page_size, cache.num_pages, ENGINES[cache.kind].events), set()
     for _ in range(4):
         prompt = [rng.randrange(2)] * 16 + rng.choices(range(1000), k=rng.randrange(32))
         salt, adapter = rng.choice((("", ""), ("", ""), ("salt", ""), ("", "adapter")))

@@ -9,9 +9,11 @@ import pytest
 
 from kvroute_protocols.blocks import Tier, hash_blocks, pack_tokens, root_id, split_ids, update_digest
 from kvroute_protocols.bus.parts import MAX_PARTIAL_MESSAGES, Joiner, split
-from kvroute_protocols.codec import Reader, encode
+from kvroute_protocols.codec import PROTOCOL_VERSION, Reader, encode
 from kvroute_protocols.messages import Cancel, ToWorker
 from kvroute_protocols.subjects import Subjects
+
+VERSION = bytes([PROTOCOL_VERSION])
 
 
 def test_a_block_id_is_blake2b_of_its_parent_and_its_little_endian_tokens():
@@ -47,7 +49,7 @@ def test_a_digest_depends_on_the_pairs_and_not_on_their_order_or_grouping():
 def test_a_newer_message_with_extra_fields_is_understood():
     heard = []
     newer = msgspec.to_builtins(Cancel(router=1, attempt=2)) | {"why": {"new": [1]}}
-    Reader(ToWorker, heard.append)(b"\x01" + msgspec.msgpack.encode(newer))
+    Reader(ToWorker, heard.append)(VERSION + msgspec.msgpack.encode(newer))
     assert heard == [Cancel(router=1, attempt=2)]
 
 
@@ -55,15 +57,15 @@ def test_an_incompatible_or_damaged_message_is_refused_by_name(caplog):
     heard, good = [], encode(Cancel(router=1, attempt=2))
     reader = Reader(ToWorker, heard.append)
     for payload in (
-        b"\x02" + good[1:],
-        b"\x01" + msgspec.msgpack.encode({"type": "Dance"}),
+        b"\x01" + good[1:],
+        VERSION + msgspec.msgpack.encode({"type": "Dance"}),
         b"",
         good[:-2],
         good,
     ):
         reader(payload)
     assert (len(heard), reader.refused) == (1, 4)
-    assert "protocol version 2" in caplog.text and "Dance" in caplog.text
+    assert "protocol version 1" in caplog.text and "Dance" in caplog.text
 
 
 def test_a_namespace_is_always_one_plain_token_of_a_subject():

@@ -40,7 +40,7 @@ class _BlockEvent(msgspec.Struct, kw_only=True, tag=True):
 
     @property
     def is_ever_removed(self) -> bool:
-        """Whether removals are reported. In-process LMCache, known by its lower case, reports none."""
+        """Whether removals are reported. In-process LMCache, known by lower case, reports none."""
         return self.medium != "cpu"
 
 
@@ -60,7 +60,7 @@ class BlockStored(_BlockEvent, kw_only=True):
     def salt_and_marks(self) -> tuple[str, list[bytes]]:
         """Return the chain's salt, and for each block whatever else (media, embeddings) sets it apart.
 
-        `extra_keys` lists all of these, unlabelled, after the adapter's name. Only a first block has the salt.
+        `extra_keys` lists all of these, unlabelled, after the adapter's name. The salt is in block 0.
         """
         salt, marks = self.cache_salt or "", [b""] * len(self.block_hashes)
         for index, keys in enumerate((self.extra_keys or [])[: len(marks)]):

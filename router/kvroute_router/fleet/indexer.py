@@ -36,7 +36,7 @@ class AuditReport(msgspec.Struct, kw_only=True):
 
 
 class Indexer:
-    """Each worker has one of the event queues, which take turns, so a flood delays only its own."""
+    """Applies events from several queues in turn, so that one worker's flood delays only its own queue."""
 
     def __init__(self, router_id: int, membership: Membership, placer: Placer, num_queues: int) -> None:
         self._router_id = router_id
@@ -145,7 +145,7 @@ class Indexer:
             self._start_pump()
 
     def _run_queue(self, queue: dict[Member, None]) -> bool:
-        """True if it has used up its slice."""
+        """Work on a queue's members, and return whether that used up the slice."""
         budget = SLICE_BLOCKS
         while queue and budget > 0:
             member = next(iter(queue))

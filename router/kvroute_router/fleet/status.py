@@ -14,6 +14,8 @@ from kvroute_router.fleet.missing import MissingEngines
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True):
+    """One worker, as /admin/workers shows it."""
+
     id: int
     model: str
     adapters: list[str]
@@ -64,7 +66,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
 
 
 class FleetStatus(msgspec.Struct):
-    """For those who only read."""
+    """A view of the fleet for the routes, metrics and pages that only read it."""
 
     router_id: int
     namespace: str
@@ -87,7 +89,7 @@ class FleetStatus(msgspec.Struct):
         return "kept_apart" if self.catalog.is_kept_apart(member) else member.state
 
     def states(self) -> dict[Member, str]:
-        """`state_of` every worker, with each model looked up only once."""
+        """Return the state of every worker, with each model looked up only once."""
         serving = {model.name: model.members for model in self.catalog.served()}
         return {
             member: member.state if member.id in serving[member.card.model.name] else "kept_apart"

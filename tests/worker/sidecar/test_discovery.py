@@ -85,7 +85,7 @@ async def test_sglangs_hybrid_models_are_approximate_though_their_evictions_are_
     await site.sees("approximate")
     assert "upper bound" in site.router.status.workers()[0].index_reason
     engine.caches[0].serve(tokens(65, 2))
-    await eventually(lambda: site.groups[0].workers[0].doubt().trust_events)
+    await eventually(lambda: site.groups[0].workers[0].inexactness().trust_events)
     await eventually(
         lambda: not any(each.worker.approximate for each in site.router.membership.members.values())
     )
@@ -124,11 +124,13 @@ async def test_what_an_older_engine_does_not_say_can_be_given(site):
         engine_replay=(f"tcp://127.0.0.1:{publisher.replay_port}",),
         num_gpu_blocks=77,
         context_length=999,
+        max_num_seqs=256,
         worker_id=5,
     )
     await site.sees("exact")
     card = cards(site)[engine.url]
     assert (card.num_blocks, card.model.context_length, site.id_of(engine)) == (77, 999, 5)
+    assert card.max_num_seqs == 256
 
 
 @pytest.mark.parametrize(("dialect", "status"), [("vllm", 403), ("sglang", 500)])

@@ -6,14 +6,12 @@ import itertools
 from contextlib import AsyncExitStack
 
 import aiohttp
-import msgspec
 import pytest
 
-from kvroute_protocols.codec import Reader
-from kvroute_protocols.subjects import Subjects
 from kvroute_worker.sidecar import service
 from tests.support.engine_site import open_site
-from tests.support.fleet import NAMESPACE, tokens
+from tests.support.fleet import tokens
+from tests.support.stand_in_pages import add_talkative_engine
 from tests.support.waiting import eventually
 
 STALL_S = 0.9
@@ -97,6 +95,42 @@ async def test_an_engine_that_passes_the_real_probe_has_only_a_slow_request(site
     assert 1 < len(engine.requests) < 9
 
 
+PAUSES = [("vllm", "/is_sleeping"), ("vllm", "/is_paused"), ("vllm", "gauge"), ("sglang", None)]
+
+
+@pytest.mark.parametrize(("dialect", "sign"), PAUSES)
+async def test_a_paused_engine_gets_no_new_requests_until_it_resumes(site, dialect, sign):
+    paused, other = [await add_talkative_engine(site, dialect, pause_sign=sign) for _ in range(2)]
+    await site.attach(paused, other)
+    await site.sees("exact", "exact")
+    await site.complete(tokens(65), {"x-worker-instance-id": str(site.id_of(paused))})
+    paused.pause()
+    await eventually(lambda: states(site) == ["paused", "serving"])
+    assert {(await site.complete(tokens(65, seed))).worker for seed in range(1, 9)} == {site.id_of(other)}
+    assert not site.router.status.missing.down()
+    paused.resume()
+    await eventually(lambda: states(site) == ["serving"] * 2)
+    reply = await site.complete(tokens(65))
+    assert (reply.worker, reply.predicted) == (site.id_of(paused), 64)
+
+
+@pytest.mark.parametrize(("dialect", "sign"), [PAUSES[0], PAUSES[-1]])
+async def test_a_pause_of_every_engine_is_no_hang_and_their_requests_go_on_after_it(site, dialect, sign):
+    engine = await add_talkative_engine(site, dialect, pause_sign=sign)
+    await site.attach(engine)
+    await site.sees("exact")
+    engine.generating.clear()
+    async with site.http.post("/v1/completions", json=STREAM) as begun:
+        engine.pause()
+        await eventually(lambda: states(site) == ["paused"])
+        async with site.http.post("/v1/completions", json=STREAM) as sent_meanwhile:
+            await outlast_the_stall_timeout(site)
+            engine.resume()
+            for reply in (begun, sent_meanwhile):
+                assert (await reply.read()).endswith(b"[DONE]\n\n")
+    assert (site.stalls, len(engine.requests)) == ([], 2)
+
+
 async def test_sglangs_several_http_processes_are_not_taken_for_restarts(site, caplog):
     engine = await site.add_engine("sglang")
     engine.facts, pages, answers = {"tokenizer_worker_num": 4}, engine._sglang_pages, []
@@ -130,18 +164,10 @@ async def test_a_slow_route_costs_only_its_figures(site, path):
     assert seen == {"serving"}
 
 
-async def test_an_unwell_engine_is_the_last_resort_and_older_routers_leave_it_out(site):
-    class OlderHeartbeat(msgspec.Struct, tag="Heartbeat"):
-        worker: int
-        state: str = "serving"
-
-    heard = {}
-    reader = Reader(OlderHeartbeat, lambda beat: heard.update({beat.worker: beat.state}))
-    unsubscribe = await site.bus.subscribe(Subjects(NAMESPACE).heartbeats, reader)
+async def test_an_unwell_engine_is_the_last_resort(site):
     first, second = await site.serve(2)
     first.healthy = False
     await eventually(lambda: states(site) == ["serving", "sidelined"])
-    assert heard[site.id_of(first)] == "gone"
     assert {each.problem for each in site.router.status.workers()} == {None, "/health answered 503"}
     assert {(await site.complete(f"{n}")).worker for n in range(6)} == {site.id_of(second)}
     second.healthy = False
@@ -149,7 +175,6 @@ async def test_an_unwell_engine_is_the_last_resort_and_older_routers_leave_it_ou
     await site.complete("hello")
     first.healthy = True
     await eventually(lambda: states(site) == ["serving", "sidelined"])
-    await unsubscribe()
 
 
 async def test_a_good_reply_refutes_silence_towards_the_sidecar(site):
@@ -167,7 +192,7 @@ async def test_the_sidecars_own_lack_of_sockets_is_not_the_engines_fault(site, m
     def no_socket(*_, **__):
         raise aiohttp.ClientOSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(sidecar._probe._session, "request", no_socket)
+    monkeypatch.setattr(sidecar._http.session, "request", no_socket)
     await eventually(lambda: sidecar.problem)
     assert (await site.complete("hello")).status == 200
 

@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from kvroute_protocols.blocks import Tier, hash_blocks, pack_tokens, root_id, split_ids
+from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.messages import Cleared, Stored
 from kvroute_worker.sidecar import mirror as mirror_module
 from kvroute_worker.sidecar import recent_prompts
@@ -37,7 +38,11 @@ def matched(mirror, tokens=TOKENS, salt="", adapter="", tier=Tier.DEVICE):
 @pytest.mark.parametrize("page_size", [1, 6, 16, 32])
 @pytest.mark.parametrize("dialect", sorted(DIALECTS.keys() - {"openai"}))
 def test_every_encoding_gives_the_hits_of_the_engines_own_cache(dialect, page_size):
-    rng, mirror, told = random.Random(page_size), Mirror("m", page_size), set()
+    rng, mirror, told = (
+        random.Random(page_size),
+        Mirror("m", page_size, events=ENGINES[DIALECTS[dialect][0]].events),
+        set(),
+    )
     cache = PagedCache(dialect, page_size, 400 // page_size, lambda events: apply(mirror, *events))
     size, hits = mirror.block_size, 0
     for step in range(120):
@@ -150,7 +155,7 @@ def test_an_engine_that_never_reports_removals_cannot_fill_our_memory(monkeypatc
 def test_after_a_gap_nothing_is_overcounted_and_each_prompt_is_exact_once_used(dialect, page_size, seed):
     rng, listeners, pages = random.Random(seed), [], 640 // page_size
     cache = PagedCache(dialect, page_size, pages, lambda events: [apply(each, *events) for each in listeners])
-    mirror, closed_at = Mirror("m", page_size, pages), None
+    mirror, closed_at = Mirror("m", page_size, pages, ENGINES[dialect].events), None
     size, conversations = mirror.block_size, [[] for _ in range(5)]
 
     def truly_held(tokens, salt):
@@ -195,7 +200,7 @@ def test_a_reported_hit_is_no_second_copy():
 
 def test_only_so_many_prompts_are_kept(monkeypatch):
     monkeypatch.setattr(recent_prompts, "MAX_TOKENS", 100)
-    prompts, events = recent_prompts.RecentPrompts(16), []
+    prompts, events = recent_prompts.RecentPrompts(16, ENGINES["sglang"].events), []
     for first in (1, 2):
         PagedCache("sglang", 16, 9, events.append).serve([first, *TOKENS])
         prompts.add(pack_tokens([first, *TOKENS]), "")

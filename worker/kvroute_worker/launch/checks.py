@@ -1,5 +1,6 @@
 """Refuses settings that contradict each other, or that the chosen engine would ignore."""
 
+from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_worker.settings.worker import WorkerSettings
@@ -12,15 +13,17 @@ _ONLY_FOR = {
     "kv_bytes_per_token": "mock",
     "extra_engine_args": "mock",
     "echo_delay_ms": "echo",
-    **dict.fromkeys(("engine_url", "engine_discovery", "chat_template"), "vllm or sglang or openai"),
-    **dict.fromkeys(("engine_events", "engine_replay"), "vllm or sglang"),
+    **dict.fromkeys(("engine_url", "engine_discovery", "chat_template"), " or ".join(ENGINES)),
+    **dict.fromkeys(
+        ("engine_events", "engine_replay"), " or ".join(name for name in ENGINES if ENGINES[name].events)
+    ),
 }
-OUTSIDE_ENGINES = ("vllm", "sglang", "openai")
+OUTSIDE_ENGINES = tuple(ENGINES)
 # All that a sidecar reads. The rest is for the engine's own flags to say.
 _SIDECAR_SETTINGS = {
     *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),
     *("context_length", "block_size", "num_gpu_blocks", "max_num_batched_tokens", "worker_id"),
-    *("model_name", "heartbeat_interval_s", "drain_timeout_s", "engine_discovery"),
+    *("model_name", "heartbeat_interval_s", "drain_timeout_s", "engine_discovery", "max_num_seqs"),
 }
 
 

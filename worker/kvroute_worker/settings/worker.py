@@ -1,10 +1,11 @@
 """Everything about a worker that a user can set."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 
 from kvroute_protocols.cards import ReasoningParser, Role, ToolCallParser
+from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.messages import ProcessId
 from kvroute_protocols.options import Count, Text, option
 from kvroute_worker.settings.torch_engine import TorchSettings
@@ -19,6 +20,10 @@ DEFAULT_MAX_NUM_SEQS = 256
 _BlockSize = Annotated[int, msgspec.Meta(ge=2, le=65536)]
 _PoolSize = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 _ContextLength = Annotated[int, msgspec.Meta(ge=2, le=2**32 - 1)]
+if TYPE_CHECKING:
+    _EngineName = str
+else:
+    _EngineName = Literal[("torch", "mock", "echo", *ENGINES)]
 
 
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,15 +32,16 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         option(
             f"A Hugging Face id or a folder; {DEFAULT_MODEL} if not given. The mock engine also takes "
             f"'{BUILTIN_MODEL}', which needs no files. The echo engine uses it only as a name. For "
-            "vllm and sglang it is where the tokenizer comes from, if not where the engine says.",
+            "an outside engine it is where the tokenizer comes from, if not where the engine says.",
             flag="MODEL",
         ),
     ] = None
     engine: Annotated[
-        Literal["torch", "mock", "echo", "vllm", "sglang", "openai"],
+        _EngineName,
         option(
-            "What generates the tokens. vllm, sglang and openai speak for servers that are already running; "
-            "openai is for any other OpenAI-compatible one, such as llama.cpp's."
+            "What generates the tokens. These speak for outside engines, which are already running: "
+            + ", ".join(f"{engine.name} for {engine.title}" for engine in ENGINES.values())
+            + "."
         ),
     ] = "torch"
     engine_url: Annotated[
@@ -59,9 +65,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     engine_replay: Annotated[
         tuple[str, ...], option("Endpoint where an engine repeats its events, given like --engine-events.")
     ] = ()
-    chat_template: Annotated[
-        Text | None, option("Jinja file that the vLLM or SGLang servers were given.")
-    ] = None
+    chat_template: Annotated[Text | None, option("Jinja file that the outside engines were given.")] = None
     num_workers: Annotated[int, option("Workers in this process, each with its own pool.", ge=1, le=1024)] = 1
     worker_id: Annotated[
         ProcessId | None,
@@ -70,7 +74,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     model_name: Annotated[
         Text | None,
         option(
-            "Name that clients ask for. The model as given, by default. A vLLM or SGLang server that "
+            "Name that clients ask for. The model as given, by default. An outside engine that "
             "does not serve it is left out."
         ),
     ] = None
@@ -88,14 +92,14 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     block_size: Annotated[
         _BlockSize | None,
         option(
-            "Tokens in a KV block: by default 64 for the mock engine, what vllm or sglang says, else 16.",
+            "Tokens in a KV block: by default 64 for the mock engine, what an outside engine says, else 16.",
             flag="--block-size --kv-cache-block-size",
         ),
     ] = None
     num_gpu_blocks: Annotated[
         _PoolSize | None,
         option(
-            "Blocks in each device pool: by default what memory allows for torch, what vllm or sglang "
+            "Blocks in each device pool: by default what memory allows for torch, what an outside engine "
             "says, else 16384.",
             flag="--num-gpu-blocks --num-gpu-blocks-override",
         ),
@@ -108,7 +112,13 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
         float, option("Share of the device pool that clients may pin.", ge=0, le=0.9)
     ] = 0.25
 
-    max_num_seqs: Annotated[int, option("Most requests running at once.", ge=1)] = 256
+    max_num_seqs: Annotated[
+        Count | None,
+        option(
+            f"Most requests running at once: by default {DEFAULT_MAX_NUM_SEQS}. For an outside engine it "
+            "counts each rank, and is by default what the engine says, or is learned."
+        ),
+    ] = None
     max_num_batched_tokens: Annotated[
         Count | None,
         option(

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import msgspec
 
 from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, Tier, hash_blocks, split_ids
-from kvroute_worker.sidecar.events import EngineHash
+from kvroute_protocols.engines.events import EngineHash
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
 
 # How long a chunk is believed in a store that never reports a removal.
@@ -20,6 +20,8 @@ class _Chunk(msgspec.Struct, gc=False):
 
 
 class Chunks:
+    """Cuts each chunk into blocks, and counts those in `held` until the chunk is removed or expires."""
+
     def __init__(self, held: HeldBlocks, block_size: int) -> None:
         self._held = held
         self._block_size = block_size
@@ -35,7 +37,7 @@ class Chunks:
         return chunk.ids[-ID_BYTES:] if chunk is not None and chunk.is_whole else None
 
     def store(self, name: EngineHash, tokens: bytes, anchor: bytes, parent: bytes, *, expires: bool) -> None:
-        """`anchor` is the block before it, or the root."""
+        """Add a chunk. `anchor` is the id of the block before it, or the root."""
         if name not in self._chunks:
             is_whole = len(tokens) % (self._block_size * TOKEN_BYTES) == 0
             self._chunks[name] = _Chunk(parent, hash_blocks(anchor, tokens, self._block_size), is_whole)
@@ -45,7 +47,7 @@ class Chunks:
             self._expiry_s.move_to_end(name)
 
     def remove(self, name: EngineHash) -> bool:
-        """False if there is no such chunk."""
+        """Drop a chunk, and return whether there was one of this name."""
         self._expiry_s.pop(name, None)
         if (chunk := self._chunks.pop(name, None)) is not None:
             self._count(chunk, -1)

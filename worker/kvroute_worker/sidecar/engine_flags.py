@@ -1,15 +1,16 @@
 """What the flags say of each engine."""
 
+from kvroute_protocols.engines.facts import EventSource
+from kvroute_protocols.engines.parsing import is_endpoint
 from kvroute_protocols.errors import UserError
 from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar.discovery.source import Engine, clean_url
-from kvroute_worker.sidecar.probe import EventSource, is_endpoint
 
 _ON_EVERY_HOST = "tcp://*:"
 
 
 class EngineFlags:
-    """Raises UserError if they cannot be used."""
+    """Checks the flags that name engines and their event endpoints. Raises UserError for bad ones."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         try:
@@ -38,7 +39,7 @@ class EngineFlags:
         self.engines = [Engine(url) for url in urls]
 
     def position(self, url: str) -> int:
-        """Among the --engine-url flags. Discovered engines are all at 0."""
+        """Return an engine's place among the --engine-url flags. Discovered engines are all at 0."""
         return self._urls.index(url) if url in self._urls else 0
 
     def event_source(self, url: str) -> EventSource | None:

@@ -10,8 +10,8 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from kvroute_protocols.engines.facts import EventSource
 from kvroute_worker.sidecar.mirror import Mirror
-from kvroute_worker.sidecar.probe import EventSource
 
 # A last batch that is lost leaves no gap behind it, so a quiet engine is asked this often.
 CHECK_INTERVAL_S = 2.0
@@ -32,12 +32,12 @@ GAP = "Some of its events were lost, and could not be replayed."
 
 
 class Feed:
-    """Applies batches to `mirror`, and calls `on_change` after each."""
+    """Subscribes to a rank's events, applies each batch to `mirror`, and then calls `on_change`."""
 
     def __init__(self, source: EventSource, engine_host: str, mirror: Mirror, on_change: Callable[[], None]):
         self.source = source
         self.connected = False
-        # Where the stream stands is known, from a batch or from a replay that had none.
+        # The next batch's number is known, from a batch or from a replay that had none.
         self.positioned = False
         self.replay_is_silent = False
         self.restarts = self.bad_frames = 0
@@ -75,7 +75,7 @@ class Feed:
                 monitor.close(linger=0)
 
     def on_engine_restart(self) -> None:
-        """Learnt by other means. The stream may have shown it already, and gone on since."""
+        """Start over after a restart that was noticed over HTTP, unless the stream has already shown it."""
         if self._interrupted:
             self._start_over()
 
@@ -98,7 +98,7 @@ class Feed:
         opened.connect(endpoint)
 
     async def _attach(self, live: zmq.asyncio.Socket) -> None:
-        """An engine given a plain address dials it, so if that is this machine's and is free, we listen."""
+        """Listen if the endpoint is a free address of this machine, which an engine dials; else connect."""
         host, port = _host_and_port(self.source.endpoint)
         for wait_s in _BIND_WAITS_S if port and host not in _WILDCARDS else ():
             await asyncio.sleep(wait_s)
@@ -182,7 +182,8 @@ class Feed:
         self._check_at_s = asyncio.get_running_loop().time() + rest_s
 
     async def _replay(self) -> bool:
-        """True if it ran to its end. It starts at our last batch, which a restarted engine would not have."""
+        """Have the engine repeat the batches that we lack, and return whether the replay ran to its end."""
+        # It starts at our last batch, which a restarted engine would not have.
         known_seq, is_first = self.next_seq - 1, True
         # A new socket each time, so that no reply to an earlier request can turn up.
         with self._open(zmq.DEALER) as dealer:
@@ -213,6 +214,6 @@ class Feed:
 
 
 def _host_and_port(endpoint: str) -> tuple[str, int]:
-    """The port is 0 for anything but TCP."""
+    """Split an endpoint. The port is 0 for anything but TCP."""
     parts = urlsplit(endpoint)
     return (parts.hostname or "", parts.port or 0) if parts.scheme == "tcp" else ("", 0)

@@ -8,6 +8,8 @@ from kvroute_worker.blocks.changes import ChangeLog, chain_runs
 
 
 class HeldBlocks:
+    """A counted set of (tier, block) pairs, from which events and snapshots are made."""
+
     def __init__(self) -> None:
         # By tier: how many pages or chunks give each id, and its parent.
         self._copies: list[Counter[bytes]] = [Counter() for _ in Tier]
@@ -39,7 +41,7 @@ class HeldBlocks:
     def snapshot(self) -> list[Run]:
         return [run for tier in Tier for run in chain_runs(self._parents[tier].copy(), tier)]
 
-    def retell(self) -> None:
+    def restate(self) -> None:
         """Make the next events describe everything, for a listener that starts from nothing."""
         self._changes = ChangeLog()
         for tier in Tier:

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 class Sidecars:
-    """`card` has what is the same for every engine. Bad settings raise UserError."""
+    """Runs a sidecar for each engine. `card` has what they all share. Bad settings raise UserError."""
 
     def __init__(self, settings: WorkerSettings, card: WorkerCard, bus: Bus) -> None:
         self._flags = EngineFlags(settings)
@@ -57,11 +57,11 @@ class Sidecars:
 
     @property
     def all(self) -> list[Sidecar]:
-        """With those that are draining."""
+        """Every sidecar, including those that are draining."""
         return [*self._running.values(), *self._draining]
 
     async def start(self) -> None:
-        """Returns after a first look at each engine that is listed by then."""
+        """Start the sources of engines, and return once each engine listed by then has been polled."""
         interval_s = self._settings.heartbeat_interval_s
         await self._others.start()
         if self._watches:
@@ -82,7 +82,7 @@ class Sidecars:
         self._tasks.append(self._spawn(self._keep_reporting()))
 
     async def drain(self) -> None:
-        """Engines that another sidecar takes over go on serving. The rest are drained."""
+        """Hand the engines to another sidecar where there is one, and drain the rest."""
         await self._stop_tasks()
         self._others.is_leaving = True
         ranks = [rank for sidecar in self._running.values() for rank in sidecar.workers]
@@ -138,7 +138,7 @@ class Sidecars:
         return Sidecar(self._settings, position, card, source, self._tokenizers, self._others, self._bus)
 
     def _change(self, url: str, newcomer: Sidecar | None) -> None:
-        """It cuts short the change before it, so that a slow start or drain holds nothing up."""
+        """Drain the sidecar at a URL and start `newcomer`, cutting short any slow change before this one."""
         if (earlier := self._changes.get(url)) is not None:
             earlier.cancel()
         self._changes[url] = self._spawn(self._replace(url, newcomer, earlier))
@@ -194,7 +194,7 @@ class Sidecars:
         self._has_reported = bool(down or failing)
 
     def _tokens_at_stake(self) -> dict[Engine, int]:
-        """Those that running requests hold, and those found in the cache since the last call."""
+        """Return, by engine, the tokens that its requests hold and that have hit since the last call."""
         before, self._hit_tokens, stakes = self._hit_tokens, {}, {}
         for engine, sidecar in self._running.items():
             ranks = list(sidecar.ranks.values())

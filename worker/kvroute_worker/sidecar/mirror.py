@@ -12,18 +12,18 @@ from collections import Counter
 import msgspec
 
 from kvroute_protocols.blocks import NO_PARENT, TOKEN_BYTES, Tier, hash_blocks, pack_tokens, root_id
-from kvroute_worker.sidecar.chunks import Chunks
-from kvroute_worker.sidecar.events import (
+from kvroute_protocols.engines.events import (
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
     EngineHash,
-    decode_batch,
+    EventFormat,
 )
+from kvroute_worker.sidecar.chunks import Chunks
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
 from kvroute_worker.sidecar.recent_prompts import RecentPrompts
 
-# With SGLang's one-token pages as blocks, every router would hash and index each token on its own.
+# With one-token pages as blocks, every router would hash and index each token on its own.
 MIN_BLOCK_TOKENS = 16
 MAX_PAGES = 2**23
 # Cache groups in which every block of a prompt stays until it is evicted.
@@ -46,11 +46,16 @@ class _Page(msgspec.Struct, gc=False):
 
 
 class Mirror:
-    def __init__(self, model: str, page_size: int, pool_pages: int = MAX_PAGES) -> None:
+    """A copy of one rank's cache, kept from its events."""
+
+    def __init__(
+        self, model: str, page_size: int, pool_pages: int = MAX_PAGES, events: EventFormat | None = None
+    ) -> None:
+        self._events = events or EventFormat()
         self.block_size = block_size_for(page_size)
         self.blocks = HeldBlocks()
         self.chunks = Chunks(self.blocks, self.block_size)
-        self.recent_prompts = RecentPrompts(page_size)
+        self.recent_prompts = RecentPrompts(page_size, self._events)
         # Why the engine may hold blocks that are not here; "" if it cannot.
         self.gap = ""
         self.unreadable_events = 0
@@ -74,12 +79,12 @@ class Mirror:
         return f"{name}#{self._reloads[name]}" if name in self._reloads else name
 
     def retire_adapter(self, name: str) -> None:
-        """Whatever has this name next has other weights, and must not match the blocks of this one."""
+        """Keep an unloaded adapter's blocks from matching those of the next adapter with its name."""
         self._reloads[name] += 1
 
     def apply(self, payload: bytes) -> None:
         self._last_orphan = None
-        for event in decode_batch(payload):
+        for event in self._events.decode(payload):
             if event is None:
                 self.unreadable_events += 1
                 # It may have removed any block.
@@ -100,7 +105,7 @@ class Mirror:
             self.recent_prompts.clear()
 
     def clear(self, gap: str = "") -> None:
-        """Without a `gap`, the engine's cache is known to be empty too."""
+        """Forget every page. `gap` says why the engine may still hold some, and is "" if it holds none."""
         self.gap, self._pages_until_whole = gap, self._pool_pages
         self._pages.clear()
         self.chunks.clear()

@@ -11,6 +11,9 @@ from urllib.parse import urlsplit
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.cards import TextFiles, WorkerCard, engine_name
 from kvroute_protocols.codec import Reader
+from kvroute_protocols.engines import ENGINES
+from kvroute_protocols.engines.facts import RankFacts, RankLoad
+from kvroute_protocols.engines.probe import ProbeError
 from kvroute_protocols.messages import (
     EngineInquiry,
     FilesRequest,
@@ -22,11 +25,10 @@ from kvroute_protocols.messages import (
 )
 from kvroute_protocols.subjects import Subjects
 from kvroute_worker.reporting.announcer import Announcer, State
-from kvroute_worker.sidecar.doubts import Doubt, doubt_about_events, doubt_about_feed
+from kvroute_worker.sidecar.background_call import BackgroundCall
+from kvroute_worker.sidecar.exactness import Inexactness, check_events, check_feed
 from kvroute_worker.sidecar.feed import Feed
 from kvroute_worker.sidecar.mirror import Mirror
-from kvroute_worker.sidecar.probe import ProbeError, RankFacts, RankLoad
-from kvroute_worker.sidecar.question import Question
 from kvroute_worker.sidecar.standby import OtherSidecars
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ logger = logging.getLogger(__name__)
 class Rank:
     """Follows the events from `start` to `close`, but is in the fleet only between `announce` and `leave`.
 
-    `facts` have the user's overrides in them. `is_running` is the engine's real probe.
+    `facts` have the user's overrides in them. `is_running` tries whether the engine still takes steps.
     """
 
     def __init__(
@@ -43,7 +45,6 @@ class Rank:
         worker_id: int,
         card: WorkerCard,
         facts: RankFacts,
-        event_flags: str,
         is_running: Callable[[], Coroutine[Any, Any, bool]],
         others: OtherSidecars,
         bus: Bus,
@@ -53,7 +54,8 @@ class Rank:
         self.id = worker_id
         self.card = card
         pool_pages = card.num_blocks * card.block_size // facts.page_size
-        self.mirror = Mirror(card.model.name, facts.page_size, pool_pages)
+        self._events = ENGINES[card.engine].events
+        self.mirror = Mirror(card.model.name, facts.page_size, pool_pages, self._events)
         host = urlsplit(card.engine_url).hostname or ""
         self.feed = Feed(facts.source, host, self.mirror, self._on_events) if facts.source else None
         self.shares_endpoint = False
@@ -65,10 +67,8 @@ class Rank:
         self.heard_at_s = self.in_use_at_s = float("-inf")
         self._facts = facts
         self._engine_load: RankLoad | None = None
-        # Routers read 0 as a sidecar that does not watch for progress.
         self._progress = 1
-        self._is_running = Question(is_running)
-        self._event_flags = event_flags
+        self.probe_call = BackgroundCall(is_running)
         self._others = others
         self._state: State = "serving"
         self._bus = bus
@@ -109,17 +109,18 @@ class Rank:
             self._following = asyncio.create_task(self._follow(self.feed))
 
     def on_poll(self, load: RankLoad | None) -> None:
-        """`load` is the latest that the engine has given, if any."""
+        """Count the signs of progress since the last poll. `load` is the engine's latest, if it gives any."""
         if load is not None and self._engine_load is not None:
             self._progress += load.shows_work_since(self._engine_load)
         self._engine_load = load
         # An engine that says it is paused is not hung, so its open requests stay where they are.
         self._progress += self.is_paused
         with suppress(ProbeError):
-            self._progress += bool(self._is_running.take())
+            self._progress += bool(self.probe_call.take())
         self.mirror.chunks.expire(asyncio.get_running_loop().time())
 
     def announce(self, files: TextFiles | None, state: State) -> None:
+        """Send a heartbeat and the latest events, unless another sidecar speaks for this rank."""
         self._state, url = state, self.card.engine_url
         if (
             self._announcer
@@ -134,7 +135,7 @@ class Rank:
             self._files, self.stands_by = files, True
             return
         if self._announcer is None or files is not self._files:
-            self._begin_life(files, state)
+            self._begin_epoch(files, state)
         assert self._announcer is not None
         self._announcer.card = self.card
         self._announcer.publish_events()
@@ -151,7 +152,7 @@ class Rank:
             announcer.announce("gone")
 
     def on_engine_restart(self) -> None:
-        """A new life, so that routers also forget the placements that they remember."""
+        """Leave, to rejoin in a new epoch, so that routers also forget the placements that they remember."""
         self.leave()
         if self.feed is not None:
             self.feed.on_engine_restart()
@@ -165,17 +166,16 @@ class Rank:
         unsubscribe, self._unsubscribe = self._unsubscribe, None
         if unsubscribe is not None:
             await unsubscribe()
-        await self._is_running.drop()
+        await self.probe_call.cancel()
 
-    def doubt(self) -> Doubt:
-        facts, feed, flags = self._facts, self.feed, self._event_flags
-        doubt = doubt_about_feed(facts, feed, flags, is_shared=self.shares_endpoint)
-        if doubt is None and feed is not None:
-            load = self._engine_load or RankLoad()
-            doubt = doubt_about_events(facts, feed, self.mirror, load, flags)
-        return doubt or Doubt()
+    def inexactness(self) -> Inexactness:
+        facts, feed, events = self._facts, self.feed, self._events
+        found = check_feed(facts, feed, events, is_shared=self.shares_endpoint)
+        if found is None and feed is not None and events is not None:
+            found = check_events(facts, feed, self.mirror, self._engine_load or RankLoad(), events)
+        return found or Inexactness()
 
-    def _begin_life(self, files: TextFiles | None, state: State) -> None:
+    def _begin_epoch(self, files: TextFiles | None, state: State) -> None:
         if self._announcer is not None:
             self._announcer.silence()
         other = self._others.latest(self.id, self.card.engine_url)
@@ -193,13 +193,13 @@ class Rank:
         )
         if self.stands_by and other is not None:
             logger.info("This sidecar now speaks for %s.", engine_name(self.card.engine_url, self.card.pod))
-            # An older release would never give way, and a life keeps its size of blocks.
-            if other.sidecar and other.card.block_size == self.card.block_size:
+            # Within one epoch, a worker keeps its size of blocks.
+            if other.card.block_size == self.card.block_size:
                 self._announcer.take_over(other)
         self.stands_by = False
         # Routers take a worker's events only once they have heard from it.
         self._announcer.announce(state)
-        self.mirror.blocks.retell()
+        self.mirror.blocks.restate()
 
     async def _follow(self, feed: Feed) -> None:
         try:
@@ -228,23 +228,22 @@ class Rank:
                 if message.has_requests:
                     self.in_use_at_s = asyncio.get_running_loop().time()
                 if message.wants_probe and self.in_fleet and not self.is_paused:
-                    self._is_running.ask()
+                    self.probe_call.start()
 
     def _report(self, heartbeat: Heartbeat) -> None:
-        doubt = self.doubt()
+        found = self.inexactness()
         self._others.spoke_at_s = asyncio.get_running_loop().time()
         heartbeat.sidecar, heartbeat.is_leaving = self._others.own_id, self._others.is_leaving
-        heartbeat.load, heartbeat.progress = self.load, self._progress
-        heartbeat.approximate_reason, heartbeat.approximate_remedy = doubt.reason, doubt.remedy
-        heartbeat.trust_events, heartbeat.has_gap = doubt.trust_events, doubt.has_gap
-        heartbeat.is_paused = self.is_paused
+        heartbeat.load, heartbeat.progress, heartbeat.is_paused = self.load, self._progress, self.is_paused
+        heartbeat.approximate_reason, heartbeat.approximate_remedy = found.reason, found.remedy
+        heartbeat.trust_events, heartbeat.has_gap = found.trust_events, found.has_gap
         if heartbeat.state != "serving":
             return
         if self.problem:
-            heartbeat.state, heartbeat.problem, heartbeat.is_silent = "gone", self.problem, self.is_silent
-        elif doubt.reason != self._logged_reason:
-            self._logged_reason = doubt.reason
-            if doubt.reason:
-                logger.warning("%s is approximate. %s %s", self.card.engine_url, doubt.reason, doubt.remedy)
+            heartbeat.problem, heartbeat.is_silent = self.problem, self.is_silent
+        elif found.reason != self._logged_reason:
+            self._logged_reason = found.reason
+            if found.reason:
+                logger.warning("%s is approximate. %s %s", self.card.engine_url, found.reason, found.remedy)
             else:
                 logger.info("%s is exact.", self.card.engine_url)

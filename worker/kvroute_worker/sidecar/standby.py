@@ -58,7 +58,7 @@ class OtherSidecars:
         return None if heard is None else heard.heartbeat
 
     def has_speaker(self, worker_id: int, url: str, *, is_well: bool) -> bool:
-        """`is_well` is whether we would say that the engine serves."""
+        """Whether another sidecar reports this worker. `is_well` is whether we would say that it serves."""
         if (heard := self._heard.get((worker_id, url))) is None:
             return False
         if self.is_leaving:
@@ -85,7 +85,8 @@ class OtherSidecars:
         before = self._heard.get(key)
         if before is not None and heartbeat.age <= before.heartbeat.age:
             return
-        serving_at_s = now if heartbeat.state == "serving" or before is None else before.serving_at_s
+        is_well = heartbeat.state == "serving" and not heartbeat.problem
+        serving_at_s = now if is_well or before is None else before.serving_at_s
         self._heard.pop(key, None)
         self._heard[key] = _Heard(heartbeat, now, serving_at_s)
         while now - self._heard[oldest := next(iter(self._heard))].at_s > _REMEMBER_S:

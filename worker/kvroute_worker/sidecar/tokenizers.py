@@ -1,4 +1,4 @@
-"""Finding an engine's tokenizer, which it does not hand out. Without one, only precision is lost."""
+"""Finds an engine's tokenizer, which it does not hand out. Without one, only precision is lost."""
 
 import asyncio
 import json
@@ -26,6 +26,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
     """What a sidecar reads from a model's folder."""
 
     text: TextFiles
+    digest: str
     generation_config: dict[str, Any]
 
 
@@ -38,6 +39,7 @@ class Tokenizers:
         self._loads: dict[tuple[str, ...], tuple[asyncio.Task[ModelFiles | None], float]] = {}
 
     def find(self, loaded_from: str | None, served_name: str) -> "asyncio.Task[ModelFiles | None]":
+        """Return the task that loads the model's files, whose result is None if they cannot be had."""
         # A served name may be anything, so only one in the form of a hub id is tried.
         guesses = [loaded_from, served_name if served_name.count("/") == 1 else None]
         names = (self._override,) if self._override else tuple(dict.fromkeys(filter(None, guesses)))
@@ -67,7 +69,8 @@ class Tokenizers:
                 problems.append(str(error))
             else:
                 templates = {"default": self._template} if self._template else model.files.chat_templates
-                return ModelFiles(replace(model.files, chat_templates=templates), generation_config)
+                files = replace(model.files, chat_templates=templates)
+                return ModelFiles(files, files.digest(), generation_config)
         logger.warning(
             "No tokenizer for %r, so its prompts are matched by their text. %s",
             served_name,

@@ -8,7 +8,7 @@ from pathlib import Path
 from kvroute_protocols.errors import UserError
 from kvroute_worker.models.daemon_thread import in_daemon_thread
 from kvroute_worker.models.model import weights_digest
-from kvroute_worker.sidecar.question import Question
+from kvroute_worker.sidecar.background_call import BackgroundCall
 
 # A model's folder in Hugging Face's cache, which is named after its id and commit wherever it is mounted.
 _HUB_SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]{40})$")
@@ -21,7 +21,7 @@ class WeightsIdentity:
 
     def __init__(self) -> None:
         self._path = self._version = self._digest = ""
-        self.reading = Question(lambda: in_daemon_thread(lambda: _digest_of(self._path)))
+        self.reading = BackgroundCall(lambda: in_daemon_thread(lambda: _digest_of(self._path)))
 
     @property
     def name(self) -> str:
@@ -35,7 +35,7 @@ class WeightsIdentity:
         """Take the hub id or path that the engine loaded, and its label. Return whether they have changed."""
         if (path.rstrip("/"), version) == (self._path, self._version):
             return False
-        await self.reading.drop()
+        await self.reading.cancel()
         self._path, self._version, self._digest = path.rstrip("/"), version, ""
         return True
 

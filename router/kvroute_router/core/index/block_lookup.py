@@ -73,6 +73,8 @@ class _Table:
 
 
 class BlockLookup:
+    """Owns the nodes by extent, and the tables that lead from a block to its extent."""
+
     def __init__(self) -> None:
         # In chain order. An extent ends with its last node.
         self.nodes: dict[int, list[Node]] = {}
@@ -84,7 +86,7 @@ class BlockLookup:
         self._owed_bytes = 0
 
     def find(self, block: bytes) -> tuple[Node | None, int]:
-        """The block's node, and its offset there."""
+        """Return the block's node, or None, and its offset there."""
         for table in self._tables:
             for number in table.numbers_for(block):
                 # Chains grow and are evicted at their ends.
@@ -94,7 +96,7 @@ class BlockLookup:
         return None, 0
 
     def append(self, parent: bytes, ids: bytes, device: int, host: int) -> Node:
-        """A node for new blocks, at most MAX_EXTENT_BYTES, in their parent's extent if that ends with it."""
+        """Add a node of at most MAX_EXTENT_BYTES, in its parent's extent if that ends with the parent."""
         number = self._ending_with(parent, len(ids)) or self._new_number()
         node = Node(ids, parent, device, host, number)
         self.nodes.setdefault(number, []).append(node)

@@ -16,7 +16,7 @@ _FEW_BITS = 6
 
 
 def common_bytes(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
-    """How many bytes of whole ids two chains share from these offsets.
+    """Return how many bytes of whole ids two chains share from these offsets.
 
     An id stands for everything before it, so chains that part never meet again and bisection is enough.
     """
@@ -33,7 +33,7 @@ def common_bytes(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
 
 
 def spans_at(spans: Spans, num_bits: int, bits: Ints) -> Ints:
-    """For each of `bits`, the blocks of all the spans whose masks have it."""
+    """Return, for each of `bits`, the blocks of all the spans whose masks have it."""
     if not spans:
         return np.zeros(len(bits), np.int64)
     column = np.zeros(num_bits, np.int64)

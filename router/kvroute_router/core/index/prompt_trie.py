@@ -1,6 +1,6 @@
 """Whole prompts credited to workers, counted so that each can be taken back on its own.
 
-The index holds what workers have reported. This holds what the router itself knows or unconfirmed.
+The index holds what workers have reported. This holds what the router itself has sent to them.
 """
 
 from kvroute_protocols.blocks import ID_BYTES
@@ -28,13 +28,15 @@ class Path:
 
 
 class PromptTrie:
+    """A radix tree of prompts' block ids, in which each node counts the prompts of each worker's row."""
+
     def __init__(self) -> None:
         self._root = Path(b"", None)
         # Distinct (row, block) pairs.
         self.num_entries = 0
 
     def add(self, row: int, ids: bytes) -> tuple[Path, int]:
-        """The prompt's handle, and how many of its blocks the row did not have yet."""
+        """Add a prompt. Return its handle, and how many of its blocks the row did not have yet."""
         node, position, added = self._root, 0, 0
         while position < len(ids):
             key = ids[position : position + ID_BYTES]
@@ -68,7 +70,7 @@ class PromptTrie:
         return freed
 
     def unshared_blocks(self, row: int, node: Path) -> int:
-        """How many blocks `remove` would free."""
+        """Return how many blocks `remove` would free."""
         blocks = 0
         while node.parent is not None and node.counts[row] == 1:
             blocks += len(node.ids) // ID_BYTES
@@ -76,7 +78,7 @@ class PromptTrie:
         return blocks
 
     def descend(self, ids: bytes) -> tuple[Path, int]:
-        """The node in which a prompt parts from all others, and the blocks that it shares up to there."""
+        """Return the node in which a prompt parts from all others, and the blocks shared up to there."""
         node, position = self._root, 0
         while child := node.children.get(ids[position : position + ID_BYTES]):
             node, length = child, common_bytes(child.ids, 0, ids, position)
@@ -86,7 +88,7 @@ class PromptTrie:
         return node, position // ID_BYTES
 
     def match(self, ids: bytes) -> Spans:
-        """How many leading blocks of a prompt each row has."""
+        """Return how many leading blocks of a prompt each row has."""
         spans: Spans = []
         node, position = self._root, 0
         while child := node.children.get(ids[position : position + ID_BYTES]):

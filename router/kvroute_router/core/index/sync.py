@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from kvroute_protocols.blocks import ID_BYTES, Run, Tier
+from kvroute_protocols.blocks import ID_BYTES, Run
 from kvroute_protocols.messages import BlockEvent, Removed, Snapshot, Stored
 from kvroute_router.core.index.tree import PrefixIndex
 
@@ -38,6 +38,8 @@ class Audit(msgspec.Struct):
 
 
 class IndexSync:
+    """Applies one worker's events in order, checks its digests, and repairs from snapshots."""
+
     def __init__(self, index: PrefixIndex, on_new_slot: Callable[[int], None]) -> None:
         self._index = index
         self._on_new_slot = on_new_slot
@@ -109,7 +111,7 @@ class IndexSync:
             self._first_repair_nonce = self._nonce + 1
 
     def take_snapshot_request(self, now: float) -> int | None:
-        """The nonce of a snapshot to ask for, if it is time to."""
+        """Return the nonce of a snapshot to ask for, if it is time to."""
         if not self.resyncing or self._snapshot is not None or now < self._ask_at_s:
             return None
         self._ask_at_s = now + self._retry_s
@@ -239,13 +241,11 @@ class IndexSync:
 
 
 def _cost(run: Run) -> int:
-    """In blocks, with a run's fixed overhead counted as a few."""
+    """Return the work of a run in blocks, with its fixed overhead counted as a few."""
     return 8 + len(run.ids) // ID_BYTES
 
 
 def _slices(run: Run) -> Iterator[Run]:
-    if run.tier not in (Tier.DEVICE, Tier.HOST):
-        return
     yield run if len(run.ids) <= _SLICE_BYTES else Run(run.parent, run.ids[:_SLICE_BYTES], run.tier)
     for start in range(_SLICE_BYTES, len(run.ids), _SLICE_BYTES):
         yield Run(run.ids[start - ID_BYTES : start], run.ids[start : start + _SLICE_BYTES], run.tier)

@@ -13,6 +13,8 @@ from kvroute_router.core.index.chains import Ints, Spans, common_bytes
 
 
 class PrefixIndex:
+    """The blocks of all workers. Each worker has a slot, which is its bit in every node's masks."""
+
     def __init__(self) -> None:
         # By first id.
         self._nodes: dict[bytes, Node] = {}
@@ -46,7 +48,7 @@ class PrefixIndex:
         self.digests[slot] = self.block_counts[slot] = 0
 
     def match(self, ids: bytes) -> tuple[Spans, Spans]:
-        """How many leading blocks of a prompt each slot holds, and how many of those only in host memory."""
+        """Return how many leading blocks of a prompt each slot holds, and how many only in host memory."""
         held: Spans = []
         hosted: Spans = []
         alive, position, find = -1, 0, self._nodes.get
@@ -121,7 +123,7 @@ class PrefixIndex:
         return bool(self._sweeping or self._retired)
 
     def runs_of(self, slot: int) -> list[Run]:
-        """Read from the whole tree, so slow."""
+        """Return all that a slot holds. This reads the whole tree, so it is slow."""
         bit, nodes = 1 << slot, self._nodes.values()
         runs = [Run(node.parent, node.ids) for node in nodes if node.device & bit]
         return runs + [Run(node.parent, node.ids, Tier.HOST) for node in nodes if node.host & bit]
@@ -130,7 +132,7 @@ class PrefixIndex:
         return {(run.tier, block) for run in self.runs_of(slot) for block in split_ids(run.ids)}
 
     def count_orphans(self) -> int:
-        """Runs that no prompt can reach until their parent is stored again."""
+        """Count the runs that no prompt can reach until their parent is stored again."""
         parents = [node.parent for node in self._nodes.values() if node.parent != NO_PARENT]
         return sum(self._lookup.find(parent)[0] is None for parent in parents)
 
@@ -139,7 +141,7 @@ class PrefixIndex:
         self.block_counts[slot] += sign * (len(ids) // ID_BYTES)
 
     def _locate(self, ids: bytes, position: int) -> tuple[Node | None, int, int]:
-        """The node with the block at `position`, its offset there, and the bytes that match from there."""
+        """Return the node with the block at `position`, its offset, and the bytes that match from there."""
         block = ids[position : position + ID_BYTES]
         node, start = self._nodes.get(block), 0
         if node is None:

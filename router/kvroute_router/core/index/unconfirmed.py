@@ -13,6 +13,8 @@ MAX_REMEMBERED_PROMPTS = 262_144
 
 
 class UnconfirmedPrefixes:
+    """Credits prompts to workers, either until a time or until an event batch has been indexed."""
+
     def __init__(self, max_entries: int, prune_target_ratio: float) -> None:
         self.trie = PromptTrie()
         self._max_entries = max_entries
