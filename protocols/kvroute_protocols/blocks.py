@@ -22,12 +22,16 @@ _FRESH_HASHER = blake2b(digest_size=ID_BYTES)
 _DIGEST_MODULUS = 2**64
 # From this length on, NumPy is worth its cost per call. It is imported there, as `--help` loads this module.
 _LONG_RUN_BYTES = 16 * ID_BYTES
-_TIER_FACTORS = (1, 0x9E3779B97F4A7C17)
+_TIER_FACTORS = (1, 0x9E3779B97F4A7C17, 0xC2B2AE3D27D4EB4F)
 
 
 class Tier(enum.IntEnum):
+    """Where a worker has a block. Events, snapshots and digests are all of (tier, block) pairs."""
+
     DEVICE = 0
     HOST = 1
+    # Not a memory: a hybrid model has the windows and states that let a hit end with this block.
+    HIT_END = 2
 
 
 class Run(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -73,6 +73,10 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefix_caching: bool = True
     # It understands a Generate's `same_prompt`.
     shares_prompts: bool = False
+    # The model has sliding-window or state layers, so a hit can end only at a block in Tier.HIT_END.
+    is_hybrid: bool = False
+    # Blocks at the end of a match that the engine computes again, as under EAGLE.
+    dropped_blocks: Size = 0
     # Up to SHORT_PROMPT_TOKENS, a prompt does not wait there for one of over LONG_PROMPT_TOKENS.
     short_prompts_pass: bool = False
     role: Role = "agg"

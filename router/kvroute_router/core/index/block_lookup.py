@@ -35,6 +35,7 @@ class Node(msgspec.Struct, gc=False, eq=False):
     parent: bytes
     device: int
     host: int
+    ends: int
     extent: int
 
 
@@ -95,10 +96,10 @@ class BlockLookup:
                         return node, offset
         return None, 0
 
-    def append(self, parent: bytes, ids: bytes, device: int, host: int) -> Node:
+    def append(self, parent: bytes, ids: bytes, device: int, host: int, ends: int) -> Node:
         """Add a node of at most MAX_EXTENT_BYTES, in its parent's extent if that ends with the parent."""
         number = self._ending_with(parent, len(ids)) or self._new_number()
-        node = Node(ids, parent, device, host, number)
+        node = Node(ids, parent, device, host, ends, number)
         self.nodes.setdefault(number, []).append(node)
         self.num_blocks += len(ids) // ID_BYTES
         self._tables[0].add(ids, number, self.nodes)

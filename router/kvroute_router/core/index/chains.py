@@ -32,6 +32,16 @@ def common_bytes(a: bytes, a_start: int, b: bytes, b_start: int) -> int:
     return same + ID_BYTES - b_start
 
 
+def deepest_spans(spans: Spans) -> Spans:
+    """Given spans in order of length, keep each bit only in the longest span that has it."""
+    kept, seen = [], 0
+    for mask, blocks in reversed(spans):
+        if new := mask & ~seen:
+            kept.append((new, blocks))
+            seen |= new
+    return kept
+
+
 def spans_at(spans: Spans, num_bits: int, bits: Ints) -> Ints:
     """Return, for each of `bits`, the blocks of all the spans whose masks have it."""
     if not spans:

@@ -4,13 +4,13 @@ The index holds what workers have reported. This holds what the router itself ha
 """
 
 from kvroute_protocols.blocks import ID_BYTES
-from kvroute_router.core.index.chains import Spans, common_bytes
+from kvroute_router.core.index.chains import Spans, common_bytes, deepest_spans
 
 
 class Path:
     """A node of the trie. The one where a prompt ends is its handle, and stays so through later splits."""
 
-    __slots__ = ("children", "counts", "ids", "mask", "parent")
+    __slots__ = ("children", "counts", "ending", "ids", "mask", "parent")
 
     def __init__(self, ids: bytes, parent: "Path | None") -> None:
         self.ids = ids
@@ -18,6 +18,8 @@ class Path:
         self.children: dict[bytes, Path] = {}
         self.counts: dict[int, int] = {}
         self.mask = 0
+        # By row, the prompts that end with this node.
+        self.ending: dict[int, int] = {}
 
     def chain(self) -> bytes:
         parts, node = [], self
@@ -51,12 +53,15 @@ class PromptTrie:
                 node.mask |= 1 << row
                 added += len(node.ids) // ID_BYTES
             position += len(node.ids)
+        node.ending[row] = node.ending.get(row, 0) + 1
         self.num_entries += added
         return node, added
 
     def remove(self, row: int, node: Path) -> int:
         """Take back one `add`, and return how many blocks the row no longer has."""
         freed = 0
+        if left := node.ending.pop(row) - 1:
+            node.ending[row] = left
         while node.parent is not None:
             node.counts[row] -= 1
             if not node.counts[row]:
@@ -102,6 +107,17 @@ class PromptTrie:
         if position:
             spans.append((node.mask, position // ID_BYTES))
         return spans
+
+    def match_ends(self, ids: bytes) -> Spans:
+        """Return, for each row, the blocks of its longest prompt that is wholly a prefix of this one."""
+        found: Spans = []
+        node, position = self._root, 0
+        while (child := node.children.get(ids[position : position + ID_BYTES])) and ids.startswith(
+            child.ids, position
+        ):
+            node, position = child, position + len(child.ids)
+            found += [(1 << row, position // ID_BYTES) for row in node.ending]
+        return deepest_spans(found)
 
 
 def _split(lower: Path, at: int) -> Path:

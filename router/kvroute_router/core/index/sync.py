@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from kvroute_protocols.blocks import ID_BYTES, Run
+from kvroute_protocols.blocks import ID_BYTES, Run, Tier
 from kvroute_protocols.messages import BlockEvent, Removed, Snapshot, Stored
 from kvroute_router.core.index.tree import PrefixIndex
 
@@ -179,7 +179,7 @@ class IndexSync:
             elif isinstance(event, Removed):
                 for run in _slices(event.run):
                     self._index.remove(self.slot, run)
-                    if self.on_removed is not None:
+                    if self.on_removed is not None and run.tier is not Tier.HIT_END:
                         self.on_removed(run)
                     yield _cost(run)
             else:
@@ -215,7 +215,7 @@ class IndexSync:
                 in_both += self._index.count_held(self.slot, run)
                 yield _cost(run)
         audit.missing = in_pool - in_both
-        audit.extra = int(self._index.block_counts[self.slot]) - in_both
+        audit.extra = int(self._index.block_counts[self.slot]) + self._index.end_counts[self.slot] - in_both
         self.end_audit(audit)
         if audit.missing or audit.extra:
             self.resync()
