@@ -85,6 +85,8 @@ class Placer:
         if in_flight or guessed:
             believed = np.maximum(running, spans_at(guessed, num_rows, rows)) if guessed else running
             cached = np.maximum(indexed, np.minimum(believed, reusable))
+        if table.has_shortened_hits:
+            cached = self._shorten_hits(prompt, rows, cached)
         if not self.settings.router_track_active_blocks:
             added[:] = 0
         elif self.settings.router_assume_kv_reuse:
@@ -109,6 +111,27 @@ class Placer:
             added_blocks=added,
             sharing_prompts=self._count_sharers(prompt, rows, cached),
         )
+
+    def _shorten_hits(self, prompt: Prompt, rows: Ints, matched: Ints) -> Ints:
+        """Return the blocks of each match that the worker can use.
+
+        A hybrid model's hit ends only where it has kept its windows and states: where its events say, and at
+        the end of a prompt that it has been sent since.
+        """
+        table = self.table
+        indexed: Spans = []
+        in_flight: Spans = []
+        guessed: Spans = []
+        for (_, block_size, _), ids in prompt.chains.items():
+            indexed += self.index.match_ends(ids[: (prompt.num_tokens - 1) // block_size * ID_BYTES])
+            in_flight += self.ledger.in_flight.match_ends(ids)
+            guessed += self.unconfirmed.trie.match_ends(ids)
+        ends = spans_at(indexed, len(self.index.digests), table.index_slot[rows])
+        for spans in (in_flight, guessed):
+            ends = np.maximum(ends, spans_at(spans, len(table.by_row), rows))
+        usable = np.maximum(matched - table.dropped_blocks[rows], 0)
+        hits: Ints = np.where(table.is_hybrid[rows], np.minimum(usable, ends), usable)
+        return hits
 
     def _count_sharers(self, prompt: Prompt, rows: Ints, cached_blocks: Ints) -> int:
         if not len(rows) or not (blocks := cached_blocks.item(holder := int(cached_blocks.argmax()))):

@@ -57,8 +57,6 @@ class Membership:
         if member is not None and member.heartbeat.epoch != heartbeat.epoch:
             self._remove(member, "restarted", now)
             member = None
-        if heartbeat.problem:
-            heartbeat.state = "serving"
         if heartbeat.state == "gone":
             if member is not None:
                 self._remove(member, "left", now)

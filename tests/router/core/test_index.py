@@ -79,8 +79,11 @@ class IndexAgainstSets(RuleBasedStateMachine):
         held, hosted = (
             column(spans, len(self.index.digests)) for spans in self.index.match(b"".join(blocks))
         )
+        ends = column(self.index.match_ends(b"".join(blocks)), len(self.index.digests))
         for slot, pool in zip(self.slots, self.pools, strict=True):
-            depth = leading(blocks, {block for _, block in pool}.__contains__)
+            depth = leading(blocks, {block for tier, block in pool if tier != Tier.HIT_END}.__contains__)
+            marked = [at + 1 for at in range(depth) if (Tier.HIT_END, blocks[at]) in pool]
+            assert ends[slot] == max(marked, default=0)
             assert held[slot] == depth
             assert hosted[slot] == sum((Tier.DEVICE, block) not in pool for block in blocks[:depth])
 
@@ -91,7 +94,9 @@ class IndexAgainstSets(RuleBasedStateMachine):
             for tier, block in pool:
                 digest = update_digest(digest, block, tier, 1)
             assert self.index.blocks_of(slot) == pool
-            assert (self.index.digests[slot], self.index.block_counts[slot]) == (digest, len(pool))
+            num_ends = sum(tier == Tier.HIT_END for tier, _ in pool)
+            assert (self.index.digests[slot], self.index.end_counts[slot]) == (digest, num_ends)
+            assert self.index.block_counts[slot] == len(pool) - num_ends
 
     def teardown(self):
         while self.index.sweep(3):

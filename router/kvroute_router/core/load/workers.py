@@ -44,6 +44,8 @@ class WorkerTable:
     max_tokens: Ints
     caches_prefixes: Ints
     short_prompts_pass: Ints
+    is_hybrid: Ints
+    dropped_blocks: Ints
     # What is booked, by this router and its replicas.
     requests: Ints
     prefilling_requests: Ints
@@ -77,6 +79,8 @@ class WorkerTable:
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
         self.by_row: list[Worker | None] = []
+        # Some worker may be unable to use all of a prefix that it holds.
+        self.has_shortened_hits = False
         # By model: its workers' rows, and their blocks in all. Filled in on first use.
         self._pools: dict[str, tuple[Ints, int]] = {}
         for name, kind in WorkerTable.__annotations__.items():
@@ -112,6 +116,8 @@ class WorkerTable:
         self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)
         self.caches_prefixes[row] = card.prefix_caching
         self.short_prompts_pass[row] = card.short_prompts_pass
+        self.is_hybrid[row], self.dropped_blocks[row] = card.is_hybrid, card.dropped_blocks
+        self.has_shortened_hits = bool(self.is_hybrid.any() or self.dropped_blocks.any())
 
     def remove(self, worker: Worker) -> None:
         worker.gone = True

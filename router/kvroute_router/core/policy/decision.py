@@ -21,8 +21,9 @@ class Candidates(msgspec.Struct, kw_only=True):
     block_size: Ints
     # What the worker will not have to compute: indexed, in flight there, or remembered.
     cached_tokens: Ints
-    # The part of that which events have confirmed, and the part which must come back from host memory.
+    # The prefix that events have confirmed. A hybrid model may be able to use only a part of it.
     indexed_tokens: Ints
+    # The part of `cached_tokens` that must come back from host memory.
     host_tokens: Ints
     # The prefill that is left, with copies counted at their cost.
     work_tokens: Floats
