@@ -8,8 +8,8 @@ import pytest
 from jinja2.sandbox import SandboxedEnvironment
 from tokenizers import Tokenizer
 
-from kvroute.dynamo_flags import Address
 from kvroute.serving import Serving
+from kvroute_protocols.address import Address
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.bus.memory import MemoryBus
 from kvroute_protocols.errors import UserError

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from kvroute_protocols.blocks import Tier, pack_tokens
+from kvroute_protocols.codec import PROTOCOL_VERSION
 from kvroute_protocols.messages import Cancel, Failure, FilesRequest, Pin, RouterHeartbeat, SnapshotRequest
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.launch.group import WorkerGroup
@@ -262,7 +263,7 @@ async def test_a_bad_request_leaves_its_neighbour_alone(prompt, fields, end):
 async def test_unreadable_messages_are_counted_and_skipped():
     async with running_rig() as rig:
         worker = await rig.add_worker()
-        rig.bus.publish(SUBJECTS.worker(worker.id), b"\x01\xc1")
+        rig.bus.publish(SUBJECTS.worker(worker.id), bytes([PROTOCOL_VERSION]) + b"\xc1")
         rig.send(worker, Pin(ids=b"odd", ttl_s=1))
         assert (await rig.generate(worker, [1])).end == "length"
         assert worker.counters.refused_messages == 2

@@ -48,7 +48,7 @@ class ChangeLog:
         events: list[BlockEvent] = [Cleared()] if self._cleared else []
         self._changed = self._cleared = False
         removed: list[Run] = []
-        for tier in (Tier.DEVICE, Tier.HOST):
+        for tier in Tier:
             if self._stored[tier]:
                 events += map(Stored, chain_runs(self._stored[tier], tier))
             if self._removed[tier]:

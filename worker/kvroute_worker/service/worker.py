@@ -65,7 +65,7 @@ class Worker:
         sends_blocks: bool = True,
         transfer_block_delay_s: float = 0.0,
     ) -> None:
-        card = msgspec.structs.replace(card, shares_prompts=True, short_prompts_pass=True)
+        card = msgspec.structs.replace(card, short_prompts_pass=True)
         config = SchedulerConfig.from_card(card, watermark, chunked_prefill, engine.runs_ahead)
         self.scheduler = Scheduler(config)
         self.cache = self.scheduler.cache
