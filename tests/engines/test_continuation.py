@@ -92,8 +92,7 @@ async def outcome_of(rig, api, feature, sampling, rng):
 
     undisturbed = await ask()
     # Well into the text, or into the call, or for one reply in two into the reasoning.
-    share = rng.uniform(0.7, 0.8) if feature == "Tool call" else rng.uniform(0.3, 0.7)
-    rig.plan.append(int(undisturbed.num_events * share))
+    rig.plan.append(rng.uniform(0.7, 0.8) if feature == "Tool call" else rng.uniform(0.3, 0.7))
     try:
         reply = await ask()
     except (openai.APIError, anthropic.APIError) as error:

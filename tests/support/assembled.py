@@ -23,7 +23,6 @@ class Assembled:
     finish: str = ""
     # Of the prompt and of the output.
     usage: tuple = ()
-    num_events: int = field(default=0, compare=False)
 
 
 async def chat(site, prompt, limit, **fields):
@@ -42,9 +41,7 @@ async def chat(site, prompt, limit, **fields):
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     reasoning = getattr(message, "reasoning", None) or getattr(message, "reasoning_content", None) or ""
     counts = usage.prompt_tokens, usage.completion_tokens
-    return Assembled(
-        message.content or "", reasoning, calls, whole.choices[0].finish_reason, counts, len(chunks)
-    )
+    return Assembled(message.content or "", reasoning, calls, whole.choices[0].finish_reason, counts)
 
 
 async def completions(site, prompt, limit, **fields):
@@ -55,7 +52,7 @@ async def completions(site, prompt, limit, **fields):
     _check_chunks(chunks := [chunk async for chunk in stream])
     choices, usage = [choice for chunk in chunks for choice in chunk.choices], chunks[-1].usage
     text, counts = "".join(choice.text for choice in choices), (usage.prompt_tokens, usage.completion_tokens)
-    return Assembled(text, finish=choices[-1].finish_reason, usage=counts, num_events=len(chunks))
+    return Assembled(text, finish=choices[-1].finish_reason, usage=counts)
 
 
 def _check_chunks(chunks):
@@ -102,7 +99,6 @@ async def messages(site, prompt, limit, **fields):
         ],
         whole.stop_reason,
         (prompt_tokens, usage.output_tokens),
-        len(events),
     )
 
 
@@ -125,7 +121,7 @@ async def responses(site, prompt, limit, **fields):
     assert "".join(event.text for event in events if event.type == "response.output_text.done") == text
     calls = [(item.name, item.arguments) for item in whole.output if item.type == "function_call"]
     usage = whole.usage.input_tokens, whole.usage.output_tokens
-    return Assembled(text, joined("reasoning_text"), calls, whole.status, usage, len(events))
+    return Assembled(text, joined("reasoning_text"), calls, whole.status, usage)
 
 
 APIS = {"chat": chat, "completions": completions, "messages": messages, "responses": responses}

@@ -3,11 +3,15 @@
 import asyncio
 from contextlib import suppress
 
+_LAST_CHUNK = b"\r\n0\r\n\r\n"
+
 
 class Cutter:
     """Stands for `engine` wherever that is attached. Cutters that share `plan` break streams in turn.
 
-    Each number in `plan` is how many events one stream passes before its connection is cut, in mid-event.
+    Each number in `plan` is the share of one stream's events that pass before its connection is cut, in
+    mid-event. That stream is first read to its end, because its length cannot be foretold: an engine that
+    runs ahead of its HTTP server puts several tokens into one event.
     """
 
     def __init__(self, engine, plan):
@@ -41,23 +45,21 @@ class Cutter:
             self._tasks.discard(task)
 
     async def _copy(self, source, sink, cuts=False):
-        left = None
         with suppress(OSError):
             while data := await source.read(2**16):
-                if cuts and data.startswith(b"HTTP/"):
-                    left = self.plan.pop(0) if self.plan and b"text/event-stream" in data[:500] else None
-                if left is not None:
-                    events = data.split(b"\n\n")
-                    if len(events) - 1 > left:
-                        sink.write(b"\n\n".join([*events[:left], events[left][:-5]]))
-                        await self._let_it_be_read(sink)
-                        break
-                    left -= len(events) - 1
+                if cuts and self.plan and data.startswith(b"HTTP/") and b"text/event-stream" in data[:500]:
+                    await self._cut(data, source, sink, self.plan.pop(0))
+                    break
                 sink.write(data)
         sink.close()
 
-    async def _let_it_be_read(self, sink):
-        """aiohttp drops what it has not handed on when a connection breaks. The router shares this loop."""
+    async def _cut(self, data, source, sink, share):
+        while not data.endswith(_LAST_CHUNK) and (more := await source.read(2**16)):
+            data += more
+        events = data.split(b"\n\n")[:-1]
+        count = int(len(events) * share)
+        sink.write(b"\n\n".join([*events[:count], events[count][:-5]]))
+        # aiohttp drops what it has not handed on when a connection breaks. The router shares this loop.
         await sink.drain()
         for _ in range(10):
             await asyncio.sleep(0)
