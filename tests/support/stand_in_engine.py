@@ -11,7 +11,6 @@ import asyncio
 import atexit
 import functools
 import json
-import secrets
 import shutil
 import tempfile
 import time
@@ -24,6 +23,7 @@ from aiohttp import web
 from kvroute_worker.models import builtin_model
 from tests.support.stand_in_events import PagedCache, Publisher
 from tests.support.stand_in_prompts import PromptError, Prompts
+from tests.support.stand_in_replies import NUM_TOKENS, WORD, Reply
 
 MODEL = "m"
 _COUNTING = ("/tokenize", "/v1/messages/count_tokens")
@@ -317,12 +317,12 @@ class StandInEngine:
             report_hits=(body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full",
         )
         self.queried, self.hits = self.queried + len(tokens), self.hits + cached
-        whole, events = _reply(request.path, len(tokens), cached if self._reports_cached else None)
+        reply = Reply(self.kind, request.path, body, len(tokens), cached if self._reports_cached else None)
+        whole, events = reply.whole, reply.events
         if request.path == "/v1/responses":
-            whole["id"] = events[0]["response"]["id"] = body.get("request_id") or whole["id"]
             self.stored[whole["id"]] = whole
             history = self.prompts.chat_of_response(body, earlier)["messages"]
-            self._histories[whole["id"]] = [*history, {"role": "assistant", "content": " ok" * 3}]
+            self._histories[whole["id"]] = [*history, {"role": "assistant", "content": WORD * NUM_TOKENS}]
         if not body.get("stream"):
             await self.generating.wait()
             return web.json_response(whole)
@@ -331,49 +331,7 @@ class StandInEngine:
         for event in events:
             name = f"event: {event['type']}\n" if "type" in event else ""
             await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
-            if " ok" in str(event):
+            if WORD in str(event):
                 await self.generating.wait()
         await response.write_eof(b"" if "type" in events[0] else b"data: [DONE]\n\n")
         return response
-
-
-def _reply(path, prompt_tokens, cached):
-    """The whole reply, and its events."""
-    details = None if cached is None else {"cached_tokens": cached}
-    if path == "/v1/messages":
-        usage = {
-            "input_tokens": prompt_tokens - (cached or 0),
-            "output_tokens": 3,
-            "cache_read_input_tokens": cached,
-        }
-        whole = {"id": "msg", "type": "message", "role": "assistant", "usage": usage, "content": []}
-        text = {"type": "text", "text": ""}
-        delta = {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": " ok"}}
-        opening = [
-            {"type": "message_start", "message": whole},
-            {"type": "content_block_start", "index": 0, "content_block": text},
-        ]
-        return {**whole, "content": [{**text, "text": " ok" * 3}]}, [
-            *opening,
-            *[delta] * 3,
-            {"type": "message_stop"},
-        ]
-    if path == "/v1/responses":
-        usage = {"input_tokens": prompt_tokens, "input_tokens_details": details, "output_tokens": 3}
-        content = [{"type": "output_text", "text": " ok" * 3, "annotations": []}]
-        output = [
-            {"type": "message", "id": "msg", "role": "assistant", "status": "completed", "content": content}
-        ]
-        whole = {"id": f"resp_{secrets.token_hex(8)}", "object": "response", "output": output, "usage": usage}
-        return whole, [
-            {"type": "response.created", "response": {**whole, "output": [], "usage": None}},
-            *[{"type": "response.output_text.delta", "delta": " ok"}] * 3,
-            {"type": "response.completed", "response": whole},
-        ]
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 3, "prompt_tokens_details": details}
-    if path == "/v1/chat/completions":
-        whole, part = {"message": {"role": "assistant", "content": " ok" * 3}}, {"delta": {"content": " ok"}}
-    else:
-        whole, part = {"text": " ok" * 3}, {"text": " ok"}
-    events = [*[{"choices": [{"index": 0, **part}]}] * 3, {"choices": [], "usage": usage}]
-    return {"id": "reply", "choices": [{"index": 0, **whole}], "usage": usage}, events
