@@ -237,3 +237,18 @@ async def test_each_rank_of_a_hybrid_model_is_a_worker_whose_prediction_is_an_up
     assert all(
         512 <= each.num_blocks * each.block_size < POOL_TOKENS for each in site.router.status.workers()
     )
+
+
+@on_engines(*REAL)
+async def test_a_paused_engine_is_left_out_until_it_goes_on(own_engine, site):
+    paths = {"vllm": ("/pause?mode=keep", "/resume"), "sglang": ("/pause_generation", "/continue_generation")}
+    pause, resume = paths[own_engine.kind]
+    await site.attach(own_engine)
+    await only_worker(site, state="serving")
+    try:
+        async with site.http.post(own_engine.url + pause, json={}, raise_for_status=True):
+            await only_worker(site, state="paused")
+    finally:
+        async with site.http.post(own_engine.url + resume, json={}, raise_for_status=True):
+            await only_worker(site, state="serving")
+    await site.complete(fresh_ids(8), model=MODEL, max_tokens=1)

@@ -2,7 +2,7 @@
 
 To keep one up until Ctrl-C, with any further flags for the engine itself:
 
-    python -m tests.support.real_engines vllm|vllm-render|sglang|llama PORT [FLAG...]
+    python -m tests.support.real_engines vllm|vllm-render|vllm-vision|sglang|llama PORT [FLAG...]
 """
 
 import contextlib
@@ -16,9 +16,10 @@ import urllib.request
 from pathlib import Path
 
 from tests.support.nats_server import free_port
-from tests.support.random_model import ENGINES_DIR, MODEL, random_model_folder
+from tests.support.random_model import ENGINES_DIR, MODEL, default_model_folder, random_model_folder
 
 POOL_TOKENS = 2048
+_RECIPES = Path(__file__).with_name("engine_recipes")
 _ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -63,8 +64,7 @@ class RealEngine:
         self._flags, self._threads, self._log = flags, threads, log
         self._events = events and {
             "publisher": "zmq",
-            "endpoint": f"tcp://*:{free_port()}",
-            "replay_endpoint": f"tcp://127.0.0.1:{free_port()}",
+            **self._event_endpoints(),
             **({} if events is True else events),
         }
         self._process = None
@@ -84,17 +84,25 @@ class RealEngine:
     def is_ours(self):
         return self._process is not None
 
+    @classmethod
+    def programs(cls):
+        folder = ENGINES_DIR / cls.home / "bin"
+        if not folder.exists():
+            raise RuntimeError(f"{cls.home} is not installed. Run `sh scripts/ensure-engine.sh {cls.home}`.")
+        return folder
+
+    @classmethod
+    def variables(cls, threads=1):
+        """Returns the whole environment for one of the engine's processes."""
+        own = {"OMP_NUM_THREADS": str(threads), "PATH": f"{cls.programs()}:{os.environ['PATH']}"}
+        return os.environ | _ENVIRONMENT | {"PYTHONPATH": ""} | cls.environment | own
+
     def start(self):
-        programs = ENGINES_DIR / self.home / "bin"
-        if not programs.exists():
-            raise RuntimeError(
-                f"{self.home} is not installed. Run `sh scripts/ensure-engine.sh {self.home}`."
-            )
         program, *arguments = self._command()
-        variables = {"OMP_NUM_THREADS": str(self._threads), "PATH": f"{programs}:{os.environ['PATH']}"}
+        address = ("--host", "127.0.0.1", "--port", str(self.port))
         self._process = subprocess.Popen(
-            [programs / program, *arguments, "--host", "127.0.0.1", "--port", str(self.port), *self._flags],
-            env=os.environ | _ENVIRONMENT | self.environment | variables | {"PYTHONPATH": ""},
+            [self.programs() / program, *arguments, *address, *self._flags],
+            env=self.variables(self._threads),
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -125,6 +133,10 @@ class RealEngine:
             self._process.wait()
             self._process = None
 
+    def _event_endpoints(self):
+        """Returns the endpoints in the form that kvroute advises for this engine."""
+        return {}
+
     def _command(self):
         raise NotImplementedError
 
@@ -143,6 +155,9 @@ class VllmServer(RealEngine):
         # For /reset_prefix_cache.
         "VLLM_SERVER_DEV_MODE": "1",
     }
+
+    def _event_endpoints(self):
+        return {"endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
 
     def _command(self):
         events = self._events and json.dumps({"enable_kv_cache_events": True, **self._events})
@@ -171,10 +186,32 @@ class VllmRenderServer(VllmServer):
         ]
 
 
+class VllmVisionServer(VllmServer):
+    """Serves a tiny LLaVA whose greedy answer depends on the image, and has the render routes."""
+
+    environment = VllmServer.environment | {"PYTHONPATH": str(_RECIPES / "without_torchvision")}
+
+    def __init__(self, port=None, *flags, **options):
+        super().__init__(
+            port, "--enable-scale-out", *flags, root=str(ENGINES_DIR / "random-llava"), **options
+        )
+
+    def _command(self):
+        if not Path(self.root, "preprocessor_config.json").exists():
+            writer = [self.programs() / "python", "-I", _RECIPES / "llava.py"]
+            subprocess.run([*writer, default_model_folder(), self.root], check=True)
+        return super()._command()
+
+
 class SglangServer(RealEngine):
     kind = home = "sglang"
     ready_path = "/ready"
     environment = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+
+    def _event_endpoints(self):
+        return {name: f"tcp://127.0.0.1:{free_port()}" for name in ("endpoint", "replay_endpoint")} | {
+            "bind": True
+        }
 
     def _command(self):
         events = self._events and json.dumps(self._events)
@@ -200,7 +237,7 @@ class LlamaServer(RealEngine):
     def _command(self):
         weights = ENGINES_DIR / self.home / f"{Path(self.root).name}.gguf"
         if not weights.exists():
-            converter = Path(__file__).with_name("engine_recipes") / "llama.py"
+            converter = _RECIPES / "llama.py"
             subprocess.run(
                 [ENGINES_DIR / self.home / "gguf/bin/python", "-I", converter, self.root, weights], check=True
             )
@@ -211,7 +248,13 @@ class LlamaServer(RealEngine):
         ]
 
 
-SERVERS = {"vllm": VllmServer, "vllm-render": VllmRenderServer, "sglang": SglangServer, "llama": LlamaServer}
+SERVERS = {
+    "vllm": VllmServer,
+    "vllm-render": VllmRenderServer,
+    "vllm-vision": VllmVisionServer,
+    "sglang": SglangServer,
+    "llama": LlamaServer,
+}
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
