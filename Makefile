@@ -29,6 +29,7 @@ test-install: install nats-server
 chaos: install nats-server
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 	$(BIN)/python -m tests.faults.engine_chaos $(ARGS)
+	$(BIN)/python -m tests.faults.mass_failure
 
 # Ten minutes for each parser. ARGS=--help lists them.
 fuzz: install
@@ -60,6 +61,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check-seams.py
 	$(BIN)/python scripts/write-configuration.py --check
 	$(PROTOC)=.venv/kserve.binpb && cmp .venv/kserve.binpb $(PROTO).binpb
 

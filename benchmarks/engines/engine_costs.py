@@ -21,7 +21,7 @@ from unittest.mock import patch
 
 import psutil
 
-from kvroute_router.pipeline.forward.prompts import asking
+from kvroute_router.pipeline.prompts import asking
 from kvroute_router.pipeline.request.caller import Caller
 from tests.support.any_engine import ask, fresh_ids, fresh_text
 from tests.support.conversations import CHAT, COMPLETIONS

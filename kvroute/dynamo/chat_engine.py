@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
+from kvroute_protocols.apis.body import Body, Json, decode_request
+from kvroute_protocols.apis.chat import CHAT
 from kvroute_protocols.cards import WorkerCard
 from kvroute_router.errors import unavailable
-from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, Outlet, json_headers
-from kvroute_router.pipeline.request.openai_schema import decode_request
+from kvroute_router.pipeline.request.relay import EVENT_STREAM_HEADERS, Outlet, Relay, json_headers
 
 if TYPE_CHECKING:
     from kvroute_router.fleet.catalog import ServedModel
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from kvroute_router.pipeline.request.caller import Caller
     from kvroute_router.router import Router
 
-Json = dict[str, Any]
 ChatEngineFactory = Callable[["ModelCardInstanceId", "ModelDeploymentCard"], Awaitable["PythonAsyncEngine"]]
 T = TypeVar("T")
 SETUP_TIMEOUT_S = 300
@@ -105,12 +105,12 @@ class PythonAsyncEngine:
             task.cancel()
 
 
-class _ChatRelay:
+class _ChatRelay(Relay):
     """Sends a chat engine's chunks as events, or merges them into one reply if `head` is given."""
 
     def __init__(self, chunks: AsyncIterator[Json], head: Json | None) -> None:
         self._chunks, self._head = chunks, head
-        self.status, self.ended = 200, False
+        self.status = 200
         self.headers = list(EVENT_STREAM_HEADERS)
 
     async def read(self, outlet: Outlet | None = None) -> bytes:
@@ -140,7 +140,7 @@ class ChatEngines:
         self._setups: set[asyncio.Task[Any]] = set()
 
     def follow(self, router: "Router") -> None:
-        self._catalog, router.pipeline.chat_engine = router.catalog, self._open
+        self._catalog, router.pipeline.overrides[CHAT] = router.catalog, self._open
         for listeners in ("on_join", "on_change", "on_leave"):
             getattr(router.membership, listeners).append(self._on_member)
 
@@ -149,10 +149,10 @@ class ChatEngines:
             setup.cancel()
 
     @asynccontextmanager
-    async def _open(self, model: "ServedModel", body: bytes, caller: "Caller") -> AsyncIterator["_ChatRelay"]:
+    async def _open(self, model: "ServedModel", body: Body, caller: "Caller") -> AsyncIterator["_ChatRelay"]:
         if (engine := await asyncio.shield(self._engines[model.name])) is None:
             raise unavailable(f"The chat engine of {model.name!r} could not be set up.", "no_chat_engine")
-        request = decode_request(body, Json)
+        request = decode_request(body.encode(), Json)
         head = None if request.get("stream") else {"id": caller.request_id, "model": model.name}
         async with aclosing(engine._chunks(request)) as chunks:
             yield _ChatRelay(chunks, head)

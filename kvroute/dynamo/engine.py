@@ -26,7 +26,7 @@ from kvroute.flags import build_settings, read_settings
 from kvroute.serving import Serving
 from kvroute_protocols.address import SCHEME, Address
 from kvroute_protocols.bus.settings import DEFAULT_NAMESPACE
-from kvroute_router.pipeline.request.openai_schema import RequestTemplate
+from kvroute_router.pipeline.request.template import RequestTemplate
 from kvroute_router.settings.inputs import InputSettings
 from kvroute_router.settings.router import RouterSettings
 from kvroute_worker.models.model import load_model

@@ -1,6 +1,8 @@
-"""The error that a client gets."""
+"""The errors that a router gives for its own troubles."""
 
 import logging
+
+from kvroute_protocols.errors import RequestError as RequestError
 
 # The status that nginx logs for a client that went away. It is never sent.
 CLIENT_LEFT = 499
@@ -8,30 +10,19 @@ CLIENT_LEFT = 499
 logger = logging.getLogger(__name__)
 
 
-class RequestError(Exception):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        retry_after_s: int | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.message = message
-        self.param = param
-        self.code = code
-        self.retry_after_s = retry_after_s
-
-
 def unavailable(message: str, code: str) -> RequestError:
+    """Return a 503 that asks the client to try again in a second."""
     return RequestError(503, message, code=code, retry_after_s=1)
 
 
+def too_long(limit: int, need: str) -> RequestError:
+    """Return the error for a request beyond the context. Clients look for its code and its first words."""
+    message = f"This model's maximum context length is {limit} tokens, but {need}. Shorten the request."
+    return RequestError(400, message, code="context_length_exceeded")
+
+
 def as_request_error(error: Exception, request_id: str) -> RequestError:
-    """Our own mistakes go to the log, and the client gets the id to look for."""
+    """Return what the client is told. Our own mistakes go to the log, and it gets the id to look for."""
     if isinstance(error, RequestError):
         return error
     logger.error("Request %s failed unexpectedly.", request_id, exc_info=error)

@@ -30,10 +30,11 @@ from kvroute_protocols.peer_messages import (
     Question,
     ResponseStored,
 )
+from kvroute_protocols.stored_turn import TurnStored
 from kvroute_protocols.subjects import Subjects
-from kvroute_router.access.gate import Access
+from kvroute_router.access.gate import Access, check_engine_key_is_guarded
 from kvroute_router.api.app import App
-from kvroute_router.api.siblings import Siblings, WholeRouter
+from kvroute_router.api.siblings import ProcessGroup, Siblings
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.retry import RetryLimits
 from kvroute_router.fleet.catalog import Catalog
@@ -51,15 +52,18 @@ from kvroute_router.inputs.base import Input
 from kvroute_router.inputs.choose import open_input
 from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.monitor import Monitor
+from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.entry import Pipeline
-from kvroute_router.pipeline.forward.client import EngineClient
 from kvroute_router.pipeline.forward.confirmations import Confirmations
-from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
 from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
+from kvroute_router.pipeline.forward.request import RequestReader
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.leases import Leases
 from kvroute_router.pipeline.lifecycle.lifecycle import Lifecycle
+from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.pipeline.request.memory import RequestMemory
+from kvroute_router.pipeline.request.stored_turns import StoredTurns
+from kvroute_router.pipeline.tokens.own_responses import OwnResponses
 from kvroute_router.pipeline.tokens.own_workers import OwnWorkers
 from kvroute_router.settings.router import RouterSettings
 
@@ -72,6 +76,8 @@ logger = logging.getLogger(__name__)
 
 
 class Router:
+    """One router process: its parts, its subscriptions and its tick."""
+
     def __init__(
         self,
         settings: RouterSettings,
@@ -82,7 +88,8 @@ class Router:
         executor: Executor | None = None,
         siblings: Siblings | None = None,
     ) -> None:
-        """Reads the keys and the request template, so it may raise UserError."""
+        """Build the parts. Reading the keys and the request template may raise UserError."""
+        check_engine_key_is_guarded(settings)
         self.settings = settings
         self.bus = bus
         self.namespace = namespace
@@ -121,8 +128,9 @@ class Router:
                 settings, bus, namespace, membership, self.indexer, placer.index
             )
 
-        responses = StoredResponses(membership.members, partial(self._publish, peers.responses))
-        confirmations, client = Confirmations(placer, responses), EngineClient(settings, membership, rng)
+        turns, tell_peers = StoredTurns(), partial(self._publish, peers.responses)
+        responses = StoredResponses(membership.members, turns, tell_peers)
+        confirmations, client = Confirmations(placer), EngineClient(settings, membership, rng)
         tokens = EngineTokens(catalog, client, executor)
         fleet_metrics = FleetMetrics(settings, self.status, confirmations, tokens, self._readers)
         self.leases = Leases(settings, placer, membership, catalog, self.replicas, executor)
@@ -133,14 +141,15 @@ class Router:
             partial(self._publish, peers.operations),
             self.leases.waiting,
         )
-        self.whole = WholeRouter(self.status, self.monitor, tokens, siblings)
+        self.whole = ProcessGroup(self.status, self.monitor, tokens, siblings)
         self.access = Access(settings.http, siblings.key_counts)
         limits = RetryLimits(moves=settings.migration_limit, failover_timeout_s=settings.failover_timeout)
         lifecycle = partial(
             Lifecycle, leases=self.leases, membership=membership, limits=limits, observer=self.monitor
         )
-        own = OwnWorkers(settings, lifecycle, self.dispatch, rng, executor)
-        outside = OutsideEngines(lifecycle, client, responses, confirmations, tokens)
+        own = OwnWorkers(settings, lifecycle, self.dispatch, OwnResponses(turns, tell_peers), rng, executor)
+        reader = RequestReader(settings, responses, tokens)
+        outside = OutsideEngines(reader, lifecycle, client, responses, confirmations, tokens)
         memory = RequestMemory(settings.http.request_memory_mb, siblings.processes)
         self.pipeline = Pipeline(settings, catalog, self.leases, own, outside, memory)
         membership.on_join.append(self._check_block_size)
@@ -181,7 +190,7 @@ class Router:
         if replicas is not None:
             await self._listen(peers.routers, BookingNews, lambda news: replicas.on_news(news, now()))
         await self._listen(peers.operations, Question | Answer | Cordons | PolicySwitch, self._on_operation)
-        await self._listen(peers.responses, ResponseStored, self.pipeline.outside.responses.on_news)
+        await self._listen(peers.responses, ResponseStored | TurnStored, self._on_stored)
         await self._listen(subjects.sidecars, SidecarReport, self.status.missing.on_report)
         await self._listen(subjects.heartbeats, Heartbeat, self._on_heartbeat)
         if self.durable is not None:
@@ -227,6 +236,12 @@ class Router:
             self.tokenizers.on_files(message.files)
         else:
             self.indexer.on_snapshot(message, asyncio.get_running_loop().time())
+
+    def _on_stored(self, message: ResponseStored | TurnStored) -> None:
+        if isinstance(message, TurnStored):
+            self.pipeline.own.responses.on_news(message)
+        else:
+            self.pipeline.outside.responses.on_news(message)
 
     def _on_operation(self, message: Question | Answer | Cordons | PolicySwitch) -> None:
         if isinstance(message, Question | Answer):

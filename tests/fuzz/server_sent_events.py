@@ -8,21 +8,16 @@ import msgspec
 
 from kvroute_harness.loadtest.stream import ReplyError, ReplyReader
 from kvroute_harness.measures import RequestResult
-from kvroute_protocols.blocks import pack_tokens
-from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.forward.client import Call, usage_in
-from kvroute_router.pipeline.forward.continuation.apis import api_of, error_in_answer
-from kvroute_router.pipeline.forward.continuation.stream import ClientStream
-from kvroute_router.pipeline.forward.continuation.ways import Continuation, Plan
-from kvroute_router.pipeline.forward.relay import deltas_in
-from kvroute_router.pipeline.request.token_request import TokenRequest
-from kvroute_router.text.model import TextModel
-from kvroute_worker.models.builtin_model import FILES
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.events import error_in_reply
+from kvroute_protocols.errors import RequestError
+from kvroute_router.pipeline.engine_client.client import Call
+from kvroute_router.pipeline.request.relay import deltas_in
+from tests.support.cut_stream import CutStream
 from tests.support.stand_in_writer import PROMPT_END, Writer, byte_tokens
 from tests.support.virtual_time import run_virtual
 
 _PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
-_TEXT = TextModel(FILES)
 
 
 def run(mutator):
@@ -33,28 +28,27 @@ async def _forward(mutator):
     rng = mutator.rng
     path, engine = rng.choice(_PATHS), rng.choice(("vllm", "sglang"))
     body = _body(path, rng.choice(("Hi", "Hi", "THINK", "CALL")), temperature=rng.choice((0, 1)))
-    request = TokenRequest(request_id="r", prompt=pack_tokens(byte_tokens(path, body)))
-    continuation = Continuation(request, path, msgspec.json.encode(body), api_of(path), "needed")
-    stream, plan = ClientStream(api_of(path)), continuation.first(engine, rng)
+    cut_stream = CutStream(engine, path, body)
+    stream = cut_stream.stream
     # Each engine breaks off, but for the last.
     for share in (rng.random(), rng.random(), 1):
-        stream.begin(plan.splice, hides_ids=plan.hides_ids)
-        events = await _events(engine, path, plan.body, rng)
+        if isinstance(plan := cut_stream.begin(rng), str):
+            break
+        events = await _events(engine, plan.api.path, plan.body.encode(plan.edits), rng)
         data = _damage(events[: round(share * len(events))], mutator)
         call = _call(mutator.cut(data))
         while not call.ended and stream.failure is None:
             stream.feed(await call.read(), call.ended)
-        usage_in(stream.usage_events)
-        await _read_as_clients_do(data, mutator)
+        await _read_as_clients_do(plan.api, data, mutator)
         if stream.is_whole or not stream.has_output:
             break
-        if not isinstance(plan := continuation.next(engine, stream, _TEXT), Plan):
-            break
-        continuation.adopt(plan, stream)
 
 
 def _body(path, text, **fields):
-    given = {"/v1/completions": {"prompt": text + PROMPT_END}, "/v1/responses": {"input": text}}
+    given = {
+        "/v1/completions": {"prompt": text + PROMPT_END},
+        "/v1/responses": {"input": text, "store": False},
+    }
     fields |= given.get(path, {"messages": [{"role": "user", "content": text}]})
     return fields | {
         "model": "m",
@@ -96,13 +90,13 @@ def _call(pieces):
     return call
 
 
-async def _read_as_clients_do(data, mutator):
+async def _read_as_clients_do(api, data, mutator):
     with suppress(RequestError):
-        async for delta in deltas_in(_call(mutator.cut(data))):
+        async for delta in deltas_in(CHAT, _call(mutator.cut(data))):
             assert isinstance(delta.text, str) and isinstance(delta.finish, str | None)
-    error_in_answer(500, data.removeprefix(b"data: ").partition(b"\n")[0])
+    error_in_reply(500, data.removeprefix(b"data: ").partition(b"\n")[0])
     with suppress(ReplyError):
-        reader = ReplyReader(RequestResult(arrived_at_s=0.0, input_tokens=1))
+        reader = ReplyReader(api, RequestResult(arrived_at_s=0.0, input_tokens=1))
         for piece in mutator.cut(data):
             reader.feed(piece, 1.0)
         reader.finish(2.0)

@@ -2,8 +2,7 @@
 
 import msgspec
 
-from kvroute_router.pipeline.request.delta import Delta
-from kvroute_router.pipeline.tokens.choice import join_deltas
+from kvroute_protocols.apis.delta import Delta, join_deltas
 from kvroute_router.text.reasoning import THINK_TAGS, ReasoningSplitter
 from kvroute_router.text.tool_calls.formats import CALL_FORMATS
 from tests.support.call_writers import WRITERS, random_calls

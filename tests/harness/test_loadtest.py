@@ -21,6 +21,9 @@ from kvroute_harness.loadtest.stream import ReplyError, ReplyReader
 from kvroute_harness.measures import RequestResult, Slo
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.messages import MESSAGES
+from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.errors import UserError
 from kvroute_router.api.uvicorn_server import HttpServer
 from tests.support.nats_server import free_port
@@ -201,7 +204,7 @@ def test_a_stream_reads_the_same_wherever_it_is_cut():
     parts = [f": ping\r\ndata:{json.dumps(event, ensure_ascii=False)}\r\n\r\n".encode() for event in events]
     for cut in range(max(map(len, parts))):
         result = RequestResult(arrived_at_s=0, input_tokens=1)
-        reader = ReplyReader(result)
+        reader = ReplyReader(CHAT, result)
         for now_s, part in enumerate(parts):
             reader.feed(part[:cut], now_s)
             reader.feed(part[cut:], now_s)
@@ -306,9 +309,10 @@ def test_flags_that_contradict_each_other_are_refused(flags, message):
     ],
 )
 def test_a_failed_message_or_response_is_an_error(event, label):
-    reader = ReplyReader(RequestResult(arrived_at_s=0, input_tokens=1))
+    api = MESSAGES if "error" in event else RESPONSES
+    reader = ReplyReader(api, RequestResult(arrived_at_s=0, input_tokens=1))
     with pytest.raises(ReplyError, match=r"^Busy\.$") as raised:
-        reader.feed(f"data: {json.dumps(event)}\n".encode(), 0)
+        reader.feed(f"data: {json.dumps(event)}\n\n".encode(), 0)
     assert raised.value.label == label
 
 

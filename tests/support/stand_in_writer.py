@@ -153,7 +153,7 @@ class Writer:
             held = held[free:]
 
     async def _choices(self, path, body, ids, parsed):
-        is_chat, count, has_call = "chat" in path, 0, False
+        is_chat, count, has_call, made = "chat" in path, 0, False, []
         head = {"id": secrets.token_hex(8), "created": secrets.randbelow(10**9), "model": body.get("model")}
         head["object"] = "chat.completion.chunk" if is_chat else "text_completion"
         gives_ids = body.get("return_token_ids")
@@ -177,11 +177,14 @@ class Writer:
                 "finish_reason": finish,
             }
             count += token is not None
+            made += [token] * (token is not None)
             yield {
                 **head,
                 "choices": [choice | echo | ({"token_ids": [token]} if gives_ids and token else {})],
             }
             echo = {}
+        if body.get("return_output_ids_in_sglext") and not self._is_vllm:
+            yield {**head, "choices": [], "sglext": {"output_ids": [made]}}
         if (body.get("stream_options") or {}).get("include_usage"):
             usage = {"prompt_tokens": len(ids), "completion_tokens": count, "total_tokens": len(ids) + count}
             yield {**head, "choices": [], "usage": usage}
@@ -292,7 +295,8 @@ def _item(kind, item_id, text):
 
 
 def _place(items):
-    return {"item_id": items[-1]["id"], "output_index": len(items) - 1, "content_index": 0}
+    place = {"item_id": items[-1]["id"], "output_index": len(items) - 1}
+    return place if items[-1]["type"] == "function_call" else place | {"content_index": 0}
 
 
 def _item_ends(items, kind, text):

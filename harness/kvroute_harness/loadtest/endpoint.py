@@ -17,6 +17,11 @@ from kvroute_harness.loadtest.stream import ReplyError, ReplyReader
 from kvroute_harness.measures import RequestResult
 from kvroute_harness.report.figures import printable
 from kvroute_harness.workload import TraceRequest
+from kvroute_protocols.apis.base import Api
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.completions import COMPLETIONS
+from kvroute_protocols.apis.messages import MESSAGES
+from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.errors import UserError
 
 _CONNECT_TIMEOUT_S = 10.0
@@ -34,24 +39,20 @@ _USAGE = b',"stream_options":{"include_usage":true}'
 _FULL_LENGTH = b',"ignore_eos":true'
 
 
-class _Api(msgspec.Struct, frozen=True):
-    path: str
-    # The prompt's JSON goes in here.
-    prompt_field: bytes
-    limit_field: bytes = b"max_tokens"
-
-
 _ONE_MESSAGE = b'"messages":[{"role":"user","content":%b}]'
-_APIS: dict[PromptForm, _Api] = {
-    "ids": _Api("/completions", b'"prompt":%b'),
-    "text": _Api("/completions", b'"prompt":%b'),
-    "chat": _Api("/chat/completions", _ONE_MESSAGE),
-    "messages": _Api("/messages", _ONE_MESSAGE),
-    "responses": _Api("/responses", b'"store":false,"input":%b', b"max_output_tokens"),
+# For each form of prompt: its API, and the fields into which its JSON goes.
+_FORMS: dict[PromptForm, tuple[Api, bytes]] = {
+    "ids": (COMPLETIONS, b'"prompt":%b'),
+    "text": (COMPLETIONS, b'"prompt":%b'),
+    "chat": (CHAT, _ONE_MESSAGE),
+    "messages": (MESSAGES, _ONE_MESSAGE),
+    "responses": (RESPONSES, b'"store":false,"input":%b'),
 }
 
 
 class Dialect(msgspec.Struct, frozen=True):
+    """One way of wording a request, of which the load test uses the first that the server takes."""
+
     form: PromptForm
     extra_fields: bytes
     # In place of the API's usual one.
@@ -78,6 +79,8 @@ class _Models(msgspec.Struct):
 
 
 class Endpoint:
+    """The server under test."""
+
     def __init__(self, settings: EndpointSettings, session: aiohttp.ClientSession) -> None:
         self.url = api_root(settings.url)
         self.model = settings.model or ""
@@ -88,7 +91,7 @@ class Endpoint:
 
     @property
     def path(self) -> str:
-        return _APIS[self.dialect.form].path
+        return _FORMS[self.dialect.form][0].path.removeprefix("/v1")
 
     async def send(
         self,
@@ -98,11 +101,11 @@ class Endpoint:
         result: RequestResult,
         now_s: Callable[[], float],
     ) -> None:
-        """Fills in `result`, or raises ReplyError."""
+        """Send one request and fill in `result`, or raise ReplyError."""
         async with self._exchange("POST", self.path, self.body(request, block_size, number)) as response:
             worker = response.headers.get(self._settings.worker_header, "")
             result.worker = printable(worker[:_MAX_WORKER_CHARS])
-            reader = ReplyReader(result)
+            reader = ReplyReader(_FORMS[self.dialect.form][0], result)
             while data := await response.content.readany():
                 reader.feed(data, now_s())
             reader.finish(now_s())
@@ -156,16 +159,16 @@ class Endpoint:
         raise min(refusals, key=lambda error: error.status in (404, 405))
 
     def body(self, request: TraceRequest, block_size: int, number: int) -> bytes:
-        dialect, api = self.dialect, _APIS[self.dialect.form]
+        dialect, (api, prompt_fields) = self.dialect, _FORMS[self.dialect.form]
         prompt = prompt_json(
             request, block_size, seed=self._seed, number=number, as_ids=dialect.form == "ids"
         )
         return b'{"model":%b,"stream":true,"%b":%d%b,%b}' % (
             msgspec.json.encode(self.model),
-            dialect.limit_field or api.limit_field,
+            dialect.limit_field or api.limit_fields[-1].encode(),
             request.output_length,
             dialect.extra_fields,
-            api.prompt_field % prompt,
+            prompt_fields % prompt,
         )
 
     @asynccontextmanager
@@ -215,7 +218,7 @@ def key_header(key: str | None) -> dict[str, str]:
 
 
 def api_root(url: str) -> str:
-    """The URL that ends in /v1, from a server's address or one of its routes."""
+    """Return the URL that ends in /v1, from a server's address or one of its routes."""
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -7,25 +7,42 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from starlette.types import Scope
 
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_router.access.keys import ApiKey, KeyFile
-from kvroute_router.access.local import Headers, is_local
+from kvroute_router.access.local import Headers, is_local, is_loopback_host
 from kvroute_router.access.shared_counts import SharedCounts
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.request import paths
 from kvroute_router.pipeline.request.caller import Caller, HeaderList
 from kvroute_router.settings.http import HttpSettings
+from kvroute_router.settings.router import RouterSettings
 
 # The dashboard's page holds no data: it asks for the admin key.
 PUBLIC_PATHS = frozenset(
     {"/live", "/health", "/openapi.json", "/docs", "/docs/swagger.js", "/docs/swagger.css", "/dashboard"}
 )
-_INFERENCE_PATHS = frozenset({paths.TOKENIZE, paths.DETOKENIZE, *paths.OUTSIDE_ONLY})
 # Scrapers run on other hosts, so without keys this is open beyond loopback.
 _METRICS_PATH = "/metrics"
 
 
+def check_engine_key_is_guarded(settings: RouterSettings) -> None:
+    """Raise UserError if the router would lend the engines' key to anyone on the network."""
+    http, engines = settings.http, settings.engines
+    is_open = settings.inputs.kind in ("http", "grpc") and not (
+        http.api_keys or is_loopback_host(http.http_host)
+    )
+    if is_open and engines.engine_api_key and not engines.allow_unauthenticated:
+        raise UserError(
+            f"With --engine-api-key, anyone who can reach {http.http_host} could use the engines without a "
+            "key. Give --api-keys, or --allow-unauthenticated if something in front of the router checks "
+            "its callers."
+        )
+
+
 class Access:
+    """Checks each request's key, and counts the open requests of each."""
+
     def __init__(self, settings: HttpSettings, shared_counts: SharedCounts | None = None) -> None:
         self._shared_counts = shared_counts
         self._keys = None if settings.api_keys is None else KeyFile(settings.api_keys)
@@ -34,11 +51,11 @@ class Access:
         self.open_requests: Counter[str] = Counter()
 
     def check(self, scope: Scope, headers: Headers) -> ApiKey | None:
-        """The caller's key, if one is needed."""
+        """Return the caller's key if one is needed, or raise RequestError if the route is not open to it."""
         path: str = scope["path"]
         if path in PUBLIC_PATHS:
             return None
-        is_inference = path.startswith("/v1/") or path in _INFERENCE_PATHS
+        is_inference = path.startswith("/v1/") or path in APIS
         if self._keys is None:
             if not is_inference and path != _METRICS_PATH and not is_local(scope, headers):
                 raise _admin_only(
@@ -52,7 +69,7 @@ class Access:
         return key
 
     def authenticate(self, headers: Headers) -> ApiKey | None:
-        """None when the router runs without keys."""
+        """Return the request's key, or None when the router runs without keys."""
         if self._keys is None:
             return None
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
@@ -82,7 +99,7 @@ class Access:
         )
 
     def open_request(self, key: ApiKey | None) -> AbstractContextManager[None]:
-        """Counts against the key's `max_concurrent` while it is open."""
+        """Count a request against its key's `max_concurrent` for as long as the block runs."""
         return nullcontext() if key is None else self._open_request(key)
 
     @contextmanager

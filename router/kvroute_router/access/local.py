@@ -18,7 +18,7 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
 
 
 def is_local(scope: Scope, headers: Headers) -> bool:
-    """From this machine, and neither through a proxy nor from another site's page in a browser here."""
+    """Return whether a request is from this machine, and not by way of a proxy or another site's page."""
     host = headers.get(b"host", b"").decode("latin-1")
     try:
         # A page can point its own name at 127.0.0.1, so the name that was asked for must be ours too.
@@ -33,6 +33,14 @@ def is_local(scope: Scope, headers: Headers) -> bool:
         and headers.get(b"sec-fetch-site", b"none") in (b"none", b"same-origin")
         and not _is_from_proxy(scope, headers)
     )
+
+
+def is_loopback_host(host: str) -> bool:
+    """Return whether a server that listens on `host` can be reached only from this machine."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _is_own_address(name: str) -> bool:

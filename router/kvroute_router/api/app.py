@@ -13,6 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.schema import ChatRequest
 from kvroute_protocols.errors import UserError
 from kvroute_router.access.gate import Access
 from kvroute_router.api.docs import describe_api, docs_routes
@@ -25,11 +27,11 @@ from kvroute_router.api.routes.admin import (
     set_busy_threshold,
     switch_policy,
 )
-from kvroute_router.api.routes.inference import INFERENCE_ROUTES, infer
+from kvroute_router.api.routes.inference import infer
 from kvroute_router.api.routes.observe import explain_route, observe_routes
 from kvroute_router.api.routes.relay import stored_response_routes
 from kvroute_router.api.routes.status import status_routes
-from kvroute_router.api.siblings import WholeRouter
+from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.errors import RequestError, as_request_error
 from kvroute_router.fleet.controls import Controls
 from kvroute_router.fleet.indexer import Indexer
@@ -38,7 +40,6 @@ from kvroute_router.observe.calls import Call
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request.memory import Share
-from kvroute_router.pipeline.request.openai_schema import ChatRequest
 from kvroute_router.settings.router import RouterSettings
 
 # Gets the body within its limits, may raise RequestError, and is cancelled if the client leaves.
@@ -46,6 +47,8 @@ Handler = Callable[[Exchange, bytes], Awaitable[None]]
 
 
 class App(FastAPI):
+    """All of a router's routes, behind the check of keys."""
+
     def __init__(
         self,
         settings: RouterSettings,
@@ -55,7 +58,7 @@ class App(FastAPI):
         fleet: FleetStatus,
         controls: Controls,
         indexer: Indexer,
-        whole: WholeRouter,
+        whole: ProcessGroup,
     ) -> None:
         super().__init__(
             title="kvroute",
@@ -76,8 +79,8 @@ class App(FastAPI):
         self._body_types: dict[str, Any] = {}
 
         # A new route is an admin route unless access/gate.py says otherwise.
-        for path, described in INFERENCE_ROUTES.items():
-            self._add_json_post(path, partial(infer, pipeline), *described)
+        for path, api in APIS.items():
+            self._add_json_post(path, partial(infer, pipeline, api), "infer", type(api).__doc__, api.schema)
         for path, handler, body_type in (
             ("/busy_threshold", partial(set_busy_threshold, fleet, whole), ThresholdChange),
             ("/admin/route", partial(explain_route, pipeline, monitor), ChatRequest),
@@ -87,7 +90,7 @@ class App(FastAPI):
         self.include_router(docs_routes())
         self.include_router(status_routes(fleet, whole))
         self.include_router(admin_routes(fleet, controls, indexer))
-        self.include_router(stored_response_routes(pipeline.outside))
+        self.include_router(stored_response_routes(pipeline))
         self.include_router(observe_routes(settings.observe, whole, monitor))
 
         self._prefix = prefix = settings.http.root_path.rstrip("/")
@@ -102,7 +105,7 @@ class App(FastAPI):
     def _add_json_post(
         self, path: str, handler: Handler, name: str, description: str | None, body_type: Any
     ) -> None:
-        """FastAPI lists and documents the route, but a POST to it never gets that far."""
+        """Add a route that FastAPI lists and documents, but whose POSTs go straight to `handler`."""
         self._handlers[path], self._body_types[path] = handler, body_type
         self.post(path, name=name, description=description)(lambda: None)
 
@@ -135,7 +138,7 @@ class App(FastAPI):
             traceback.clear_frames(error.__traceback__)
             return
         finally:
-            if handler and path in INFERENCE_ROUTES:
+            if handler and path in APIS:
                 call = Call(
                     request_id=exchange.request_id,
                     path=path,
@@ -159,7 +162,7 @@ class App(FastAPI):
             await exchange.while_connected(handler(exchange, body))
 
     def count_refusal(self, refusal: RequestError) -> None:
-        """For one that the server has made, before there was a request."""
+        """Count a refusal that the server has made before there was a request."""
         self._monitor.on_answered(Call(request_id="", path="", status=refusal.status, code=refusal.code))
 
 

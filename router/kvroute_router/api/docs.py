@@ -9,10 +9,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse
 
-from kvroute_router.api.openai_format import Json
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.chat import CHAT
 from kvroute_router.api.responses import ErrorReply
 from kvroute_router.fleet.status import FleetStatus
-from kvroute_router.pipeline.request import paths
 
 _INTRODUCTION = (
     "Open a route and choose **Execute** to send its example to this router. If the router has API keys, "
@@ -21,28 +22,17 @@ _INTRODUCTION = (
 # By section, each route's title. A route without a method is a POST.
 TITLES = {
     "Generate text": {
-        paths.CHAT: "Continue a chat",
-        paths.COMPLETIONS: "Continue a prompt",
+        **{path: api.title for path, api in APIS.items() if api.writer},
+        "GET /v1/responses/{response_id}": "Fetch a stored response",
     },
     "Models and tokens": {
         "GET /v1/models": "List the models",
         "GET /v1/models/{model}": "Describe a model",
-        paths.TOKENIZE: "Turn text into token ids",
-        paths.DETOKENIZE: "Turn token ids into text",
+        **{path: api.title for path, api in APIS.items() if not api.runs_model},
     },
     "Only in front of vLLM or SGLang": {
-        paths.MESSAGES: "Continue a chat, in Anthropic's format",
-        paths.COUNT_TOKENS: "Count a chat's tokens, in Anthropic's format",
-        paths.RESPONSES: "Create a response",
-        "GET /v1/responses/{response_id}": "Fetch a stored response",
         "/v1/responses/{response_id}/cancel": "Cancel a background response",
-        paths.GENERATE: "Continue a prompt, in SGLang's format",
-        "/v1/embeddings": "Embed text",
-        "/v2/embed": "Embed text, in Cohere's format",
-        "/pooling": "Get a model's pooled output",
-        **dict.fromkeys(("/classify", "/v1/classify"), "Classify text"),
-        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), "Rank documents for a query"),
-        **dict.fromkeys(("/score", "/v1/score"), "Score pairs of texts"),
+        **{path: api.title for path, api in APIS.items() if api.runs_model and not api.writer},
     },
     "Watch the fleet": {
         "GET /health": "Can this router serve a request?",
@@ -65,28 +55,13 @@ TITLES = {
     },
 }
 
-_TEXT, _MAX_TOKENS = "The capital of France is", 16
-_MESSAGES = [{"role": "user", "content": "Say hello in five words."}]
-_EXAMPLES: dict[tuple[str, ...], Json] = {
-    (paths.CHAT, paths.MESSAGES, "/admin/route"): {"messages": _MESSAGES, "max_tokens": _MAX_TOKENS},
-    (paths.COMPLETIONS,): {"prompt": _TEXT, "max_tokens": _MAX_TOKENS},
-    (paths.TOKENIZE,): {"prompt": _TEXT},
-    (paths.DETOKENIZE,): {"tokens": [72, 105]},
-    (paths.COUNT_TOKENS,): {"messages": _MESSAGES},
-    (paths.RESPONSES,): {"input": _MESSAGES, "max_output_tokens": _MAX_TOKENS},
-    (paths.GENERATE,): {"text": _TEXT, "sampling_params": {"max_new_tokens": _MAX_TOKENS}},
-    ("/v1/embeddings", "/pooling", "/classify", "/v1/classify"): {"input": _TEXT},
-    ("/v2/embed",): {"texts": [_TEXT]},
-    ("/rerank", "/v1/rerank", "/v2/rerank"): {"query": _TEXT, "documents": ["Paris", "Rome"]},
-    ("/score", "/v1/score"): {"text_1": _TEXT, "text_2": "Paris"},
-    ("/busy_threshold",): {"model": "MODEL"},
-}
+_ADMIN_EXAMPLES: dict[str, Json] = {"/admin/route": CHAT.example, "/busy_threshold": {"model": "MODEL"}}
 # Swagger UI sets styles and draws icons inline. Nothing may come from another host.
 _POLICY = "default-src 'self' 'unsafe-inline' data: blob:; frame-ancestors 'none'"
 
 
 def docs_routes() -> APIRouter:
-    """Swagger UI, from an installed package instead of the network."""
+    """Return the routes of Swagger UI, which comes from an installed package instead of the network."""
     routes, assets = APIRouter(include_in_schema=False), files("fastapi_offline") / "static"
 
     @routes.get("/docs")
@@ -115,7 +90,7 @@ def docs_routes() -> APIRouter:
 
 
 def describe_api(page: Json, body_types: Mapping[str, Any], fleet: FleetStatus, has_keys: bool) -> Json:
-    """Completes FastAPI's page. Anyone may read it, so behind keys it names no model."""
+    """Complete FastAPI's page. Anyone may read it, so behind keys it names no model."""
     (error, *bodies), schemas = msgspec.json.schema_components(
         [ErrorReply, *body_types.values()], ref_template="#/components/schemas/{name}"
     )
@@ -125,7 +100,8 @@ def describe_api(page: Json, body_types: Mapping[str, Any], fleet: FleetStatus, 
     page["security"] = [{"key": []}, {}]
     served = fleet.catalog.served()
     named = {"model": served[0].name} if served and not has_keys else {}
-    examples = {path: example | named for routes, example in _EXAMPLES.items() for path in routes}
+    examples = {path: api.example for path, api in APIS.items()} | _ADMIN_EXAMPLES
+    examples = {path: example | named for path, example in examples.items()}
     # So that trying it changes nothing.
     examples["/admin/policy"] = {"policy": fleet.placer.policy_name}
     for path, schema in zip(body_types, bodies, strict=True):

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 import msgspec
 from starlette.types import Receive, Scope, Send
 
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.chat import CHAT
 from kvroute_router.api.body import BodyReader
 from kvroute_router.api.connection import ClientConnection
-from kvroute_router.api.responses import error_event, error_response
+from kvroute_router.api.responses import error_response
 from kvroute_router.errors import CLIENT_LEFT, RequestError, unavailable
-from kvroute_router.pipeline.forward.relay import EVENT_STREAM_HEADERS, json_headers
 from kvroute_router.pipeline.request.caller import Caller, request_id_in
 from kvroute_router.pipeline.request.memory import Share
+from kvroute_router.pipeline.request.relay import EVENT_STREAM_HEADERS, json_headers
 
 HeaderList = Iterable[tuple[bytes, bytes]]
 
@@ -23,6 +25,8 @@ KEEP_ALIVE_EVERY_S = 15.0
 
 
 class Exchange:
+    """Reads one request's body, writes its reply, and notices if its client leaves."""
+
     # Set once the gate has let the request in.
     caller: Caller
 
@@ -34,6 +38,8 @@ class Exchange:
         self.status = CLIENT_LEFT
         self.error_code: str | None = None
         self.is_event_stream = False
+        # The stream's last event is on its way, so a client that hangs up now has not given up.
+        self.is_whole = False
         self._keeping_alive: asyncio.Task[None] | None = None
         self._receive = receive
         self._send = send
@@ -43,7 +49,7 @@ class Exchange:
         self._chunked: asyncio.Transport | None = None
 
     def read_body(self, limit_bytes: int, share: Share) -> Awaitable[bytes | None]:
-        """The JSON body, unpacked and within its limits; None if the client left. `share` grows to fit it."""
+        """Return the JSON body, unpacked, or None if the client has left. `share` grows to fit it."""
         reader = BodyReader(self.headers, limit_bytes, share)
         return reader.read(self._receive, has_arrived=self._connection.received is self.scope)
 
@@ -54,7 +60,7 @@ class Exchange:
 
         def on_lost() -> None:
             if not self._ended:
-                self._client_left, self.status = True, CLIENT_LEFT
+                self._client_left, self.status = True, self.status if self.is_whole else CLIENT_LEFT
                 task.cancel()
 
         self._connection.on_lost = on_lost
@@ -73,7 +79,7 @@ class Exchange:
 
     @contextmanager
     def kept_alive(self, is_streamed: Callable[[], bool]) -> Iterator[None]:
-        """A stream that is long in starting is begun early, and gets comments until its answer comes."""
+        """Begin a stream early if it is long in starting, and send comments until its answer comes."""
 
         async def comment() -> None:
             await self._start(200, EVENT_STREAM_HEADERS)
@@ -112,17 +118,17 @@ class Exchange:
         await self.start(200, [*EVENT_STREAM_HEADERS, *headers])
 
     def can_write_now(self) -> bool:
-        """Whether this is an event stream whose client has taken all that it was sent."""
+        """Return whether this is an event stream whose client has taken all that it was sent."""
         socket = self._chunked
         return socket is not None and not socket.is_closing() and not socket.get_write_buffer_size()
 
     def write_now(self, data: bytes) -> None:
-        """Only if `can_write_now`."""
+        """Write straight to the socket, which is allowed only if `can_write_now`."""
         if data and self._chunked is not None:
             self._chunked.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def write(self, data: bytes) -> Awaitable[None]:
-        """Waits while the client is not reading."""
+        """Write a piece of the reply, and wait while the client is not reading."""
         return self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     def end(self, data: bytes = b"") -> Awaitable[None]:
@@ -135,9 +141,11 @@ class Exchange:
         await self.end(body)
 
     async def fail(self, error: RequestError) -> None:
-        """With a status if there is still time, else as a stream's last event, else by a cut connection."""
+        """Report an error as a status if there is time, else as a last event, else by a cut connection."""
         self.status, self.error_code = error.status, error.code
         if not self._started:
-            await error_response(error, self.request_id)(self.scope, self._receive, self._send)
+            await error_response(error, self.request_id, self.scope["path"])(
+                self.scope, self._receive, self._send
+            )
         elif self.is_event_stream and not self._ended:
-            await self.end(error_event(error, self.scope["path"]))
+            await self.end(APIS.get(self.scope["path"], CHAT).error_event(error))

@@ -1,13 +1,11 @@
-"""JSON replies, and errors in OpenAI's shape."""
+"""JSON replies and errors."""
 
 import msgspec
 from starlette.responses import Response
 
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.chat import CHAT
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.forward.continuation.events import encode_event
-from kvroute_router.pipeline.request import paths
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ErrorDetail(msgspec.Struct):
@@ -18,34 +16,24 @@ class ErrorDetail(msgspec.Struct):
 
 
 class ErrorReply(msgspec.Struct):
+    """An error in OpenAI's shape, for /docs."""
+
     error: ErrorDetail
 
 
-def error_json(error: RequestError) -> bytes:
-    kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return msgspec.json.encode(ErrorReply(ErrorDetail(error.message, kind, error.param, error.code)))
+def error_json(error: RequestError, path: str = "") -> bytes:
+    """Return an error as the API at this path words it. All other routes use OpenAI's shape."""
+    return msgspec.json.encode(APIS.get(path, CHAT).error_reply(error))
 
 
-def error_event(error: RequestError, path: str) -> bytes:
-    """The last event of a stream that has failed, as that route's clients know it."""
-    event = msgspec.json.decode(error_json(error))
-    if path.startswith(paths.MESSAGES):
-        event["type"] = "error"
-        if error.status >= 500:
-            event["error"]["type"] = "overloaded_error" if error.status == 503 else "api_error"
-    elif path.startswith(paths.RESPONSES):
-        # The API has the fields at the top, but its client raises only if it finds them under `error`.
-        event |= event["error"] | {"type": "error"}
-    return encode_event(event)
-
-
-def error_response(error: RequestError, request_id: str) -> Response:
+def error_response(error: RequestError, request_id: str, path: str = "") -> Response:
+    """Return an error with its status and headers."""
     headers = {"x-request-id": request_id}
     if error.retry_after_s is not None:
         headers["retry-after"] = str(error.retry_after_s)
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
-    return Response(error_json(error), error.status, headers, media_type="application/json")
+    return Response(error_json(error, path), error.status, headers, media_type="application/json")
 
 
 def json_response(value: object, status: int = 200) -> Response:

@@ -18,7 +18,7 @@ from kvroute_router.observe.overview import Overview, build_overview
 from kvroute_router.observe.recorder import Recording
 from kvroute_router.observe.records import newest
 from kvroute_router.observe.worker_page import WorkerQuery
-from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
+from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.settings.placement import BusyThresholds
 
 Topic = Literal["metrics", "activity", "recent", "ready", "state", "thresholds"]
@@ -126,7 +126,3 @@ class ProcessGroup:
             fleet.placer.policy_name,
             {model.name: model.queue.thresholds for model in models},
         )
-
-
-# The former name, until its last two importers have moved.
-WholeRouter = ProcessGroup

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing
 
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.chat import CHAT
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.inputs.base import Input
-from kvroute_router.pipeline.entry import Json, Pipeline
-from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request.caller import Caller, request_id_in
 from kvroute_router.settings.router import RouterSettings
 
@@ -66,7 +67,7 @@ class ChatInput(Input):
     async def _ask(self, body: Json, on_text: Callable[[str], None] | None) -> tuple[str, str | None]:
         pieces, finish_reason = [], None
         async with aclosing(
-            self._pipeline.deltas(paths.CHAT, body, Caller(request_id=request_id_in({})))
+            self._pipeline.deltas(CHAT.path, body, Caller(request_id=request_id_in({})))
         ) as deltas:
             async for delta in deltas:
                 finish_reason = delta.finish or finish_reason

@@ -8,11 +8,11 @@ import select
 import sys
 from collections.abc import AsyncIterator
 
+from kvroute_protocols.apis.body import Json
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.user_files import open_text
 from kvroute_router.errors import RequestError
 from kvroute_router.inputs.chat import ChatInput
-from kvroute_router.pipeline.entry import Json
 
 _POLL_S = 0.1
 # A model must not be able to send the terminal commands.

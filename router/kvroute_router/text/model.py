@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text.detokenizer import ByteLevelDetokenizer, Detokenizer, Pieces, WindowDetokenizer
 from kvroute_router.text.heap import trim_heap
 from kvroute_router.text.segments import SegmentCache
-from kvroute_router.text.template import Chat, ChatTemplates
+from kvroute_router.text.template import ChatTemplates
 from kvroute_router.text.tokenizer import AddedToken, Tokenizer
 from kvroute_router.text.windows import (
     LONG_PROMPT_THREADS,
@@ -45,38 +46,42 @@ class ChatPrompt(msgspec.Struct):
     tokens: bytes
     text: str
     # For each message, how many tokens lead up to the end of its text. Tokenizes nothing.
-    message_ends: Callable[[], list[int]]
+    message_ends: Callable[[int], list[int]]
 
 
-def _message_ends(chat: Chat, text: str, segments: list[str], segment_tokens: list[bytes]) -> list[int]:
-    """Exact where the template closes a message with an added token, and in proportion otherwise."""
+def _message_ends(
+    chat: Chat, text: str, segments: list[str], segment_tokens: list[bytes], after_token: int = 0
+) -> list[int]:
+    """Return the token at which each message ends, or 0 for one that ends at or before `after_token`.
+
+    The search runs backwards and stops there, so it seldom reads more than a conversation's new turn. An end
+    is exact where the template closes a message with an added token, and in proportion otherwise.
+    """
     char_ends = list(accumulate(map(len, segments)))
     byte_ends = list(accumulate(map(len, segment_tokens)))
-    ends, position = [], 0
+    ends, limit = [0] * len(chat.messages), len(text)
+    # The messages from this one on have their ends. One that is not found ends with the one before it.
+    first_done = len(ends)
     # Searching all the rest for every message that a template rewrites would be quadratic.
     misses_left = 32
-    for message in chat.messages:
-        content = message["content"].strip()
+    for index in reversed(range(len(ends))):
+        content = chat.messages[index]["content"].strip()
         # Templates may drop a message's start (its reasoning), or have only its tool calls to show.
-        for needle in (content, content[-32:], _last_call_name(message)):
-            limit = None if misses_left > 0 else position + len(content) + 256
-            if needle and (found := _find(text, needle, position, limit)) >= 0:
-                position = found + len(needle)
-                break
+        # A long needle would make `rfind` quadratic.
+        needle = content[-32:] or _last_call_name(chat.messages[index])[-32:]
+        start = 0 if misses_left > 0 else max(0, limit - len(content) - 256)
+        if not needle or (found := text.rfind(needle, start, limit)) < 0:
             misses_left -= bool(needle)
-        if not position:
-            ends.append(0)
             continue
+        position = found + len(needle)
+        limit = position - len(content) if content and text.endswith(content, 0, position) else found
         at = bisect_left(char_ends, position)
         share_left = (char_ends[at] - position) / len(segments[at])
-        ends.append(round((byte_ends[at] - share_left * len(segment_tokens[at])) / TOKEN_BYTES))
+        end = round((byte_ends[at] - share_left * len(segment_tokens[at])) / TOKEN_BYTES)
+        if end <= after_token:
+            break
+        ends[index:first_done], first_done = [end] * (first_done - index), index
     return ends
-
-
-def _find(text: str, needle: str, start: int, end: int | None) -> int:
-    """As `str.find`, which would first study all of a long needle."""
-    at = text.find(needle[:32], start, end)
-    return at if at < 0 or text.startswith(needle, at, end) else text.find(needle, at, end)
 
 
 def _last_call_name(message: dict[str, Any]) -> str:
@@ -87,7 +92,7 @@ def _last_call_name(message: dict[str, Any]) -> str:
 
 
 class TextModel:
-    """The constructor blocks, and raises if the tokenizer cannot be loaded."""
+    """A model's tokenizer and templates. The constructor blocks, and raises if they cannot be loaded."""
 
     def __init__(self, files: TextFiles) -> None:
         config = msgspec.json.decode(files.tokenizer_config_json.decode("utf-8-sig"), type=dict[str, Any])
@@ -109,7 +114,11 @@ class TextModel:
             for token_id, token in self.tokenizer.added_tokens.items()
             if token.special or token.content == named.get("eos_token")
         }
-        self._hidden = frozenset(self._special.values())
+        # These have no text in a reply.
+        self.special_ids = frozenset(self._special.values())
+        # Whether its replies are in Harmony, the format of gpt-oss.
+        added = {token.content for token in self.tokenizer.added_tokens.values()}
+        self.is_harmony = added >= {"<|channel|>", "<|message|>"}
         trim_heap()
 
     async def encode_text(
@@ -150,9 +159,10 @@ class TextModel:
             encoded = await run(threads if is_long else executor, cache.encode, segments, salt)
         else:
             encoded = cache.encode(segments, salt)
-        ends: Callable[[], list[int]] = partial(_message_ends, chat, text, segments, encoded)
+        ends: Callable[[int], list[int]] = partial(_message_ends, chat, text, segments, encoded)
         if len(text) > _KEPT_CHARS:
-            ends = (await run(threads, ends)).copy
+            all_ends = await run(threads, ends, 0)
+            return ChatPrompt(b"".join(encoded), text, lambda _: all_ends)
         return ChatPrompt(b"".join(encoded), text, ends)
 
     async def render(self, chat: Chat, executor: Executor | None, limit: int | None = None) -> str:
@@ -172,7 +182,7 @@ class TextModel:
 
     def detokenizer(self, context: Sequence[int] = (), shown: Collection[str] = ()) -> Detokenizer:
         """For text that continues `context`. Special tokens are left out, except those in `shown`."""
-        hidden = self._hidden
+        hidden = self.special_ids
         if shown_ids := [self._special[token] for token in shown if token in self._special]:
             hidden = hidden.difference(shown_ids)
         if self.tokenizer.is_byte_level:

@@ -13,6 +13,8 @@ import jinja2.runtime
 import jinja2.sandbox
 import msgspec
 
+from kvroute_protocols.apis.prompt_format import Chat
+
 # JSON inside a string escapes the limits on a request body, so a chat's arguments have their own.
 _MAX_ARGUMENT_STRUCTURE = 500_000
 _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
@@ -20,54 +22,6 @@ _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 class TemplateError(Exception):
     """The model has no usable chat template, or it refused this conversation."""
-
-
-class Chat(msgspec.Struct, kw_only=True):
-    """A conversation in plain JSON values, as templates expect it. See `template_message`."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None = None
-    add_generation_prompt: bool = True
-    variables: dict[str, Any] = {}
-    # Otherwise `developer` becomes `system` for a template that does not know it.
-    keeps_roles: bool = False
-
-    def is_plain(self) -> bool:
-        """Whether it is only roles and their texts."""
-        roles = ("system", "user", "assistant")
-        messages_are = all(len(each) == 2 and each.get("role") in roles for each in self.messages)
-        return messages_are and not self.tools and not self.variables
-
-
-def template_message(message: dict[str, Any]) -> dict[str, Any]:
-    """One of OpenAI's messages as templates expect it. Content other than text is a TemplateError."""
-    content = message.get("content")
-    if len(message) == 2 and isinstance(content, str):
-        return message
-    # Templates cope with a missing key, but would print a null as "None".
-    result = {key: value for key, value in message.items() if value is not None}
-    result["content"] = _content_text(content)
-    reasoning = result.get("reasoning_content", result.get("reasoning"))
-    if reasoning is not None:
-        # Each family of templates has its own name for it.
-        result.update(reasoning_content=reasoning, reasoning=reasoning, thinking=reasoning)
-    if not result.get("tool_calls"):
-        result.pop("tool_calls", None)
-    return result
-
-
-def _content_text(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal"):
-            raise TemplateError(f"Content parts of type {str(kind)[:40]!r} are not supported, only text.")
-        if not isinstance(text := part.get(kind), str):
-            raise TemplateError(f"A content part of type {kind!r} needs a string named {kind!r}.")
-        texts.append(text)
-    return "\n".join(texts)
 
 
 def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -142,6 +96,8 @@ _SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda form: datet
 
 
 class ChatTemplates:
+    """A model's compiled templates: its default one, and perhaps one for chats with tools."""
+
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.source = "\n".join(sources.values())
         self._special_tokens = special_tokens
@@ -158,6 +114,7 @@ class ChatTemplates:
                 )
 
     def render(self, chat: Chat) -> str:
+        """Return the chat's prompt, or raise TemplateError."""
         name = "tool_use" if chat.tools is not None and "tool_use" in self._compiled else "default"
         if name not in self._compiled:
             raise TemplateError(self._problem)

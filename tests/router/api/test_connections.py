@@ -14,9 +14,9 @@ import openai
 import pytest
 import uvicorn
 
+from kvroute_protocols.apis.choices import ChoicesWriter
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Frame, Generate
-from kvroute_router.api.openai_format import Formatter
 from kvroute_router.api.uvicorn_server import HttpServer
 from kvroute_router.pipeline.tokens.reply import MAX_DELTA_TOKENS
 from kvroute_router.settings.http import HttpSettings
@@ -105,8 +105,8 @@ async def test_streams_sent_for_at_once_on_one_connection_come_whole_and_in_turn
 
 
 async def test_a_fault_in_writing_one_stream_ends_it_with_an_error_and_spares_the_other(serve, monkeypatch):
-    site, chunk = await serve({"echo_delay_ms": 2}), Formatter.chunk
-    monkeypatch.setattr(Formatter, "chunk", lambda *args: 1 / 0 if "!" in args[1].text else chunk(*args))
+    site, chunk = await serve({"echo_delay_ms": 2}), ChoicesWriter.write
+    monkeypatch.setattr(ChoicesWriter, "write", lambda *args: 1 / 0 if "!" in args[1].text else chunk(*args))
     broken, whole = await asyncio.gather(
         site.chunks("x" * 20 + "!" + "x" * 200), site.text_both_ways("y" * 60), return_exceptions=True
     )

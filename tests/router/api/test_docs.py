@@ -1,7 +1,7 @@
 import pytest
 
+from kvroute_protocols.apis import APIS
 from kvroute_router.api.docs import TITLES
-from kvroute_router.pipeline.request import paths
 
 
 async def operations(site):
@@ -19,7 +19,9 @@ async def test_every_route_has_a_title_and_every_example_runs_and_changes_nothin
         assert operation.get("tags", [None])[0] in TITLES, f"Give {method} {path} a title in api/docs.py"
         if body := operation.get("requestBody"):
             statuses[path], _ = await site.post(body["content"]["application/json"]["example"], path)
-    assert {path for path, status in statuses.items() if status != 200} == set(paths.OUTSIDE_ONLY)
+    assert {path for path, status in statuses.items() if status != 200} == {
+        path for path, api in APIS.items() if api.runs_model and not api.writer
+    }
     assert {each.sampling.max_tokens for each in site.sent} == {16}
     assert site.router.placer.policy_name == "dynamo"
 

@@ -5,9 +5,9 @@ import random
 import openai
 import pytest
 
+from kvroute_protocols.apis.schema import ChatRequest, CompletionRequest
 from kvroute_router.api.json_limits import MAX_DEPTH, JsonLimits
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.request.openai_schema import ChatRequest, CompletionRequest
 from kvroute_worker.engines.mock import MockEngine
 from kvroute_worker.scheduling.step import InvalidRequestError
 from tests.support.waiting import eventually

@@ -5,7 +5,7 @@ import pytest
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Pin
-from kvroute_router.pipeline.request.openai_schema import RequestTemplate
+from kvroute_router.pipeline.request.template import RequestTemplate
 from tests.support.tap import Tap
 
 

@@ -6,6 +6,8 @@ import tracemalloc
 import msgspec
 import pytest
 
+from kvroute_protocols.apis.body import Body
+from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_protocols.messages import Generate
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.tokens.reply import Reply
@@ -26,7 +28,7 @@ async def complete(fleet, prompt, n, **fields):
     )
     caller = fleet.router.access.caller(None, "r", [])
     plan = await own.plan(
-        fleet.router.catalog.get(MODEL), "/v1/completions", msgspec.json.encode(body), caller
+        fleet.router.catalog.get(MODEL), COMPLETIONS, Body(msgspec.json.encode(body)), caller
     )
     async with Reply(plan, own.generate) as reply:
         texts = [choice.text for choice in await reply.read_whole()]

@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text.model import TextModel
 from kvroute_router.text.segments import SegmentCache
-from kvroute_router.text.template import Chat, ChatTemplates, TemplateError
+from kvroute_router.text.template import ChatTemplates, TemplateError
 from kvroute_router.text.tokenizer import Tokenizer
 from kvroute_router.text.windows import PromptTooLongError
 
@@ -93,7 +94,8 @@ async def test_message_ends_point_at_the_token_that_closes_each_message(smol):
     ids = unpack_tokens(prompt.tokens)
     closings = [at for at, token in enumerate(ids) if smol.tokenizer.spelling(token) == "<|im_end|>"]
     # The first one closes the system prompt that the template supplies.
-    assert prompt.message_ends() == closings[1:]
+    for after in range(len(ids)):
+        assert prompt.message_ends(after) == [at if at > after else 0 for at in closings[1:]]
 
 
 async def test_the_loop_keeps_turning_while_a_long_prompt_is_tokenized(smol):

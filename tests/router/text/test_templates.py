@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from kvroute_protocols.apis.prompt_format import Chat, PromptFormat
 from kvroute_protocols.blocks import unpack_tokens
-from kvroute_router.text.template import Chat, TemplateError, template_message
+from kvroute_router.text.template import TemplateError
 
 transformers = pytest.importorskip("transformers")
 
@@ -57,7 +58,7 @@ def pair(request, hub_folder, load_folder, sentencepiece_json, tmp_path_factory)
 
 
 async def ids_of(model, messages, **options):
-    chat = Chat(messages=[template_message(message) for message in messages], **options)
+    chat = Chat(messages=PromptFormat().template_input({"messages": messages}).messages, **options)
     return unpack_tokens((await model.encode_chat(chat, None)).tokens)
 
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tokenizers
 
+from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text import model, windows
 from kvroute_router.text.model import TextModel
-from kvroute_router.text.template import Chat
 from kvroute_router.text.tokenizer import Tokenizer
 from kvroute_router.text.windows import PromptTooLongError, encode_in_windows
 from tests.support.virtual_time import on_virtual_time
@@ -73,7 +73,7 @@ async def test_a_chat_has_the_ids_of_a_whole_encode(smol, small_windows):
     rng = random.Random(1)
     for _ in range(20):
         prompt = await smol.encode_chat(chat(awkward_text(rng), "short", awkward_text(rng, 40)), None)
-        assert prompt.tokens == smol.tokenizer.encode(prompt.text) and len(prompt.message_ends()) == 3
+        assert prompt.tokens == smol.tokenizer.encode(prompt.text) and len(prompt.message_ends(0)) == 3
 
 
 @pytest.mark.skipif(not hasattr(tokenizers.Tokenizer, "train_from_iterator"), reason="It cannot train.")

@@ -2,56 +2,29 @@
 
 import asyncio
 import time
-from contextlib import suppress
-from typing import Any
+from urllib.parse import quote
 
-import msgspec
-
+from kvroute_protocols.apis.base import Api
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.delta import Delta
+from kvroute_protocols.apis.schema import Nvext
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.openai_format import DONE, ChatFormatter, CompletionFormatter, Formatter, Json
 from kvroute_router.api.routes.relay import pass_on
-from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.entry import DryRun, Pipeline
-from kvroute_router.pipeline.request import paths
-from kvroute_router.pipeline.request.delta import Delta
-from kvroute_router.pipeline.request.openai_schema import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    GenerationRequest,
-    StreamOptions,
-    TokenizeRequest,
-    decode_request,
-)
+from kvroute_router.pipeline.request.caller import HeaderList
 from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
-from kvroute_router.pipeline.tokens.prepare import Plan
 from kvroute_router.pipeline.tokens.reply import Reply
 
-_NO_STREAM_OPTIONS = StreamOptions()
-
-# By path: the name and the description in /docs, and the body's type.
-INFERENCE_ROUTES: dict[str, tuple[str, str, Any]] = {
-    paths.CHAT: ("chat", "Create a chat completion.", ChatRequest),
-    paths.COMPLETIONS: ("completions", "Continue one or more prompts.", CompletionRequest),
-    paths.TOKENIZE: ("tokenize", "The token ids of a prompt or a chat.", TokenizeRequest),
-    paths.DETOKENIZE: ("detokenize", "The text of token ids.", DetokenizeRequest),
-    **dict.fromkeys(
-        paths.OUTSIDE_ONLY,
-        (
-            "outside_only",
-            "Passed on to vLLM or SGLang. kvroute's own workers do not serve it.",
-            dict[str, Any],
-        ),
-    ),
-}
+_MAX_IGNORED_CHARS = 1024
 
 
-async def infer(pipeline: Pipeline, exchange: Exchange, body: bytes) -> None:
-    with exchange.kept_alive(lambda: _asks_for_stream(body)):
-        async with await pipeline.open(exchange.scope["path"], body, exchange.caller) as answer:
+async def infer(pipeline: Pipeline, api: Api, exchange: Exchange, body: bytes) -> None:
+    """Answer one request to an API."""
+    with exchange.kept_alive(lambda: exchange.caller.is_streamed):
+        async with await pipeline.open(api, body, exchange.caller) as answer:
             if isinstance(answer, Reply):
-                await _reply(exchange, answer)
+                await (_stream if exchange.caller.is_streamed else _whole)(exchange, answer)
             elif isinstance(answer, DryRun):
                 await _dry_run(exchange, answer)
             elif isinstance(answer, dict):
@@ -60,71 +33,54 @@ async def infer(pipeline: Pipeline, exchange: Exchange, body: bytes) -> None:
                 await pass_on(exchange, answer)
 
 
-class _StreamField(msgspec.Struct):
-    stream: Any = None
+async def _whole(exchange: Exchange, reply: Reply) -> None:
+    plan, choices = reply.plan, await reply.read_whole()
+    whole = plan.writer.whole(choices, reply.usage(), _nvext(plan.nvext, reply.trace))
+    if plan.store:
+        plan.store(whole)
+    await exchange.reply_json(whole, _headers(reply))
 
 
-def _asks_for_stream(body: bytes) -> bool:
-    with suppress(RequestError):
-        return decode_request(body, _StreamField).stream is True
-    return False
-
-
-def _formatter_for(plan: Plan, request_id: str) -> Formatter:
-    kind = ChatFormatter if isinstance(plan.request, ChatRequest) else CompletionFormatter
-    return kind(request_id, plan.model.name, plan.text.pieces)
-
-
-async def _reply(exchange: Exchange, reply: Reply) -> None:
-    request, formatter = reply.plan.request, _formatter_for(reply.plan, exchange.request_id)
-    if request.stream:
-        await _stream(exchange, request, reply, formatter)
-        return
-    choices = await reply.read_whole()
-    extra = {"usage": reply.usage(), **_nvext(request, reply.trace)}
-    await exchange.reply_json(formatter.reply(choices, extra), _trace_headers(reply.trace))
-
-
-async def _dry_run(exchange: Exchange, dry_run: DryRun) -> None:
-    plan, worker_id = dry_run.plan, dry_run.decision.worker.id
-    formatter, token_ids = (
-        _formatter_for(plan, exchange.request_id),
-        unpack_tokens(plan.choices[0].request.prompt),
-    )
-    extra = {"nvext": {"worker_id": _ids(worker_id, worker_id), "token_ids": token_ids}}
-    headers = placement_headers(worker_id, dry_run.decision.cached_tokens)
-    if plan.request.stream:
-        await exchange.start_events(headers)
-        await exchange.end(formatter.closing_chunk(extra) + DONE)
-    else:
-        await exchange.reply_json(formatter.reply([], extra), headers)
-
-
-async def _stream(exchange: Exchange, request: GenerationRequest, reply: Reply, formatter: Formatter) -> None:
-    options = request.stream_options or _NO_STREAM_OPTIONS
-    running_usage = options.continuous_usage_stats
+async def _stream(exchange: Exchange, reply: Reply) -> None:
+    plan, writer = reply.plan, reply.plan.writer
 
     def write_now(delta: Delta) -> bool:
         if is_passed := exchange.can_write_now():
-            exchange.write_now(formatter.chunk(delta))
+            exchange.write_now(writer.write(delta))
         return is_passed
 
     # The status waits for a token, because until then a worker may yet refuse the request.
     delta = await reply.read()
-    await exchange.start_events(_trace_headers(reply.trace))
+    await exchange.start_events(_headers(reply))
+    data = writer.start(reply.usage())
     while not reply.done:
-        if data := formatter.chunk(delta, {"usage": reply.usage()} if running_usage else None):
+        if data := data + writer.write(delta, reply.usage() if writer.wants_running_usage else None):
             await exchange.write(data)
-        delta = await reply.read(None if running_usage else write_now)
-    nvext, usage = _nvext(request, reply.trace), {"usage": reply.usage()}
-    data = formatter.chunk(delta, {**usage, **nvext} if running_usage else nvext)
-    if options.include_usage:
-        data += formatter.closing_chunk({**usage, **nvext})
-    await exchange.end(data + DONE)
+        data, delta = b"", await reply.read(None if writer.wants_running_usage else write_now)
+    data += writer.end(delta, reply.usage(), _nvext(plan.nvext, reply.trace))
+    if plan.store:
+        plan.store(writer.stored_reply())
+    await exchange.end(data)
 
 
-def _trace_headers(trace: RequestTrace) -> list[tuple[bytes, bytes]]:
-    return placement_headers(trace.worker_id or 0, trace.predicted_cached_tokens)
+async def _dry_run(exchange: Exchange, dry_run: DryRun) -> None:
+    plan, worker_id = dry_run.plan, dry_run.decision.worker.id
+    token_ids = unpack_tokens(plan.choices[0].request.prompt)
+    extra = {"nvext": {"worker_id": _ids(worker_id, worker_id), "token_ids": token_ids}}
+    headers = placement_headers(worker_id, dry_run.decision.cached_tokens)
+    if exchange.caller.is_streamed:
+        await exchange.start_events(headers)
+        await exchange.end(plan.writer.end(None, None, extra))
+    else:
+        await exchange.reply_json(plan.writer.whole([], None, extra), headers)
+
+
+def _headers(reply: Reply) -> HeaderList:
+    headers = placement_headers(reply.trace.worker_id or 0, reply.trace.predicted_cached_tokens)
+    if reply.plan.ignored:
+        names = ", ".join(quote(str(name), safe="") for name in reply.plan.ignored)
+        headers.append((b"x-kvroute-ignored", names[:_MAX_IGNORED_CHARS].strip(", ").encode()))
+    return headers
 
 
 def _ids(prefill_worker_id: int | None, decode_worker_id: int | None) -> Json:
@@ -137,8 +93,9 @@ def _ids(prefill_worker_id: int | None, decode_worker_id: int | None) -> Json:
     }
 
 
-def _nvext(request: GenerationRequest, trace: RequestTrace) -> Json:
-    if not request.nvext or not (wanted := request.nvext.extra_fields):
+def _nvext(nvext: Nvext, trace: RequestTrace) -> Json:
+    """Return the fields of Dynamo's that the request has asked to have in its reply."""
+    if not (wanted := nvext.extra_fields):
         return {}
     now, received_at_s = asyncio.get_running_loop().time(), trace.request.arrived_at_s or trace.received_at_s
     placed_at_s, first_token_at_s = trace.placed_at_s or now, trace.first_token_at_s or now

@@ -6,6 +6,10 @@ import msgspec
 from fastapi import APIRouter, Query, Response
 from starlette.datastructures import QueryParams
 
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.body import decode_request
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_router.api.dashboard import load_page
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.responses import json_response
@@ -14,8 +18,6 @@ from kvroute_router.errors import RequestError
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.worker_page import PAGE_SIZE, Order, WorkerQuery
 from kvroute_router.pipeline.entry import Pipeline
-from kvroute_router.pipeline.request import paths
-from kvroute_router.pipeline.request.openai_schema import decode_request
 from kvroute_router.settings.observe import ObserveSettings
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -82,9 +84,7 @@ async def explain_route(pipeline: Pipeline, monitor: Monitor, exchange: Exchange
     caller = exchange.caller
     query = QueryParams(caller.query)
     caller.tenant = query.get("tenant", caller.tenant)
-    path = query.get("path") or (
-        paths.CHAT if decode_request(body, _Messages).messages else paths.COMPLETIONS
-    )
-    if path not in (known := (paths.CHAT, paths.COMPLETIONS, paths.MESSAGES, paths.RESPONSES)):
+    path = query.get("path") or (CHAT.path if decode_request(body, _Messages).messages else COMPLETIONS.path)
+    if path not in (known := [path for path, api in APIS.items() if api.writer]):
         raise RequestError(400, f"`path` must be one of {', '.join(known)}.", param="path")
-    await exchange.reply_json(monitor.explain_dry_run(*await pipeline.dry_run(path, body, caller)))
+    await exchange.reply_json(monitor.explain_dry_run(*await pipeline.dry_run(APIS[path], body, caller)))

@@ -1,18 +1,20 @@
 """Passing on a reply that is already in its API's format, and the routes for stored responses."""
 
+import msgspec
 from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
+from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.errors import RequestError, as_request_error
-from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
-from kvroute_router.pipeline.forward.relay import Relay
-from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.entry import Pipeline
+from kvroute_router.pipeline.request.relay import Relay
 
 _MAX_QUOTED_BYTES = 2048
 
 
 async def pass_on(exchange: Exchange, relay: Relay) -> None:
+    """Write the relay's status, headers and pieces to the client."""
     piece = await relay.read()
     if exchange.is_event_stream and relay.status >= 300:
         # It was kept alive, so it is too late for the engine's status.
@@ -20,6 +22,7 @@ async def pass_on(exchange: Exchange, relay: Relay) -> None:
         raise RequestError(relay.status, message, code="engine_error")
     await exchange.start(relay.status, relay.headers)
     while not relay.ended:
+        exchange.is_whole = relay.is_whole
         if exchange.can_write_now():
             exchange.write_now(piece)
         else:
@@ -28,31 +31,44 @@ async def pass_on(exchange: Exchange, relay: Relay) -> None:
     await exchange.end(piece)
 
 
-def stored_response_routes(outside: OutsideEngines) -> APIRouter:
+def stored_response_routes(pipeline: Pipeline) -> APIRouter:
+    """Return the routes that name a stored response."""
     routes = APIRouter()
 
-    @routes.get(paths.RESPONSES + "/{response_id}")
+    @routes.get(RESPONSES.path + "/{response_id}")
     async def get_response(response_id: str) -> Response:
-        """A stored response, from the vLLM or SGLang server that has it."""
-        return _StoredResponse(outside, response_id, cancel=False)
+        """Return a stored response, from the router's memory or the outside engine that has it."""
+        return _StoredResponse(pipeline, response_id)
 
-    @routes.post(paths.RESPONSES + "/{response_id}/cancel")
+    @routes.post(RESPONSES.path + "/{response_id}/cancel")
     async def cancel_response(response_id: str) -> Response:
-        """Stop a response that vLLM or SGLang is making in the background."""
-        return _StoredResponse(outside, response_id, cancel=True)
+        """Stop a response that an outside engine is making in the background."""
+        return _StoredResponse(pipeline, response_id)
 
     return routes
 
 
 class _StoredResponse(Response):
-    def __init__(self, outside: OutsideEngines, response_id: str, *, cancel: bool) -> None:
+    def __init__(self, pipeline: Pipeline, response_id: str) -> None:
         super().__init__()
-        self._outside, self._id, self._cancel = outside, response_id, cancel
+        self._pipeline, self._id = pipeline, response_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope["kvroute.exchange"]
         try:
-            with self._outside.stored_response(self._id, exchange.caller, cancel=self._cancel) as call:
-                await exchange.while_connected(pass_on(exchange, call))
+            await exchange.while_connected(self._answer(exchange, scope["method"]))
         except Exception as error:
             await exchange.fail(as_request_error(error, exchange.request_id))
+
+    async def _answer(self, exchange: Exchange, method: str) -> None:
+        caller = exchange.caller
+        stored = self._pipeline.own.responses.turns.find(self._id, caller.tenant)
+        if stored is None or not stored.reply:
+            with self._pipeline.outside.stored_response(
+                self._id, method, exchange.scope["path"], caller
+            ) as call:
+                await pass_on(exchange, call)
+        elif method == "GET":
+            await exchange.reply_json(msgspec.Raw(stored.reply))
+        else:
+            raise RequestError(400, "The response has already ended, so it cannot be cancelled.")

@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Response
 
-from kvroute_router.api.openai_format import Json
+from kvroute_protocols.apis.body import Json
 from kvroute_router.api.responses import json_response
 from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.fleet.catalog import ServedModel

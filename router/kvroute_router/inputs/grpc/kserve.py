@@ -7,16 +7,17 @@ from typing import Any
 
 import grpc  # type: ignore[import-untyped]
 
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.completions import COMPLETIONS
+from kvroute_protocols.apis.delta import Delta
 from kvroute_router.access.gate import Access
 from kvroute_router.errors import CLIENT_LEFT, RequestError
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.inputs.grpc.kserve_messages import messages
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.pipeline.entry import Json, Pipeline
-from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request.caller import request_id_in
-from kvroute_router.pipeline.request.delta import Delta
 
 _SERVICE = "inference.GRPCInferenceService"
 _VERSION = "1"
@@ -138,13 +139,13 @@ class KServe:
     async def _deltas(self, body: Json, headers: dict[bytes, bytes]) -> AsyncGenerator[Delta]:
         """Yield a completion's pieces. It is limited and counted as a streamed one over HTTP is."""
         call = Call(
-            request_id=request_id_in(headers), path=paths.COMPLETIONS, status=CLIENT_LEFT, streamed=True
+            request_id=request_id_in(headers), path=COMPLETIONS.path, status=CLIENT_LEFT, streamed=True
         )
         try:
             key = self._access.authenticate(headers)
             caller = call.caller = self._access.caller(key, call.request_id, list(headers.items()))
             with self._access.open_request(key):
-                async with aclosing(self._pipeline.deltas(paths.COMPLETIONS, body, caller)) as deltas:
+                async with aclosing(self._pipeline.deltas(COMPLETIONS.path, body, caller)) as deltas:
                     async for delta in deltas:
                         yield delta
             call.status = 200

@@ -4,27 +4,30 @@ import asyncio
 import logging
 import re
 from collections.abc import Callable
+from functools import partial
 
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.events import ABORTED, StreamError, error_in_reply
+from kvroute_protocols.apis.sse import MISSHAPEN
 from kvroute_protocols.blocks import pack_tokens
+from kvroute_protocols.engines import ENGINES
+from kvroute_protocols.messages import PromptSent
 from kvroute_router.core.retry import AttemptFailure, FailureKind
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
-from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError, usage_in
+from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
+from kvroute_router.pipeline.engine_client.headers import to_client, to_engine
 from kvroute_router.pipeline.forward.confirmations import Confirmations
-from kvroute_router.pipeline.forward.continuation.apis import StreamError, api_of, error_in_answer
-from kvroute_router.pipeline.forward.continuation.splice import DivergedError
-from kvroute_router.pipeline.forward.continuation.stream import ClientStream
-from kvroute_router.pipeline.forward.continuation.ways import Continuation, Plan
-from kvroute_router.pipeline.forward.headers import to_client, to_engine
-from kvroute_router.pipeline.forward.relay import Outlet
-from kvroute_router.pipeline.forward.relearn import help_relearn
 from kvroute_router.pipeline.forward.request import ForwardedRequest
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.carrier import Attempt, Unmovable
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
-from kvroute_router.pipeline.request.caller import HeaderList
-from kvroute_router.pipeline.request.trace import RequestTrace, Way, placement_headers
+from kvroute_router.pipeline.request.relay import Outlet, Relay
+from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
+from kvroute_router.pipeline.resume.planner import Plan, Planner
+from kvroute_router.pipeline.resume.restart import DivergedError
+from kvroute_router.pipeline.resume.stream import ClientStream
 
 # Another engine may do better. If none does, the client gets the last one's answer as it is.
 _FAILURES: dict[int, FailureKind] = {
@@ -37,8 +40,8 @@ _PARTLY_SENT = Unmovable("unreadable", "It is not a stream, and part of it has b
 logger = logging.getLogger(__name__)
 
 
-class ForwardCarrier:
-    """A Relay. Whoever reads it does the talking to the engine, so it needs no task of its own."""
+class ForwardCarrier(Relay):
+    """Takes one request to outside engines. Its reader does the talking, so it needs no task of its own."""
 
     def __init__(
         self,
@@ -55,19 +58,15 @@ class ForwardCarrier:
         self._responses = responses
         self._confirmations = confirmations
         self.lifecycle = new_lifecycle(model, forwarded.request, self)
-        self.status = 0
-        self.headers: HeaderList = []
-        self.ended = False
         self._attempt: Attempt | None = None
         self._call: Call | None = None
         self._woken = asyncio.Event()
-        self._stream = ClientStream(api := api_of(forwarded.path))
-        self._continuation = Continuation(
-            forwarded.request, forwarded.path, forwarded.body, api, client.seeds
-        )
-        self._engine = ""
-        # How this attempt continues the reply, and whether it has yet to add to it.
-        self._way: Way | None = None
+        self._stream = ClientStream(forwarded.api)
+        self._planner = Planner(forwarded.api, forwarded.body, forwarded.prompt, model.text, client.seeds)
+        # The plan of this attempt, and the worker that was sent the last one.
+        self._member: Member | None = None
+        self._plan: Plan | None = None
+        # Whether this attempt continues the reply, and has yet to add to it.
         self._is_behind = False
         self._is_stream = False
         self._response_id: str | None = None
@@ -81,8 +80,7 @@ class ForwardCarrier:
         if isinstance(error, Exception):
             self._close(RequestError(500, str(error), code=getattr(error, "code", "internal_error")))
         else:
-            # Clients hang up at the last event, without waiting for the end of the body.
-            self._close(is_whole=self._stream.is_whole)
+            self._close(is_whole=self.is_whole)
 
     async def read(self, outlet: Outlet | None = None) -> bytes:
         stream = self._stream
@@ -103,11 +101,14 @@ class ForwardCarrier:
                 piece, is_last = b"", True
             if call is None or (call.is_event_stream and call.status == 200):
                 piece = stream.feed(piece, is_last)
+                if stream.is_end_in_doubt:
+                    piece += stream.settle_end(was_aborted=await self._has_aborted(attempt.member))
+                self.is_whole = stream.is_whole
                 if stream.num_tokens or self._is_behind:
                     self._on_tokens(attempt)
                 if not piece and (stream.failure or not is_last):
                     continue
-            elif not self._is_passed_on(attempt, call, piece):
+            elif not await self._is_passed_on(attempt, call, piece):
                 continue
             if not self.status or self._forwarded.is_stored:
                 self._before_passing_on(attempt, piece)
@@ -119,7 +120,7 @@ class ForwardCarrier:
 
     def send(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._engine = attempt.member.card.engine
+        self._member = attempt.member
         if not self._forwarded.is_timed:
             attempt.expect_no_tokens()
         self._woken.set()
@@ -140,8 +141,12 @@ class ForwardCarrier:
 
     def on_ended(self, trace: RequestTrace, attempt: Attempt | None) -> None:
         self._woken.set()
-        if attempt is not None and trace.was_prefilled:
-            self._confirmations.on_served(self._forwarded, trace, attempt, self._stream.usage_events)
+        forwarded = self._forwarded
+        if forwarded.is_stored and forwarded.earlier is not None and trace.outcome == "ok":
+            reply = forwarded.api.stored_part(self._stream.last_event)
+            self._responses.keep_turn(trace.request.tenant, forwarded.earlier, forwarded.body, reply)
+        if attempt is not None and trace.was_prefilled and trace.request.runs_model:
+            self._confirmations.on_served(forwarded.prompt, trace, attempt)
 
     async def _next_attempt(self) -> Attempt:
         while self._attempt is None:
@@ -152,31 +157,47 @@ class ForwardCarrier:
         return self._attempt
 
     def _next_plan(self) -> Plan | Unmovable:
-        return self._continuation.next(self._engine, self._stream, self._model.text)
+        assert self._member is not None
+        return self._planner.next(self._member.card, self._stream)
 
     async def _open(self, attempt: Attempt) -> Call | None:
-        """Returns once the engine's headers are here. None if the attempt is over."""
+        """Send the attempt, and return its call once the engine's headers are here; None if it is over."""
         forwarded, member, stream = self._forwarded, attempt.member, self._stream
         if not stream.has_output:
-            plan = self._continuation.first(self._engine, self._client.rng)
+            plan = self._planner.first(member.card, self._client.rng)
         elif isinstance(following := self._next_plan(), Unmovable):
-            # The lifecycle has picked another kind of engine than the last.
-            attempt.on_failed(AttemptFailure("diverged", "The next engine is of another kind."))
+            attempt.on_failed(AttemptFailure("diverged", "The next engine is set up in another way."))
             return None
         else:
-            self._continuation.adopt(plan := following, stream)
-        self._way, self._is_behind = plan.way, plan.way is not None
-        stream.begin(plan.splice, hides_ids=plan.hides_ids)
+            self._planner.adopt(plan := following, stream)
+        self._plan, self._is_behind = plan, plan.method is not None
+        card, engine = member.card, ENGINES[member.card.engine]
+        stream.begin(
+            plan.splice, hides_ids=plan.hides_ids, hides_aborts=engine.abilities(plan.api, card).hides_aborts
+        )
+        edits = plan.edits | engine.address_edits(plan.api, card, self._model.name)
+        if member.heartbeat.has_gap:
+            edits |= self._help_relearn(member, plan)
         call = self._call = Call(self._client, member)
         headers = to_engine(forwarded.caller, member, self._client.key)
-        body = help_relearn(member, forwarded.request, forwarded.path, forwarded.body_for(member, plan.body))
-        await call.send("POST", forwarded.caller.target(forwarded.path), headers, body)
+        await call.send("POST", forwarded.caller.target(plan.api.path), headers, plan.body.encode(edits))
         return call
 
+    def _help_relearn(self, member: Member, plan: Plan) -> Json:
+        """Help a sidecar that has missed events to learn this prompt's blocks. Return the fields for that."""
+        request, engine = self._forwarded.request, ENGINES[member.card.engine]
+        edits = engine.report_hits_edits(plan.api, plan.body, member.card)
+        if edits is None and not request.opaque:
+            member.send(PromptSent(prompt=request.prompt, salt=request.salt))
+        return edits or {}
+
+    async def _has_aborted(self, member: Member) -> bool:
+        return await ENGINES[member.card.engine].has_aborted(partial(self._client.get, member))
+
     def _shortcut(self, attempt: Attempt, outlet: Outlet) -> Callable[[bytes], bool] | None:
-        """For a stream whose output needs nothing but counting."""
+        """Return what writes plain output straight to the client, if this stream needs no more than that."""
         is_noted = not self._forwarded.is_stored or self._stored_on is attempt.member
-        if not (self._is_stream and is_noted) or self._way is not None:
+        if not (self._is_stream and is_noted) or self._stream.splice is not None:
             return None
         stream = self._stream
 
@@ -190,16 +211,20 @@ class ForwardCarrier:
         return pass_now
 
     def _on_tokens(self, attempt: Attempt) -> None:
-        """With none, if the engine is only repeating what the client has."""
+        """Report new tokens. The count is 0 while a restart replays text that was already sent."""
         attempt.on_tokens(count := self._stream.num_tokens)
-        if self._way and self._is_behind and (count or self._stream.is_whole):
-            attempt.on_continued(self._way)
+        if self._is_behind and (count or self._stream.is_whole):
+            assert self._plan is not None and self._plan.method is not None
+            attempt.on_continued(self._plan.method)
             self._is_behind = False
 
-    def _is_passed_on(self, attempt: Attempt, call: Call, piece: bytes) -> bool:
-        """For an answer that is not a stream."""
+    async def _is_passed_on(self, attempt: Attempt, call: Call, piece: bytes) -> bool:
+        """Return whether the client gets this piece of an unstreamed reply. If not, the attempt is over."""
         if self._is_stream:
-            self._on_stream_failure(attempt, error_in_answer(call.status, piece))
+            self._on_stream_failure(attempt, error_in_reply(call.status, piece))
+            return False
+        if call.status == 200 and call.ended and (failure := await self._read_whole(attempt.member, piece)):
+            self._on_stream_failure(attempt, failure)
             return False
         if not self.status:
             is_missing = call.status == 404 and self._forwarded.may_be_elsewhere
@@ -209,8 +234,20 @@ class ForwardCarrier:
             ):
                 return False
             attempt.expect_no_tokens()
-        self._stream.note_usage(piece)
         return True
+
+    async def _read_whole(self, member: Member, piece: bytes) -> StreamError | None:
+        """Note a whole reply's usage, and return the failure that hides in it, if one does."""
+        api, stream = self._forwarded.api, self._stream
+        stream.last_event = summary = api.summary_of(piece)
+        try:
+            stream.usage = api.usage_in(summary) or stream.usage
+            is_in_doubt = ENGINES[member.card.engine].abilities(api, member.card).hides_aborts
+            if is_in_doubt and api.may_be_aborted(summary) and await self._has_aborted(member):
+                return ABORTED
+            return api.failure_in(summary)
+        except MISSHAPEN:
+            return None
 
     def _before_passing_on(self, attempt: Attempt, piece: bytes) -> None:
         assert self._call is not None
@@ -231,12 +268,12 @@ class ForwardCarrier:
         attempt.on_failed(AttemptFailure(error.kind, str(error)))
 
     def _on_stream_failure(self, attempt: Attempt, error: StreamError | DivergedError) -> None:
-        """It is too late for the engine's own status, or there is none."""
+        """Handle a failure for which it is too late to pass on the engine's own status, or there is none."""
         if isinstance(error, DivergedError) or (
             self._is_behind and error.status < 500 and error.status != 429
         ):
-            assert self._way is not None
-            self._continuation.rule_out(self._way)
+            assert self._plan is not None and self._plan.method is not None
+            self._planner.rule_out(self._plan.method)
             attempt.on_failed(
                 AttemptFailure("diverged", str(error) if isinstance(error, Exception) else error.message)
             )
@@ -247,9 +284,10 @@ class ForwardCarrier:
 
     def _close(self, error: RequestError | None = None, *, is_whole: bool = False) -> None:
         if self._attempt is not None:
-            cached_tokens, *counts = usage_in(self._stream.usage_events)
+            usage = self._stream.usage
             # A later engine's hits say nothing of the placement that is on record.
-            self._attempt.on_usage(None if self._stream.splice else cached_tokens, *counts)
+            cached_tokens = None if self._stream.splice else usage.cached_tokens
+            self._attempt.on_usage(cached_tokens, usage.output_tokens, usage.prompt_tokens)
         if is_whole and self.status >= 300:
             error = RequestError(self.status, "The engine refused the request.", code="engine_error")
         self.lifecycle.close("error" if error else "ok" if is_whole else "cancelled", error)

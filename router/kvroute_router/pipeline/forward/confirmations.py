@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from kvroute_protocols.blocks import reusable_blocks
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.placer import Placer
-from kvroute_router.pipeline.forward.prompts.trust import SERVED_OTHERWISE, PromptTokens
-from kvroute_router.pipeline.forward.request import ForwardedRequest
-from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.carrier import Attempt
+from kvroute_router.pipeline.prompts.agreement import SERVED_OTHERWISE
+from kvroute_router.pipeline.prompts.prompt_tokens import PromptTokens
 from kvroute_router.pipeline.request.trace import RequestTrace
 
 # The waits between looks for a prompt's events, which can trail the reply.
@@ -29,34 +28,31 @@ class Confirmations:
     placement is then remembered like an approximate one, so a conversation still stays on its engine.
     """
 
-    def __init__(self, placer: Placer, responses: StoredResponses) -> None:
+    def __init__(self, placer: Placer) -> None:
         self.unconfirmed = 0
         self._placer = placer
-        self._responses = responses
 
-    def on_served(
-        self, forwarded: ForwardedRequest, trace: RequestTrace, attempt: Attempt, usage_events: list[bytes]
-    ) -> None:
-        prompt, booking = forwarded.prompt, attempt.booking
-        doubt = " ".join(attempt.member.token_doubt or ())
-        if forwarded.turn and usage_events and trace.outcome == "ok":
-            self._responses.keep_turn(forwarded.turn, usage_events[-1])
+    def on_served(self, prompt: PromptTokens, trace: RequestTrace, attempt: Attempt) -> None:
+        """Compare the prompt with the engine's count now, and with its events once they have come."""
+        booking, doubt = attempt.booking, " ".join(attempt.member.token_doubt or ())
         # After a move, the engine's prompt may hold output too.
-        is_comparable = prompt.trust is not None and not trace.migrations
-        trust = prompt.trust if is_comparable and attempt.member in prompt.witnesses else None
+        is_comparable = prompt.agreement is not None and not trace.migrations
+        agreement = prompt.agreement if is_comparable and attempt.member in prompt.matching_engines else None
         if is_comparable and trace.outcome == "ok" and trace.prompt_tokens:
             if trace.prompt_tokens != trace.request.num_prompt_tokens:
-                if trust:
-                    prompt.on_served_otherwise(is_certain=True)
-                trust, doubt = None, doubt or SERVED_OTHERWISE
-            elif trust and booking.worker.approximate:
-                trust.on_served_as_said()
+                if agreement:
+                    prompt.on_mismatch(is_certain=True)
+                agreement, doubt = None, doubt or SERVED_OTHERWISE
+            elif agreement:
+                agreement.has_same_count = True
+                if booking.worker.approximate:
+                    agreement.on_match()
         if doubt:
             trace.request = replace(trace.request, opaque=True, tokens="estimate", tokens_note=doubt)
-        if trust or not booking.prompt.opaque:
-            self._look(booking, prompt if trust else None)
+        if agreement or not booking.prompt.opaque:
+            self._look_for_events(booking, prompt if agreement else None)
 
-    def _look(self, booking: Booking, judged: PromptTokens | None, looks: int = 0) -> None:
+    def _look_for_events(self, booking: Booking, checked: PromptTokens | None, looks: int = 0) -> None:
         worker, prompt, placer = booking.worker, booking.prompt, self._placer
         if worker.gone or worker.approximate or not prompt.chains:
             return
@@ -64,16 +60,16 @@ class Confirmations:
         now = loop.time()
         indexed = placer.survey(prompt, np.array([worker.row]), now).indexed_tokens[0]
         if indexed >= reusable_blocks(prompt.num_tokens, size) * size:
-            if indexed and judged and judged.trust:
-                judged.trust.on_served_as_said()
+            if indexed and checked and checked.agreement:
+                checked.agreement.on_match()
             return
         if looks < len(EVENT_WAITS_S):
             placer.unconfirmed.remember(worker.row, booking.ids, now + EVENT_WAITS_S[looks] + _OVERLAP_S)
-            loop.call_later(EVENT_WAITS_S[looks], self._look, booking, judged, looks + 1)
+            loop.call_later(EVENT_WAITS_S[looks], self._look_for_events, booking, checked, looks + 1)
             return
         placer.unconfirmed.remember(worker.row, booking.ids, now + placer.settings.router_ttl_secs)
-        if judged:
-            judged.on_served_otherwise(is_certain=False)
+        if checked:
+            checked.on_mismatch(is_certain=False)
         self.unconfirmed += 1
         if self.unconfirmed.bit_count() == 1:
             logger.warning(

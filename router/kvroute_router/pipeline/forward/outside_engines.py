@@ -2,42 +2,38 @@
 
 from contextlib import closing
 
+import msgspec
+
 from kvroute_router.fleet.catalog import ServedModel
+from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.forward.carrier import ForwardCarrier
-from kvroute_router.pipeline.forward.client import EngineClient
 from kvroute_router.pipeline.forward.confirmations import Confirmations
-from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
-from kvroute_router.pipeline.forward.request import ForwardedRequest, read_request
+from kvroute_router.pipeline.forward.request import ForwardedRequest, RequestReader
 from kvroute_router.pipeline.forward.stored_responses import StoredResponseCall, StoredResponses
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
+from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.pipeline.request.caller import Caller
 
 
-class OutsideEngines:
-    def __init__(
-        self,
-        new_lifecycle: NewLifecycle,
-        client: EngineClient,
-        responses: StoredResponses,
-        confirmations: Confirmations,
-        tokens: EngineTokens,
-    ) -> None:
-        self._new_lifecycle = new_lifecycle
-        self.client = client
-        self.responses = responses
-        self.confirmations = confirmations
-        self.tokens = tokens
+class OutsideEngines(msgspec.Struct):
+    """The parts that all forwarded requests share."""
 
-    async def plan(self, model: ServedModel, path: str, body: bytes, caller: Caller) -> ForwardedRequest:
-        return await read_request(model, path, body, caller, self.responses, self.tokens)
+    reader: RequestReader
+    new_lifecycle: NewLifecycle
+    client: EngineClient
+    responses: StoredResponses
+    confirmations: Confirmations
+    tokens: EngineTokens
 
     def forward(self, model: ServedModel, forwarded: ForwardedRequest) -> ForwardCarrier:
-        """Entering it places the request."""
-        parts = self._new_lifecycle, self.client, self.responses, self.confirmations
-        return ForwardCarrier(model, forwarded, *parts)
+        """Return the request's carrier. Entering it places the request."""
+        return ForwardCarrier(
+            model, forwarded, self.new_lifecycle, self.client, self.responses, self.confirmations
+        )
 
     def stored_response(
-        self, response_id: str, caller: Caller, *, cancel: bool
+        self, response_id: str, method: str, path: str, caller: Caller
     ) -> closing[StoredResponseCall]:
+        """Return a call to this route about a stored response, on the engine that has it."""
         members = self.responses.engines_to_ask(response_id, caller.tenant)
-        return closing(StoredResponseCall(self.client, members, response_id, caller, cancel=cancel))
+        return closing(StoredResponseCall(self.client, members, response_id, method, path, caller))

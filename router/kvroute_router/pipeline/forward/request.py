@@ -1,181 +1,143 @@
 """A client's body, read just far enough to place it on an outside engine. The engine judges the rest."""
 
-from typing import Any
-
 import msgspec
-from msgspec import Raw
 
+from kvroute_protocols.apis.base import Api
+from kvroute_protocols.apis.body import Body, Json, decode_request
+from kvroute_protocols.apis.conversion import Turn
+from kvroute_protocols.apis.schema import Nvext
+from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.messages import Sampling
-from kvroute_router.errors import RequestError
+from kvroute_router.errors import RequestError, too_long
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.fleet.member import Member
-from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
-from kvroute_router.pipeline.forward.prompts.trust import PromptTokens
-from kvroute_router.pipeline.forward.stored_responses import OpenTurn, StoredResponses, new_response_id
-from kvroute_router.pipeline.forward.tenancy import confine
-from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.forward.media import confine_media
+from kvroute_router.pipeline.forward.stored_responses import StoredResponses, new_response_id
+from kvroute_router.pipeline.forward.tenancy import Confinement
+from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
+from kvroute_router.pipeline.prompts.prompt_tokens import PromptTokens
 from kvroute_router.pipeline.request.caller import Caller
-from kvroute_router.pipeline.request.openai_schema import (
-    Limit,
-    Nvext,
-    decode_request,
-    decoder_for,
-    invalid_field,
-)
 from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenRequest
+from kvroute_router.settings.router import RouterSettings
 
-_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _PLACEMENT_FIELDS = ("backend_instance_id", "decode_worker_id", "agent_hints")
-_WITHOUT_PROMPT = (paths.COUNT_TOKENS, paths.TOKENIZE, paths.DETOKENIZE)
-# On the other routes an engine chooses the rank itself.
-_WITH_RANK = (paths.CHAT, paths.COMPLETIONS, paths.MESSAGES, paths.RESPONSES, paths.GENERATE)
-_UNSET = (Raw(b"null"), Raw(b"false"))
-
-Fields = dict[str, Raw]
-_Salts = str | list[str] | None
 
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
+    """A request that is ready to be placed on an outside engine."""
+
     request: TokenRequest
     prompt: PromptTokens
     caller: Caller
-    # The served name.
-    model: str
-    # What the engine gets, by way of `body_for`.
-    path: str
-    body: bytes
+    api: Api
+    body: Body
     # It continues a stored response whose engine we do not know; and the engine may store this one.
     may_be_elsewhere: bool = False
     is_stored: bool = False
-    turn: OpenTurn | None = None
-    # One streamed choice, whose times show how fast the engine is.
+    # The turns of the stored response that it continues, or None if they are not known.
+    earlier: tuple[Turn, ...] | None = ()
+    # It is one streamed choice, whose times show how fast the engine is.
     is_timed: bool = False
 
-    def body_for(self, member: Member, body: bytes) -> bytes:
-        """With what this worker's engine must be told in the body: an adapter's own name, or the rank."""
-        card = member.card
-        changes: dict[str, Any] = {}
-        if name := card.engine_model_names.get(self.model):
-            changes["model"] = name
-        if self.path == paths.GENERATE and card.engine == "sglang":
-            if card.data_parallel_rank is not None:
-                changes["routed_dp_rank"] = card.data_parallel_rank
-            if name:
-                changes["lora_path"] = self.model
-        return msgspec.json.encode(msgspec.json.decode(body, type=Fields) | changes) if changes else body
+
+class RequestReader:
+    """Takes out of a body what is meant for the router or not allowed, and finds its prompt's tokens."""
+
+    def __init__(self, settings: RouterSettings, responses: StoredResponses, tokens: EngineTokens) -> None:
+        self._responses, self._tokens = responses, tokens
+        self._context_length = settings.context_length
+        self._media_domains = frozenset(map(str.lower, settings.engines.allowed_media_domains))
+        self._confinement = Confinement()
+
+    async def read(self, model: ServedModel, api: Api, body: Body, caller: Caller) -> ForwardedRequest:
+        """Return the request, or raise RequestError for a rule of ours. Nothing is booked."""
+        placement = caller.placement(_take_nvext(body), body.get("service_tier", str))
+        salt, is_stored = _put_salt(body, caller), api.is_stored(body)
+        if is_stored and caller.tenant and body.is_set("request_id"):
+            # The engine would store the response under it, in place of another tenant's.
+            raise RequestError(400, "With API keys, `request_id` cannot be chosen here.", param="request_id")
+        self._confinement.apply(body, caller)
+        confine_media(body, caller, self._media_domains)
+        if caller.has_key:
+            body.drop_repeated_fields()
+        if is_stored and caller.tenant:
+            body.set("request_id", new_response_id(caller.tenant))
+
+        card = next(iter(model.members.values())).card
+        abilities = ENGINES[card.engine].abilities(api, card)
+        if not abilities.takes_adapter and model.name in card.engine_model_names:
+            message = "The engine would answer with the base model here. Ask this adapter in a chat."
+            raise RequestError(400, message, param="model", code="unsupported_parameter")
+        previous = api.previous_id(body)
+        if holder := self._responses.holder_of(previous, caller.tenant) if previous else None:
+            placement["worker_id"] = holder.id
+        earlier = self._responses.turns_of(previous, caller.tenant) if previous else ()
+
+        if api.runs_model:
+            prompt = await self._tokens.of(model, api, body, earlier, caller, salt)
+        else:
+            prompt = PromptTokens(tokens=NO_PROMPT, source="estimate")
+        if self._context_length is not None and prompt.is_single:
+            _keep_within(self._context_length, api, body, prompt)
+        body.forget_values()
+        # On such a route the engine chooses the rank itself.
+        loses_rank = not abilities.takes_rank and any(
+            m.card.data_parallel_rank for m in model.members.values()
+        )
+        limit = api.limit_in(body)
+        request = TokenRequest(
+            request_id=caller.request_id,
+            prompt=prompt.tokens,
+            sampling=Sampling(max_tokens=limit[1] if limit else None),
+            salt=salt,
+            runs_model=api.runs_model,
+            opaque=prompt.source == "estimate",
+            tokens=prompt.source,
+            tokens_note=prompt.note,
+            bypasses_cache=loses_rank or body.is_set("prompt_logprobs"),
+            message_ends=prompt.message_ends,
+            **placement,
+        )
+        return ForwardedRequest(
+            request=request,
+            prompt=prompt,
+            caller=caller,
+            api=api,
+            body=body,
+            may_be_elsewhere=bool(previous) and holder is None,
+            is_stored=is_stored,
+            earlier=earlier,
+            is_timed=caller.is_streamed and prompt.is_single and (body.get("n", int) or 1) == 1,
+        )
 
 
-async def read_request(
-    model: ServedModel,
-    path: str,
-    body: bytes,
-    caller: Caller,
-    responses: StoredResponses,
-    tokens: EngineTokens,
-) -> ForwardedRequest:
-    """Books nothing. A RequestError is about our own fields; the prompt never causes one."""
-    given = decode_request(body, Fields)
-    fields = given.copy()
-    placement = caller.placement(_read_nvext(fields.pop("nvext", None)), _read(fields, "service_tier", str))
-    salt = _put_salt(fields, caller)
-    is_response = path == paths.RESPONSES
-    if is_response:
-        _check_response(model, fields, caller)
-    confine(fields, caller)
-    is_stored = is_response and _read(fields, "store", bool) is not False
-    if is_stored and caller.tenant:
-        fields["request_id"] = Raw(msgspec.json.encode(new_response_id(caller.tenant)))
-
-    previous = _require(fields, "previous_response_id", str | None) if is_response else None
-    if holder := responses.holder_of(previous, caller.tenant) if previous else None:
-        placement["worker_id"] = holder.id
-    earlier = responses.turns_of(previous) if previous else ()
-
-    if path in _WITHOUT_PROMPT:
-        prompt = PromptTokens(tokens=NO_PROMPT, source="estimate")
-    else:
-        prompt = await tokens.of(model, path, fields, earlier, caller, salt)
-    has_many_prompts = (
-        path == paths.COMPLETIONS and len(_read(fields, "prompt", list[str | list[Raw]]) or ()) > 1
-    )
-    loses_rank = path not in _WITH_RANK and any(m.card.data_parallel_rank for m in model.members.values())
-    limits = (_read(fields, name, Limit) for name in _LIMIT_FIELDS)
-    request = TokenRequest(
-        request_id=caller.request_id,
-        prompt=prompt.tokens,
-        sampling=Sampling(max_tokens=next(filter(None, limits), None)),
-        salt=salt,
-        opaque=prompt.source == "estimate",
-        tokens=prompt.source,
-        tokens_note=prompt.note,
-        bypasses_cache=loses_rank or fields.get("prompt_logprobs", _UNSET[0]) not in _UNSET,
-        message_ends=prompt.message_ends,
-        **placement,
-    )
-    keeps_turn = is_stored and earlier is not None and "input" in fields
-    return ForwardedRequest(
-        request=request,
-        prompt=prompt,
-        caller=caller,
-        model=model.name,
-        path=path,
-        # Written anew for a tenant, so that no repeated key can carry another value past us.
-        body=body if fields == given and not (salt or caller.has_key) else msgspec.json.encode(fields),
-        may_be_elsewhere=bool(previous) and holder is None,
-        is_stored=is_stored,
-        turn=OpenTurn(earlier or (), bytes(fields["input"])) if keeps_turn else None,
-        is_timed=(_read(fields, "n", int) or 1) == 1
-        and not has_many_prompts
-        and bool(_read(fields, "stream", bool)),
-    )
+def _keep_within(context_length: int, api: Api, body: Body, prompt: PromptTokens) -> None:
+    """Enforce --context-length, of which the engine knows nothing."""
+    limit, room = api.limit_in(body), context_length - prompt.num_tokens
+    if (limit[1] if limit else bool(api.limit_fields)) > room:
+        reply = f" and the reply needs {limit[1] if limit else 'at least 1'}" * bool(api.limit_fields)
+        raise too_long(context_length, f"the prompt has {prompt.num_tokens}{reply}")
+    if api.limit_fields and limit is None:
+        body.set(api.limit_fields[0], min(room, api.default_limit or room))
 
 
-def _check_response(model: ServedModel, fields: Fields, caller: Caller) -> None:
-    if caller.tenant and fields.get("request_id", _UNSET[0]) not in _UNSET:
-        # The engine would store the response under it, in place of another tenant's.
-        raise RequestError(400, "With API keys, `request_id` cannot be chosen here.", param="request_id")
-    if any(model.name in each.card.engine_model_names for each in model.members.values()):
-        message = "SGLang would answer with the base model here. Ask this adapter on /v1/chat/completions."
-        raise RequestError(400, message, param="model", code="unsupported_parameter")
-
-
-def _read(fields: Fields, name: str, kind: Any) -> Any:
-    """None if it is missing or odd."""
-    try:
-        return decoder_for(kind).decode(fields[name]) if name in fields else None
-    except (msgspec.DecodeError, UnicodeDecodeError):
+def _take_nvext(body: Body) -> Nvext | None:
+    """Remove Dynamo's extensions from the body, and return those that apply to an outside engine."""
+    if "nvext" not in body.fields:
         return None
-
-
-def _require(fields: Fields, name: str, kind: Any) -> Any:
-    """None if it is missing."""
-    try:
-        return decoder_for(kind).decode(fields[name]) if name in fields else None
-    except msgspec.ValidationError as error:
-        raise invalid_field(error, name) from None
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise RequestError(400, f"`{name}` is not valid JSON.", param=name) from None
-
-
-def _read_nvext(raw: Raw | None) -> Nvext | None:
-    if raw is None or not (given := _require({"nvext": raw}, "nvext", Fields | None)):
-        return None
-    if b"query_instance_id" in bytes(given.get("annotations", b"")):
-        message = "A model on vLLM or SGLang has no dry run here. Post the body to /admin/route."
+    given = body.require("nvext", Json | None) or {}
+    body.remove(["nvext"])
+    if "query_instance_id" in str(given.get("annotations")):
+        message = "A model on outside engines has no dry run here. Post the body to /admin/route."
         raise RequestError(400, message, param="nvext.annotations", code="unsupported_parameter")
-    nvext: Nvext = _require({"nvext": Raw(_subset(given, _PLACEMENT_FIELDS))}, "nvext", Nvext)
-    return nvext
+    known = {name: given[name] for name in _PLACEMENT_FIELDS if name in given}
+    return decode_request(msgspec.json.encode(known), Nvext, within="nvext")
 
 
-def _put_salt(fields: Fields, caller: Caller) -> str:
-    """Replace the client's salt with ours. SGLang takes a list, with one for each prompt."""
-    given = _require(fields, "cache_salt", _Salts)
+def _put_salt(body: Body, caller: Caller) -> str:
+    """Replace the client's salt with ours, and return it. SGLang takes a list, with one for each prompt."""
+    given = body.require("cache_salt", str | list[str] | None)
     salts = [caller.salt(each) for each in given] if given and isinstance(given, list) else None
     salt = salts[0] if salts else caller.salt(given or None)
     if salts or salt:
-        fields["cache_salt"] = Raw(msgspec.json.encode(salts or salt))
+        body.set("cache_salt", salts or salt)
     return salt
-
-
-def _subset(fields: Fields, names: tuple[str, ...]) -> bytes:
-    return msgspec.json.encode({name: fields[name] for name in names if name in fields})

@@ -8,45 +8,31 @@ from hashlib import blake2b
 
 import msgspec
 
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.apis.conversion import Turn
 from kvroute_protocols.peer_messages import ResponseStored
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
-from kvroute_router.pipeline.forward.client import Call, EngineClient, EngineLostError
-from kvroute_router.pipeline.forward.headers import to_client, to_engine
-from kvroute_router.pipeline.forward.prompts.responses import Turn
-from kvroute_router.pipeline.forward.relay import Outlet
-from kvroute_router.pipeline.request import paths
-from kvroute_router.pipeline.request.caller import Caller, HeaderList
+from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
+from kvroute_router.pipeline.engine_client.headers import to_client, to_engine
+from kvroute_router.pipeline.request.caller import Caller
+from kvroute_router.pipeline.request.relay import Outlet, Relay
+from kvroute_router.pipeline.request.stored_turns import StoredConversation, StoredTurns
 
 MAX_STORED_RESPONSES = 200_000
-MAX_TURN_BYTES = 128 * 2**20
-_TURN_OVERHEAD_BYTES = 256
 # It becomes part of the engine's URL, where dots could lead to another route.
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,256}")
 
 
 class Owner(msgspec.Struct, frozen=True, gc=False):
+    """The worker that has a stored response, and the tenant whose it is."""
+
     worker: int
     tenant: str
 
 
-class OpenTurn(msgspec.Struct, frozen=True):
-    """A turn whose output is still to come."""
-
-    earlier: tuple[Turn, ...]
-    input: bytes
-
-
-class _Response(msgspec.Struct):
-    id: str = ""
-    status: str = "completed"
-    output: msgspec.Raw = msgspec.Raw(b"[]")
-    # In an event.
-    response: "_Response | None" = None
-
-
 def new_response_id(tenant: str) -> str:
-    """It shows any router whose it is. No tenant can choose one, so it needs no secret."""
+    """Return an id that shows any router whose it is. No tenant can choose one, so it needs no secret."""
     return _id_of(secrets.token_hex(16), tenant)
 
 
@@ -54,20 +40,16 @@ def _id_of(nonce: str, tenant: str) -> str:
     return f"resp_{nonce}{blake2b(f'{nonce} {tenant}'.encode(), digest_size=12).hexdigest()}"
 
 
-def _bytes_in(turns: tuple[Turn, ...]) -> int:
-    return sum(len(turn.input) + len(turn.output) + _TURN_OVERHEAD_BYTES for turn in turns)
-
-
 class StoredResponses:
-    """The least recently used is forgotten first."""
+    """Knows which engine has each response. The least recently used is forgotten first."""
 
-    def __init__(self, members: dict[int, Member], tell_peers: Callable[[ResponseStored], None]) -> None:
+    def __init__(
+        self, members: dict[int, Member], turns: StoredTurns, tell_peers: Callable[[ResponseStored], None]
+    ) -> None:
         self._members = members
         self._tell_peers = tell_peers
         self._owners: OrderedDict[str, Owner] = OrderedDict()
-        # The whole conversation up to each response. Turns that several share are counted for each.
-        self._turns: OrderedDict[str, tuple[Turn, ...]] = OrderedDict()
-        self._turn_bytes = 0
+        self._turns = turns
 
     def add(self, response_id: str, worker_id: int, tenant: str) -> None:
         news = ResponseStored(response_id=response_id, worker=worker_id, tenant=tenant)
@@ -84,29 +66,22 @@ class StoredResponses:
             self._owners.move_to_end(response_id)
         return self._owners.get(response_id)
 
-    def keep_turn(self, turn: OpenTurn, last_piece: bytes) -> None:
-        """`last_piece` is the whole response, or events that end with it."""
-        if not last_piece.startswith(b"{"):
-            events = (line.removeprefix(b"data:") for line in reversed(last_piece.splitlines()))
-            last_piece = next((each for each in events if b'"output"' in each), b"")
-        try:
-            whole = msgspec.json.decode(last_piece, type=_Response)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            return
-        whole = whole.response or whole
-        if whole.status not in ("completed", "incomplete"):
-            return
-        self._turn_bytes -= _bytes_in(self._turns.pop(whole.id, ()))
-        turns = self._turns[whole.id] = (*turn.earlier, Turn(turn.input, bytes(whole.output)))
-        self._turn_bytes += _bytes_in(turns)
-        while self._turn_bytes > MAX_TURN_BYTES:
-            self._turn_bytes -= _bytes_in(self._turns.popitem(last=False)[1])
+    def keep_turn(self, tenant: str, earlier: tuple[Turn, ...], request: Body, reply: Json) -> None:
+        """Keep a finished response's conversation, from which the next turn's tokens are made."""
+        if (
+            "id" in reply
+            and reply.get("status", "completed") in ("completed", "incomplete")
+            and "input" in request.fields
+        ):
+            turn = Turn(bytes(request.fields["input"]), msgspec.json.encode(reply.get("output", [])))
+            self._turns.add(str(reply.get("id")), StoredConversation(tenant, (*earlier, turn)))
 
-    def turns_of(self, response_id: str) -> tuple[Turn, ...] | None:
-        return self._turns.get(response_id)
+    def turns_of(self, response_id: str, tenant: str) -> tuple[Turn, ...] | None:
+        """Return the conversation up to a response, or None if this router has not kept it."""
+        return found.turns if (found := self._turns.find(response_id, tenant)) else None
 
     def holder_of(self, response_id: str, tenant: str) -> Member | None:
-        """None means that each engine may be asked, as nobody is kept out."""
+        """Return the engine that has this tenant's response, or None if any may. Another's raises a 404."""
         owner = self.find(response_id)
         is_theirs = not tenant or response_id == _id_of(response_id.removeprefix("resp_")[:32], tenant)
         if not (owner.tenant == tenant if owner else is_theirs):
@@ -128,18 +103,21 @@ class StoredResponses:
         )
 
 
-class StoredResponseCall:
-    """A Relay that gets or cancels a stored response. It computes nothing, so it is not placed or booked."""
+class StoredResponseCall(Relay):
+    """Gets or cancels a stored response. It computes nothing, so it is not placed or booked."""
 
     def __init__(
-        self, client: EngineClient, members: list[Member], response_id: str, caller: Caller, *, cancel: bool
+        self,
+        client: EngineClient,
+        members: list[Member],
+        response_id: str,
+        method: str,
+        path: str,
+        caller: Caller,
     ) -> None:
         self._client, self._members, self._id, self._caller = client, members, response_id, caller
-        self._method, self._action = ("POST", "/cancel") if cancel else ("GET", "")
+        self._method, self._path = method, path
         self._call: Call | None = None
-        self.status = 0
-        self.headers: HeaderList = []
-        self.ended = False
 
     async def read(self, outlet: Outlet | None = None) -> bytes:
         try:
@@ -154,7 +132,7 @@ class StoredResponseCall:
             self._call.close()
 
     async def _first_piece(self) -> bytes:
-        target, was_lost = self._caller.target(f"{paths.RESPONSES}/{self._id}{self._action}"), False
+        target, was_lost = self._caller.target(self._path), False
         for member in self._members:
             self.close()
             call = self._call = Call(self._client, member)

@@ -1,59 +1,50 @@
-"""The fields by which one request could reach past its own work on an engine."""
+"""Keeps one request from reaching past its own work on an engine."""
 
 import re
 
-import msgspec
-from msgspec import Raw
-
-from kvroute_router.errors import RequestError
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.apis.schema import MAX_CHOICES
+from kvroute_protocols.engines import ENGINES
+from kvroute_protocols.errors import RequestError
 from kvroute_router.pipeline.request.caller import Caller
-from kvroute_router.pipeline.request.openai_schema import MAX_CHOICES
 
-Fields = dict[str, Raw]
-
-# SGLang aborts every request whose id starts with that of one that hangs up. The rank is ours to choose.
-_REMOVED_FOR_ALL = frozenset({"rid", "routed_dp_rank", "data_parallel_rank"})
-# The reply is the same without these.
-_REMOVED_FOR_TENANTS = _REMOVED_FOR_ALL | {
-    *("priority", "request_id", "session_id", "conversation_id", "routing_key", "id_slot"),
-}
-# These name another machine, another's blocks, session or adapter, or code. Releases add more of each family.
-_FOR_ADMINS = re.compile(
-    r"bootstrap_.*|disagg_.*|encoder_(urls|handoff)|.*_transfer_params|kv_hints|mm_.*hashes|http_worker_ipc"
-    r"|session_params|lora(_path|_id)?|custom_logit_processor"
-)
-_NULL = Raw(b"null")
+# Engines merge what is inside these with their other options.
+_NESTED_OPTIONS = ("vllm_xargs", "sampling_params", "custom_params")
 
 
-def confine(fields: Fields, caller: Caller) -> None:
-    """Removes some fields, and raises RequestError for others. Without keys, everyone is an admin."""
-    is_admin = caller.may_name_workers
-    for name in fields.keys() & (_REMOVED_FOR_ALL if is_admin else _REMOVED_FOR_TENANTS):
-        del fields[name]
-    extra = _object(fields.get("vllm_xargs"))
-    # It makes vLLM announce hits as new copies, which the index would go on crediting after eviction.
-    if extra.pop("kv_cache_report_mode", None) is not None or (extra and not is_admin):
-        fields["vllm_xargs"] = Raw(msgspec.json.encode(extra))
-    if is_admin:
-        return
-    # vLLM merges its transfer parameters into the same map as `vllm_xargs`.
-    for name, value in (*fields.items(), *extra.items()):
-        if _FOR_ADMINS.fullmatch(name) and value != _NULL:
-            raise RequestError(403, f"`{name[:64]}` needs an admin key.", param=name[:64], code="admin_only")
-    for given in (fields, _object(fields.get("sampling_params"))):
-        if "n" in given and not _is_few(given["n"]):
-            raise RequestError(400, f"`n` must be a whole number up to {MAX_CHOICES}.", param="n")
+class Confinement:
+    """Applies the rules of every kind of engine, since a server may be any of them behind its API."""
 
+    def __init__(self) -> None:
+        self._engines = engines = list(ENGINES.values())
+        self._removed_for_all = frozenset(name for each in engines for name in each.removed_fields)
+        self._removed_for_tenants = self._removed_for_all.union(
+            *(each.tenant_removed_fields for each in engines)
+        )
+        self._for_admins = re.compile("|".join(each.admin_fields for each in engines if each.admin_fields))
 
-def _object(raw: Raw | None) -> Fields:
-    try:
-        return {} if raw is None else msgspec.json.decode(raw, type=Fields)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return {}
+    def apply(self, body: Body, caller: Caller) -> None:
+        """Remove some fields, and raise RequestError for others. Without keys, everyone is an admin."""
+        body.remove(self._removed_for_all if caller.may_name_workers else self._removed_for_tenants)
+        for engine in self._engines:
+            engine.sanitize(body)
+        if not caller.may_name_workers:
+            checked = [name for name in body.fields if self._for_admins.fullmatch(name)]
+            self._check(body.values([*checked, *_NESTED_OPTIONS, "n"]))
+            # They are written as we have read them, so that no repeated key can carry another value.
+            for name, value in body.values(_NESTED_OPTIONS).items():
+                body.set(name, value)
 
-
-def _is_few(raw: Raw) -> bool:
-    try:
-        return (msgspec.json.decode(raw, type=int | None) or 1) <= MAX_CHOICES
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return False
+    def _check(self, options: Json) -> None:
+        for name, value in options.items():
+            if value is None:
+                continue
+            if self._for_admins.fullmatch(name):
+                raise RequestError(
+                    403, f"`{name[:64]}` needs an admin key.", param=name[:64], code="admin_only"
+                )
+            if name == "n" and not (type(value) is int and value <= MAX_CHOICES):
+                raise RequestError(400, f"`n` must be a whole number up to {MAX_CHOICES}.", param="n")
+            if name in _NESTED_OPTIONS:
+                for nested in value if isinstance(value, list) else [value]:
+                    self._check(nested if isinstance(nested, dict) else {})

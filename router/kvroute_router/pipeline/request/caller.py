@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
+from kvroute_protocols.apis.schema import AgentHints, Nvext
 from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.request.openai_schema import AgentHints, Nvext
 
 _NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
 
@@ -38,15 +38,19 @@ class Caller(msgspec.Struct, kw_only=True):
     has_key: bool = False
     # Set by the Pipeline, for metrics: a served model's name, never an unknown one.
     model: str = ""
+    # Set by the Pipeline once it has read the body.
+    is_streamed: bool = False
 
     def target(self, path: str) -> str:
+        """Return the path with the client's query."""
         return f"{path}?{self.query.decode('ascii', 'ignore')}" if self.query else path
 
     def salt(self, cache_salt: str | None) -> str:
+        """Return what keeps this request's cache apart from other tenants' and other salts'."""
         return derive_salt("" if self.shares_cache else self.tenant, cache_salt or "")
 
     def placement(self, nvext: Nvext | None, service_tier: object) -> dict[str, Any]:
-        """The fields of a TokenRequest that say whose it is and where it should go."""
+        """Return the fields of a TokenRequest that say whose it is and where it should go."""
         nvext = nvext or _NO_NVEXT
         hints = nvext.agent_hints or _NO_HINTS
         worker_id = first_given(self.worker_id, nvext.decode_worker_id, nvext.backend_instance_id)
@@ -69,12 +73,13 @@ class Caller(msgspec.Struct, kw_only=True):
 
 
 def request_id_in(headers: dict[bytes, bytes]) -> str:
-    """The client's own if it is safe in headers and logs, or else a new one."""
+    """Return the client's own id if it is safe in headers and logs, or else a new one."""
     given = headers.get(b"x-dynamo-request-id") or headers.get(b"x-request-id", b"")
     return given.decode() if _SAFE_ID.fullmatch(given) else os.urandom(16).hex()
 
 
 def first_given(*values: int | None) -> int | None:
+    """Return the first value that is not None."""
     for value in values:
         if value is not None:
             return value

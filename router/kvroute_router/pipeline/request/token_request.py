@@ -25,6 +25,8 @@ class SharedPrompt(msgspec.Struct):
 
 
 class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """All that placing a request needs to know of it."""
+
     request_id: str
     # Packed token ids, at least one.
     prompt: bytes
@@ -36,6 +38,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     priority_class: PriorityClass = "normal"
     # From `derive_salt`.
     salt: str = ""
+    # False for a request that only counts or lists tokens.
+    runs_model: bool = True
     # The prompt only stands in for tokens that the router cannot know.
     opaque: bool = False
     # With why they are not the router's, and what would help.
@@ -55,8 +59,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     traceparent: str = ""
     # By the loop's clock, before tokenizing.
     arrived_at_s: float | None = None
-    # For a chat, gives the token offset at which each message ends.
-    message_ends: Callable[[], list[int]] | None = None
+    # For a chat, gives the token at which each message ends, or 0 if that is not after the token given.
+    message_ends: Callable[[int], list[int]] | None = None
 
     @property
     def num_prompt_tokens(self) -> int:

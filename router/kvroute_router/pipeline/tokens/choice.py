@@ -1,40 +1,50 @@
 """One choice of a reply: token ids in, text deltas out. The state here outlives any change of worker."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from kvroute_protocols.apis.delta import Delta, ScoredToken
 from kvroute_protocols.messages import TokenLogprobs
-from kvroute_router.pipeline.request.delta import Delta, ScoredToken
+from kvroute_router.pipeline.tokens.strict_calls import StrictCalls
 from kvroute_router.text.detokenizer import Detokenizer
 from kvroute_router.text.reasoning import ReasoningSplitter
 from kvroute_router.text.scanner import Scanner
-from kvroute_router.text.tool_calls import CallDelta, CallParser
+from kvroute_router.text.tool_calls import CallParser
 
 
 class Choice:
+    """Turns one choice's tokens into text, reasoning and calls, and ends it at a stop string or token."""
+
     def __init__(
         self,
         index: int,
         detokenizer: Detokenizer,
         *,
         stops: Sequence[str] = (),
+        stop_ids: Collection[int] = (),
         min_tokens: int = 0,
         reasoning: ReasoningSplitter | None = None,
         calls: CallParser | None = None,
+        strict_calls: StrictCalls | None = None,
     ) -> None:
         self._index = index
         self._detokenizer = detokenizer
         self._stops = Scanner(stops) if stops else None
+        self._stop_ids = stop_ids
         self._min_tokens = min_tokens
         self._reasoning = reasoning
-        self._calls = calls
+        self._calls, self._strict_calls = calls, strict_calls
         # Up to the one that completes a stop string, however many more the worker has made.
-        self.num_tokens = 0
+        self.num_tokens = self.num_reasoning_tokens = 0
 
     def feed(self, tokens: Sequence[int], logprobs: list[TokenLogprobs] | None, finish: str | None) -> Delta:
+        """Return what these tokens add. A call that breaks a strict tool's schema raises RequestError."""
         step, stops, text = self._detokenizer.step, self._stops, ""
         before = self.num_tokens
         for token in tokens:
             self.num_tokens += 1
+            if token in self._stop_ids and self.num_tokens >= self._min_tokens:
+                finish = "stop"
+                break
             if stops is None or self.num_tokens < self._min_tokens:
                 text += step(token)
                 continue
@@ -45,11 +55,12 @@ class Choice:
             finish = "stop"
         elif finish:
             text += (stops.flush() if stops else "") + self._detokenizer.flush()
-        delta = Delta(self._index, text, finish=finish)
+        delta = Delta(self._index, text, finish=finish, stop=stops.found if stops else None)
         if logprobs:
             delta.scored = list(map(ScoredToken, tokens[: self.num_tokens - before], logprobs))
         if self._reasoning:
             self._split_reasoning(self._reasoning, delta)
+            self.num_reasoning_tokens += (self.num_tokens - before) * bool(delta.reasoning)
         if self._calls:
             self._split_calls(self._calls, delta)
         return delta
@@ -70,21 +81,5 @@ class Choice:
             delta.text, delta.calls = delta.text + text, delta.calls + calls
             if delta.finish == "stop" and parser.count:
                 delta.finish = "tool_calls"
-
-
-def join_deltas(deltas: Sequence[Delta]) -> Delta:
-    """All the deltas of one choice as one."""
-    calls: list[CallDelta] = []
-    for delta in deltas:
-        for call in delta.calls:
-            if call.name is not None:
-                calls.append(CallDelta(call.index, call.name, ""))
-            calls[call.index].arguments += call.arguments
-    return Delta(
-        index=deltas[0].index,
-        text="".join([delta.text for delta in deltas]),
-        reasoning="".join([delta.reasoning for delta in deltas]),
-        calls=calls,
-        scored=[scored for delta in deltas for scored in delta.scored],
-        finish=deltas[-1].finish,
-    )
+        if self._strict_calls:
+            self._strict_calls.feed(delta.calls, delta.finish)

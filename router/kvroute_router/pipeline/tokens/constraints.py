@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from kvroute_protocols.apis.body import Json, invalid_field
+from kvroute_protocols.apis.schema import ChatRequest, GenerationRequest, Tool
 from kvroute_protocols.cards import ModelCard
 from kvroute_router.errors import RequestError
-from kvroute_router.pipeline.request.openai_schema import ChatRequest, GenerationRequest, Tool, invalid_field
 from kvroute_router.text.model import TextModel
 from kvroute_router.text.reasoning import REASONING_TAGS, ReasoningSplitter
 from kvroute_router.text.tool_calls import CallFormat, CallParser
@@ -23,23 +24,30 @@ _NO_PARAMETERS = {"additionalProperties": False}
 
 
 class Constraints(msgspec.Struct, kw_only=True):
+    """What the worker must enforce, and the parsers that the router applies to the reply."""
+
     json_schema: str | None = None
     grammar: str | None = None
     # Special tokens that the parsers must see.
     markers: tuple[str, ...] = ()
     new_call_parser: Callable[[], CallParser] | None = None
+    # By name, the schemas of strict tools whose calls no grammar enforces.
+    strict_schemas: dict[str, Json] = {}
     # Takes the rendered prompt.
     new_reasoning_splitter: Callable[[str], ReasoningSplitter] | None = None
 
 
 def plain_constraints(request: GenerationRequest) -> Constraints:
+    """Return the constraints of a request that has no tools and no reasoning."""
     schema = _answer_schema(request)
     return Constraints(json_schema=_within_limit(msgspec.json.encode(schema).decode()) if schema else None)
 
 
 def chat_constraints(request: ChatRequest, card: ModelCard, text: TextModel) -> Constraints:
+    """Return a chat's constraints, or raise RequestError."""
     result = plain_constraints(request)
-    choice, functions = request.tool_choice or "auto", _functions(request)
+    choice, tools = request.tool_choice or "auto", _tools(request)
+    functions = {tool.function.name: tool.function.parameters or _NO_PARAMETERS for tool in tools}
     if isinstance(choice, Tool):
         if choice.function.name not in functions:
             raise RequestError(400, f"No tool is named {choice.function.name!r}.", param="tool_choice")
@@ -59,6 +67,10 @@ def chat_constraints(request: ChatRequest, card: ModelCard, text: TextModel) -> 
             call_format = _named(CALL_FORMATS, card.tool_call_parser, "--tool-call-parser")
         else:
             call_format = detect_format(text.templates.source)
+        if result.grammar is None:
+            names = [tool.function.name for tool in tools if tool.function.strict]
+            result.strict_schemas = {name: functions[name] for name in names}
+            _within_limit(msgspec.json.encode(result.strict_schemas).decode(), "tools")
         result.markers = call_format.markers
         result.new_call_parser = partial(call_format.new_parser, functions, parallel=parallel)
 
@@ -70,15 +82,11 @@ def chat_constraints(request: ChatRequest, card: ModelCard, text: TextModel) -> 
     return result
 
 
-def _functions(request: ChatRequest) -> dict[str, dict[str, Any]]:
-    """The schema of each function's parameters, by name."""
-    if not request.tools:
-        return {}
+def _tools(request: ChatRequest) -> list[Tool]:
     try:
-        tools = msgspec.convert(request.tools, list[Tool])
+        return msgspec.convert(request.tools, list[Tool]) if request.tools else []
     except msgspec.ValidationError as error:
         raise invalid_field(error, within="tools") from None
-    return {tool.function.name: tool.function.parameters or _NO_PARAMETERS for tool in tools}
 
 
 def _answer_schema(request: GenerationRequest) -> dict[str, Any] | None:

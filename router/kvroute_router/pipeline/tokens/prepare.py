@@ -1,21 +1,23 @@
 """An OpenAI request as work for the token side: checked, tokenized, and one TokenRequest for each choice."""
 
 import random
-from concurrent.futures import Executor
+from collections.abc import Callable
 
 import msgspec
 
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.schema import ChatRequest, CompletionRequest, Nvext
+from kvroute_protocols.apis.writer import Writer
 from kvroute_protocols.blocks import TOKEN_BYTES, unpack_tokens
 from kvroute_protocols.messages import Sampling
-from kvroute_router.errors import RequestError
+from kvroute_router.errors import RequestError, too_long
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.request.caller import Caller, first_given
-from kvroute_router.pipeline.request.encoder import PromptEncoder, chat_of, prompts_of, too_long
-from kvroute_router.pipeline.request.openai_schema import ChatRequest, CompletionRequest, Nvext
 from kvroute_router.pipeline.request.token_request import SharedPrompt, TokenRequest
 from kvroute_router.pipeline.tokens.choice import Choice
 from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
-from kvroute_router.text.model import TextModel
+from kvroute_router.pipeline.tokens.encoder import PromptEncoder, chat_of, prompts_of
+from kvroute_router.pipeline.tokens.strict_calls import StrictCalls
 
 # Dividing logits by less would overflow, and the draw is as good as greedy.
 _LOWEST_TEMPERATURE = 1e-5
@@ -24,10 +26,12 @@ _CONTEXT_BYTES = 8 * TOKEN_BYTES
 _MIN_SHARED_BYTES = 1024 * TOKEN_BYTES
 # Each choice repeats its prompt, so a small request could ask for a reply of gigabytes.
 MAX_ECHOED_TOKENS, MAX_PROMPT_LOGPROBS = 2**22, 2**21
-_NO_NVEXT = Nvext()
+NO_NVEXT = Nvext()
 
 
 class PlannedChoice(msgspec.Struct):
+    """One choice's work for a worker, and what turns its tokens into text."""
+
     request: TokenRequest
     choice: Choice
     # The first choice of each prompt is the one whose prompt counts in the usage.
@@ -39,22 +43,23 @@ class PlannedChoice(msgspec.Struct):
 
 
 class Plan(msgspec.Struct, kw_only=True):
+    """A request that is ready to be placed on our own workers."""
+
     model: ServedModel
-    request: ChatRequest | CompletionRequest
-    text: TextModel
     choices: list[PlannedChoice]
+    nvext: Nvext
+    # The names of the fields, tools and parts that it has and that have no effect.
+    ignored: list[str]
+    writer: Writer
+    # Takes the finished reply, if that is to be stored.
+    store: Callable[[Json], None] | None
 
 
 async def prepare(
-    model: ServedModel,
-    request: ChatRequest | CompletionRequest,
-    caller: Caller,
-    executor: Executor | None,
-    rng: random.Random,
-) -> Plan:
-    """Everything that is the client's fault is raised here, as a RequestError. Nothing is booked."""
-    encoder = PromptEncoder(model, executor)
-    text, nvext, salt = encoder.text, request.nvext or _NO_NVEXT, caller.salt(request.cache_salt)
+    encoder: PromptEncoder, request: ChatRequest | CompletionRequest, caller: Caller, rng: random.Random
+) -> list[PlannedChoice]:
+    """Return the request's choices, or raise RequestError. Nothing is booked."""
+    text, nvext, salt = encoder.text, request.nvext or NO_NVEXT, caller.salt(request.cache_salt)
     placement = caller.placement(nvext, request.service_tier)
     if isinstance(request, ChatRequest):
         constraints, echo = chat_constraints(request, encoder.card, text), False
@@ -108,12 +113,14 @@ async def prepare(
                 index,
                 text.detokenizer(context, constraints.markers),
                 stops=stops,
+                stop_ids=request.stop_token_ids or (),
                 min_tokens=sampling.min_tokens,
                 reasoning=new_splitter(chat_prompt.text if chat_prompt else "") if new_splitter else None,
                 calls=new_parser() if new_parser else None,
+                strict_calls=StrictCalls(constraints.strict_schemas) if constraints.strict_schemas else None,
             )
             choices.append(PlannedChoice(token_request, choice, not sample, echoed, _limit(request) == 0))
-    return Plan(model=model, request=request, text=text, choices=choices)
+    return choices
 
 
 def _sampling(

@@ -5,33 +5,21 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Self
 
-import msgspec
-
+from kvroute_protocols.apis.delta import Delta, ScoredToken, Usage, join_deltas
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.pipeline.request.delta import Delta, ScoredToken
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.pipeline.tokens.carrier import TokenCarrier
-from kvroute_router.pipeline.tokens.choice import join_deltas
 from kvroute_router.pipeline.tokens.prepare import Plan, PlannedChoice
 
 # A reader that has fallen behind catches up in pieces, since a token with log probabilities takes kilobytes.
 MAX_DELTA_TOKENS = 256
 
 
-class PromptTokensDetails(msgspec.Struct):
-    cached_tokens: int
-
-
-class Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: PromptTokensDetails
-
-
 class _Running:
+    """One choice that has been placed."""
+
     def __init__(self, planned: PlannedChoice, carrier: TokenCarrier) -> None:
         self.planned = planned
         self.carrier = carrier
@@ -53,7 +41,7 @@ class _Running:
         return delta or self._take()
 
     def _take(self) -> Delta:
-        """The next of the tokens that have arrived."""
+        """Return the delta for the next of the tokens that have arrived."""
         carrier, seen = self.carrier, self._choice.num_tokens
         if self.planned.prompt_only:
             delta = self._choice.feed((), None, "length")
@@ -73,7 +61,7 @@ class _Running:
 
 
 class Reply:
-    """Entering places every choice. Leaving, however it happens, stops whatever still runs."""
+    """All the choices of one request. Entering places them. Leaving, however it happens, stops them."""
 
     def __init__(
         self, plan: Plan, generate: Callable[[ServedModel, TokenRequest], Awaitable[TokenCarrier]]
@@ -108,7 +96,7 @@ class Reply:
         self._cleanup.close()
 
     async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
-        """The next delta of any choice. A failure raises RequestError.
+        """Return the next delta of any choice. A failure raises RequestError.
 
         Meanwhile `shortcut` may be offered deltas. It returns True to take one, which spares the caller's
         task a wake-up.
@@ -125,7 +113,7 @@ class Reply:
         return delta
 
     async def read_whole(self) -> list[Delta]:
-        """Each choice in full, in order."""
+        """Return each choice in full, in order."""
         deltas: list[list[Delta]] = [[] for _ in self._running]
 
         def keep(delta: Delta) -> bool:
@@ -138,19 +126,19 @@ class Reply:
 
     @property
     def trace(self) -> RequestTrace:
-        """Of the first choice."""
+        """The first choice's trace."""
         return self._running[0].carrier.trace
 
     def usage(self) -> Usage:
-        prompt_tokens = cached_tokens = output_tokens = 0
+        """Return the token counts so far, in which each prompt counts once."""
+        prompt_tokens = cached_tokens = output_tokens = reasoning_tokens = 0
         for running in self._running:
             output_tokens += running.planned.choice.num_tokens
+            reasoning_tokens += running.planned.choice.num_reasoning_tokens
             if running.planned.is_first_of_prompt:
                 prompt_tokens += running.carrier.request.num_prompt_tokens
                 cached_tokens += running.carrier.trace.cached_tokens or 0
-        return Usage(
-            prompt_tokens, output_tokens, prompt_tokens + output_tokens, PromptTokensDetails(cached_tokens)
-        )
+        return Usage(prompt_tokens, cached_tokens, output_tokens, reasoning_tokens)
 
 
 async def _pump(running: _Running, merged: asyncio.Queue[Delta | Exception]) -> None:

@@ -3,18 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import msgspec
+from kvroute_protocols.apis.delta import CallDelta
 
 # The JSON schema of each function's parameters, by the function's name.
 Functions = Mapping[str, Mapping[str, Any]]
-
-
-class CallDelta(msgspec.Struct, gc=False):
-    """More of call number `index`. Only its first delta has a name."""
-
-    index: int
-    name: str | None
-    arguments: str
 
 
 class CallParser(Protocol):

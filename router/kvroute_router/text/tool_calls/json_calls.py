@@ -7,8 +7,9 @@ from typing import Literal
 
 import msgspec
 
+from kvroute_protocols.apis.delta import CallDelta
 from kvroute_router.text.scanner import Scanner
-from kvroute_router.text.tool_calls import CallDelta, CallParser, Functions
+from kvroute_router.text.tool_calls import CallParser, Functions
 
 _NAME_OUTSIDE = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?")
 _NAME_INSIDE = re.compile(r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from kvroute_protocols.apis.delta import CallDelta
 from kvroute_router.text.scanner import Scanner
-from kvroute_router.text.tool_calls import CallDelta, Functions
+from kvroute_router.text.tool_calls import Functions
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]

@@ -176,7 +176,7 @@ async def test_a_stored_response_is_continued_on_its_engine_through_any_router(m
 
 def test_only_the_latest_used_responses_are_remembered(monkeypatch):
     monkeypatch.setattr(stored_responses, "MAX_STORED_RESPONSES", 2)
-    responses = stored_responses.StoredResponses({}, lambda news: None)
+    responses = stored_responses.StoredResponses({}, None, lambda news: None)
     for name in "abc":
         responses.add(name, 1, "")
         responses.find("a")

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from kvroute_protocols.blocks import unpack_tokens
-from kvroute_router.pipeline.forward import confirmations, stored_responses
-from kvroute_router.pipeline.forward.prompts import asking, trust
+from kvroute_router.pipeline.forward import confirmations
+from kvroute_router.pipeline.prompts import agreement, asking
+from kvroute_router.pipeline.request import stored_turns
 from kvroute_worker.models import builtin_model
 from tests.support.conversations import APIS, CHAT, COMPLETIONS, MESSAGES, RESPONSES, conversation, parts
 from tests.support.stand_in_engine import byte_model, write_byte_model
@@ -64,7 +65,7 @@ async def test_each_shape_is_asked_about_twice_and_then_no_more(site, dialect):
 
 
 async def test_a_sample_finds_an_engine_that_has_changed(site, tmp_path, monkeypatch):
-    monkeypatch.setattr(trust, "SAMPLE_INTERVAL_S", 0)
+    monkeypatch.setattr(agreement, "SAMPLE_INTERVAL_S", 0)
     (engine,) = await site.serve(events=False, state="approximate")
     assert [await send_exactly(site, engine, CHAT, chat(text)) for text in "abc"][-1] == "router"
     # As long as before, so that neither its usage nor any event shows it.
@@ -213,7 +214,7 @@ async def test_the_odd_one_out_is_approximate_and_does_not_spoil_the_others(site
 
 
 async def test_only_so_many_bytes_of_stored_turns_are_kept(site, monkeypatch):
-    monkeypatch.setattr(stored_responses, "MAX_TURN_BYTES", 4000)
+    monkeypatch.setattr(stored_turns, "MAX_TURN_BYTES", 4000)
     await site.serve()
     first, second = [json.loads((await site.post(RESPONSES, {"input": c * 2000})).body)["id"] for c in "ab"]
     for previous, expected in [(second, "engine"), (first, "estimate")]:

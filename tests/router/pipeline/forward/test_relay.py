@@ -6,8 +6,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from kvroute_router.pipeline.forward import client as engine_client
-from kvroute_router.pipeline.request.paths import OUTSIDE_ONLY
+from kvroute_protocols.apis import APIS
+from kvroute_router.pipeline.engine_client import client as engine_client
 from tests.support.fleet import tokens
 from tests.support.waiting import eventually
 
@@ -51,7 +51,7 @@ async def test_on_every_route_the_body_and_the_reply_pass_byte_for_byte_over_one
     (engine,) = await site.serve()
     engine.script = answer(200, b'{ "z": 1.50, "a": "\\u2028" }')
     body = b'{"zeta": 1.50e0, "model":"m",\n "messages": 7, "alpha": {"b": "\\u00e9", "a": null}}'
-    paths = ["/v1/chat/completions", "/v1/completions", *OUTSIDE_ONLY]
+    paths = [path for path in APIS if "tokenize" not in path]
     for path in paths:
         reply = await site.post(
             f"{path}?beta=true", body, headers={"anthropic-beta": "x", "traceparent": "t"}
@@ -223,7 +223,7 @@ async def test_until_its_first_byte_a_request_moves_and_the_failing_engine_is_si
 
 
 @pytest.mark.parametrize("limit", [0, 1])
-async def test_an_engine_that_died_unnoticed_costs_one_migration(make_site, limit):
+async def test_an_engine_that_died_unnoticed_costs_no_migration(make_site, limit):
     site = await make_site(migration_limit=limit)
     dead, sound = await site.add_engine(), await site.add_engine()
     await site.attach(dead, sound, heartbeat_interval_s=60)
@@ -231,7 +231,7 @@ async def test_an_engine_that_died_unnoticed_costs_one_migration(make_site, limi
     body = await favouring(site, dead)
     await dead.stop()
     reply = await site.post("/v1/completions", body)
-    assert (reply.status, len(sound.requests)) == ((200, 1) if limit else (503, 0))
+    assert (reply.status, len(sound.requests)) == (200, 1)
     assert str(dead.port).encode() not in reply.body
 
 

@@ -5,19 +5,11 @@ import random
 
 import pytest
 
-from kvroute_protocols.blocks import pack_tokens
-from kvroute_router.pipeline.forward.continuation import transcript
-from kvroute_router.pipeline.forward.continuation.apis import api_of
-from kvroute_router.pipeline.forward.continuation.splice import DivergedError
-from kvroute_router.pipeline.forward.continuation.stream import ClientStream
-from kvroute_router.pipeline.forward.continuation.ways import Continuation
-from kvroute_router.pipeline.lifecycle.carrier import Unmovable
-from kvroute_router.pipeline.request.token_request import TokenRequest
-from kvroute_router.text.model import TextModel
-from kvroute_worker.models import builtin_model
+from kvroute_router.pipeline.resume import transcript
+from kvroute_router.pipeline.resume.restart import DivergedError
+from tests.support.cut_stream import CutStream
 from tests.support.stand_in_writer import PROMPT_END, Writer, byte_tokens, is_whole
 
-TEXT = TextModel(builtin_model.FILES)
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = (
     "/v1/chat/completions",
     "/v1/completions",
@@ -34,25 +26,22 @@ def body_for(path, prompt="Hello.", limit=200, **fields):
     return {"stream": True, **given.get(path, {"messages": messages}), **limits, **usage, **fields}
 
 
-async def run(kind, path, body, cuts=(), alter=lambda body: body):
+async def run(kind, path, body, cuts=(), alter=lambda body: body, **options):
     """The events that the client gets and the ways used, or why there are no more."""
-    request = TokenRequest(request_id="r", prompt=pack_tokens(byte_tokens(path, body)))
-    stream, got, ways = ClientStream(api := api_of(path)), b"", []
-    continuation = Continuation(request, path, json.dumps(body).encode(), api, "needed")
-    for cut in [*cuts, None, None]:
-        if not stream.has_output:
-            plan = continuation.first(kind, random.Random(cut))
-        elif isinstance(plan := continuation.next(kind, stream, TEXT), Unmovable):
-            return plan.reason, ways
-        else:
-            continuation.adopt(plan, stream)
-            ways.append(plan.way)
-        stream.begin(plan.splice, hides_ids=plan.hides_ids)
-        asked = alter(json.loads(plan.body)) if ways else json.loads(plan.body)
-        for event in [each async for each in Writer(kind, byte_tokens).stream(path, asked)][:cut]:
+    cut_stream, got, ways = CutStream(kind, path, body, **options), b"", []
+    stream = cut_stream.stream
+    for cut in [*cuts, None, None, None]:
+        if isinstance(plan := cut_stream.begin(random.Random(cut)), str):
+            return plan, ways
+        ways += [plan.method] * bool(plan.method)
+        asked = json.loads(plan.body.encode(plan.edits))
+        writer = Writer(kind, byte_tokens)
+        for event in [each async for each in writer.stream(plan.api.path, alter(asked) if ways else asked)][
+            :cut
+        ]:
             got += stream.feed(event, False)
             if isinstance(stream.failure, DivergedError):
-                continuation.rule_out(plan.way)
+                cut_stream.planner.rule_out(plan.method)
                 break
         if stream.is_whole:
             return [json.loads(line[6:]) for line in got.splitlines() if line.startswith(b"data: {")], ways
@@ -100,6 +89,23 @@ def without_letters(value):
     """For sampled replies. Only a sampled letter comes before an é."""
     text = json.dumps(value, ensure_ascii=False, sort_keys=True)
     return "".join("?" if after == "é" else each for each, after in zip(text, text[1:] + " ", strict=True))
+
+
+def with_fields_of(model, value):
+    """Leave out the fields that only the router's own events have, and the status of an item."""
+    if isinstance(model, dict) and isinstance(value, dict):
+        names = model.keys() & value.keys() - {"status"} if "role" in model else model.keys() & value.keys()
+        kept = {name: with_fields_of(model[name], value[name]) for name in names}
+        return kept | {name: model[name] for name in model.keys() & value.keys() - names}
+    if isinstance(model, list | tuple) and len(model) == len(value):
+        return list(map(with_fields_of, model, value))
+    return value
+
+
+def is_alike(events, whole):
+    texts, rest = json.loads(without_letters(outline(events)))
+    whole_texts, whole_rest = json.loads(without_letters(outline(whole)))
+    return (texts, with_fields_of(whole_rest, rest)) == (whole_texts, whole_rest)
 
 
 def cuts_in(events, rng):
@@ -153,7 +159,7 @@ async def test_a_sampled_reply_goes_on_with_no_gap_or_repeat(kind, path, prompt,
     whole, _ = await run(kind, path, body)
     for cut in cuts_in(whole, rng):
         events, ways = await run(kind, path, body, [cut, rng.randrange(len(whole))])
-        assert without_letters(outline(events)) == without_letters(outline(whole)), cut
+        assert is_alike(events, whole), cut
         used.update(ways)
     assert way in used
 
@@ -163,9 +169,9 @@ async def test_a_sampled_reply_can_go_on_with_a_call_but_not_from_inside_one(pat
     body = body_for(path, "CALL")
     whole, _ = await run("vllm", path, body)
     replies = [(await run("vllm", path, body, [cut]))[0] for cut in range(20, 80)]
-    moved = [events for events in replies if events != "not_repeatable"]
+    moved = [events for events in replies if events not in ("not_repeatable", "diverged")]
     assert 5 < len(moved) < len(replies)
-    assert {without_letters(outline(events)) for events in moved} == {without_letters(outline(whole))}
+    assert all(is_alike(events, whole) for events in moved)
 
 
 async def test_a_restart_that_differs_is_given_up():
@@ -187,15 +193,45 @@ async def test_an_engine_that_ignores_the_ids_is_noticed_and_given_text():
     assert await run("vllm", MESSAGES, body_for(MESSAGES), [12], older) == ("diverged", ["text"])
 
 
-async def test_a_stop_string_across_the_seam_is_not_missed():
-    body = body_for(CHAT, stop="é 2")
-    stream = ClientStream(api := api_of(CHAT))
-    stream.feed(b'data: {"choices":[{"index":0,"delta":{"content":"1a\\u00e9"}}]}\n\n', False)
-    request = TokenRequest(request_id="r", prompt=b"1234")
-    plan = Continuation(request, CHAT, json.dumps(body).encode(), api, "never").next("sglang", stream, TEXT)
-    stream.begin(plan.splice, hides_ids=False)
-    assert stream.feed(b'data: {"choices":[{"index":0,"delta":{"content":" 2b"}}]}\n\n', False) == b""
-    assert "stop string" in str(stream.failure)
+@pytest.mark.parametrize(
+    ("stop", "before", "after"), [("é 2", "1aé", " 2b"), ("Observation:", "Observ", "ation:")]
+)
+def test_a_stop_string_across_the_seam_is_not_missed(stop, before, after):
+    def chunk(text):
+        return f"data: {json.dumps({'choices': [{'index': 0, 'delta': {'content': text}}]})}\n\n".encode()
+
+    cut_stream = CutStream("sglang", CHAT, body_for(CHAT, stop=stop))
+    cut_stream.stream.feed(chunk(before), False)
+    assert cut_stream.begin().method == "text"
+    assert cut_stream.stream.feed(chunk(after), False) == b""
+    assert "stop string" in str(cut_stream.stream.failure)
+
+
+@pytest.mark.parametrize(
+    ("kind", "defaults"),
+    [
+        ("vllm", {"presence_penalty": 1.5}),
+        ("vllm", {"frequency_penalty": 1}),
+        ("sglang", {"repetition_penalty": 1.1}),
+    ],
+)
+async def test_a_penalty_that_the_engine_applies_by_default_rules_out_resuming(kind, defaults):
+    body, options = body_for(CHAT), {"seeds": "never", "sampling_defaults": defaults}
+    assert await run(kind, CHAT, body, [12], **options) == ("not_repeatable", [])
+    neutral = {name: int(name == "repetition_penalty") for name in defaults}
+    assert (await run(kind, CHAT, body | neutral, [12], **options))[1] in (["ids"], ["text"])
+
+
+async def test_the_engines_default_limit_holds_for_the_whole_reply():
+    body = body_for(CHAT, limit=None)
+    events, ways = await run("vllm", CHAT, body, [8], sampling_defaults={"max_new_tokens": 14})
+    assert (events[-1]["usage"]["completion_tokens"], ways) == (14, ["ids"])
+
+
+async def test_a_seed_that_the_engine_ignores_is_neither_added_nor_relied_on():
+    cut_stream = CutStream("sglang", CHAT, body_for(CHAT, frequency_penalty=1), ignores_seeds=True)
+    assert "seed" not in cut_stream.begin().edits
+    assert (await run("sglang", CHAT, body_for(CHAT, seed=3), [12], ignores_seeds=True))[1] == ["text"]
 
 
 async def test_a_long_reply_is_kept_compressed_and_only_up_to_a_limit(monkeypatch):

@@ -1,0 +1,38 @@
+"""SGLang's own route for generation."""
+
+from collections.abc import Sequence
+
+from kvroute_protocols.apis.base import Api
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.apis.completions import EXAMPLE_TEXT, prompts_in
+from kvroute_protocols.apis.delta import Usage, token_count
+from kvroute_protocols.apis.events import ABORTED, Stage, StreamError
+
+
+class GenerateApi(Api):
+    """Continues a text or token ids. Each of its events has the whole reply so far, and its counts."""
+
+    summary_fields = ("meta_info",)
+
+    def plain_prompts(self, body: Body) -> Sequence[str | list[int]]:
+        return prompts_in(body, "input_ids") or prompts_in(body, "text")
+
+    def stage_of(self, event: Json) -> Stage | StreamError:
+        return self.failure_in(event) or super().stage_of(event)
+
+    def failure_in(self, summary: Json) -> StreamError | None:
+        finish = (summary.get("meta_info") or {}).get("finish_reason") or {}
+        return ABORTED if finish.get("type") == "abort" else None
+
+    def usage_in(self, event: Json) -> Usage | None:
+        counts = event.get("meta_info") or {}
+        return Usage(
+            *(token_count(counts.get(f"{kind}_tokens")) for kind in ("prompt", "cached", "completion"))
+        )
+
+
+GENERATE = GenerateApi(
+    "/generate",
+    "Continue a prompt, in SGLang's format",
+    {"text": EXAMPLE_TEXT, "sampling_params": {"max_new_tokens": 16}},
+)

@@ -1,0 +1,134 @@
+"""A request to /v1/messages as a chat."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.conversion import Converter, Turn, function_tool, text_parts, tool_call
+from kvroute_protocols.apis.prompt_format import refuse_media
+
+
+class MessagesConverter(Converter):
+    """Converts a conversation in Anthropic's format."""
+
+    prompt_fields = (
+        *("system", "messages", "tools", "tool_choice"),
+        *("thinking", "output_config", "chat_template_kwargs"),
+    )
+    option_fields = ("stop_sequences", "output_format")
+    # What joins the blocks of a system prompt, and those of a turn's thinking.
+    _block_separator = "\n"
+
+    def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
+        self._system = self._texts(request.get("system"))
+        self._messages: list[Json] = []
+        for message in request["messages"]:
+            role, content = message["role"], message["content"]
+            if role != "system" and isinstance(content, str):
+                self._messages.append({"role": role, "content": content})
+            elif role != "system":
+                self._add_blocks(role, content)
+            elif texts := self._texts(content):
+                self._add_system(texts)
+        system = [{"role": "system", "content": self._block_separator.join(self._system)}]
+        chat = {"messages": system * bool(self._system) + self._messages, **self._prompt_options(request)}
+        if tools := request.get("tools"):
+            self.left_out.update(tool["type"] for tool in tools if "input_schema" not in tool)
+            chat["tools"] = [function_tool(self._function(t)) for t in tools if "input_schema" in t] or None
+        return chat
+
+    def options(self, request: Json) -> Json:
+        options, choice = {"stop": request.get("stop_sequences")}, request.get("tool_choice") or {}
+        if choice.get("type") == "any":
+            options["tool_choice"] = "required"
+        if choice.get("disable_parallel_tool_use"):
+            options["parallel_tool_calls"] = False
+        if wanted := (request.get("output_config") or {}).get("format") or request.get("output_format"):
+            options["response_format"] = {"type": wanted["type"], "json_schema": {"schema": wanted["schema"]}}
+        return options
+
+    def _texts(self, content: Any) -> list[str]:
+        """Return the texts in a string or a list of blocks that are not empty."""
+        if isinstance(content, str):
+            return [content] if content else []
+        texts = []
+        for block in content or ():
+            if block["type"] != "text":
+                refuse_media(block["type"])
+                self.left_out.add(block["type"])
+            elif block["text"]:
+                texts.append(block["text"])
+        return texts
+
+    def _add_system(self, texts: list[str]) -> None:
+        if self._format.inline_system:
+            self._messages.append({"role": "system", "content": self._block_separator.join(texts)})
+        else:
+            self._system += texts
+
+    def _add_tool_result(self, block: Json, role: str, texts_before: list[str]) -> None:
+        result = "\n".join(self._texts(block.get("content")))
+        self._messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
+
+    def _add_blocks(self, role: str, blocks: list[Json]) -> None:
+        texts: list[str] = []
+        thoughts, calls = [], []
+        for block in blocks:
+            if block["type"] == "thinking":
+                thoughts.append(block["thinking"])
+            elif block["type"] == "tool_use":
+                calls.append(tool_call(block["id"], block["name"], json.dumps(block.get("input") or {})))
+            elif block["type"] == "tool_result":
+                self._add_tool_result(block, role, texts)
+            else:
+                texts += self._texts([block])
+        turn: Json = {"role": role}
+        if thoughts:
+            thought = self._block_separator.join(thoughts)
+            if self._format.old_thinking == "field":
+                turn["reasoning_content"] = thought
+            elif self._format.old_thinking == "tags":
+                texts.insert(0, f"<think>{thought}\n</think>")
+            else:
+                self.left_out.add("thinking")
+        if calls:
+            turn["tool_calls"] = calls
+        if texts or not calls:
+            turn["content"] = content_of(texts)
+        if texts or role != "user":
+            self._messages.append(turn)
+
+    def _function(self, tool: Json) -> Json:
+        schema = tool["input_schema"]
+        return {
+            "name": tool["name"],
+            "description": tool.get("description"),
+            "parameters": schema if "type" in schema else {**schema, "type": "object"},
+            "strict": tool.get("strict"),
+            "defer_loading": tool.get("defer_loading"),
+        }
+
+    def _prompt_options(self, request: Json) -> Json:
+        options: Json = {}
+        if variables := request.get("chat_template_kwargs"):
+            options["chat_template_kwargs"] = variables
+        if effort := (request.get("output_config") or {}).get("effort"):
+            options["reasoning_effort"] = effort
+        if thinking := request.get("thinking"):
+            is_on, switch = thinking["type"] != "disabled", self._format.thinking_switch
+            if switch == "variables":
+                options["chat_template_kwargs"] = {"thinking": is_on, "enable_thinking": is_on}
+            elif switch != "nothing" and not is_on:
+                options["reasoning_effort"] = switch.removeprefix("effort_")
+        match request.get("tool_choice"):
+            case {"type": "none"}:
+                options["tool_choice"] = "none"
+            case {"type": "tool", "name": name}:
+                options["tool_choice"] = {"type": "function", "function": {"name": name}}
+        return options
+
+
+def content_of(texts: list[str]) -> str | list[Json]:
+    """Return a message's content, which is a list of parts only if there are several."""
+    return text_parts(texts) if len(texts) > 1 else "".join(texts)

@@ -1,0 +1,118 @@
+"""Where SGLang turns a request into a prompt in a way of its own."""
+
+from collections.abc import Iterator, Sequence
+
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.conversion import Turn, text_parts
+from kvroute_protocols.apis.messages.converter import MessagesConverter, content_of
+from kvroute_protocols.apis.prompt_format import Chat, PromptFormat, with_one_system
+from kvroute_protocols.apis.responses.converter import ResponsesConverter
+
+_DEVELOPER_LABEL = "Developer instructions:\n"
+
+
+class SglangFormat(PromptFormat, frozen=True, kw_only=True):
+    """Prepares a chat for the template as SGLang does."""
+
+    def template_input(self, chat: Json, *, knows_developer: bool = True) -> Chat:
+        made = super().template_input(chat)
+        made.tools = None if chat.get("tool_choice") == "none" else made.tools
+        made.add_generation_prompt = made.keeps_roles = True
+        return made
+
+    def _reasoning_fields(self) -> tuple[str, ...]:
+        return ("reasoning_content",)
+
+    def _join(self, role: str, texts: list[str]) -> str:
+        # It joins a tool's result itself, even if the template would take parts.
+        return " ".join(texts) if role == "tool" else super()._join(role, texts)
+
+    def _tool(self, tool: Json) -> Json:
+        # Its record of a function has three fields, null or not, and keeps the client's order of keys.
+        given = tool["function"]
+        known = ["name", "description", "parameters"]
+        known += [name for name in ("strict", "defer_loading") if given.get(name) is not None]
+        names = [*(name for name in given if name in known), *known]
+        return {"type": "function", "function": {name: given.get(name) for name in names}}
+
+
+class SglangMessages(MessagesConverter):
+    """Converts a request to /v1/messages as SGLang does."""
+
+    def _add_system(self, texts: list[str]) -> None:
+        messages = self._messages
+        if self._format.inline_system:
+            messages.append({"role": "system", "content": content_of(texts)})
+        elif not messages:
+            self._system += map(str.strip, texts)
+        else:
+            note, last = "<system>{}</system>".format("\n".join(map(str.strip, texts))), messages[-1]
+            if last["role"] == "assistant":
+                messages.append({"role": "user", "content": note})
+            elif isinstance(last["content"], str):
+                last["content"] = f"{last['content']}\n\n{note}" if last["content"] else note
+            else:
+                last["content"] += text_parts([note])
+
+    def _add_tool_result(self, block: Json, role: str, texts_before: list[str]) -> None:
+        if texts_before:
+            self._messages.append({"role": role, "content": content_of(texts_before)})
+            texts_before.clear()
+        result = content_of(self._texts(block.get("content")))
+        self._messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
+
+    def _prompt_options(self, request: Json) -> Json:
+        options = super()._prompt_options(request | {"chat_template_kwargs": None})
+        return (
+            options | {"reasoning_effort": "max"} if options.get("reasoning_effort") == "xhigh" else options
+        )
+
+
+class SglangResponses(ResponsesConverter):
+    """Converts a request to /v1/responses as SGLang does."""
+
+    def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
+        chat = super().prompt(request, earlier)
+        return chat if self._format.inline_system else chat | {"messages": with_one_system(chat["messages"])}
+
+    def _functions(self, tool: Json) -> Iterator[Json]:
+        if tool["type"] != "function":
+            self.left_out.add(tool["type"])
+            return
+        for function in super()._functions(tool):
+            yield function | {"strict": bool(function["strict"])}
+
+    def _merge(self, last: Json, message: Json) -> bool:
+        if super()._merge(last, message):
+            return True
+        if not last["role"] == message["role"] == "assistant":
+            return False
+        (name,) = message.keys() - {"role"}
+        if isinstance(last[name], str) and isinstance(message[name], str):
+            last[name] += ("\n\n" if name == "content" else "\n") + message[name]
+        else:
+            last[name] = _as_parts(last[name]) + _as_parts(message[name])
+        return True
+
+    def _message(self, item: Json) -> Json | None:
+        message = super()._message(item)
+        if message is None or "content" not in message:
+            return message
+        role, content = message["role"], message["content"]
+        if role == "developer" and isinstance(content, str):
+            return {"role": "system", "content": _DEVELOPER_LABEL + content}
+        if role == "developer":
+            return {
+                "role": "system",
+                "content": text_parts([_DEVELOPER_LABEL + content[0]["text"]]) + content[1:],
+            }
+        if role == "tool" and not isinstance(content, str):
+            message["content"] = "".join(part["text"] for part in content)
+        return message
+
+    def _reasoning(self, full: list[str], summary: list[str]) -> list[str]:
+        return summary or full
+
+
+def _as_parts(content: str | list[Json]) -> list[Json]:
+    return text_parts([content]) if isinstance(content, str) else content

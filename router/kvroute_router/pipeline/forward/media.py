@@ -1,0 +1,113 @@
+"""Keeps a request's media from naming another tenant's, or an address that the operator has not allowed.
+
+Engines tell media by a part's keys and not by its type, on any route, so the whole body is searched.
+"""
+
+import re
+from collections.abc import Collection
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.errors import RequestError
+from kvroute_router.pipeline.request.caller import Caller
+
+# An engine fetches, or opens as a file, a string under one of these, and the `url` of an object there.
+_SOURCE_KEYS = frozenset(
+    {
+        *("image_url", "video_url", "audio_url", "file_url", "source"),
+        *("image", "images", "video", "image_data", "video_data", "audio_data"),
+    }
+)
+# The lists whose items are content parts.
+_PART_KEYS = frozenset({"content", "output", "input", "content_parts"})
+# These hold the client's own data or schemas, where any key is ordinary and no engine looks for media.
+_OPAQUE_KEYS = frozenset(
+    {
+        *("tools", "functions", "tool_calls", "response_format", "output_config", "output_format", "text"),
+        *("structured_outputs", "guided_json", "json_schema", "metadata", "client_metadata"),
+        *("chat_template_kwargs", "logit_bias", "prompt", "input_ids", "token_ids", "citations"),
+    }
+)
+# It admits nothing on which URL parsers differ, such as a user name, a backslash or white space.
+_URL = re.compile(r"https?://([a-z0-9.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?(?:[/?#][!-\[\]-~]*)?", re.I | re.A)
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}={0,2}")
+
+
+def confine_media(body: Body, caller: Caller, allowed_domains: Collection[str]) -> None:
+    """Give the ids of a tenant's media a namespace of its own, and refuse a source that is not allowed."""
+    if not (caller.has_key or allowed_domains):
+        return
+    # Without a list, an admin may name any source, as everyone may without keys.
+    search = _Search(
+        caller.tenant, allowed_domains if allowed_domains or not caller.may_name_workers else None
+    )
+    for name, value in body.values(body.fields.keys() - _OPAQUE_KEYS).items():
+        search.is_changed, holder = False, {name: value}
+        search.visit(holder, is_part=False)
+        if search.is_changed:
+            body.set(name, holder[name])
+
+
+class _Search:
+    """Goes through decoded JSON, and changes it in place."""
+
+    def __init__(self, tenant: str, allowed_domains: Collection[str] | None) -> None:
+        self._tenant, self._allowed_domains = tenant, allowed_domains
+        self.is_changed = False
+
+    def visit(self, holder: Json, *, is_part: bool) -> None:
+        for key, value in holder.items():
+            if key in _SOURCE_KEYS:
+                holder[key] = self._checked_source(key, value)
+            elif key == "uuid" and is_part and value is not None and self._tenant:
+                # vLLM caches media under this id, whatever the salt, and takes it for a content hash.
+                holder[key] = blake2b(msgspec.json.encode([self._tenant, value]), digest_size=16).hexdigest()
+                self.is_changed = True
+            elif isinstance(value, list) and key not in _OPAQUE_KEYS:
+                self._visit_list(value, are_parts=key in _PART_KEYS)
+            # A part's `input` is a tool call's arguments.
+            elif isinstance(value, dict) and key not in _OPAQUE_KEYS and not (is_part and key == "input"):
+                self.visit(value, is_part=key in _PART_KEYS)
+
+    def _visit_list(self, items: list[Any], *, are_parts: bool) -> None:
+        for item in items:
+            if isinstance(item, dict):
+                self.visit(item, is_part=are_parts)
+            elif isinstance(item, list):
+                self._visit_list(item, are_parts=are_parts)
+
+    def _checked_source(self, key: str, source: Any) -> Any:
+        if isinstance(source, list):
+            return [self._checked_source(key, each) for each in source]
+        if isinstance(source, dict):
+            # SGLang can be set to trust this, and caches the image under it.
+            if self._tenant and source.pop("content_hash", None) is not None:
+                self.is_changed = True
+            if "url" in source:
+                source["url"] = self._checked_source("url", source["url"])
+            elif key.endswith("_data") and self._allowed_domains is not None:
+                raise _refusal(key, "must be a data: URL")
+            self.visit(source, is_part=False)
+        # A plain string under `source` only credits a document.
+        elif isinstance(source, str) and source and key != "source":
+            return self._checked_url(key, source)
+        return source
+
+    def _checked_url(self, key: str, url: str) -> str:
+        domains = self._allowed_domains
+        if domains is None or url.startswith("data:"):
+            return url
+        if _BASE64.fullmatch(url):
+            # SGLang takes bare base64, but would first try it as a path.
+            self.is_changed = True
+            return f"data:application/octet-stream;base64,{url}"
+        if (found := _URL.fullmatch(url)) and ("*" in domains or found[1].lower().strip("[]") in domains):
+            return url
+        raise _refusal(key, "must be a data: URL, or an http(s) URL on a host in --allowed-media-domains")
+
+
+def _refusal(key: str, rule: str) -> RequestError:
+    return RequestError(400, f"Media in `{key}` {rule}.", param=key, code="media_not_allowed")

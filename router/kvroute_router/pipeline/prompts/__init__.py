@@ -1,0 +1,1 @@
+"""Finding the tokens that an outside engine will make of a request."""
