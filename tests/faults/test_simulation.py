@@ -5,7 +5,7 @@ import pytest
 from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.fleet.dispatch import Dispatch
-from kvroute_router.pipeline.forward.continuation.splice import Splice
+from kvroute_router.pipeline.resume.restart import Restart
 from tests.faults import engines
 from tests.faults.simulation import simulate
 
@@ -59,6 +59,6 @@ def test_every_reply_of_an_outside_engine_is_whole():
 
 
 def test_a_splice_that_repeats_text_is_caught(monkeypatch):
-    monkeypatch.setattr(Splice, "_keep_what_is_new", lambda splice, part: splice._repeated.clear() or True)
+    monkeypatch.setattr(Restart, "_keep_what_is_new", lambda splice, part: splice._repeated.clear() or True)
     with pytest.raises(AssertionError):
         list(map(engines.simulate, range(40)))

@@ -13,7 +13,7 @@ from kvroute_router.fleet.tokenizers import Tokenizer
 from kvroute_router.observe.explanation import Summary
 from kvroute_router.observe.history import History
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
+from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 
 MAX_REQUESTS_SHOWN = 30
 

@@ -14,7 +14,7 @@ from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.instruments import family
 from kvroute_router.pipeline.forward.confirmations import Confirmations
-from kvroute_router.pipeline.forward.engine_tokens import EngineTokens
+from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
 

@@ -10,7 +10,7 @@ from kvroute_router.observe.calls import Call
 from kvroute_router.observe.counts import MIGRATION_TYPES, Increment
 from kvroute_router.observe.explanation import CAUSES, Summary
 from kvroute_router.observe.instruments import Histogram, Labels, family
-from kvroute_router.pipeline.request.trace import RequestTrace, Way
+from kvroute_router.pipeline.request.trace import RequestTrace, ResumeMethod
 
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128
@@ -21,7 +21,7 @@ _OTHER_TENANTS = "other"
 # By counter, the values of its label whose series exist before anything has been counted.
 _STARTING_LABELS = {
     "misses": CAUSES,
-    "continued": get_args(Way),
+    "continued": get_args(ResumeMethod),
     "unmovable": ("not_repeatable",),
     "migrations": MIGRATION_TYPES,
 }

@@ -3,15 +3,14 @@
 import msgspec
 from fastapi import APIRouter, Response
 
+from kvroute_protocols.apis.body import Json, decode_request
 from kvroute_router.api.exchange import Exchange
-from kvroute_router.api.openai_format import Json
 from kvroute_router.api.responses import json_response
 from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.controls import Controls
 from kvroute_router.fleet.indexer import Indexer
 from kvroute_router.fleet.status import FleetStatus
-from kvroute_router.pipeline.request.openai_schema import decode_request
 from kvroute_router.settings.placement import BusyThresholds, PolicyName
 
 

@@ -12,7 +12,7 @@ from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.policy.decision import Decision
 from kvroute_router.core.retry import AttemptFailure
 from kvroute_router.fleet.member import Member
-from kvroute_router.pipeline.request.trace import RequestTrace, Way
+from kvroute_router.pipeline.request.trace import RequestTrace, ResumeMethod
 
 
 class Unmovable(msgspec.Struct, frozen=True):
@@ -39,7 +39,7 @@ class Attempt(Protocol):
 
     def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None: ...
 
-    def on_continued(self, way: Way) -> None:
+    def on_continued(self, method: ResumeMethod) -> None:
         """Report that this attempt has added to the output of an earlier one."""
 
     def on_usage(

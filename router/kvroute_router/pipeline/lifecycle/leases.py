@@ -16,7 +16,7 @@ from kvroute_router.core.load.booking import Prompt, weights_key
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
 from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
-from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.errors import RequestError, too_long, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
@@ -131,7 +131,8 @@ class Leases:
     async def acquire(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
         """Return a new request's lease, by way of the busy thresholds and the queue."""
         request, loop = trace.request, asyncio.get_running_loop()
-        if request.worker_id is not None or self.placer.settings.router_mode == "direct":
+        is_named = request.worker_id is not None or self.placer.settings.router_mode == "direct"
+        if is_named or not request.runs_model:
             return self.take(self.decide(model, request, prompt))
         rows, now = self._require_fitting(model, model.eligible.decode_rows, prompt), loop.time()
         if len(rows := model.queue.workers_for_now(prompt, rows, now)):
@@ -302,13 +303,8 @@ class Leases:
     def _require_fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
         if len(fitting := self._fitting(model, rows, prompt)) or not len(rows):
             return fitting
-        most = self.placer.table.max_tokens[rows].max()
-        message = (
-            f"The maximum context length that a worker can hold is {most} tokens, but the request "
-            f"needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt. Shorten the "
-            "prompt or the reply, or give the workers a larger pool."
-        )
-        raise RequestError(400, message, code="context_length_exceeded")
+        need = f"the request needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt"
+        raise too_long(int(self.placer.table.max_tokens[rows].max()), need)
 
 
 def _tokens_needed(prompt: Prompt) -> int:

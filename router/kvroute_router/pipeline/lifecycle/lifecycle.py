@@ -15,7 +15,7 @@ from kvroute_router.fleet.membership import Membership
 from kvroute_router.pipeline.lifecycle.carrier import Carrier, Observer, Unmovable
 from kvroute_router.pipeline.lifecycle.leases import Lease, Leases, PastAttempts
 from kvroute_router.pipeline.request.token_request import TokenRequest
-from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, Way
+from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, ResumeMethod
 
 
 class Lifecycle:
@@ -232,8 +232,8 @@ class _Attempt:
         self.seq = seq
         self.lease.on_tokens(count, now)
 
-    def on_continued(self, way: Way) -> None:
-        self._lifecycle.trace.continuations.append(way)
+    def on_continued(self, method: ResumeMethod) -> None:
+        self._lifecycle.trace.continuations.append(method)
 
     def on_usage(
         self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None

@@ -10,7 +10,8 @@ from kvroute_router.pipeline.request.token_request import TokenRequest
 
 Outcome = Literal["ok", "cancelled", "error"]
 # How a reply that had begun went on with another worker.
-Way = Literal["ids", "restart", "text"]
+ResumeMethod = Literal["ids", "restart", "text"]
+Way = ResumeMethod
 
 
 class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
@@ -41,7 +42,7 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     migrations: list[tuple[int, str, int]] = []
     # Attempts made again after a lost message, or because a worker turned the request away.
     retries: int = 0
-    continuations: list[Way] = []
+    continuations: list[ResumeMethod] = []
     # Why a reply that had begun could not move.
     unmovable: str | None = None
     outcome: Outcome | None = None
@@ -50,7 +51,7 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     @property
     def was_prefilled(self) -> bool:
         # An outside engine's first token is not seen unless it streams.
-        return self.first_token_at_s is not None or self.outcome == "ok"
+        return self.request.runs_model and (self.first_token_at_s is not None or self.outcome == "ok")
 
     def note_placement(self, decision: Decision, now: float) -> None:
         self.placed_at_s = self.placed_at_s or now
