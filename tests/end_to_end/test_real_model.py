@@ -5,10 +5,12 @@ import json
 import signal
 import threading
 
+import anthropic
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.support.clients import openai_client
 from tests.support.fleet import read_all, tokens
 from tests.support.nats_server import NatsServer
 from tests.support.processes import Deployment, stream_text
@@ -97,6 +99,19 @@ async def chat(running):
 
 def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
+
+
+async def test_one_conversation_has_the_same_text_on_chat_messages_and_responses(chat, smol):
+    turns = [*user("Name a river."), {"role": "assistant", "content": "The Nile."}, *user("And another?")]
+    expected = (await chat.equals(smol, [{"role": "system", "content": "Be brief."}, *turns], 8))[0]
+    options = {"model": SMOLLM2, "extra_body": {"temperature": 0}}
+    async with anthropic.AsyncAnthropic(base_url=chat.router.url, api_key="none") as client:
+        message = await client.messages.create(system="Be brief.", messages=turns, max_tokens=8, **options)
+    async with openai_client(chat.router.url) as client:
+        response = await client.responses.create(
+            instructions="Be brief.", input=turns, max_output_tokens=8, **options
+        )
+    assert message.content[0].text == response.output_text == expected.choices[0].message.content
 
 
 async def test_cold_cached_and_follow_up_replies_equal_generate(chat, smol):
