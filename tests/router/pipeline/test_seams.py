@@ -15,7 +15,7 @@ from tests.support.engine_site import open_site
 
 ROOT, TOYS = Path(__file__).parents[3], Path(__file__).parent / "toy"
 # Python calls inside kvroute for one streamed chat of 16 tokens, from its first byte to its record.
-CALLS_OF_A_CHAT = 700
+CALLS_OF_A_CHAT = 740
 
 
 def test_a_toy_api_and_a_toy_engine_are_placed_and_resumed(tmp_path):

@@ -1,1 +1,0 @@
-from kvroute_protocols.apis.body import Json as Json

@@ -1,1 +1,0 @@
-from kvroute_protocols.apis.body import decode_request as decode_request
