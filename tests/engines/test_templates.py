@@ -100,7 +100,7 @@ class WithTemplate(StandInEngine):
 
 @on_engines(*REAL)
 async def test_the_ids_are_the_engines_or_it_is_asked(renderer, trl_wheel, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvroute_router.pipeline.forward.prompts.asking.DEADLINE_S", 60)
+    monkeypatch.setattr("kvroute_router.pipeline.prompts.asking.DEADLINE_S", 60)
     outcomes, wrong = {}, []
     for name in TEMPLATES:
         template = trl_wheel.read(f"trl/chat_templates/{name}.jinja").decode()
