@@ -70,7 +70,12 @@ async def rig(engine_name, real_engines, tmp_path):
     is_real, plan = not engine_name.startswith("stand-in-"), []
     kind = engine_name.removeprefix("stand-in-")
     async with open_site(tmp_path) as site, AsyncExitStack() as stack:
-        engines = real_engines(kind, 2) if is_real else [await site.add_engine(kind) for _ in range(2)]
+        # A Writer caches nothing. Events that lacked its prompts would make the router doubt their tokens.
+        engines = (
+            real_engines(kind, 2)
+            if is_real
+            else [await site.add_engine(kind, events=False) for _ in range(2)]
+        )
         for engine in () if is_real else engines:
             engine.script = Writer(kind, engine.prompts.tokens_of)
         sidecars = await site.attach(
@@ -78,17 +83,24 @@ async def rig(engine_name, real_engines, tmp_path):
         )
         stack.push_async_callback(sidecars.close)
         await eventually(lambda: len(site.states()) == 2 and site.router.catalog.served()[0].text, 120)
+        seeding = await site.add_front(engine_seeds="needed")
         limit = 24 if is_real else 200
         yield SimpleNamespace(
-            site=site, plan=plan, kind=kind, is_real=is_real, model=engines[0].model, limit=limit
+            site=site,
+            seeding=seeding,
+            plan=plan,
+            kind=kind,
+            is_real=is_real,
+            model=engines[0].model,
+            limit=limit,
         )
 
 
-async def outcome_of(rig, api, feature, sampling, rng):
+async def outcome_of(rig, front, api, feature, sampling, rng):
     prompt, fields = request_for(api, feature)
 
     def ask():
-        return APIS[api](rig.site, prompt, rig.limit, model=rig.model, **fields, **SAMPLINGS[sampling])
+        return APIS[api](front, prompt, rig.limit, model=rig.model, **fields, **SAMPLINGS[sampling])
 
     undisturbed = await ask()
     # Well into the text, or into the call, or for one reply in two into the reasoning.
@@ -100,7 +112,7 @@ async def outcome_of(rig, api, feature, sampling, rng):
         return "error event"
     finally:
         assert not rig.plan
-    trace = rig.site.traces[-1]
+    trace = front.traces[-1]
     assert (len(trace.migrations), trace.outcome) == (1, "ok")
     assert reply.usage[0] == undisturbed.usage[0]
     if rig.is_real:
@@ -127,7 +139,10 @@ async def test_the_table_holds(rig, api):
     for feature in (each for each in features if not (rig.is_real and each in STAND_IN_ONLY[rig.kind])):
         for sampling in (name for name in SAMPLINGS if row[name] != "–"):
             expected[feature, sampling] = row[feature if feature and sampling == "Unseeded" else sampling]
-            outcome = await outcome_of(rig, api, feature, sampling, rng)
+            outcome = await outcome_of(rig, rig.site, api, feature, sampling, rng)
+            if outcome == "error event" and expected[feature, sampling] == "with our seed":
+                seeded = await outcome_of(rig, rig.seeding, api, feature, sampling, rng)
+                outcome = seeded if seeded == "error event" else "with our seed"
             # Two samples may agree by chance.
             is_chance = outcome == "identical" and expected[feature, sampling] == "valid"
             seen[feature, sampling] = "valid" if is_chance else outcome
