@@ -268,7 +268,9 @@ class WorkerCheck:
 
     def _fresh_text(self) -> str:
         """Return a new text that fills a block in any tokenizer, as every word is at least one token."""
-        words = [*_WORDS, *random.choices(_WORDS, k=self._worker.block_size)]
+        # An outside engine may compute the last block again, or have layers whose blocks are larger.
+        num_blocks = 2 if self._worker.engine_url else 1
+        words = [*_WORDS, *random.choices(_WORDS, k=num_blocks * self._worker.block_size)]
         return " ".join([secrets.token_hex(8), *words])
 
     def _differs(self, path: str, evidence: str) -> Finding:

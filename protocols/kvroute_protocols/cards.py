@@ -71,8 +71,6 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_num_seqs: Size | None = None
     max_num_batched_tokens: Size | None = None
     prefix_caching: bool = True
-    # It understands a Generate's `same_prompt`.
-    shares_prompts: bool = False
     # The model has sliding-window or state layers, so a hit can end only at a block in Tier.HIT_END.
     is_hybrid: bool = False
     # Blocks at the end of a match that the engine computes again, as under EAGLE.

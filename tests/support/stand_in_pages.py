@@ -16,6 +16,7 @@ class TalkativeEngine(StandInEngine):
     ):
         super().__init__(dialect, **options)
         self.pages, self.is_paused = pages or {}, False
+        self.more_metrics = ""
         self._pause_sign, self._ignores_salt = pause_sign, ignores_salt
 
     def pause(self):
@@ -45,6 +46,7 @@ class TalkativeEngine(StandInEngine):
             pages["/metrics"] += (
                 f'\nvllm:engine_sleep_state{{engine="0",sleep_state="{state}"}} {float(value)}'
             )
+        pages["/metrics"] += f"\n{self.more_metrics}"
         return pages
 
     async def _generate(self, request, body):

@@ -13,11 +13,21 @@ EngineHash = int | bytes
 
 # Disk and remote tiers are left out: they are often shared, and a hit there is not much cheaper.
 _TIERS = {"": Tier.DEVICE, "GPU": Tier.DEVICE, "CPU": Tier.HOST, "CPU_PINNED": Tier.HOST}
+# In place of a number of tokens, for layers that need all of them.
+WHOLE_PREFIX = 2**60
+FULL_ATTENTION = (None, "full_attention", "mla_attention", "sink_full_attention")
 # The order of fields in the releases that send events as arrays.
 _POSITIONS = {
     "BlockStored": (
         *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id"),
-        *("medium", "lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind"),
+        *(
+            "medium",
+            "lora_name",
+            "extra_keys",
+            "group_idx",
+            "kv_cache_spec_kind",
+            "kv_cache_spec_sliding_window",
+        ),
     ),
     "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
     "AllBlocksCleared": ("type",),
@@ -56,6 +66,16 @@ class BlockStored(_BlockEvent, kw_only=True):
     cache_salt: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     kv_cache_spec_kind: str | None = None
+    # Any, since later releases of the arrays may have something else in this place.
+    kv_cache_spec_sliding_window: Any = None
+
+    @property
+    def needed_tokens(self) -> int | None:
+        """How many tokens before a hit's end this group of layers must hold. None for an unknown kind."""
+        kind, window = self.kv_cache_spec_kind, self.kv_cache_spec_sliding_window
+        if kind in ("sliding_window", "sliding_window_mla") and isinstance(window, int):
+            return min(max(1, window - 1), WHOLE_PREFIX - 1)
+        return WHOLE_PREFIX if kind in FULL_ATTENTION else 1 if kind == "mamba" else None
 
     def salt_and_marks(self) -> tuple[str, list[bytes]]:
         """Return the chain's salt, and for each block whatever else (media, embeddings) sets it apart.
@@ -104,6 +124,9 @@ class EventFormat:
     flags: str
     # What makes it name every block that it copies to host memory.
     host_chunks_remedy = "Have it publish an event for every block."
+    # Whether its events describe every group of a hybrid model's layers.
+    names_groups = False
+    # What makes a hybrid model keep its windows and states at more points of a prompt.
     hybrid_remedy = ""
 
     def decode(self, payload: bytes) -> list[EngineEvent | None]:

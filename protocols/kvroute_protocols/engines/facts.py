@@ -34,8 +34,10 @@ class RankFacts(msgspec.Struct, frozen=True, kw_only=True):
     pool_tokens: int | None = None
     prefix_caching: bool = True
     source: EventSource | None = None
-    # It has sliding-window or state layers, though its events do not say so.
+    # It seems to have sliding-window or state layers. Events that name their layers have the last word.
     is_hybrid: bool = False
+    # The pages of the pool that all groups of layers share, where `pool_tokens` counts only one group's.
+    shared_pages: int | None = None
 
 
 class Facts(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +65,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     sampling_from_model: tuple[str, ...] = ()
     sampling_overrides: dict[str, Any] = {}
     ignores_seeds: bool = False
+    # Speculative decoding computes a match's last page again. None if it speculates, and does not say how.
+    drops_last_page: bool | None = False
     unsalted_paths: tuple[str, ...] = GENERATION_PATHS
     warnings: tuple[EngineWarning, ...] = ()
 

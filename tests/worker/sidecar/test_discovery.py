@@ -1,4 +1,5 @@
 import asyncio
+import json
 import logging
 
 import pytest
@@ -83,7 +84,7 @@ async def test_sglangs_hybrid_models_are_approximate_though_their_evictions_are_
     engine.facts = facts
     await site.attach(engine)
     await site.sees("approximate")
-    assert "upper bound" in site.router.status.workers()[0].index_reason
+    assert "an estimate" in site.router.status.workers()[0].index_reason
     engine.caches[0].serve(tokens(65, 2))
     await eventually(lambda: site.groups[0].workers[0].inexactness().trust_events)
     await eventually(
@@ -100,6 +101,25 @@ async def test_sglangs_hybrid_models_are_approximate_though_their_evictions_are_
             )
         )
     assert (await site.complete(tokens(65, 0))).predicted == 0
+
+
+async def test_sglangs_hybrid_hits_are_taken_to_end_where_requests_ended_or_branched(site):
+    engine = await site.add_engine("sglang", page_size=1, num_pages=4096)
+    engine.facts = {"uses_mamba_radix_cache": True}
+    await site.attach(engine)
+    await site.sees("approximate")
+
+    async def predicted(prompt):
+        await site.settled()
+        await eventually(lambda: not next(iter(site.router.membership.members.values())).worker.approximate)
+        return json.loads((await site.post("/admin/route", {"prompt": prompt})).body)[
+            "predicted_cached_tokens"
+        ]
+
+    engine.caches[0].serve(tokens(200))
+    assert [await predicted(each) for each in (tokens(250), tokens(100) + tokens(50, 1))] == [192, 0]
+    engine.caches[0].serve(tokens(100) + tokens(50, 1))
+    assert await predicted(tokens(100) + tokens(50, 2)) == 96
 
 
 async def test_an_openai_compatible_server_is_given_no_limits_and_its_models_no_common_cache(site):

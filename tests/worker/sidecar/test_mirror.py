@@ -111,15 +111,6 @@ def test_a_match_ends_at_an_image_and_two_images_stay_apart():
     assert (matched(mirror, salt="salt"), matched(mirror), len(blocks_in(mirror))) == (1, 0, 5)
 
 
-def test_only_the_full_attention_group_is_followed():
-    mirror = Mirror("m", 16)
-    apply(mirror, stored([1, 2], group_idx=0, kv_cache_spec_kind="sliding_window"))
-    apply(mirror, stored([1, 2], group_idx=1, kv_cache_spec_kind="full_attention"), removed(1, group_idx=0))
-    assert (matched(mirror), mirror.has_other_groups) == (2, True)
-    apply(mirror, removed(2, group_idx=1))
-    assert matched(mirror) == 1
-
-
 def test_eagles_token_pairs_and_ids_outside_any_vocabulary_are_read():
     mirror = Mirror("m", 16)
     apply(
@@ -204,8 +195,8 @@ def test_only_so_many_prompts_are_kept(monkeypatch):
     for first in (1, 2):
         PagedCache("sglang", 16, 9, events.append).serve([first, *TOKENS])
         prompts.add(pack_tokens([first, *TOKENS]), "")
-    found = [prompts.store_ending_in(batch[-1]["block_hashes"][0]) for batch in events]
-    assert (found[0], found[1].token_ids) == (None, [2, *TOKENS[:63]])
+    found = [prompts.find(batch[-1]["block_hashes"][0], 16) for batch in events]
+    assert (found[0], found[1][0].token_ids) == (None, [2, *TOKENS[:63]])
 
 
 @pytest.mark.parametrize("medium", ["cpu", "CPU"])

@@ -7,6 +7,8 @@ from kvroute_protocols.engines.facts import RankFacts, RankLoad
 from kvroute_worker.sidecar.feed import ATTACHED_WARM, Feed
 from kvroute_worker.sidecar.mirror import Mirror
 
+_SMALL_ERROR = "No setting is wrong, and its stores and evictions are still followed."
+
 
 class Inexactness(msgspec.Struct, frozen=True):
     """Why a rank is `approximate`, and what would help. Without a reason, it is exact."""
@@ -49,7 +51,7 @@ def check_feed(
 
 
 def check_events(
-    facts: RankFacts, feed: Feed, mirror: Mirror, load: RankLoad, events: EventFormat
+    feed: Feed, mirror: Mirror, load: RankLoad, events: EventFormat, drops_last_page: bool | None
 ) -> Inexactness | None:
     """Return what the events that do arrive leave unknown, if anything."""
     if size := mirror.other_page_size:
@@ -58,14 +60,13 @@ def check_events(
         )
     # Until a first batch shows its number, only the engine's own count can say that it is empty.
     gap = mirror.gap or (ATTACHED_WARM if not feed.positioned and load.queried_tokens != 0 else "")
-    if mirror.has_other_groups or facts.is_hybrid:
+    if mirror.ends and mirror.ends.is_hybrid and not mirror.has_read_a_page:
         return Inexactness(
-            "The model has sliding-window or state layers, whose caches are not followed, so a predicted hit "
-            "is an upper bound.",
-            events.hybrid_remedy,
-            trust_events=mirror.has_read_a_page,
-            has_gap=bool(gap),
+            "Its events show no layers of full attention, so they cannot be tied to prompts.",
+            "Nothing is wrong: placements are remembered.",
         )
+    if limit := _limit_on_hybrid(mirror):
+        return Inexactness(limit, _SMALL_ERROR, trust_events=mirror.has_read_a_page, has_gap=bool(gap))
     if gap:
         remedy = "Each prompt is learned as it is used, and it is exact again once its cache has turned over."
         if feed.replay_is_silent:
@@ -85,4 +86,22 @@ def check_events(
             "Run LMCache in a process of its own, which reports them.",
             trust_events=True,
         )
+    if drops_last_page is None or (drops_last_page and mirror.is_hybrid):
+        return Inexactness(
+            "It uses speculative decoding, and does not say which layers compute a hit's last block again, "
+            "so a prediction can be off by a block.",
+            _SMALL_ERROR,
+            trust_events=True,
+        )
     return None
+
+
+def _limit_on_hybrid(mirror: Mirror) -> str:
+    if mirror.guesses_ends:
+        return (
+            "The model has sliding-window or state layers, which its events leave out, so where a hit can "
+            "end is an estimate."
+        )
+    if mirror.ends and mirror.ends.unfollowed:
+        return f"It has {mirror.ends.unfollowed}, which are not followed, so a predicted hit is an estimate."
+    return ""

@@ -1,7 +1,5 @@
 """The blocks that an engine's pages and chunks amount to, and the changes that routers have yet to hear."""
 
-from collections import Counter
-
 from kvroute_protocols.blocks import Run, Tier
 from kvroute_protocols.messages import BlockEvent
 from kvroute_worker.blocks.changes import ChangeLog, chain_runs
@@ -12,8 +10,9 @@ class HeldBlocks:
 
     def __init__(self) -> None:
         # By tier: how many pages or chunks give each id, and its parent.
-        self._copies: list[Counter[bytes]] = [Counter() for _ in Tier]
+        self._copies: list[dict[bytes, int]] = [{} for _ in Tier]
         self._parents: list[dict[bytes, bytes]] = [{} for _ in Tier]
+        self._ends = self._parents[Tier.HIT_END]
         self._changes = ChangeLog()
 
     def has(self, tier: Tier, block_id: bytes) -> bool:
@@ -21,13 +20,25 @@ class HeldBlocks:
 
     def count(self, tier: Tier, block_id: bytes, parent: bytes, change: int) -> None:
         copies = self._copies[tier]
-        copies[block_id] += change
-        if not copies[block_id]:
+        copies[block_id] = count = copies.get(block_id, 0) + change
+        if not count:
             del copies[block_id]
             self._changes.remove(tier, block_id, self._parents[tier].pop(block_id))
+            if block_id in self._ends and not any(block_id in each for each in self._copies):
+                self.mark_end(block_id, False)
         elif block_id not in self._parents[tier]:
             self._parents[tier][block_id] = parent
             self._changes.store(tier, block_id, parent)
+
+    def mark_end(self, block_id: bytes, is_end: bool) -> None:
+        """Say whether a hit can end with a block that is held. The mark goes when the block does."""
+        if not is_end and block_id in self._ends:
+            self._changes.remove(Tier.HIT_END, block_id, self._ends.pop(block_id))
+        elif is_end and block_id not in self._ends:
+            parent = self._parents[Tier.DEVICE].get(block_id, self._parents[Tier.HOST].get(block_id))
+            if parent is not None:
+                self._ends[block_id] = parent
+                self._changes.store(Tier.HIT_END, block_id, parent)
 
     def clear(self) -> None:
         for tier in Tier:

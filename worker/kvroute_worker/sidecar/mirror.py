@@ -9,58 +9,62 @@ touches, and the rest are gone once the engine's pool has turned over.
 
 from collections import Counter
 
-import msgspec
-
 from kvroute_protocols.blocks import NO_PARENT, TOKEN_BYTES, Tier, hash_blocks, pack_tokens, root_id
 from kvroute_protocols.engines.events import (
+    FULL_ATTENTION,
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
+    EngineEvent,
     EngineHash,
     EventFormat,
 )
 from kvroute_worker.sidecar.chunks import Chunks
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
+from kvroute_worker.sidecar.hit_ends import HitEnds
+from kvroute_worker.sidecar.pages import Page, Pages
 from kvroute_worker.sidecar.recent_prompts import RecentPrompts
+from kvroute_worker.sidecar.usable_pool import usable_pages
 
 # With one-token pages as blocks, every router would hash and index each token on its own.
 MIN_BLOCK_TOKENS = 16
 MAX_PAGES = 2**23
-# Cache groups in which every block of a prompt stays until it is evicted.
-_FULL_ATTENTION = (None, "full_attention", "mla_attention", "sink_full_attention")
+# The usable pool is estimated anew whenever this share of the pool has been stored.
+_ESTIMATE_SHARE = 1 / 32
+# These are tested for every page, and looking them up on the enum would add a few percent.
+_DEVICE, _HOST = Tier.DEVICE, Tier.HOST
 
 
 def block_size_for(page_size: int) -> int:
     return page_size * max(1, MIN_BLOCK_TOKENS // page_size)
 
 
-class _Page(msgspec.Struct, gc=False):
-    # The id of the last whole block up to here (or the root), and the tokens since it.
-    anchor: bytes
-    tail: bytes
-    # The parent of the block that this page ends, or is inside.
-    parent: bytes
-    # vLLM can hold one page twice, and then removes it twice.
-    device_copies: int = 0
-    host_copies: int = 0
-
-
 class Mirror:
-    """A copy of one rank's cache, kept from its events."""
+    """A copy of one rank's cache, kept from its events. `is_hybrid` is what the engine's description says."""
 
     def __init__(
-        self, model: str, page_size: int, pool_pages: int = MAX_PAGES, events: EventFormat | None = None
+        self,
+        model: str,
+        page_size: int,
+        pool_pages: int = MAX_PAGES,
+        events: EventFormat | None = None,
+        *,
+        is_hybrid: bool = False,
     ) -> None:
         self._events = events or EventFormat()
         self.block_size = block_size_for(page_size)
         self.blocks = HeldBlocks()
         self.chunks = Chunks(self.blocks, self.block_size)
         self.recent_prompts = RecentPrompts(page_size, self._events)
+        # There once the events have shown a second group of layers.
+        self.ends: HitEnds | None = None
+        # The description holds until an event names its kind of layers.
+        self._is_said_to_be_hybrid = is_hybrid
+        # How many pages of prompts a hybrid model's pool can keep for hits. 0 if unknown.
+        self.usable_pages = 0
         # Why the engine may hold blocks that are not here; "" if it cannot.
         self.gap = ""
         self.unreadable_events = 0
-        # Layers with a sliding window or a state have caches of their own, which a hit also needs.
-        self.has_other_groups = False
         self.has_read_a_page = False
         # The page size in the events, for as long as none has had ours.
         self.other_page_size: int | None = None
@@ -69,11 +73,25 @@ class Mirror:
         self.host_hides_pages: bool | None = None
         self._model = model
         self._page_size = page_size
-        self._pool_pages = self._pages_until_whole = pool_pages
+        self._pool_pages = pool_pages
+        # The pages stored in all groups so far, and that count when a gap will close and an estimate is due.
+        self._stores, self._whole_at, self._estimate_at = 0, pool_pages, 0.0
+        self._has_evicted = False
+        # There has been a gap, so a page that is often hit may have an older copy that was never counted.
+        self._lacks_copies = False
         self._group: int | None = None
         self._reloads: Counter[str] = Counter()
-        self._pages: dict[EngineHash, _Page] = {}
+        self._pages: Pages = {}
         self._last_orphan: EngineHash | None = None
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self._is_said_to_be_hybrid or (self.ends is not None and self.ends.is_hybrid)
+
+    @property
+    def guesses_ends(self) -> bool:
+        """Whether the model is hybrid and its events do not say so, so that where hits can end is a guess."""
+        return self._is_said_to_be_hybrid and (self.has_read_a_page or not self._events.names_groups)
 
     def adapter_key(self, name: str) -> str:
         return f"{name}#{self._reloads[name]}" if name in self._reloads else name
@@ -83,59 +101,113 @@ class Mirror:
         self._reloads[name] += 1
 
     def apply(self, payload: bytes) -> None:
-        self._last_orphan = None
-        for event in self._events.decode(payload):
+        """Take in one batch of events."""
+        self._last_orphan, events = None, self._events.decode(payload)
+        if self.gap:
+            # What a hit proves depends on all groups, which this batch may be the first to show.
+            for event in events:
+                if isinstance(event, BlockStored) and event.tier is _DEVICE and not self._is_followed(event):
+                    self._other_groups().note_group(event)
+        for event in events:
             if event is None:
                 self.unreadable_events += 1
                 # It may have removed any block.
                 self.clear("One of its events could not be read.")
             elif isinstance(event, AllBlocksCleared):
                 self.clear()
-            elif (tier := event.tier) is not None and self._is_followed(event):
-                if isinstance(event, BlockRemoved):
-                    self._remove(event, tier)
-                elif tier is Tier.HOST and self._is_in_chunks(event):
-                    self._store_chunks(event)
-                else:
-                    self._store(event, tier)
-        if len(self._pages) + len(self.chunks) > MAX_PAGES:
+            elif (tier := event.tier) is None:
+                continue
+            elif not self._is_followed(event):
+                self._apply_to_other_group(event, tier)
+            elif isinstance(event, BlockRemoved):
+                self._remove(event, tier)
+            elif tier is _HOST and self._is_in_chunks(event):
+                self._store_chunks(event)
+            else:
+                self._store(event, tier)
+        if self.ends is not None:
+            self._update_ends(self.ends)
+        elif self._is_said_to_be_hybrid:
+            self._guess_ends(events)
+        if len(self._pages) + len(self.chunks) + (self.ends.num_blocks if self.ends else 0) > MAX_PAGES:
             self.clear(f"Its events named over {MAX_PAGES:,} pages without removing them.")
-        if self.gap and self._pages_until_whole <= 0:
+        # A hybrid's unknown copies leave in one turnover, and those that were taken for them in another.
+        if self.gap and self._stores >= self._whole_at + self.is_hybrid * self._pool_pages:
             self.gap = ""
             self.recent_prompts.clear()
 
     def clear(self, gap: str = "") -> None:
         """Forget every page. `gap` says why the engine may still hold some, and is "" if it holds none."""
-        self.gap, self._pages_until_whole = gap, self._pool_pages
-        self._pages.clear()
-        self.chunks.clear()
-        self.blocks.clear()
+        self.gap, self._whole_at, self._has_evicted = gap, self._stores + self._pool_pages, False
+        self._lacks_copies = bool(gap)
+        for part in (self._pages, self.chunks, self.blocks):
+            part.clear()
+        if self.ends is not None:
+            self.ends.clear()
 
     def _is_followed(self, event: BlockStored | BlockRemoved) -> bool:
-        if isinstance(event, BlockStored):
-            if event.kv_cache_spec_kind not in _FULL_ATTENTION:
-                self.has_other_groups = True
+        """Whether the event is of the first group of full attention, whose pages the mirror keeps."""
+        if isinstance(event, BlockStored) and (kind := event.kv_cache_spec_kind) is not None:
+            self._is_said_to_be_hybrid = False
+            if kind not in FULL_ATTENTION:
                 return False
-            if self._group is None:
-                self._group = event.group_idx
+        if self._group is None and isinstance(event, BlockStored):
+            self._group = event.group_idx
         return event.group_idx in (None, self._group)
 
-    def _store(self, event: BlockStored, tier: Tier) -> None:
+    def _other_groups(self) -> HitEnds:
+        if self.ends is None:
+            self.ends = HitEnds(self._pages, self.blocks, self._page_size)
+        return self.ends
+
+    def _apply_to_other_group(self, event: BlockStored | BlockRemoved, tier: Tier) -> None:
+        if isinstance(event, BlockStored):
+            self._other_groups().on_group_stored(event)
+            self._stores += len(event.block_hashes) * (tier is _DEVICE)
+        elif self.ends is not None:
+            self.ends.on_group_removed(event)
+            self._has_evicted = True
+
+    def _update_ends(self, ends: HitEnds) -> None:
+        ends.update()
+        if self._stores >= self._estimate_at and ends.is_hybrid and not (self.gap or ends.unfollowed):
+            self._estimate_at = self._stores + _ESTIMATE_SHARE * self._pool_pages
+            pages = usable_pages(
+                self._pages, ends, self._page_size, None if self._has_evicted else self._pool_pages
+            )
+            self.usable_pages = pages or self.usable_pages
+
+    def _guess_ends(self, events: list[EngineEvent | None]) -> None:
+        """Take it that states and windows are kept where a request's pages end, and where they branch off."""
+        stores = [event for event in events if isinstance(event, BlockStored) and event.block_hashes]
+        last_pages = {event.block_hashes[-1] for event in stores}
+        for name in last_pages ^ {event.parent_block_hash for event in stores}:
+            if name is not None and (page := self._pages.get(name)):
+                self.blocks.mark_end(page.anchor, True)
+
+    def _store(self, event: BlockStored, tier: Tier, *, is_inferred: bool = False) -> None:
         # A copy to another tier may come without tokens, so pages that we know need none.
         if any(each not in self._pages for each in event.block_hashes):
             self._learn(event, tier)
-        # vLLM reports a hit, when asked to, as a store from the first page. Taking a true second copy for
-        # one can only lose a block early.
-        may_repeat = event.parent_block_hash is None
+        # vLLM reports a hit, when asked to, as a store from the first page. Taking a true second copy for one
+        # can only lose a block early. A hybrid model is never asked, and stores second copies all the time.
+        may_repeat = is_inferred or (event.parent_block_hash is None and not self.is_hybrid)
         for engine_hash in event.block_hashes:
             page = self._pages.get(engine_hash)
             if page is None or (may_repeat and (page.host_copies if tier else page.device_copies)):
                 continue
-            if tier is Tier.DEVICE:
-                self._pages_until_whole -= 1
+            if tier is _DEVICE:
+                self._stores += 1
             elif not event.token_ids and page.parent and self.host_hides_pages is not False:
-                self.host_hides_pages = not self.blocks.has(Tier.HOST, page.parent)
+                self.host_hides_pages = not self.blocks.has(_HOST, page.parent)
             self._count(page, tier, 1)
+        if self.ends is None:
+            return
+        self.ends.on_pages_stored(event)
+        if tier is _DEVICE and not is_inferred:
+            hit = self.ends.find_unforeseen_hit(event)
+            if hit is not None and self._lacks_copies and not self._learn_from_hit(hit):
+                self.ends.on_hit_at(hit)
 
     def _learn(self, event: BlockStored, tier: Tier) -> None:
         """Work out the ids of the event's pages, if its tokens and its parent allow."""
@@ -146,34 +218,46 @@ class Mirror:
             return
         self.has_read_a_page, self.other_page_size = True, None
         salt, marks = event.salt_and_marks()
-        if event.parent_block_hash is None:
-            anchor, tail, parent = self._root(event, salt), b"", NO_PARENT
-        elif before := self._pages.get(event.parent_block_hash) or self._find_parent(event, tier):
-            anchor, tail, parent = before.anchor, before.tail, before.parent if before.tail else before.anchor
+        if (previous := event.parent_block_hash) is None:
+            anchor, tail, parent, depth = self._root(event, salt), b"", NO_PARENT, 0
+        elif before := self._pages.get(previous) or self._find_parent(event, previous, tier):
+            anchor, tail, depth = before.anchor, before.tail, before.depth
+            parent = before.parent if tail else anchor
         else:
             return
         tokens, stride = _pack(event.token_ids), self._page_size * TOKEN_BYTES
         for index, engine_hash in enumerate(event.block_hashes):
-            anchor += marks[index]
+            anchor, depth = anchor + marks[index], depth + 1
             tail += tokens[index * stride : (index + 1) * stride]
             if len(tail) == self.block_size * TOKEN_BYTES:
                 anchor, tail = hash_blocks(anchor, tail, self.block_size), b""
-            self._pages.setdefault(engine_hash, _Page(anchor, tail, parent))
+            self._pages.setdefault(engine_hash, Page(anchor, tail, parent, previous, depth))
+            previous = engine_hash
             if not tail:
                 parent = anchor
 
-    def _find_parent(self, orphan: BlockStored, tier: Tier) -> _Page | None:
-        parent = orphan.parent_block_hash
-        if tier is not Tier.DEVICE or parent is None:
+    def _find_parent(self, orphan: BlockStored, parent: EngineHash, tier: Tier) -> Page | None:
+        """Return the unknown parent of a store if a recent prompt explains it, and else open a gap."""
+        if tier is not _DEVICE:
             return None
-        if parent != self._last_orphan and (prefix := self.recent_prompts.store_ending_in(parent)):
-            self._store(prefix, tier)
+        if parent != self._last_orphan and self._learn_from_hit(parent):
             return self._pages[parent]
         self._last_orphan = orphan.block_hashes[-1]
         # The hit has made unknown pages the most recently used, so they will outlast another turnover.
         self.gap = self.gap or "It has extended a prefix that its events had not shown."
-        self._pages_until_whole = self._pool_pages
+        self._whole_at, self._lacks_copies = self._stores + self._pool_pages, True
         return None
+
+    def _learn_from_hit(self, last_page: EngineHash) -> bool:
+        """Add all that a hit up to this page proves to be held. Return False if no recent prompt has it."""
+        hash_size = self._page_size if self.ends is None else self.ends.hash_size
+        if (found := self.recent_prompts.find(last_page, hash_size)) is None:
+            return False
+        prefix, hashes = found
+        if self.ends is not None:
+            self.ends.on_hit(hashes, hash_size)
+        self._store(prefix, _DEVICE, is_inferred=True)
+        return True
 
     def _root(self, event: BlockStored, salt: str) -> bytes:
         # An adapter known only by its number must still not pass for the base model.
@@ -206,16 +290,23 @@ class Mirror:
 
     def _remove(self, event: BlockRemoved, tier: Tier) -> None:
         for engine_hash in event.block_hashes:
-            if tier is Tier.HOST and self.chunks.remove(engine_hash):
+            if tier is _HOST and self.chunks.remove(engine_hash):
                 continue
             page = self._pages.get(engine_hash)
-            if page is not None and (page.host_copies if tier else page.device_copies):
-                self._count(page, tier, -1)
-                if not (page.device_copies or page.host_copies):
-                    del self._pages[engine_hash]
+            if page is None or not (copies := page.host_copies if tier else page.device_copies):
+                continue
+            # Some copy of a page outlives the pages after it, so this one was a copy that we never saw.
+            is_last_known = self._lacks_copies and copies == 1 and tier is _DEVICE
+            if is_last_known and self.ends and self.ends.has_next_page(engine_hash):
+                continue
+            self._count(page, tier, -1)
+            if not (page.device_copies or page.host_copies):
+                del self._pages[engine_hash]
+                if self.ends is not None:
+                    self.ends.on_page_gone(engine_hash)
 
-    def _count(self, page: _Page, tier: Tier, change: int) -> None:
-        if tier is Tier.HOST:
+    def _count(self, page: Page, tier: Tier, change: int) -> None:
+        if tier is _HOST:
             page.host_copies += change
         else:
             page.device_copies += change

@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.cards import TextFiles, WorkerCard, engine_name
 from kvroute_protocols.codec import Reader
@@ -53,12 +55,16 @@ class Rank:
         assert facts.page_size is not None
         self.id = worker_id
         self.card = card
-        pool_pages = card.num_blocks * card.block_size // facts.page_size
+        pool_pages = facts.shared_pages or card.num_blocks * card.block_size // facts.page_size
         self._events = ENGINES[card.engine].events
-        self.mirror = Mirror(card.model.name, facts.page_size, pool_pages, self._events)
+        self.mirror = Mirror(
+            card.model.name, facts.page_size, pool_pages, self._events, is_hybrid=facts.is_hybrid
+        )
         host = urlsplit(card.engine_url).hostname or ""
         self.feed = Feed(facts.source, host, self.mirror, self._on_events) if facts.source else None
         self.shares_endpoint = False
+        # As in the engine's options.
+        self.drops_last_page: bool | None = False
         # It would be in the fleet, but another process speaks for the engine.
         self.stands_by = False
         # As in a heartbeat.
@@ -92,6 +98,7 @@ class Rank:
             running=max(0, load.running),
             waiting=max(0, load.waiting),
             active_blocks=round(min(max(load.used_share, 0.0), 1.0) * self.card.num_blocks),
+            usable_blocks=self.mirror.usable_pages * (self._facts.page_size or 0) // self.card.block_size,
             queried_tokens=load.queried_tokens or 0,
             hit_tokens=load.hit_tokens,
         )
@@ -122,6 +129,11 @@ class Rank:
     def announce(self, files: TextFiles | None, state: State) -> None:
         """Send a heartbeat and the latest events, unless another sidecar speaks for this rank."""
         self._state, url = state, self.card.engine_url
+        # Without events no hit's end is marked, and remembered placements count in full.
+        is_hybrid = self.mirror.is_hybrid and self.feed is not None
+        self.card = replace(
+            self.card, is_hybrid=is_hybrid, dropped_blocks=int(self.drops_last_page is not False)
+        )
         if (
             self._announcer
             and (other := self._others.latest(self.id, url))
@@ -172,7 +184,9 @@ class Rank:
         facts, feed, events = self._facts, self.feed, self._events
         found = check_feed(facts, feed, events, is_shared=self.shares_endpoint)
         if found is None and feed is not None and events is not None:
-            found = check_events(facts, feed, self.mirror, self._engine_load or RankLoad(), events)
+            found = check_events(
+                feed, self.mirror, self._engine_load or RankLoad(), events, self.drops_last_page
+            )
         return found or Inexactness()
 
     def _begin_epoch(self, files: TextFiles | None, state: State) -> None:
@@ -215,6 +229,8 @@ class Rank:
         self.heard_at_s = asyncio.get_running_loop().time()
         if self._announcer is not None:
             self._announcer.publish_events()
+            if self.mirror.is_hybrid != self.card.is_hybrid:
+                self.announce_again()
 
     def _on_message(self, message: ToWorker) -> None:
         if self._announcer is None and not self.stands_by:

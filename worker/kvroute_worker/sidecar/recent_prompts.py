@@ -20,7 +20,8 @@ MAX_PROMPTS = 1024
 class _Prompt(msgspec.Struct):
     tokens: bytes
     salt: str
-    page_hashes: list[EngineHash] | None = None
+    hash_size: int = 0
+    hashes: list[EngineHash] = []
 
 
 class RecentPrompts:
@@ -42,17 +43,23 @@ class RecentPrompts:
         self._prompts.clear()
         self._bytes = 0
 
-    def store_ending_in(self, page: EngineHash) -> BlockStored | None:
-        """Return the event that would have announced `page` and all before it, if a prompt has that page."""
+    def find(self, page: EngineHash, hash_size: int) -> tuple[BlockStored, list[EngineHash]] | None:
+        """Look for a prompt with this page, in an engine that hashes every `hash_size` tokens.
+
+        Returns the event that would have announced the page and all before it, and every hash up to there.
+        """
+        step = self._page_size // hash_size
         for prompt in reversed(self._prompts):
-            if prompt.page_hashes is None:
-                prompt.page_hashes = [*self._events.hash_pages(prompt.tokens, prompt.salt, self._page_size)]
-            if page in prompt.page_hashes:
-                count = prompt.page_hashes.index(page) + 1
-                return BlockStored(
-                    block_hashes=prompt.page_hashes[:count],
+            if prompt.hash_size != hash_size:
+                prompt.hash_size = hash_size
+                prompt.hashes = [*self._events.hash_pages(prompt.tokens, prompt.salt, hash_size)]
+            if page in (page_hashes := prompt.hashes[step - 1 :: step]):
+                count = page_hashes.index(page) + 1
+                event = BlockStored(
+                    block_hashes=page_hashes[:count],
                     token_ids=[*unpack_tokens(prompt.tokens[: count * self._page_size * TOKEN_BYTES])],
                     block_size=self._page_size,
                     cache_salt=prompt.salt,
                 )
+                return event, prompt.hashes[: count * step]
         return None

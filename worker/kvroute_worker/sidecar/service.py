@@ -160,6 +160,7 @@ class Sidecar:
             rank.shares_endpoint = rank.feed is not None and rank.feed.source.endpoint in taken
             rank.problem, rank.is_silent = problem, not self._health.problem
             rank.is_paused = self._health.is_paused and not is_silent
+            rank.drops_last_page = (self._known.options or ServerOptions()).drops_last_page
             rank.on_poll(self._status.loads.get(number))
             rank.card = self._known.with_changes(rank.card, self._weights.name, rank.mirror.adapter_key)
             rank.announce(self._files, self._state)

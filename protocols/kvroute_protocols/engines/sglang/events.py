@@ -16,7 +16,9 @@ class SglangEvents(EventFormat):
         '--kv-events-config \'{"publisher":"zmq","endpoint":"tcp://PRIVATE_IP:5557","bind":true,'
         '"replay_endpoint":"tcp://PRIVATE_IP:5657"}\''
     )
-    hybrid_remedy = "For sliding windows, restart SGLang with --disable-hybrid-swa-memory."
+    hybrid_remedy = (
+        "For sliding windows, --disable-hybrid-swa-memory makes SGLang keep them all, in more memory."
+    )
 
     def hash_pages(self, tokens: bytes, salt: str, page_size: int) -> Iterator[int]:
         digest = sha256(b"sglang-cache-salt-v1\0" + salt.encode()).digest() if salt else b""

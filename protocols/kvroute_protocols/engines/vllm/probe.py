@@ -1,5 +1,6 @@
 """Reads what vLLM says of its cache, its options, its health and its load."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -34,6 +35,9 @@ _COUNTS = {
 # The second is its name in older releases.
 _USAGE = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")
 _STARTED = "process_start_time_seconds"
+_DRAFTS = "vllm:spec_decode_num_drafts_total"
+# The methods of speculative decoding that need the hidden state before a hit's end.
+_EAGLE_METHODS = ("eagle", "eagle3", "mtp", "dflash", "dspark")
 _SLEEP_STATE = "vllm:engine_sleep_state"
 # What vLLM takes from a model's generation_config.json.
 _MODEL_SAMPLING = (
@@ -52,7 +56,7 @@ class VllmProbe(Probe):
     """Reads /metrics for most things. The routes of vLLM's development mode add to that where they exist."""
 
     cached_tokens_remedy = "Start vLLM with --enable-prompt-tokens-details."
-    _has_counts = _gauge_says_asleep = False
+    _has_counts = _gauge_says_asleep = _speculates = False
 
     def forget(self) -> None:
         super().forget()
@@ -69,11 +73,16 @@ class VllmProbe(Probe):
             page_size = positive(config.get("effective_attention_block_size")) or positive(
                 config.get("block_size")
             )
+            # The count is that of all ranks. vLLM keeps one block of each back.
+            num_blocks = (positive(config.get("num_gpu_blocks")) or 0) // len(numbers)
+            pool_tokens = positive(config.get("kv_cache_size_tokens")) or num_blocks * (page_size or 0)
             ranks[rank] = RankFacts(
                 page_size=page_size,
-                pool_tokens=_pool_tokens(config, page_size or 0, len(numbers)),
+                pool_tokens=positive(pool_tokens - (page_size or 0)),
                 prefix_caching=config.get("enable_prefix_caching") != "False",
                 source=source_from(sources.get(rank, {})),
+                is_hybrid=_has_several_groups(config, page_size or 1, num_blocks),
+                shared_pages=positive(num_blocks - 1),
             )
         version = dig(await self._get_json("/version", dict[str, Any]), "version")
         return Facts(ranks=ranks, version=text_of(version))
@@ -85,6 +94,10 @@ class VllmProbe(Probe):
         config = dig(self._config, "vllm_config")
         model = dig(config, "model_config")
         overrides = dig(model, "override_generation_config")
+        speculation = dig(config, "speculative_config")
+        drops = dig(speculation, "method") in _EAGLE_METHODS and not dig(
+            speculation, "disable_eagle_block_drop"
+        )
         is_salted = is_at_least(facts.version, _SALTED_RELEASE)
         return ServerOptions(
             weights_version=weights_version(
@@ -92,6 +105,7 @@ class VllmProbe(Probe):
             ),
             sampling_from_model=_MODEL_SAMPLING if dig(model, "generation_config") != "vllm" else (),
             sampling_overrides=overrides if isinstance(overrides, dict) else {},
+            drops_last_page=None if self._speculates and config is None else drops,
             unsalted_paths=await self._find_unsalted_paths(is_known_release=is_salted),
             warnings=(_ABORTS_ON_STOP,) if dig(config, "shutdown_timeout") == 0 else (),
         )
@@ -106,9 +120,11 @@ class VllmProbe(Probe):
 
     async def status(self) -> Status:
         status, loads = Status(), defaultdict[int, RankLoad](RankLoad)
-        is_asleep = False
-        for sample in await self._get_metrics(*_COUNTS, *_USAGE, _STARTED, _SLEEP_STATE):
-            if sample.name == _SLEEP_STATE:
+        is_asleep = speculates = False
+        for sample in await self._get_metrics(*_COUNTS, *_USAGE, _STARTED, _SLEEP_STATE, _DRAFTS):
+            if sample.name == _DRAFTS:
+                speculates = True
+            elif sample.name == _SLEEP_STATE:
                 is_asleep |= sample.labels.get("sleep_state") == "awake" and not sample.value
             elif sample.name == _STARTED:
                 status.started_at = sample.value
@@ -117,6 +133,7 @@ class VllmProbe(Probe):
             else:
                 setattr(loads[_rank(sample)], _COUNTS[sample.name], int(sample.value))
         status.loads, self._has_counts, self._gauge_says_asleep = dict(loads), bool(loads), is_asleep
+        self._speculates = speculates if loads else self._speculates
         return status
 
     async def is_running(self, position: int | None, model: str) -> bool:
@@ -136,11 +153,13 @@ class VllmProbe(Probe):
         return (await self._poll_object(path)).get(name)
 
 
-def _pool_tokens(config: dict[str, str], page_size: int, num_ranks: int) -> int | None:
-    # The count of blocks is that of all ranks, and a hybrid model's groups of layers share them.
-    by_blocks = page_size * ((positive(config.get("num_gpu_blocks")) or 0) // num_ranks)
-    # vLLM keeps one block back.
-    return positive((positive(config.get("kv_cache_size_tokens")) or by_blocks) - page_size)
+def _has_several_groups(config: dict[str, str], page_size: int, num_blocks: int) -> bool:
+    """Whether a request of the greatest length takes more blocks than one group of layers would need."""
+    try:
+        requests, tokens = float(config["kv_cache_max_concurrency"]), int(config["kv_cache_size_tokens"])
+        return round(num_blocks / requests) > math.ceil(round(tokens / requests) / page_size)
+    except (KeyError, ValueError, ArithmeticError):
+        return False
 
 
 def _rank(sample: Sample) -> int:
