@@ -22,13 +22,14 @@ class Misses(msgspec.Struct, kw_only=True, gc=False):
 
     stale: int
     elsewhere: int
+    unusable: int = 0
     evicted: int
     new: int
     tail: int
 
     @property
     def total(self) -> int:
-        return self.stale + self.elsewhere + self.evicted + self.new + self.tail
+        return self.stale + self.elsewhere + self.unusable + self.evicted + self.new + self.tail
 
 
 CAUSES = Misses.__struct_fields__
@@ -120,6 +121,8 @@ class Explanation(Summary, kw_only=True):
     pulled_from: int | None = None
     predicted_ttft_ms: float | None = None
     elsewhere: PassedOver | None = None
+    # What would make the engine keep more windows and states, if it has such a setting.
+    hybrid_remedy: str | None = None
     num_candidates: int = 0
     candidates: list[Candidate] = []
     num_filtered: int = 0
@@ -133,11 +136,13 @@ def attribute_misses(placement: Placement, prompt_tokens: int, cached_tokens: in
     stale_end = max(cached_tokens, predicted)
     held = placement.elsewhere.cached_tokens if placement.elsewhere else 0
     held_end = min(cacheable, max(stale_end, held))
-    evicted_end = max(held_end, placement.once_cached_tokens)
+    unusable_end = min(cacheable, max(held_end, placement.unusable_until))
+    evicted_end = max(unusable_end, placement.once_cached_tokens)
     return Misses(
         stale=stale_end - cached_tokens,
         elsewhere=held_end - stale_end,
-        evicted=evicted_end - held_end,
+        unusable=unusable_end - held_end,
+        evicted=evicted_end - unusable_end,
         new=cacheable - evicted_end,
         tail=prompt_tokens - cacheable,
     )
@@ -214,6 +219,7 @@ def explain(summary: Summary, placement: Placement | None, router_id: int) -> Ex
         pulled_from=placement.pulled_from,
         predicted_ttft_ms=_ms(0.0, placement.predicted_ttft_s),
         elsewhere=placement.elsewhere,
+        hybrid_remedy=placement.hybrid_remedy,
         num_candidates=placement.num_candidates,
         candidates=placement.candidates(),
         num_filtered=placement.num_filtered,

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from kvroute_protocols.blocks import ID_BYTES, reusable_blocks
+from kvroute_protocols.engines import ENGINES
 from kvroute_router.core.index.chains import Flags, Floats, Ints, spans_at
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision
@@ -67,6 +68,9 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
     # Lengths of the prompt's prefix: what was ever cached, and what could be.
     once_cached_tokens: int
     cacheable_tokens: int
+    # The longest prefix that a hybrid model holds in full attention, whether or not a hit can end there.
+    unusable_until: int = 0
+    hybrid_remedy: str | None = None
 
     def candidates(self) -> list[Candidate]:
         busy = [False] * len(self.workers) if self.busy is None else self.busy.tolist()
@@ -108,8 +112,14 @@ class DecisionCapture:
         elif most > decision.cached_tokens:
             elsewhere = PassedOver(self._id_at(c.rows[longest]), most, _why_it_lost(decision, longest))
 
-        cacheable = reusable_blocks(prompt.num_tokens, block_size)
-        known = (elsewhere.cached_tokens if elsewhere else decision.cached_tokens) // block_size
+        cacheable = max(0, reusable_blocks(prompt.num_tokens, block_size) - worker.card.dropped_blocks)
+        unusable_until, remedy = 0, None
+        if worker.card.is_hybrid:
+            engine = ENGINES.get(worker.card.engine)
+            unusable_until = int(c.indexed_tokens.max())
+            remedy = engine.events.hybrid_remedy if engine and engine.events else None
+        known = elsewhere.cached_tokens if elsewhere else decision.cached_tokens
+        known = max(known, min(unusable_until, cacheable * block_size)) // block_size
         unexplained = prompt.ids_for(worker)[known * ID_BYTES : cacheable * ID_BYTES]
         return Placement(
             worker=worker.id,
@@ -131,6 +141,8 @@ class DecisionCapture:
             elsewhere=elsewhere,
             once_cached_tokens=(known + self._past.depth(unexplained)) * block_size,
             cacheable_tokens=cacheable * block_size,
+            unusable_until=unusable_until,
+            hybrid_remedy=remedy,
         )
 
     def _id_at(self, row: int) -> int | None:
@@ -150,6 +162,10 @@ class DecisionCapture:
         # Confirmed blocks only: this very prompt may be in flight on one of them, for its decoding.
         spans = [span for ids in prompt.chains.values() for span in index.match(ids)[0]]
         held = spans_at(spans, len(index.digests), table.index_slot[rows])
+        if table.has_shortened_hits:
+            ends = [span for ids in prompt.chains.values() for span in index.match_ends(ids)]
+            usable = spans_at(ends, len(index.digests), table.index_slot[rows])
+            held = np.where(table.is_hybrid[rows], usable, held)
         first = (-held).argsort(kind="stable")[:MAX_SHOWN_WORKERS]
         shown = []
         for row, blocks in zip(rows[first].tolist(), held[first].tolist(), strict=True):

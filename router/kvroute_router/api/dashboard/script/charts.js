@@ -5,6 +5,7 @@ const CAUSES = {
   cached: "reused",
   stale: "expected, but not there",
   elsewhere: "on another worker",
+  unusable: "held, but without its window or state",
   evicted: "cached once, now gone",
   new: "never seen before",
   tail: "the prompt's last block",
