@@ -14,19 +14,23 @@ import msgspec
 
 from kvroute.diagnosis.client import CallError, RouterClient
 from kvroute.diagnosis.findings import Finding
-from kvroute_harness.loadtest.stream import PromptDetails
+from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.completions import COMPLETIONS
+from kvroute_protocols.apis.delta import Usage
+from kvroute_protocols.apis.messages import MESSAGES
+from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.engines import ENGINES
 from kvroute_router.fleet.status import WorkerStatus
 from kvroute_router.observe.explanation import Explanation
-from kvroute_router.pipeline.forward.prompts.trust import RENDER_REMEDY
-from kvroute_router.pipeline.request import paths
+from kvroute_router.pipeline.prompts.agreement import RENDER_REMEDY
 
 # With the kinds of text on which tokenizers differ.
 _WORDS = (
     *("the", "cache", "Router", "naïve", "2048", "3.14", "don't", "x_y"),
     *("(ok)", "größer", "  two", "end.\n", "Rules:\n\n1.", "x   42"),
 )
-_OTHER_APIS = (paths.MESSAGES, paths.RESPONSES)
+_OTHER_APIS = (MESSAGES.path, RESPONSES.path)
 _REPLY_TIMEOUT_S = 60.0
 _POLL_S = 0.05
 _DIFFERENCES = {
@@ -39,33 +43,12 @@ class WorkerList(msgspec.Struct):
     workers: list[WorkerStatus]
 
 
-class _Usage(msgspec.Struct):
-    """The engine's own counts, in any API's words."""
-
-    prompt_tokens: int = 0
-    input_tokens: int = 0
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    prompt_tokens_details: PromptDetails | None = None
-    input_tokens_details: PromptDetails | None = None
-
-    @property
-    def length(self) -> int:
-        apart = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        return self.prompt_tokens or self.input_tokens + apart
-
-    @property
-    def cached(self) -> int | None:
-        details = self.prompt_tokens_details or self.input_tokens_details
-        return details.cached_tokens if details else self.cache_read_input_tokens
-
-
 class _Reply(msgspec.Struct):
-    usage: _Usage
+    usage: dict[str, Any]
 
 
 def _check_of(path: str) -> str:
-    return "tokenizer" if path == paths.COMPLETIONS else "chat_template"
+    return "tokenizer" if path == COMPLETIONS.path else "chat_template"
 
 
 class WorkerCheck:
@@ -112,15 +95,15 @@ class WorkerCheck:
     async def _probe(self) -> list[Finding]:
         worker = self._worker
         if self._engine and not self._engine.events:
-            return [await self._check_repeat(paths.CHAT, self._trial(paths.CHAT))]
+            return [await self._check_repeat(CHAT.path, self._trial(CHAT.path))]
         findings: list[Finding] = []
         proved: list[str] = []
         hit = ""
-        for path in (paths.COMPLETIONS, paths.CHAT, *(_OTHER_APIS if worker.engine_url else ())):
+        for path in (COMPLETIONS.path, CHAT.path, *(_OTHER_APIS if worker.engine_url else ())):
             try:
                 finding = await self._check_api(path, body := self._trial(path))
             except CallError as error:
-                if path == paths.COMPLETIONS or error.status not in (400, 404, 405, 501):
+                if path == COMPLETIONS.path or error.status not in (400, 404, 405, 501):
                     raise
                 remedy = "It needs a model with a chat template, and an engine that has this route."
                 findings.append(self._warning("chat_template", f"refused {path}. {error.cause}", remedy))
@@ -164,19 +147,19 @@ class WorkerCheck:
         """Send a prompt that has just hit the cache again, with a fresh salt that should make it miss."""
         if self._worker.engine_url:
             usage = await self._send(path, body | {"cache_salt": secrets.token_hex(16)})
-            self._salt_holds[path] = not usage.cached
+            self._salt_holds[path] = not usage.cached_tokens
 
     async def _check_api(self, path: str, body: dict[str, Any]) -> Finding:
         check = _check_of(path)
         ours = await self._dry_run(path, body)
-        theirs = (await self._send(path, body)).length
+        theirs = (await self._send(path, body)).prompt_tokens
         if ours.tokens == "estimate":
             return self._failure(check, f"is only estimated on {path}.", ours.tokens_note or "")
         if ours.prompt_tokens != theirs:
             return self._differs(path, f"it made {theirs} tokens where the router made {ours.prompt_tokens}")
         if await self._reaches_the_index(path, body):
             return await self._check_prediction(path, body)
-        if path == paths.COMPLETIONS:
+        if path == COMPLETIONS.path:
             return await self._explain_missing_blocks()
         return self._differs(path, "a plain prompt's blocks are as expected, but not a chat's")
 
@@ -197,7 +180,7 @@ class WorkerCheck:
     async def _check_repeat(self, path: str, body: dict[str, Any]) -> Finding:
         """Check that a repeated prompt hits, which is all that a server without events can show."""
         await self._send(path, body)
-        if not (cached := (await self._send(path, body)).cached):
+        if not (cached := (await self._send(path, body)).cached_tokens):
             self._lacks_counts = True
             return self._warning(
                 "prediction",
@@ -224,7 +207,7 @@ class WorkerCheck:
         now = next((each for each in workers if each.id == self._worker.id), self._worker)
         if now.event_batches > self._worker.event_batches and not now.index_reason:
             return self._differs(
-                paths.COMPLETIONS, "its events have other tokens than ours, or lack the tenant's salt"
+                COMPLETIONS.path, "its events have other tokens than ours, or lack the tenant's salt"
             )
         remedy = now.index_remedy or (
             "Check that prefix caching is on, and that an engine's event publisher is on and can be reached."
@@ -234,9 +217,9 @@ class WorkerCheck:
 
     async def _check_prediction(self, path: str, body: dict[str, Any]) -> Finding:
         predicted = (await self._dry_run(path, body)).predicted_cached_tokens
-        cached = (await self._send(path, body)).cached
+        cached = (await self._send(path, body)).cached_tokens
         # Without those flags, /v1/responses says 0 where the others say nothing.
-        if cached is None or (path == paths.RESPONSES and not cached and self._lacks_counts):
+        if cached is None or (path == RESPONSES.path and not cached and self._lacks_counts):
             self._lacks_counts = True
             message = "does not report cached tokens, so predictions cannot be checked."
             return self._warning("prediction", message, self._counts_remedy)
@@ -251,17 +234,17 @@ class WorkerCheck:
     async def _dry_run(self, path: str, body: dict[str, Any]) -> Explanation:
         return await self._client.call(f"/admin/route?path={path}", Explanation, body, headers=self._headers)
 
-    async def _send(self, path: str, body: dict[str, Any]) -> _Usage:
+    async def _send(self, path: str, body: dict[str, Any]) -> Usage:
         reply = await self._client.call(path, _Reply, body, headers=self._headers, timeout_s=_REPLY_TIMEOUT_S)
-        return reply.usage
+        return APIS[path].usage_in({"usage": reply.usage}) or Usage()
 
     def _trial(self, path: str) -> dict[str, Any]:
         body, text = {"model": self._worker.model, "temperature": 0}, self._fresh_text()
-        if path == paths.RESPONSES:
+        if path == RESPONSES.path:
             return body | {"input": text, "max_output_tokens": 16, "store": False}
         prompt = (
             {"prompt": text}
-            if path == paths.COMPLETIONS
+            if path == COMPLETIONS.path
             else {"messages": [{"role": "user", "content": text}]}
         )
         return {**body, **prompt, "max_tokens": 1}

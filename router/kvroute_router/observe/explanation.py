@@ -230,7 +230,7 @@ def explain(summary: Summary, placement: Placement | None, router_id: int) -> Ex
 def _match_end(request: TokenRequest, misses: Misses, block_size: int) -> MatchEnd:
     end = MatchEnd(request.num_prompt_tokens - misses.new - misses.tail)
     if request.message_ends is not None:
-        ends = request.message_ends()
+        ends = request.message_ends(end.token)
         end.num_messages = len(ends)
         if misses.new and ends and end.token < ends[-1]:
             end.message = bisect_right(ends, end.token)
