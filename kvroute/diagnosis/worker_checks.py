@@ -90,7 +90,10 @@ class WorkerCheck:
             return [*await self._probe(), *self._report_settings()]
         except CallError as error:
             message = f"did not serve a trial request. {error.cause}"
-            return [self._failure("workers", message, "Read its log and the router's.")]
+            return [
+                self._failure("workers", message, "Read its log and the router's."),
+                *self._report_settings(),
+            ]
 
     async def _probe(self) -> list[Finding]:
         worker = self._worker
@@ -134,7 +137,7 @@ class WorkerCheck:
         if shared := [path for path, holds in tried.items() if not holds]:
             message = f"ignores cache_salt on {', '.join(shared)}, so tenants share its cache."
             findings.append(self._warning("tenants", message, remedy))
-        elif self._lacks_counts and (
+        elif (self._lacks_counts or not tried) and (
             unknown := [path for path in worker.unsalted_paths if path not in tried]
         ):
             message = (

@@ -109,7 +109,7 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     sampling_defaults: dict[str, float] = {}
     # True where a request's seed does not make its reply repeatable, as under SGLang's speculative decoding.
     ignores_seeds: bool = False
-    # The generation routes on which an outside engine is not known to keep caches apart by `cache_salt`.
+    # The routes on which an outside engine is not known to keep caches apart by `cache_salt`.
     unsalted_paths: tuple[str, ...] = ()
     warnings: tuple[EngineWarning, ...] = ()
 

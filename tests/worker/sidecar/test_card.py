@@ -102,6 +102,13 @@ async def test_routes_without_a_salt_are_named_at_the_start(
     assert caplog.text.count("tenants would share its cache") == bool(unsalted)
 
 
+@pytest.mark.parametrize("has_cache", [True, False])
+async def test_sglangs_embeddings_have_no_salt_which_matters_if_they_are_cached(site, has_cache):
+    facts = {"version": "1.0.1", "disable_radix_cache": not has_cache}
+    card = await card_of(site, "sglang", {"/model_info": {"is_generation": False}}, facts)
+    assert ("/v1/embeddings" in card.unsalted_paths) == has_cache
+
+
 @pytest.mark.parametrize("timeout_s", [0, 30])
 async def test_vllm_is_warned_of_if_it_aborts_its_requests_when_stopped(site, timeout_s):
     card = await card_of(site, pages=vllm_config(shutdown_timeout=timeout_s))

@@ -31,6 +31,8 @@ _USAGE = "sglang:token_usage"
 _QUERIED, _HITS = "sglang:prompt_tokens_total", "sglang:cached_tokens_total"
 # What SGLang takes from a model's generation_config.json, on every API but completions.
 _MODEL_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# The routes of an embedding server, none of which takes a salt.
+_POOLING_PATHS = ("/v1/embeddings", "/v2/embed", "/classify", "/v1/classify", "/v1/score", "/v1/rerank")
 # The oldest release that was seen to honour `cache_salt` on all four APIs.
 _SALTED_RELEASE = (1, 0, 1)
 
@@ -93,13 +95,16 @@ class SglangProbe(Probe):
         # An update of the weights shows only in /model_info.
         info = self._info | await self._poll_object("/model_info")
         is_salted = is_at_least(facts.version, _SALTED_RELEASE)
+        unsalted = await self._find_unsalted_paths(is_known_release=is_salted)
+        if info.get("is_generation") is False:
+            unsalted = () if info.get("disable_radix_cache") else _POOLING_PATHS
         is_deterministic = info.get("enable_deterministic_inference")
         return ServerOptions(
             weights_path=text_of(info.get("model_path")),
             weights_version=weights_version(info.get("revision"), info.get("weight_version")),
             sampling_from_model=_MODEL_SAMPLING if info.get("sampling_defaults") != "openai" else (),
             ignores_seeds=bool(info.get("speculative_algorithm")) and not is_deterministic,
-            unsalted_paths=await self._find_unsalted_paths(is_known_release=is_salted),
+            unsalted_paths=unsalted,
         )
 
     async def check_health(self) -> Health:
