@@ -70,7 +70,7 @@ def compare(
     batch = KernelBatch(inputs, shape, skipped, ours, [None, window], tiling)
     reference = PagedBatch(spans, plain, [None, window], dtype)
     # The second layer, so that a wrong stride between layers shows.
-    next(batch._layers), next(reference._layers)
+    batch.next_layer, _ = 1, next(reference._layers)
     untouched = ours.rows[free].clone()
     states = [normal(1, shape.tokens, n, head_size).transpose(1, 2) for n in (heads[0], heads[1], heads[1])]
     output = batch.attend(*states, 0.3)[0]
