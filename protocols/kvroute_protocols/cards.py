@@ -73,6 +73,8 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefix_caching: bool = True
     # The model has sliding-window or state layers, so a hit can end only at a block in Tier.HIT_END.
     is_hybrid: bool = False
+    # For a mock of such a model, the blocks that its windows and states take at each of those ends.
+    hybrid_blocks: Size = 0
     # Blocks at the end of a match that the engine computes again, as under EAGLE.
     dropped_blocks: Size = 0
     # Up to SHORT_PROMPT_TOKENS, a prompt does not wait there for one of over LONG_PROMPT_TOKENS.
@@ -126,6 +128,8 @@ def engine_name(url: str, pod: str | None) -> str:
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
     """Whether `destination` can fetch KV blocks from `source` and use them."""
     both_cache = source.prefix_caching and destination.prefix_caching
+    # A transfer carries no windows or states.
+    both_cache &= not (source.is_hybrid or destination.is_hybrid)
     return bool(source.transfer_address) and both_cache and _block_kind(source) == _block_kind(destination)
 
 

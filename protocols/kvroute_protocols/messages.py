@@ -31,7 +31,7 @@ class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     running: Size = 0
     waiting: Size = 0
     active_blocks: Size = 0
-    # How many blocks of prompts a hybrid model's pool can keep for hits, at present. 0 if unknown.
+    # How many blocks of prompts a hybrid model's tiers can keep for hits, at present. 0 if unknown.
     usable_blocks: Size = 0
     # Running totals of prompt tokens looked up in the cache, and found there.
     queried_tokens: Serial = 0

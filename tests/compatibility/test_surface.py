@@ -11,6 +11,7 @@ CHANGED_DEFAULTS = {
     "--router-queue-size": ("router", "serve", "simulate"),
     "--router-queue-timeout-secs": ("router", "serve", "simulate"),
     "--max-num-seqs": ("serve", "worker"),
+    "--engine-seeds": ("doctor", "router", "serve"),
 }
 
 

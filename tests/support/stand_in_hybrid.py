@@ -122,3 +122,20 @@ def make_hybrid(engine, groups, num_pages):
     requests = (num_pages + 1) / (2 * 65536 / cache.page_size)
     engine.facts = {"kv_cache_max_concurrency": requests, "kv_cache_size_tokens": int(requests * 65536)}
     return cache
+
+
+def chats(rng, count):
+    """Yield (prompt, salt, reply): next turns, forks, retries and new prompts, some on a block's boundary."""
+
+    def fresh(most):
+        return rng.choices(range(3), k=rng.randint(1, most))
+
+    seen = [(fresh(200), "", [])]
+    for _ in range(count):
+        prompt, salt, reply = rng.choice(seen[-rng.choice((2, 6, 20)) :])
+        fork, turn = prompt[: rng.randrange(len(prompt))] + fresh(80), prompt + reply + fresh(60)
+        prompt = rng.choice([turn, turn, turn, fork, fork, prompt, fresh(200)])[:400]
+        if rng.random() < 0.2:
+            prompt = prompt[: max(1, len(prompt) // 16 * 16 + rng.choice((-1, 0, 1)))]
+        seen.append((prompt, salt if rng.random() < 0.95 else "tenant", fresh(rng.choice((1, 40)))))
+        yield seen[-1]

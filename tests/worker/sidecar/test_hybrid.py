@@ -14,7 +14,7 @@ from kvroute_router.core.index.tree import PrefixIndex
 from kvroute_worker.sidecar.mirror import Mirror
 from tests.support.engine_site import blocks_in
 from tests.support.fleet import tokens
-from tests.support.stand_in_hybrid import HybridCache, group, make_hybrid
+from tests.support.stand_in_hybrid import HybridCache, chats, group, make_hybrid
 from tests.support.stand_in_pages import add_talkative_engine
 from tests.support.waiting import eventually
 
@@ -56,23 +56,6 @@ def follow(groups, num_pages, **options):
     return cache
 
 
-def requests(rng, count):
-    """Yield (prompt, salt, reply): next turns, forks, retries and new prompts, some on a block's boundary."""
-
-    def fresh(most):
-        return rng.choices(range(3), k=rng.randint(1, most))
-
-    seen = [(fresh(200), "", [])]
-    for _ in range(count):
-        prompt, salt, reply = rng.choice(seen[-rng.choice((2, 6, 20)) :])
-        fork, turn = prompt[: rng.randrange(len(prompt))] + fresh(80), prompt + reply + fresh(60)
-        prompt = rng.choice([turn, turn, turn, fork, fork, prompt, fresh(200)])[:400]
-        if rng.random() < 0.2:
-            prompt = prompt[: max(1, len(prompt) // 16 * 16 + rng.choice((-1, 0, 1)))]
-        seen.append((prompt, salt if rng.random() < 0.95 else "tenant", fresh(rng.choice((1, 40)))))
-        yield seen[-1]
-
-
 @pytest.mark.parametrize("keeps_all", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("seed", range(2))
@@ -81,7 +64,7 @@ def test_every_prediction_is_the_caches_own_hit(layout, keeps_all, seed):
     follower, asked, hits, shortened = cache.follower, [], 0, 0
     # Long enough for every group to show itself.
     cache.serve(tokens(100))
-    for step, (prompt, salt, reply) in enumerate(requests(rng, 150)):
+    for step, (prompt, salt, reply) in enumerate(chats(rng, 150)):
         asked.append((prompt, salt))
         for each in (asked[-1], rng.choice(asked)):
             assert follower.predict(*each) == cache.hit(*each), step
@@ -97,13 +80,13 @@ def test_every_prediction_is_the_caches_own_hit(layout, keeps_all, seed):
 def test_a_warm_cache_is_learned_from_the_prompts_that_hit_it(layout):
     rng, cache = random.Random(0), follow(LAYOUTS[layout], 2000)
     system = tokens(100, 99)
-    chats = [system + tokens(rng.randint(50, 200), seed) for seed in range(6)]
-    for chat in chats:
+    prompts = [system + tokens(rng.randint(50, 200), seed) for seed in range(6)]
+    for chat in prompts:
         cache.serve(chat, "tenant")
     cache.follower = follower = Follower(cache.page_size, 2000, is_hybrid=True)
     follower.mirror.clear("It was already serving.")
     for turn in range(3):
-        for number, chat in enumerate(chats):
+        for number, chat in enumerate(prompts):
             chat += tokens(rng.randint(50, 70), 10 * turn + number + 10)
             follower.mirror.recent_prompts.add(pack_tokens(chat), "tenant")
             predicted, cached = follower.predict(chat, "tenant"), cache.serve(chat, "tenant")
@@ -119,7 +102,7 @@ def test_a_warm_cache_is_learned_from_the_prompts_that_hit_it(layout):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gap_closes_once_the_pool_has_turned_over_and_all_is_exact_again(layout, seed):
     cache, exact = follow(LAYOUTS[layout], 200), 0
-    for step, (prompt, salt, reply) in enumerate(requests(random.Random(seed), 250)):
+    for step, (prompt, salt, reply) in enumerate(chats(random.Random(seed), 250)):
         if step == 40:
             cache.follower.mirror.clear("Events were lost.")
         follower = cache.follower
@@ -135,18 +118,18 @@ def test_a_gap_closes_once_the_pool_has_turned_over_and_all_is_exact_again(layou
 @pytest.mark.parametrize("layout", ["windows", "states"])
 @pytest.mark.parametrize(("length", "turns"), [(120, 1), (120, 3), (400, 4)])
 def test_the_usable_pool_is_what_next_turns_can_hit(layout, length, turns):
-    cache, chats = follow(LAYOUTS[layout], 400), [tokens(length, seed) for seed in range(80)]
-    for chat in chats[: 9600 // length]:
+    cache, prompts = follow(LAYOUTS[layout], 400), [tokens(length, seed) for seed in range(80)]
+    for chat in prompts[: 9600 // length]:
         for turn in range(1, turns + 1):
             cache.serve(chat[: length * turn // turns])
-    can_hit = sum(cache.hit([*chat, 1]) for chat in chats)
+    can_hit = sum(cache.hit([*chat, 1]) for chat in prompts)
     assert cache.follower.mirror.usable_pages * 16 == pytest.approx(can_hit, rel=0.15)
 
 
 def test_old_points_of_a_few_long_conversations_do_not_shrink_the_usable_pool():
-    cache, chats = follow(LAYOUTS["states"], 200), [tokens(900, seed) for seed in range(2)]
+    cache, prompts = follow(LAYOUTS["states"], 200), [tokens(900, seed) for seed in range(2)]
     for length in range(100, 900, 20):
-        for chat in chats:
+        for chat in prompts:
             cache.serve(chat[:length])
     # Each has 54 blocks of full attention, and two states for each of its last two turns.
     assert cache.follower.mirror.usable_pages == pytest.approx(200 * 54 / 58, rel=0.05)
