@@ -16,6 +16,7 @@ from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.tokenizers import Tokenizer, Tokenizers
+from kvroute_router.settings.placement import BusyThresholds
 from kvroute_router.text.model import TextModel
 
 # Models whose workers have all gone are kept this many, so that they answer 503 and not 404.
@@ -68,6 +69,14 @@ class ServedModel:
         self.queue = queue
         self.members: dict[int, Member] = {}
         self.eligible = EligibleWorkers(name, [])
+
+    @property
+    def thresholds(self) -> BusyThresholds:
+        return self.queue.thresholds
+
+    @thresholds.setter
+    def thresholds(self, thresholds: BusyThresholds) -> None:
+        self.queue.thresholds = thresholds
 
     @property
     def card(self) -> ModelCard:
