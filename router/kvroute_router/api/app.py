@@ -130,6 +130,7 @@ class App(FastAPI):
             exchange.caller = caller
             if handler:
                 with self._access.open_request(key), Share(self._memory.held) as share:
+                    caller.memory = share
                     await self._handle(handler, exchange, share)
                 return
         except Exception as error:

@@ -109,7 +109,7 @@ class ProcessGroup:
                 return self._state()
             case "thresholds":
                 for model in self._fleet.catalog.all_groups():
-                    model.queue.thresholds = argument.get(model.name, model.queue.thresholds)
+                    model.thresholds = argument.get(model.name, model.thresholds)
                 return True
 
     async def _gather(
@@ -124,5 +124,5 @@ class ProcessGroup:
             {model.name for model in models if model.ready},
             len(fleet.membership.members),
             fleet.placer.policy_name,
-            {model.name: model.queue.thresholds for model in models},
+            {model.name: model.thresholds for model in models},
         )

@@ -10,6 +10,7 @@ from kvroute_protocols.apis.schema import AgentHints, Nvext
 from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.request.memory import Share
 
 _NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
 
@@ -36,6 +37,8 @@ class Caller(msgspec.Struct, kw_only=True):
     headers: HeaderList = []
     query: bytes = b""
     has_key: bool = False
+    # The request's part of the router's memory, if it came over HTTP.
+    memory: Share | None = None
     # Set by the Pipeline, for metrics: a served model's name, never an unknown one.
     model: str = ""
     # Set by the Pipeline once it has read the body.
@@ -60,6 +63,7 @@ class Caller(msgspec.Struct, kw_only=True):
         return {
             "tenant": self.tenant,
             "priority_class": "batch" if service_tier == "flex" else self.priority_class,
+            "memory": self.memory,
             "traceparent": self.traceparent,
             "arrived_at_s": self.arrived_at_s,
             "worker_id": worker_id,

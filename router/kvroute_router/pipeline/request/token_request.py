@@ -9,6 +9,7 @@ from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.messages import Sampling
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.load.booking import ChainKey
+from kvroute_router.pipeline.request.memory import Share
 
 # The opaque prompt of a forwarded request that computes and caches nothing, such as one to count tokens.
 NO_PROMPT = bytes(TOKEN_BYTES)
@@ -57,6 +58,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     pin_ttl_s: float | None = None
     # The caller's W3C trace context, unchecked.
     traceparent: str = ""
+    # Its part of the router's memory, which shrinks while it waits.
+    memory: Share | None = None
     # By the loop's clock, before tokenizing.
     arrived_at_s: float | None = None
     # For a chat, gives the token at which each message ends, or 0 if that is not after the token given.

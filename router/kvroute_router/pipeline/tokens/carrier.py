@@ -121,6 +121,9 @@ class TokenCarrier:
             work.sampling = replace(work.sampling, max_tokens=room - request.num_prompt_tokens)
         self._start(attempt.member, work, self._on_output)
 
+    def shrink(self) -> None:
+        """Keep everything, since this holds only the tokens."""
+
     def abort(self) -> None:
         self._stop_listening(cancel=self.finish is None)
         grant, self._grant, self._prefilled_on = self._grant, None, None
