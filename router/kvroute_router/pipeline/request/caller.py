@@ -43,6 +43,10 @@ class Caller(msgspec.Struct, kw_only=True):
     model: str = ""
     # Set by the Pipeline once it has read the body.
     is_streamed: bool = False
+    # The Pipeline has asked for a stream's usage, which the client has not and so must not see.
+    hides_usage: bool = False
+    # The model that it names is in no worker's list, and is tried on engines that may have it all the same.
+    is_model_unlisted: bool = False
 
     def target(self, path: str) -> str:
         """Return the path with the client's query."""
