@@ -29,6 +29,8 @@ _INTERRUPTED_STATUS, _BROKEN_PIPE_STATUS = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 

@@ -121,6 +121,7 @@ def flush_logs() -> None:
 
 
 def configure_logging(settings: LogSettings) -> None:
+    """Send this process's log to standard error, at the level and in the format of the settings."""
     handler = BoundedHandler(STDERR)
     logging.captureWarnings(True)
     if settings.log_format == "json":

@@ -112,6 +112,7 @@ def run_fleet(
 
 
 def tune_collector() -> None:
+    """Make garbage collections rare and short, once the process has started."""
     # What exists now lives for good, and a full collection need not walk it.
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
@@ -146,6 +147,7 @@ async def _print_welcome(router: "Router", url: str) -> None:
 
 
 def allow_more_open_files() -> None:
+    """Raise the soft limit on open files as far as we need and may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
     if 0 <= soft < wanted:

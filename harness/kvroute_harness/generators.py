@@ -67,6 +67,7 @@ def parse_shape(spec: str) -> Shape:
 
 
 def generate(shape: Shape, name: str) -> Workload:
+    """Return the workload that a shape describes, or raise UserError if it is too large."""
     last_turn = min(shape.turns, shape.requests)
     mean_tokens = shape.prefix + shape.context + (shape.input + shape.output) * (last_turn + 1) / 2
     if shape.requests * mean_tokens / shape.block > MAX_BLOCK_IDS:

@@ -35,6 +35,7 @@ def run(settings: Settings) -> int:
 
 
 async def report(settings: Settings) -> int:
+    """Print each finding, and return the exit status."""
     from rich.console import Console
     from rich.text import Text
 

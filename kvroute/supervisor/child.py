@@ -94,6 +94,7 @@ class _ChildProcess:
 
 
 def main() -> int:
+    """Run a router on the channel whose descriptor is the first argument, and return the exit status."""
     # systemd sends SIGTERM to every process, and the supervisor passes on its own: that is one request.
     shutdown = Shutdown(stops_at_second_signal=False)
     return run_until_signalled(_ChildProcess(shutdown).run(int(sys.argv[1])), shutdown)

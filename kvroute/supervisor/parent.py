@@ -181,6 +181,7 @@ def _shared_memory() -> int:
 
 
 def run_processes(processes: int, bus: BusSettings, router: RouterSettings, log: LogSettings) -> int:
+    """Run this many routers on one port until a signal comes, and return the exit status."""
     shutdown = Shutdown()
 
     async def supervise() -> int:

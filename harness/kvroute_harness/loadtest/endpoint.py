@@ -196,6 +196,7 @@ class Endpoint:
 
 @asynccontextmanager
 async def open_endpoint(settings: EndpointSettings) -> AsyncIterator[Endpoint]:
+    """Yield the server under test, with a pool of connections to it."""
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
     if settings.prompts == "messages":
         headers["anthropic-version"] = "2023-06-01"
@@ -212,6 +213,7 @@ async def open_endpoint(settings: EndpointSettings) -> AsyncIterator[Endpoint]:
 
 
 def key_header(key: str | None) -> dict[str, str]:
+    """Return the header that carries --api-key, if there is one."""
     if key and not (key.isascii() and key.isprintable()):
         raise UserError("--api-key has a line break or another character that no header can carry.")
     return {"authorization": f"Bearer {key}"} if key else {}

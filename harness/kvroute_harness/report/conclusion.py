@@ -61,6 +61,7 @@ def conclude(runs: Sequence[SavedRun]) -> str:
 
 
 def describe_run(summary: Summary) -> str:
+    """Return the end of a sentence that says how a run was made."""
     # Only the simulator knows the size of its fleet.
     source = "measured" if summary.workers is None else "simulated"
     return " ".join(filter(None, [f"was {source}", summary.pace, summary.setup])) + "."

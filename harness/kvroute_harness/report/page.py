@@ -66,6 +66,7 @@ svg { width: 100%; height: auto }
 def render_page(
     title: str, caption: str, warnings: Sequence[str], shown: Sequence[SavedRun], slo: Slo
 ) -> str:
+    """Return the report on these runs as one HTML page."""
     from kvroute_harness.report.plots import colour, draw_plots
 
     runs = [saved.run for saved in shown]

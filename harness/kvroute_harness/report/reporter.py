@@ -94,6 +94,7 @@ def check_target(name: str, flag: str, own_opening: bytes) -> None:
 
 
 def write_target(name: str, mode: str, data: bytes) -> None:
+    """Write or append to the file that a flag names."""
     try:
         with open(name, mode) as file:
             # An editor, or a write that was cut, may have left the last line unfinished.

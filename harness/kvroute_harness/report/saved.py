@@ -31,6 +31,7 @@ class SavedRun(msgspec.Struct):
 
 
 def encode_run(saved: SavedRun, *, with_results: bool) -> bytes:
+    """Return a run as one line of JSON, with or without each request's result."""
     fields: dict[str, Any] = {"format_version": FORMAT_VERSION, "workload": saved.workload}
     fields |= msgspec.to_builtins(saved.run.summary) | msgspec.to_builtins(saved.slo)
     if with_results:
@@ -39,6 +40,7 @@ def encode_run(saved: SavedRun, *, with_results: bool) -> bytes:
 
 
 def read_runs(path: str) -> list[SavedRun]:
+    """Read a file of saved runs, or raise UserError with the faulty line."""
     runs = []
     for number, line in read_lines(path):
         version = decode_line(msgspec.json.Decoder(_Envelope), path, number, line).format_version

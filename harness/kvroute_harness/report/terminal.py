@@ -33,6 +33,7 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None
 
 
 def print_table(summaries: Sequence[Summary], caption: str, conclusion: str) -> None:
+    """Print the runs side by side, with a caption and a conclusion."""
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
     for summary in summaries:
         table.add_column(Text(printable(summary.policy)), justify="right", overflow="fold")

@@ -14,6 +14,8 @@ _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,80}")
 
 
 class Entry(msgspec.Struct, kw_only=True, gc=False):
+    """One request's time, lengths and prefix blocks."""
+
     timestamp: Milliseconds = NO_TIMESTAMP
     input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]

@@ -19,6 +19,7 @@ _UNIX_SECONDS = (1.5e9, 4e9)
 
 
 def decode_entries(path: str, lines: Iterable[tuple[int, str]], kind: type[E]) -> Iterator[tuple[int, E]]:
+    """Yield each line's number and its entry."""
     decoder = msgspec.json.Decoder(kind, strict=False)
     for count, (number, text) in enumerate(lines):
         if count and _is_truncated_recording(text):

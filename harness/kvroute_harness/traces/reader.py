@@ -22,6 +22,7 @@ _HEAD_LINES, _HEAD_LINE_CHARS = 50, 2**16
 
 
 def trace_lines(path: str) -> Iterator[tuple[int, str]]:
+    """Yield a trace's lines with their numbers, up to the limit of MAX_LINES."""
     for count, (number, text) in enumerate(read_lines(path)):
         if count == MAX_LINES:
             raise bad_line(path, number, f"a trace may have {MAX_LINES} lines. Keep a part, as `head` does.")

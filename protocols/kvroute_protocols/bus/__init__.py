@@ -10,6 +10,8 @@ MAX_MESSAGE_BYTES = 128 * 2**20
 
 
 class Bus(Protocol):
+    """Carries messages between processes, or within one."""
+
     # Messages this process knows it has lost, going out or coming in.
     dropped: int
 

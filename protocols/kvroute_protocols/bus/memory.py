@@ -11,6 +11,8 @@ Faults = Callable[[str, bytes], Iterable[float]]
 
 
 class MemoryBus:
+    """A Bus whose subscribers are all in this process."""
+
     connected = True
     refusal = None
     dropped = 0

@@ -18,6 +18,8 @@ MAX_UNANSWERED_PINGS = 3
 
 
 class NatsClient(Client):
+    """One connection to a NATS server."""
+
     def __init__(self) -> None:
         super().__init__()
         # Set when the connection has ended, or the server has announced its shutdown ("lame duck mode").

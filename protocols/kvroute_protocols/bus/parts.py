@@ -17,6 +17,7 @@ MAX_PARTIAL_BYTES = 2 * MAX_MESSAGE_BYTES
 
 
 def split(payload: bytes, max_bytes: int) -> Iterator[bytes]:
+    """Yield a payload as it is if it fits `max_bytes`, and otherwise in numbered parts."""
     if len(payload) <= max_bytes and not payload.startswith(_MARK):
         yield payload
         return

@@ -65,5 +65,6 @@ class Unpacker:
 
 
 def unpacker_for(content_encoding: bytes) -> Unpacker | None:
+    """Return what decompresses a body with this Content-Encoding, or None for a plain one."""
     encoding = content_encoding.decode("latin-1").lower()
     return None if encoding in ("", "identity") else Unpacker(encoding)

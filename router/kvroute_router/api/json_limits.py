@@ -17,11 +17,13 @@ _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
 
 def is_plainly_small(body: bytes) -> bool:
-    """True only if the limits cannot be exceeded, whatever is inside strings."""
+    """Return True only if the body cannot exceed the limits, whatever is inside its strings."""
     return len(body) <= MAX_CONTAINERS_AND_KEYS and body.count(b"[") + body.count(b"{") <= MAX_DEPTH
 
 
 class JsonLimits:
+    """Counts a body's nesting and elements piece by piece, and raises RequestError beyond a limit."""
+
     def __init__(self) -> None:
         self._in_string = self._escaped = False
         self._depth = self._containers_and_keys = self._elements = 0

@@ -39,6 +39,7 @@ class WorkerPage(msgspec.Struct):
 
 
 def select_page(fleet: FleetStatus, states: dict[Member, str], query: WorkerQuery) -> WorkerPage:
+    """Return the page of workers that a query asks for."""
     matching = [each for each in states if not query.model or each.card.model.name == query.model]
     if words := query.search.lower().split():
         texts = {each: _searched_text(each, states[each]) for each in matching}

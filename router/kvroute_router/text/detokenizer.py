@@ -17,15 +17,17 @@ _TO_LATIN_1 = {0x100 + rank: byte for rank, byte in enumerate(_UNPRINTABLE)}
 
 
 class Detokenizer(Protocol):
+    """Turns one reply's tokens into text, a token at a time."""
+
     def step(self, token: int) -> str:
-        """The text that this token completes."""
+        """Return the text that this token completes."""
 
     def flush(self) -> str:
-        """What is still held back, with U+FFFD for an unfinished character."""
+        """Return what is still held back, with U+FFFD for an unfinished character."""
 
 
 class Pieces(dict[int, str | bytes]):
-    """Each token's own text, or its bytes if those are not whole characters. Filled in on first use."""
+    """Maps each token to its text, or to its bytes if those are not whole characters, on first use."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -48,7 +50,7 @@ class Pieces(dict[int, str | bytes]):
 
 
 class ByteLevelDetokenizer:
-    """Here a token's bytes do not depend on its neighbours, so nearly every step is one lookup."""
+    """Decodes a byte-level vocabulary, in which nearly every step is one lookup."""
 
     def __init__(self, pieces: Pieces, hidden: Set[int]) -> None:
         self._pieces = pieces
@@ -74,7 +76,7 @@ class ByteLevelDetokenizer:
 
 
 class WindowDetokenizer:
-    """For any other decoder: decode the new tokens behind the previous ones, and take what they add."""
+    """Decodes any other vocabulary, by decoding new tokens behind the last ones and taking what they add."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Set[int], context: Sequence[int]) -> None:
         self._decode = tokenizer.decode

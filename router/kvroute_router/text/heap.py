@@ -11,13 +11,13 @@ _LARGE_BLOCK_BYTES = 4 * 2**20
 
 
 def trim_heap() -> None:
-    """glibc keeps what a tokenizer's file or a large request has freed, unless it is asked."""
+    """Return to the system the memory that glibc keeps after a tokenizer's file or a large request."""
     if _is_glibc:
         _libc.malloc_trim(0)
 
 
 def limit_thread_heaps() -> None:
-    """After a large request glibc lets each thread keep 64 MiB, which `trim_heap` does not reach."""
+    """Stop glibc from keeping up to 64 MiB for each thread, which `trim_heap` does not reach."""
     if _is_glibc:
         _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
         _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)

@@ -129,7 +129,7 @@ class TextModel:
         add_special_tokens: bool = True,
         limit: int | None = None,
     ) -> bytes:
-        """A plain prompt's packed ids. More than `limit` tokens may raise PromptTooLongError."""
+        """Return a plain prompt's packed ids. More than `limit` tokens may raise PromptTooLongError."""
         encode = partial(self.tokenizer.encode, text, add_special_tokens=add_special_tokens)
         if len(text) <= _INLINE_TOKENIZE_CHARS:
             return encode()
@@ -142,7 +142,7 @@ class TextModel:
     async def encode_chat(
         self, chat: Chat, executor: Executor | None, *, salt: str = "", limit: int | None = None
     ) -> ChatPrompt:
-        """As `encode_text`, through the chat template, which may raise TemplateError."""
+        """Render and tokenize a chat. It may raise TemplateError, or PromptTooLongError beyond `limit`."""
         run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
         text = await self.render(chat, executor, limit)
         cache = self._short_segments if len(text) <= _INLINE_TOKENIZE_CHARS else self._segments
@@ -166,6 +166,7 @@ class TextModel:
         return ChatPrompt(b"".join(encoded), text, ends)
 
     async def render(self, chat: Chat, executor: Executor | None, limit: int | None = None) -> str:
+        """Apply the chat template, in a thread if the chat is large."""
         chars = sum([len(message["content"]) for message in chat.messages])
         if chars > _INLINE_RENDER_CHARS or (
             not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS
@@ -177,11 +178,11 @@ class TextModel:
         return await asyncio.get_running_loop().run_in_executor(executor, self.templates.render, chat)
 
     def as_rebuilt(self) -> "TextModel | None":
-        """As transformers may load it, where we know of a difference. It blocks, and it is only a guess."""
+        """Load the tokenizer as transformers may rebuild it, or return None if it would not. This blocks."""
         return TextModel(self._rebuilt_files) if self._rebuilt_files else None
 
     def detokenizer(self, context: Sequence[int] = (), shown: Collection[str] = ()) -> Detokenizer:
-        """For text that continues `context`. Special tokens are left out, except those in `shown`."""
+        """Return a decoder for text that follows `context`. It hides special tokens not in `shown`."""
         hidden = self.special_ids
         if shown_ids := [self._special[token] for token in shown if token in self._special]:
             hidden = hidden.difference(shown_ids)
@@ -210,7 +211,7 @@ class TextModel:
 
 
 def _batches(segments: list[str]) -> Iterator[list[str]]:
-    """Each fits a window, or is one segment that does not."""
+    """Group the segments so that each group fits a window, or is one segment that does not."""
     batch: list[str] = []
     chars = 0
     for segment in segments:
@@ -223,7 +224,7 @@ def _batches(segments: list[str]) -> Iterator[list[str]]:
 
 
 def max_chars(limit: int) -> int:
-    """Of a text that may fit in `limit` tokens."""
+    """Return the length of the longest text that may fit in `limit` tokens."""
     huge_chars = max(_HUGE_CHARS, _HUGE_CHARS_PER_TOKEN * limit)
     return max(_INLINE_RENDER_CHARS, min(_MAX_CHARS_PER_TOKEN * limit, huge_chars))
 
@@ -236,7 +237,7 @@ def _check_chars(chars: int, limit: int | None) -> None:
 
 
 def _rebuilt_parts(config: dict[str, Any]) -> bytes | None:
-    """For this class transformers splits text in GPT-2's way, whatever tokenizer.json says."""
+    """Return the entries of tokenizer.json that transformers replaces for GPT-2's class of tokenizer."""
     if config.get("tokenizer_class") not in ("GPT2Tokenizer", "GPT2TokenizerFast"):
         return None
     options = {
@@ -248,7 +249,7 @@ def _rebuilt_parts(config: dict[str, Any]) -> bytes | None:
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and its like, which are saved as strings or as objects."""
+    """Return `bos_token` and its like, which are saved as strings or as objects."""
     extra = config.get("extra_special_tokens")
     named = {}
     for name, value in {**config, **(extra if isinstance(extra, dict) else {})}.items():

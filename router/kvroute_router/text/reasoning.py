@@ -14,6 +14,8 @@ REASONING_TAGS: dict[str, tuple[str, str] | None] = {
 
 
 class ReasoningSplitter:
+    """Divides one reply into its reasoning and its answer, and takes out the tags."""
+
     def __init__(self, tags: tuple[str, str], prompt: str) -> None:
         self._opening = tags[0]
         self._closing = Scanner(tags[1:])
@@ -24,7 +26,7 @@ class ReasoningSplitter:
         self.finished = False
 
     def feed(self, text: str) -> tuple[str, str]:
-        """What this piece adds to the reasoning and to the answer."""
+        """Return what this piece adds to the reasoning and to the answer."""
         if not self._thinking:
             self._start += text
             start = self._start.lstrip()

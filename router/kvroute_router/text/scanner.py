@@ -33,7 +33,7 @@ class Scanner:
 
 
 def _unfinished_from(text: str, marker: str) -> int:
-    """Where the longest ending of `text` that begins `marker` starts; the text's length if there is none."""
+    """Return where the longest ending of `text` that begins `marker` starts, or else the text's length."""
     at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

@@ -23,7 +23,7 @@ _ENTRY_OVERHEAD_BYTES = 320
 
 
 def safe_cuts(tokenizer: Tokenizer) -> list[str]:
-    """The added tokens before which any text can be cut without changing its ids."""
+    """Return the added tokens before which any text can be cut without changing its ids."""
     added = tokenizer.added_tokens.values()
     if not tokenizer.is_deterministic or any(token.single_word for token in added):
         return []
@@ -42,10 +42,10 @@ def safe_cuts(tokenizer: Tokenizer) -> list[str]:
 
 
 class SegmentCache:
-    """Least recently used segments, apart for each salt: a shared hit would show in the timing."""
+    """Caches the ids of a prompt's segments, apart for each salt, since a shared hit would show in timing."""
 
     def __init__(self, tokenizer: Tokenizer, markup: str, capacity_bytes: int = CACHE_BYTES) -> None:
-        """Cuts only at tokens that `markup` mentions, since searching for thousands would be slow."""
+        """Cut only at the tokens that `markup` mentions, since searching for thousands would be slow."""
         self._tokenizer = tokenizer
         cuts = [token for token in safe_cuts(tokenizer) if token in markup]
         self._cuts = re.compile("|".join(map(re.escape, cuts))) if cuts else None
@@ -56,7 +56,7 @@ class SegmentCache:
         self.size_bytes = 0
 
     def split(self, text: str, limit: int | None = None) -> list[str]:
-        """Each cut is a token, so more than `limit` of them raise PromptTooLongError."""
+        """Cut a text into segments. Each cut is a token, so more than `limit` raise PromptTooLongError."""
         if self._cuts is None:
             return [text]
         cuts = [cut.start() for cut in islice(self._cuts.finditer(text), limit and limit + 1)]
@@ -74,7 +74,7 @@ class SegmentCache:
     async def encode_elsewhere(
         self, segments: list[str], salt: str, tokenize: Callable[[str], Awaitable[bytes]]
     ) -> list[bytes]:
-        """With at most one call, for all that is new. ValueError if its ids do not cut as the text does."""
+        """Have all new segments tokenized in one call. Raise ValueError if its ids do not cut as they do."""
         known = {segment: self.find((salt, segment)) for segment in segments}
         if new := [segment for segment, ids in known.items() if not ids]:
             packed = await tokenize("".join(new))

@@ -25,7 +25,7 @@ class TemplateError(Exception):
 
 
 def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Templates expect a call's arguments as an object. As in vLLM, any that are not one become `{}`."""
+    """Decode each call's arguments, as templates expect. As in vLLM, any that are no object become `{}`."""
     structure_left = _MAX_ARGUMENT_STRUCTURE
 
     def parse(call: Any) -> Any:
@@ -77,6 +77,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, without two costs that dominate the rendering of a long chat."""
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Templates read these for every message, and the full check costs more than all the rest.
         if type(obj) is jinja2.runtime.LoopContext and attr in _LOOP_POSITIONS:
@@ -84,7 +86,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
     def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
-        """Jinja's own is a ChainMap, which it copies key by key for each rendering."""
+        """Return a plain dictionary, since Jinja copies its own ChainMap key by key for each rendering."""
         return {**self.globals, **(d or {})}
 
 

@@ -10,6 +10,8 @@ from kvroute_protocols.blocks import pack_tokens
 
 
 class AddedToken(msgspec.Struct, frozen=True, kw_only=True):
+    """A token that is matched as a whole before the rest of a text is split."""
+
     content: str
     single_word: bool = False
     lstrip: bool = False
@@ -32,7 +34,7 @@ class _Outline(msgspec.Struct):
 
 
 class Tokenizer:
-    """Safe to share between threads. Encoding releases the GIL, and never truncates or pads."""
+    """A tokenizer that threads can share. Encoding releases the GIL, and never truncates or pads."""
 
     def __init__(
         self, tokenizer_json: bytes, configured_tokens: Mapping[int, AddedToken], parts_json: bytes = b"{}"
@@ -72,16 +74,16 @@ class Tokenizer:
         return pack_tokens(self._encode(text, add_special_tokens=add_special_tokens).ids)
 
     def with_special_tokens(self, packed: bytes) -> bytes:
-        """As if they had been encoded with `add_special_tokens`, which only puts tokens around a text."""
+        """Put the tokens around packed ids that `add_special_tokens` would have."""
         sample = "a 1"
         before, _, after = self.encode(sample, add_special_tokens=True).partition(self.encode(sample))
         return before + packed + after
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens are written out; ids beyond the vocabulary, which models pad, give nothing."""
+        """Return the text, with special tokens. Ids beyond the vocabulary, which models pad, give nothing."""
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
     def spelling(self, token: int) -> str:
-        """The token as the vocabulary writes it."""
+        """Return the token as the vocabulary writes it."""
         return self._backend.id_to_token(token) or ""

@@ -35,12 +35,15 @@ class PromptTooLongError(Exception):
 
 
 class _Cut(NamedTuple):
+    """A place where a text can be cut, and the overlap before it that both windows must tokenize alike."""
+
     overlap_start: int
     at: int
     overlap_ids: bytes
 
 
 def check_tokens(packed_bytes: int, limit: int | None) -> None:
+    """Raise PromptTooLongError if this many bytes of packed ids are more than `limit` tokens."""
     if limit is not None and packed_bytes // TOKEN_BYTES > limit:
         raise PromptTooLongError("the prompt has more")
 
@@ -48,7 +51,7 @@ def check_tokens(packed_bytes: int, limit: int | None) -> None:
 async def encode_in_windows(
     tokenizer: Tokenizer, text: str, executor: Executor | None, limit: int | None
 ) -> bytes:
-    """Raises PromptTooLongError if there is text left after `limit` tokens."""
+    """Return a long text's packed ids, or raise PromptTooLongError once they are past `limit`."""
     run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
     cuts, ids = [_Cut(0, 0, b"")], bytearray()
     # How much of `ids` comes before each cut.

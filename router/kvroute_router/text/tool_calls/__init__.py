@@ -10,7 +10,7 @@ Functions = Mapping[str, Mapping[str, Any]]
 
 
 class CallParser(Protocol):
-    """The result does not depend on how the text is cut. What turns out to be no call stays text."""
+    """Picks the calls out of one reply, however its text is cut. What turns out to be no call stays text."""
 
     # The calls begun so far.
     count: int
@@ -18,12 +18,14 @@ class CallParser(Protocol):
     def feed(self, text: str) -> tuple[str, list[CallDelta]]: ...
 
     def flush(self, *, is_cut: bool) -> tuple[str, list[CallDelta]]:
-        """The reply has ended. A call that a limit has cut is not made to look whole."""
+        """Return what is left at the reply's end. A call that a limit has cut is not made to look whole."""
 
 
 class CallFormat(Protocol):
+    """One way in which models write tool calls."""
+
     @property
     def markers(self) -> tuple[str, ...]:
-        """Those of these that are special tokens must reach the parser as text."""
+        """The strings that open and close calls, which must reach the parser even if they are special."""
 
     def new_parser(self, functions: Functions, *, parallel: bool) -> CallParser: ...

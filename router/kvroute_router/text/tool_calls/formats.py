@@ -66,5 +66,6 @@ _TEMPLATE_MARKS = {
 
 
 def detect_format(template_source: str) -> CallFormat:
+    """Return the format that a chat template writes, or Hermes if it has no known mark."""
     names = (name for mark, name in _TEMPLATE_MARKS.items() if mark in template_source)
     return CALL_FORMATS[next(names, "hermes")]

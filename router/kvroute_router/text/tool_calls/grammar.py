@@ -6,7 +6,7 @@ from typing import Any
 
 
 def call_grammar(parameters: Mapping[str, Any], *, parallel: bool, or_schema: Any = None) -> str:
-    """llguidance's Lark for Hermes-style calls of these functions, or else for JSON that fits `or_schema`."""
+    """Return a Lark grammar for Hermes-style calls of these functions, or JSON that fits `or_schema`."""
 
     def json_rule(schema: Any) -> str:
         # Free whitespace lets a weak model pad for ever.

@@ -18,6 +18,8 @@ _MAX_GAP_CHARS = 256
 
 
 class JsonFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """A format in which each call is a JSON object."""
+
     # Any of these announces one call, or a list of them.
     openings: tuple[str, ...]
     closing: str = ""
@@ -36,6 +38,8 @@ class JsonFormat(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _JsonParser:
+    """Parses one reply in a JsonFormat."""
+
     def __init__(self, call_format: JsonFormat, names: Collection[str], *, parallel: bool) -> None:
         closing = re.escape(call_format.closing)
         markers = "|".join(map(re.escape, filter(None, (*call_format.openings, call_format.closing))))

@@ -19,6 +19,8 @@ _BARE_KEY = re.compile(r"(?<=[{,])\s*+([^\s{}\[\],:]++)\s*+:")
 
 
 class LiteralFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """A format in which calls are written as in a program."""
+
     block: tuple[str, str]
     # Takes a block's text and `quote`, and raises ValueError if it is not calls.
     read: Callable[[str, str], Calls]
@@ -36,7 +38,7 @@ class LiteralFormat(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_python(text: str, _quote: str) -> Calls:
-    """A list of calls, or one on each line."""
+    """Read Python calls, which are in a list or one on each line."""
     calls = []
     for statement in python_statements(text):
         for call in statement.elts if isinstance(statement, ast.List | ast.Tuple) else [statement]:
@@ -49,7 +51,7 @@ def read_python(text: str, _quote: str) -> Calls:
 
 
 def read_gemma(text: str, quote: str) -> Calls:
-    """`call:name{key:value}`, which is JSON but for its bare keys and its quotes."""
+    """Read `call:name{key:value}`, which is JSON but for its bare keys and its quotes."""
     if not (match := _GEMMA_CALL.fullmatch(text)):
         raise ValueError("not a call")
     parts = enumerate(match[2].split(quote))
@@ -60,6 +62,8 @@ def read_gemma(text: str, quote: str) -> Calls:
 
 
 class _LiteralParser(Reader):
+    """Parses one reply in a LiteralFormat."""
+
     def __init__(self, call_format: LiteralFormat, functions: Functions, *, parallel: bool) -> None:
         super().__init__(functions, parallel=parallel)
         self._format = call_format

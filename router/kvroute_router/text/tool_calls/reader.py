@@ -17,7 +17,7 @@ _NAME = re.compile(r"""\s*["']?([\w.-]*)["']?""")
 
 
 class Reader(ABC):
-    """A CallParser. No step decides anything that later text could change."""
+    """A CallParser written as a generator, in which no step decides what later text could change."""
 
     def __init__(self, functions: Functions, *, parallel: bool) -> None:
         self.count = 0
@@ -62,7 +62,7 @@ class Reader(ABC):
         return marker
 
     def _until(self, markers: Sequence[str], on_text: Callable[[str], object]) -> Steps[str]:
-        """Reads up to and including the first of `markers`, and returns it; "" at the end of the reply."""
+        """Read up to and including the first of `markers`. Return it, or nothing at the reply's end."""
         scanner = Scanner(markers)
         while True:
             on_text(scanner.feed(self._unread))
@@ -75,13 +75,13 @@ class Reader(ABC):
             yield
 
     def _collect(self, markers: Sequence[str]) -> Steps[tuple[str, str]]:
-        """The text before a marker, and that marker."""
+        """Return the text before the first of `markers`, and that marker."""
         pieces: list[str] = []
         marker = yield from self._until(markers, pieces.append)
         return "".join(pieces), marker
 
     def _comes_next(self, *markers: str) -> Steps[bool]:
-        """After any space. Nothing is read."""
+        """Return whether one of `markers` comes next after any space, without reading it."""
         while not (ahead := self._unread.lstrip()).startswith(markers):
             if self._ended or not any(marker.startswith(ahead) for marker in markers):
                 return False
@@ -94,7 +94,7 @@ class Reader(ABC):
         return comes_next
 
     def _name(self) -> Steps[str]:
-        """A function's name, bare or quoted; "" if there is none."""
+        """Read a function's name, bare or quoted. It is empty if there is none."""
         while True:
             match = _NAME.match(self._unread, 0, _MAX_NAME_CHARS)
             assert match

@@ -8,7 +8,7 @@ from kvroute_router.text.tool_calls.values import to_json, typed, types_of
 
 
 class TaggedFormat(msgspec.Struct, frozen=True, kw_only=True):
-    """Each pair is what opens and what closes a part. A part that a format lacks is empty."""
+    """A format with tags. Each pair opens and closes a part, and is empty if the format lacks that part."""
 
     block: tuple[str, str]
     function: tuple[str, str] = ("", "")

@@ -24,7 +24,7 @@ _MAX_SCHEMAS = 64
 
 
 def types_of(parameters: Mapping[str, Any], key: str) -> set[str]:
-    """The JSON types that one argument may have. One that the schema does not describe is a string."""
+    """Return the JSON types that an argument may have. One that the schema does not describe is a string."""
     owners = [each.get("properties") for each in _alternatives([parameters], parameters)]
     types: set[str] = set()
     for schema in _alternatives([each.get(key) for each in owners if isinstance(each, dict)], parameters):
@@ -39,7 +39,7 @@ def types_of(parameters: Mapping[str, Any], key: str) -> set[str]:
 
 
 def typed(text: str, types: set[str]) -> Any:
-    """What has no reading of one of these types is left for the tool to refuse."""
+    """Read a text as one of these types. If it is none of them, it is left for the tool to refuse."""
     if types == {"string"}:
         return text
     try:
@@ -63,7 +63,7 @@ def to_json(value: Any) -> str:
 
 
 def python_statements(text: str) -> list[ast.expr]:
-    """Parsed, and never run. Anything but expressions is a ValueError."""
+    """Parse Python without running it. Anything but expressions raises ValueError."""
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, RecursionError, MemoryError):
         body = ast.parse(text.strip()).body
         if len(values := [each.value for each in body if isinstance(each, ast.Expr)]) == len(body):
@@ -72,19 +72,21 @@ def python_statements(text: str) -> list[ast.expr]:
 
 
 class _JsonConstants(ast.NodeTransformer):
+    """Lets Python's syntax have JSON's `true`, `false` and `null`."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_CONSTANTS[node.id.lower()]) if node.id.lower() in _CONSTANTS else node
 
 
 def literal(node: ast.expr) -> Any:
-    """Its value in JSON's types, or a ValueError."""
+    """Return a Python literal's value in JSON's types, or raise ValueError."""
     with suppress(TypeError, RecursionError):
         return json.loads(to_json(ast.literal_eval(_JsonConstants().visit(node))).encode())
     raise ValueError("not a JSON value")
 
 
 def _alternatives(schemas: list[Any], root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """These schemas and those that they refer to or combine. The limit ends a circle of references."""
+    """Return these schemas and those that they refer to or combine. A limit ends a circle of references."""
     found: list[Mapping[str, Any]] = []
     while schemas and len(found) < _MAX_SCHEMAS:
         if not isinstance(schema := schemas.pop(), dict):
