@@ -50,6 +50,8 @@ class Engine:
     # How a sidecar asks the engine about itself, and how it reads its cache events, if it has any.
     probe: type[Probe] = Probe
     events: EventFormat | None = None
+    # Whether it refuses a `model` that it does not have. Otherwise its base model may answer to any name.
+    checks_model_name = False
     # Further headers for every request.
     headers: tuple[tuple[str, str], ...] = ()
     # The sampling options that count only the output, and so would forget what has joined the prompt.

@@ -34,6 +34,7 @@ class Vllm(Engine):
     title = "vLLM"
     probe = VllmProbe
     events = VllmEvents()
+    checks_model_name = True
     tenant_removed_fields = frozenset({"priority", "request_id", "session_id"})
     # These name another machine, another request's blocks, or code. Releases add more of each family.
     admin_fields = r".*_transfer_params|kv_hints|logits_processors"

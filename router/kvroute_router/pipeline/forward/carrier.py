@@ -7,8 +7,10 @@ from collections.abc import Callable
 from functools import partial
 
 from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.delta import Usage
 from kvroute_protocols.apis.events import ABORTED, StreamError, error_in_reply
 from kvroute_protocols.apis.sse import MISSHAPEN
+from kvroute_protocols.apis.stream_usage import without_usage
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.messages import PromptSent
@@ -72,6 +74,11 @@ class ForwardCarrier(Relay):
         self._response_id: str | None = None
         self._stored_on: Member | None = None
 
+    @property
+    def usage(self) -> Usage:
+        """The counts that the engines have stated so far, as the client is told them."""
+        return self._stream.usage
+
     async def __aenter__(self) -> "ForwardCarrier":
         await self.lifecycle.start()
         return self
@@ -103,6 +110,8 @@ class ForwardCarrier(Relay):
                 piece = stream.feed(piece, is_last)
                 if stream.is_end_in_doubt:
                     piece += stream.settle_end(was_aborted=await self._has_aborted(attempt.member))
+                if self._forwarded.caller.hides_usage:
+                    piece = without_usage(piece)
                 self.is_whole = stream.is_whole
                 if stream.num_tokens or self._is_behind:
                     self._on_tokens(attempt)
@@ -124,6 +133,11 @@ class ForwardCarrier(Relay):
         if not self._forwarded.is_timed:
             attempt.expect_no_tokens()
         self._woken.set()
+
+    def shrink(self) -> None:
+        prompt = self._forwarded.prompt
+        # Both hold the decoded conversation. Other requests will show it if our tokens are wrong.
+        prompt.message_ends, prompt.recheck = None, prompt.recheck and (lambda is_certain: None)
 
     def abort(self) -> None:
         call, self._call, self._attempt = self._call, None, None

@@ -30,8 +30,9 @@ class ForwardedRequest(msgspec.Struct, kw_only=True):
     caller: Caller
     api: Api
     body: Body
-    # It continues a stored response whose engine we do not know; and the engine may store this one.
+    # After one engine's 404 another may have what it names: a stored response, or an adapter.
     may_be_elsewhere: bool = False
+    # The engine may store its reply.
     is_stored: bool = False
     # The turns of the stored response that it continues, or None if they are not known.
     earlier: tuple[Turn, ...] | None = ()
@@ -93,17 +94,18 @@ class RequestReader:
             opaque=prompt.source == "estimate",
             tokens=prompt.source,
             tokens_note=prompt.note,
-            bypasses_cache=loses_rank or body.is_set("prompt_logprobs"),
+            bypasses_cache=loses_rank or caller.is_model_unlisted or body.is_set("prompt_logprobs"),
             message_ends=prompt.message_ends,
             **placement,
         )
+        is_adapter = caller.is_model_unlisted or model.name != card.model.name
         return ForwardedRequest(
             request=request,
             prompt=prompt,
             caller=caller,
             api=api,
             body=body,
-            may_be_elsewhere=bool(previous) and holder is None,
+            may_be_elsewhere=holder is None and (bool(previous) or is_adapter),
             is_stored=is_stored,
             earlier=earlier,
             is_timed=caller.is_streamed and prompt.is_single and (body.get("n", int) or 1) == 1,
