@@ -5,6 +5,7 @@ from bisect import bisect_right
 
 import msgspec
 
+from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
@@ -62,6 +63,7 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     time: float
     model: str
     tenant: str
+    priority: PriorityClass = "normal"
     # waiting, running, ok, cancelled, error or dry_run.
     outcome: str
     error: str | None = None
@@ -167,6 +169,7 @@ def summarize(
         time=round(epoch_s + arrived_at_s, 3),
         model=trace.model,
         tenant=request.tenant,
+        priority=request.priority_class,
         outcome="dry_run" if dry_run else trace.outcome or ("running" if trace.decision else "waiting"),
         error=trace.error_code,
         worker=trace.worker_id,
