@@ -1,9 +1,10 @@
 """Floods, a burst and a closed loop against two live mock workers, with the router's default settings.
 
-python -m benchmarks.live.flood [--times 2 5 10] [--patient]
+python -m benchmarks.live.flood [--times 2 5 10] [--keys 2000] [--patient]
 
 Capacity is what the workers serve of a burst with admission off. Flooding clients give up after 20 s, and a
 second tenant sends one such prompt every two seconds. The figures begin 20 s into each flood.
+With --keys the flood comes from that many tenants, and there is no second one: its fair share would be tiny.
 
 It fails unless 90% of capacity is served, 90% of the rest are refused within 5 s, the second tenant is served
 within three times its idle TTFT, and no patient client is refused.
@@ -27,15 +28,17 @@ PATIENCE_S, SETTLED_S, FLOOD_S = 20, 20, 60
 # Until the router no longer takes new arrivals for part of the last flood.
 BETWEEN_FLOODS_S = 7
 WANTED_SHARE, EARLY_S = 0.9, 5
-KEYS = "".join(f'[[keys]]\nkey = "key-{name}"\ntenant = "{name}"\n' for name in ("flood", "calm"))
 
 
 @asynccontextmanager
-async def asking(processes, workers, *flags):
-    (keys := processes.folder / "keys.toml").write_text(KEYS)
+async def asking(processes, workers, num_keys, *flags):
+    flooders = [f"flood-{number}" for number in range(num_keys)]
+    tables = (f'[[keys]]\nkey = "key-{name}"\ntenant = "{name}"\n' for name in (*flooders, "calm"))
+    (keys := processes.folder / "keys.toml").write_text("".join(tables))
     rng, connector = random.Random(), aiohttp.TCPConnector(limit=0)
 
-    async def ask(tenant="flood", patience_s=None):
+    async def ask(tenant=None, patience_s=None):
+        tenant = tenant or rng.choice(flooders)
         prompt, headers = rng.randbytes(PROMPT_TOKENS // 2).hex(), {"authorization": f"Bearer key-{tenant}"}
         body = msgspec.json.encode({"prompt": prompt, "max_tokens": OUTPUT_TOKENS, "stream": True})
         result = RequestResult(arrived_at_s=time.monotonic(), input_tokens=PROMPT_TOKENS, tenant=tenant)
@@ -73,7 +76,7 @@ async def closed_loop(ask, clients):
     return sum(bool(result.error) for pair in results for result in pair)
 
 
-async def flood(ask, rate):
+async def flood(ask, rate, has_calm_tenant):
     began_s, rng, tasks = time.monotonic(), random.Random(0), []
 
     async def send(tenant, gap_s):
@@ -82,7 +85,8 @@ async def flood(ask, rate):
             await asyncio.sleep(due_s - time.monotonic())
             tasks.append(asyncio.create_task(ask(tenant, PATIENCE_S)))
 
-    await asyncio.gather(send("flood", lambda: rng.expovariate(rate)), send("calm", lambda: 2))
+    calm_gap_s = 2 if has_calm_tenant else FLOOD_S
+    await asyncio.gather(send(None, lambda: rng.expovariate(rate)), send("calm", lambda: calm_gap_s))
     results = await asyncio.gather(*tasks)
     served = sum(not r.error and SETTLED_S <= r.ended_at_s - began_s < FLOOD_S for r in results)
     return served / (FLOOD_S - SETTLED_S), [r for r in results if r.arrived_at_s >= began_s + SETTLED_S]
@@ -92,7 +96,7 @@ def judge_flood(times, served_share, results, idle_ms):
     """Prints the figures, and says whether they meet the targets."""
     unserved, calm = [r for r in results if r.error], [r for r in results if r.tenant == "calm"]
     early = sum(r.error == "refused" and r.ended_at_s - r.arrived_at_s <= EARLY_S for r in unserved)
-    calm_served, longest_ms = sum(not r.error for r in calm), max(r.ttft_ms or 0 for r in calm)
+    calm_served, longest_ms = sum(not r.error for r in calm), max((r.ttft_ms or 0 for r in calm), default=0)
     print(
         f"{times:g} times: {served_share:.2f} of capacity served; "
         f"{early} of {len(unserved)} others refused within {EARLY_S} s; "
@@ -109,13 +113,13 @@ async def measure(options):
     met = []
     with deployment() as processes:
         workers = processes.worker("builtin", "--engine", "mock", "--num-workers", 2, "--speedup-ratio", 0.25)
-        async with asking(processes, workers, "--admission", "off") as ask:
+        async with asking(processes, workers, 1, "--admission", "off") as ask:
             capacity, _ = await burst(ask, 300)
-        async with asking(processes, workers) as ask:
+        async with asking(processes, workers, options.keys) as ask:
             idle_ms = statistics.median([(await ask("calm")).ttft_ms for _ in range(5)])
             print(f"capacity {capacity:.1f} a second, idle TTFT {idle_ms:.0f} ms", flush=True)
             for times in options.times:
-                rate, results = await flood(ask, times * capacity)
+                rate, results = await flood(ask, times * capacity, options.keys == 1)
                 met.append(judge_flood(times, rate / capacity, results, idle_ms))
                 await asyncio.sleep(BETWEEN_FLOODS_S)
             if options.patient:
@@ -130,6 +134,7 @@ async def measure(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--times", type=float, nargs="*", default=(2, 5, 10))
+    parser.add_argument("--keys", type=int, default=1)
     parser.add_argument("--patient", action="store_true", help="also the burst and the closed loop")
     if not asyncio.run(measure(parser.parse_args())):
         raise SystemExit("A target was missed.")
