@@ -3,6 +3,7 @@
 import msgspec
 
 from kvroute_protocols.errors import UserError
+from kvroute_protocols.priority import PriorityClass
 
 MOONCAKE_BLOCK_SIZE = 512
 
@@ -17,6 +18,7 @@ class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     # to their first differing id. Blocks beyond the ids are shared with no one.
     hash_ids: tuple[int, ...]
     tenant: str = ""
+    priority: PriorityClass = "normal"
     # If not, the router sees the reply only once it is whole, as from an outside engine.
     streamed: bool = True
     # Requests of one session are its turns. In a closed loop each is sent `delay_ms` after the last ended.

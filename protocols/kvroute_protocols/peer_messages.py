@@ -5,6 +5,7 @@ import msgspec
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import Size
 from kvroute_protocols.messages import Message, Seconds
+from kvroute_protocols.priority import PriorityClass
 
 
 class Booked(msgspec.Struct, array_like=True, gc=False):
@@ -15,6 +16,7 @@ class Booked(msgspec.Struct, array_like=True, gc=False):
     prompt_tokens: Size
     cached_tokens: Size
     opaque: bool
+    priority: PriorityClass = "normal"
 
     def __post_init__(self) -> None:
         if len(self.ids) % ID_BYTES:

@@ -1,4 +1,4 @@
-"""Admission in the simulator: past the cache cliff, and under floods, bursts and closed loops."""
+"""Admission in the simulator, on engines that queue and do not state their limit, as vLLM does."""
 
 import functools
 import itertools
@@ -20,7 +20,8 @@ from kvroute_worker.engines.timing import MockTiming
 SLOW = MockTiming(speedup_ratio=0.25)
 # Fourteen of these conversations fit the two pools.
 AGENTS = "agents:requests=400,prefixes=1,prefix=0,context=8000,turns=10,input=64,output=4,pause=1,block=512"
-TIGHT = FleetSpec(workers=2, pool_tokens=65_536)
+ENGINES = FleetSpec(workers=2, outside_engines=True)
+TIGHT = replace(ENGINES, pool_tokens=65_536)
 
 
 def run_agents(count, changes="", fleet=TIGHT, workload=None, **settings):
@@ -96,9 +97,9 @@ def test_short_prompts_do_not_wait_for_room():
     assert len(waits_ms) > 5 and max(waits_ms) < 6000 < run.summary.ttft_max_ms / 3
 
 
-def replay(requests, **options):
+def replay(requests, fleet=ENGINES, **options):
     workload = Workload(name="test", requests=sorted(requests, key=lambda each: each.timestamp_ms))
-    return Experiment(workload=workload, fleet=FleetSpec(workers=2), timing=SLOW, **options).run()
+    return Experiment(workload=workload, fleet=fleet, timing=SLOW, **options).run()
 
 
 @functools.cache
@@ -124,7 +125,9 @@ def test_a_flood_is_served_at_capacity_refused_early_and_kept_from_another_tenan
         unserved
     )
     idle_ms = replay([request(0)]).summary.ttft_mean_ms
-    assert max(r.ttft_ms for r in results if r.tenant == "calm" and r.arrived_at_s >= 20) < 3 * idle_ms
+    # The end of an unstreamed prefill is only predicted, so a batch may be sent a step too early.
+    most_ms = (3 if streamed else 4) * idle_ms
+    assert max(r.ttft_ms for r in results if r.tenant == "calm" and r.arrived_at_s >= 20) < most_ms
 
 
 def test_fewer_run_at_once_when_a_flood_makes_replies_slower_than_clients_will_wait():
@@ -161,3 +164,24 @@ def test_queue_limits_hold_also_where_they_equal_those_of_the_threshold():
     limits = PlacementSettings(router_queue_size=1024, router_queue_timeout_secs=60)
     errors = replay([request(0)] * 1300, placement=limits).summary.errors
     assert errors.keys() == {"queue_full", "queue_timeout"}
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("keys", [200, 2000])
+def test_a_flood_from_many_keys_is_shed_as_early_as_from_one(keys, streamed):
+    rng, requests = random.Random(0), flood(5, 40, patience_s=20, streamed=streamed)
+    results = replay([replace(each, tenant=str(rng.randrange(keys))) for each in requests]).results
+    assert sum(not r.error and 20 <= r.ended_at_s < 40 for r in results) / 20 > 0.9 * capacity()
+    unserved = [r for r in results if r.error and r.arrived_at_s >= 20]
+    early = [r for r in unserved if r.error == "overloaded" and r.ended_at_s - r.arrived_at_s < 5]
+    assert len(early) > 0.9 * len(unserved)
+
+
+def test_turns_are_taken_also_while_the_admitted_keep_the_workers_busy(monkeypatch):
+    monkeypatch.setattr(room, "TURN_AFTER_S", 10)
+    monkeypatch.setattr(room, "LEAST_STAY_S", 5)
+    monkeypatch.setattr(room, "LEAST_SAVED_PREFILLS", 2)
+    fleet = replace(TIGHT, host_tokens=2**16)
+    workload = load_workload(f"{AGENTS},turns=100,requests=4000,input=1,output=24,pause=0.1")
+    summary = run_agents(32, fleet=fleet, workload=workload).summary
+    assert summary.ttft_max_ms < 40_000 and summary.hit_rate > 0.55 and not summary.errors

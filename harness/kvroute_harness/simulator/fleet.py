@@ -19,6 +19,9 @@ class FleetSpec(msgspec.Struct, frozen=True, kw_only=True):
     host_tokens: Annotated[int, option("Tokens in each worker's host tier.", ge=0, le=2**30)] = 0
     max_num_batched_tokens: Annotated[int, option("Most tokens in one engine step.", ge=1)] = 8192
     max_num_seqs: Annotated[int, option("Most requests that run at once on a worker.", ge=1)] = 256
+    outside_engines: Annotated[
+        bool, option("Workers act like vLLM: they report their load once a second, and not --max-num-seqs.")
+    ] = False
     kv_transfer_bandwidth: Annotated[float, option("GB/s from a peer or the host tier.", ge=0.001)] = 64.0
     kv_bytes_per_token: Annotated[
         int, option("KV size for those transfers; the default is an 8B Llama's in 16 bits.", ge=0)

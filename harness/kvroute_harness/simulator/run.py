@@ -77,7 +77,7 @@ class Simulation:
         self.workers: list[SimulatedWorker] = []
         for _ in range(fleet.workers):
             self.add_worker()
-        self._reports_load = not all(request.streamed for request in workload.requests)
+        self._reports_load = fleet.outside_engines or not all(each.streamed for each in workload.requests)
         self._speedup = speedup
         self._request_s = timing.sped_up(timing.request_ms / 1000)
         self._prefill_rows, self._decode_rows = np.split(np.arange(fleet.workers), [fleet.prefill_workers])
@@ -144,7 +144,12 @@ class Simulation:
             return
         # The router is not told how long the reply will be.
         ids = _block_ids(request, size, number)
-        prompt = Prompt(model=_MODEL, num_tokens=request.input_length, chains={(_MODEL, size, ""): ids})
+        prompt = Prompt(
+            model=_MODEL,
+            num_tokens=request.input_length,
+            chains={(_MODEL, size, ""): ids},
+            priority=request.priority,
+        )
         sequence = TraceSequence(
             number, ids, request.input_length, Sampling(max_tokens=request.output_length)
         )
@@ -163,6 +168,7 @@ class Simulation:
             deliver=deliver,
             arrived_at_s=self._now,
             tenant=request.tenant,
+            thresholds=self.placer.settings.busy,
         )
         self._report_coasting(*self.workers)
         self._queue.submit(waiter, self._now)
@@ -186,7 +192,7 @@ class Simulation:
     def _give_up(self, waiter: Waiter, sequence: Sequence, result: RequestResult) -> None:
         if result.ended_at_s is None:
             self._refuse(result, GAVE_UP)
-            self._queue.withdraw(waiter)
+            self._queue.withdraw(waiter, self._now)
             if leg := self._legs.get(sequence):
                 leg.booking.is_cancelled = True
                 self.placer.ledger.release(leg.booking, self._now)
@@ -328,6 +334,7 @@ def _card(fleet: FleetSpec, block_size: int, number: int) -> WorkerCard:
         max_num_seqs=fleet.max_num_seqs,
         max_num_batched_tokens=fleet.max_num_batched_tokens,
         role="prefill" if number < fleet.prefill_workers else "decode" if fleet.prefill_workers else "agg",
+        engine_url=f"{_MODEL}:{number}" if fleet.outside_engines else "",
         transfer_address=f"{_MODEL}:{number}",
     )
 

@@ -1,5 +1,7 @@
 """A simulated worker: the real scheduler, with a timing model in place of the engine."""
 
+from msgspec.structs import replace
+
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.messages import Load
 from kvroute_router.core.placer import Placer
@@ -18,7 +20,8 @@ class SimulatedWorker:
     """Steps through its requests on the virtual clock. Its block events reach the index at once."""
 
     def __init__(self, number: int, card: WorkerCard, timing: MockTiming, placer: Placer) -> None:
-        self.record = placer.ledger.add_worker(number, card)
+        stated = replace(card, max_num_seqs=None) if card.engine_url else card
+        self.record = placer.ledger.add_worker(number, stated)
         self.scheduler = Scheduler(SchedulerConfig.from_card(card, _WATERMARK, chunked_prefill=True))
         # From the moment that it has work until it has none.
         self.awake = False
@@ -26,6 +29,8 @@ class SimulatedWorker:
         self.coasting_s: list[float] = []
         self.plan = 0
         self._report_at_s = 0.0
+        # As in vLLM, the count of waiting requests leaves out those that came during the step.
+        self._left_waiting = 0
         self._placer = placer
         self._timing = timing
         self._block_size = card.block_size
@@ -35,6 +40,7 @@ class SimulatedWorker:
     def begin_step(self) -> float:
         """Schedule a step, and return the seconds until `end_step`."""
         self._step = step = self.scheduler.schedule()
+        self._left_waiting = len(self.scheduler.waiting)
         self._publish_events()
         return self._timing.step_s(step, self._pool_tokens)
 
@@ -73,8 +79,13 @@ class SimulatedWorker:
         """Report the counts of running and waiting requests, as an outside engine's sidecar does."""
         if now >= self._report_at_s:
             self._report_at_s = now + _REPORT_S
-            load = Load(running=len(self.scheduler.running), waiting=len(self.scheduler.waiting))
+            load = Load(
+                running=len(self.scheduler.running),
+                waiting=min(self._left_waiting, len(self.scheduler.waiting)),
+            )
             self._placer.ledger.on_outside_load(self.record, load, now)
+            if self.record.card.engine_url:
+                self._placer.ledger.learn_slots(self.record, load, is_new=True, now=now)
 
     def import_blocks(self, ids: list[bytes]) -> None:
         """Cache a prompt's leading blocks as fetched from a peer, if there is room. Only between steps."""

@@ -46,6 +46,7 @@ class BodyReader:
                 has_turn = True
             if is_whole and is_plainly_small(chunk):
                 share.grow_to(held_bytes(len(chunk)))
+                share.body_bytes = len(chunk)
                 return chunk.removeprefix(_BYTE_ORDER_MARK)
             for piece in unpacker.feed(chunk, is_last) if unpacker else (chunk,):
                 self._check_size(size_bytes := body.tell() + len(piece))
@@ -57,6 +58,7 @@ class BodyReader:
                     await asyncio.sleep(0)
         # A body that is mostly structure takes far more than one of text.
         share.grow_to(limits.parsed_bytes + body.tell())
+        share.body_bytes = body.tell()
         return body.getvalue().removeprefix(_BYTE_ORDER_MARK)
 
     async def _in_time(self, receive: Receive) -> Message:

@@ -60,23 +60,17 @@ class EligibleWorkers:
 class ServedModel:
     """Workers that answer to one name and can stand in for each other."""
 
-    def __init__(self, name: str, first: Member, queue: Queue) -> None:
+    def __init__(self, name: str, first: Member, queue: Queue, thresholds: BusyThresholds) -> None:
         self.name = name
         self.outside = bool(first.card.engine_url)
         self._first_card = first.card.model
         # Those that its workers have, the commonest first. Only outside engines can differ in this.
         self.tokenizers: list[Tokenizer] = []
+        # All the names on the same workers share one.
         self.queue = queue
+        self.thresholds = thresholds
         self.members: dict[int, Member] = {}
         self.eligible = EligibleWorkers(name, [])
-
-    @property
-    def thresholds(self) -> BusyThresholds:
-        return self.queue.thresholds
-
-    @thresholds.setter
-    def thresholds(self, thresholds: BusyThresholds) -> None:
-        self.queue.thresholds = thresholds
 
     @property
     def card(self) -> ModelCard:
@@ -121,6 +115,9 @@ class Catalog:
 
     def __init__(self, membership: Membership, placer: Placer, tokenizers: Tokenizers) -> None:
         self._placer = placer
+        self._outage_s = membership.failover_timeout_s
+        # By base model, and by the key of its group.
+        self.queues: dict[tuple[str, str], Queue] = {}
         self._tokenizers = tokenizers
         self._groups: dict[str, dict[str, ServedModel]] = {}
         self._models_of: dict[Member, list[ServedModel]] = {}
@@ -173,6 +170,9 @@ class Catalog:
             model.members[member.id] = member
         for model in before + after:
             model.refresh(self._tokenizers)
+            if model.members:
+                # After a rollout, a name may have come to stand for another base model.
+                model.queue = self._queue_for(next(iter(model.members.values())))
         if not before and after and self.is_kept_apart(member):
             logger.warning(
                 "Worker %s has another tokenizer, chat template or kind of engine than those serving %r, "
@@ -184,25 +184,35 @@ class Catalog:
             self._forget_idle_models()
 
     def _group_for(self, name: str, member: Member) -> ServedModel:
-        # An outside engine tokenizes for itself, so a difference there costs only precision.
-        key = "outside" if member.card.engine_url else member.card.model.files_digest
-        groups = self._groups.setdefault(name, {})
+        key, groups = _group_key(member), self._groups.setdefault(name, {})
         if key not in groups:
-            groups[key] = ServedModel(name, member, Queue(self._placer))
+            groups[key] = ServedModel(name, member, self._queue_for(member), self._placer.settings.busy)
         return groups[key]
+
+    def _queue_for(self, member: Member) -> Queue:
+        if (key := (member.card.model.name, _group_key(member))) not in self.queues:
+            self.queues[key] = Queue(self._placer, self._outage_s)
+        return self.queues[key]
 
     def _forget_idle_models(self) -> None:
         idle = [
             (name, key)
             for name, groups in self._groups.items()
             for key, model in groups.items()
-            if not model.members and not len(model.queue)
+            if not model.members
         ]
         for name, key in idle[:-MAX_IDLE_MODELS]:
             del self._groups[name][key]
             if not self._groups[name]:
                 del self._groups[name]
+        in_use = {model.queue for model in self.all_groups()}
+        self.queues = {key: queue for key, queue in self.queues.items() if queue in in_use or len(queue)}
         self._tokenizers.keep_only({each for model in self.all_groups() for each in model.tokenizers})
+
+
+def _group_key(member: Member) -> str:
+    # An outside engine tokenizes for itself, so a difference there costs only precision.
+    return "outside" if member.card.engine_url else member.card.model.files_digest
 
 
 def _usable_rows(members: list[Member]) -> Ints:

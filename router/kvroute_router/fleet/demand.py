@@ -25,11 +25,12 @@ class FleetDemand:
         self._due_s, placer = now + SAMPLE_INTERVAL_S, self._placer
         workers: defaultdict[str, dict[Worker, None]] = defaultdict(dict)
         waiting: defaultdict[str, list[Waiting]] = defaultdict(list)
+        for (name, _), queue in self._catalog.queues.items():
+            waiting[name].append(queue.waiting())
         for group in self._catalog.all_groups():
-            waiting[group.card.name].append(group.queue.waiting())
             for member in group.members.values():
                 workers[member.card.model.name][member.worker] = None
-        placer.ledger.sessions.expire(now)
+        placer.ledger.expire_sessions(now)
         self._by_model = {
             name: self._by_model.get(name) or Demand(placer.table, placer.settings.target_tpot_ms)
             for name in [*waiting, *workers]

@@ -30,6 +30,7 @@ class Membership:
 
     def __init__(self, settings: RouterSettings, bus: Bus, placer: Placer) -> None:
         self._settings = settings
+        self.failover_timeout_s = settings.failover_timeout
         self._bus = bus
         self._placer = placer
         self.members: dict[int, Member] = {}
@@ -62,6 +63,7 @@ class Membership:
                 self._remove(member, "left", now)
             self._remember(heartbeat, now)
             return
+        is_new_reading = member is None or heartbeat.progress != member.heartbeat.progress
         if member is None:
             if len(self.members) >= MAX_WORKERS:
                 return
@@ -72,6 +74,8 @@ class Membership:
         self._placer.table.copy_token_s[member.worker.row] = max(0.0, heartbeat.load.copy_token_s)
         if heartbeat.card.engine_url:
             self._placer.ledger.on_outside_load(member.worker, heartbeat.load, now)
+            is_new_reading &= not heartbeat.is_paused
+            self._placer.ledger.learn_slots(member.worker, heartbeat.load, is_new=is_new_reading, now=now)
         _tell(self.on_beat, member)
 
     def on_tick(self, now: float, paused_s: float) -> None:

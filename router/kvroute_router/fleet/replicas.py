@@ -81,7 +81,11 @@ class Replicas:
                 del peer.unbooked[booked.number]
                 chains = {chain_key(member.card, booked.model): booked.ids}
                 prompt = Prompt(
-                    model=booked.model, num_tokens=booked.prompt_tokens, chains=chains, opaque=booked.opaque
+                    model=booked.model,
+                    num_tokens=booked.prompt_tokens,
+                    chains=chains,
+                    opaque=booked.opaque,
+                    priority=booked.priority,
                 )
                 cached_tokens = min(booked.cached_tokens, booked.prompt_tokens)
                 booking = self._placer.ledger.book(member.worker, prompt, cached_tokens, now, own=False)
@@ -109,6 +113,7 @@ class Replicas:
             if now - peer.heard_at_s > self._timeout_s:
                 for booking in self.peers.pop(router_id).bookings.values():
                     self._placer.ledger.release(booking, now)
+        self._placer.table.num_routers = 1 + len(self.peers)
         if now >= self._beat_at_s:
             self._beat_at_s = now + self._timeout_s / BEATS_PER_TIMEOUT
             self._beat()
@@ -136,6 +141,7 @@ class Replicas:
             prompt.num_tokens,
             booking.cached_tokens,
             prompt.opaque,
+            prompt.priority,
         )
 
     def _pending(self, *, can_wait: bool = False) -> BookingNews:

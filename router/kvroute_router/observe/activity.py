@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.core.load.demand import Needed
 from kvroute_router.fleet.status import FleetStatus
@@ -23,6 +24,7 @@ class Waiting(msgspec.Struct, kw_only=True):
 
     model: str
     tenant: str
+    priority: PriorityClass
     reason: WaitReason
     count: int
     longest_s: float
@@ -50,6 +52,7 @@ def build_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) -
         Waiting(
             model=trace.model,
             tenant=trace.request.tenant,
+            priority=trace.request.priority_class,
             reason=trace.waiter.reason,
             count=1,
             longest_s=now - trace.received_at_s,
@@ -71,10 +74,10 @@ def build_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) -
 
 
 def group_waiting(waiting: Iterable[Waiting]) -> list[Waiting]:
-    """Merge the entries that share a model, a tenant and a reason. The longest wait comes first."""
-    groups: dict[tuple[str, str, WaitReason], Waiting] = {}
-    for each in sorted(waiting, key=lambda each: -each.longest_s):
-        key = each.model, each.tenant, each.reason
+    """Merge the entries that share a model, a tenant, a priority and a reason. Batch work comes last."""
+    groups: dict[tuple[str, ...], Waiting] = {}
+    for each in sorted(waiting, key=lambda each: (each.priority == "batch", -each.longest_s)):
+        key = each.model, each.tenant, each.priority, each.reason
         if key not in groups:
             groups[key] = msgspec.structs.replace(each, count=0)
         groups[key].count += each.count

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, get_args
 
 import numpy as np
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from kvroute_protocols.codec import Reader
+from kvroute_protocols.priority import PriorityClass
+from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.instruments import family
@@ -45,17 +48,25 @@ class FleetMetrics:
         self._counts_of_departed: Counter[str] = Counter()
         fleet.membership.on_leave.append(lambda member: self._counts_of_departed.update(_sync_counts(member)))
 
-    def collect(self, running: Iterable[RequestTrace]) -> Iterable[Metric]:
-        return [*self._models(running), *self._workers(), *self._engines(), *self._index(), *self._process()]
+    def collect(self, running: Iterable[RequestTrace], in_line: Iterable[RequestTrace]) -> Iterable[Metric]:
+        return [
+            *self._models(running, in_line),
+            *self._workers(),
+            *self._engines(),
+            *self._index(),
+            *self._process(),
+        ]
 
-    def _models(self, running: Iterable[RequestTrace]) -> Iterator[Metric]:
+    def _models(self, running: Iterable[RequestTrace], in_line: Iterable[RequestTrace]) -> Iterator[Metric]:
         fleet = self._fleet
         models = {model.name: model for model in fleet.catalog.served()}
         queued = Counter(dict.fromkeys(models, 0))
-        by_reason: Counter[tuple[str, str]] = Counter()
-        for group in fleet.catalog.all_groups():
-            queued[group.name] += len(group.queue)
-            by_reason.update({(group.name, reason): len(line) for reason, line in group.queue.lines.items()})
+        by_reason = Counter(dict.fromkeys(product(models, get_args(WaitReason)), 0))
+        by_priority = Counter(dict.fromkeys(product(models, get_args(PriorityClass)), 0))
+        for trace in in_line:
+            queued[trace.model] += 1
+            by_reason[trace.model, trace.waiter and trace.waiter.reason] += 1
+            by_priority[trace.model, trace.request.priority_class] += 1
         inflight, waiting = queued.copy(), queued.copy()
         for trace in running:
             inflight[trace.model] += 1
@@ -69,6 +80,12 @@ class FleetMetrics:
         yield by_model("kvroute_router_queue_length", "Requests waiting in the router's queue.", queued)
         yield _gauge(
             "kvroute_router_waiting_requests", "The same, by reason.", ["model", "reason"], by_reason
+        )
+        yield _gauge(
+            "kvroute_router_priority_waiting_requests",
+            "The same, by priority.",
+            ["model", "priority"],
+            by_priority,
         )
         needed = {name: each.workers for name, each in fleet.demand.needed().items()}
         yield by_model("kvroute_router_workers_needed", "Workers that the traffic calls for.", needed)

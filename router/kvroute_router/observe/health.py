@@ -122,7 +122,9 @@ def _workers(overview: Overview) -> Iterator[Problem]:
 
 def _capacity(overview: Overview) -> Iterator[Problem]:
     """Yield a problem if requests wait long, and one for each model that has too few workers."""
-    if overview.waiting and (longest := overview.waiting[0]).longest_s > LONG_WAIT_S:
+    # Batch work is meant to wait.
+    longest = next((each for each in overview.waiting if each.priority != "batch"), None)
+    if longest is not None and longest.longest_s > LONG_WAIT_S:
         count, need = overview.queued_requests, WAITS_FOR[longest.reason]
         oldest = f"The oldest has waited {duration(1000 * longest.longest_s)} for {need}."
         yield Problem(

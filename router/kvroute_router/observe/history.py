@@ -80,7 +80,11 @@ class History:
 
     def add_request(self, summary: Summary, increments: list[Increment], now: float) -> None:
         interval = self._add(increments, now)
-        if summary.ttft_ms is not None and len(interval.ttft_ms) < MAX_SAMPLES:
+        if (
+            summary.ttft_ms is not None
+            and summary.priority != "batch"
+            and len(interval.ttft_ms) < MAX_SAMPLES
+        ):
             interval.ttft_ms.append(summary.ttft_ms)
             if (tpot_ms := summary.tpot_ms) is not None:
                 interval.tpot_ms.append(tpot_ms)

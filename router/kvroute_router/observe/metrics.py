@@ -68,6 +68,8 @@ class RequestMetrics:
         counter("unmovable", own, "unmovable_streams", "Begun replies that could not.", "reason")
         counter("waits", own, "waits", "Requests that waited in the router.", "reason", "outcome")
         counter("waited", own, "waited_seconds", "The time that they waited.", "reason")
+        counter("priorities", own, "priority_requests", "Requests that have ended.", "priority")
+        counter("priority_waited", own, "priority_waited_seconds", "The time that they waited.", "priority")
         self._duration = histogram(f"{prefix}_request_duration_seconds", "Arrival to end.", _SECONDS)
         self._ttft = histogram(f"{prefix}_time_to_first_token_seconds", "Arrival to first token.", _SECONDS)
         self._gap = histogram(f"{prefix}_inter_token_latency_seconds", "Each reply's mean.", _GAP_SECONDS)
@@ -105,11 +107,13 @@ class RequestMetrics:
         assert ended_at_s is not None
         model = trace.model if trace.model in self._models else _OTHER_MODELS
         self._add(model, increments)
+        self._counts["priorities"][model, trace.request.priority_class] += 1
         if summary.waited_for is not None:
             outcome = "placed" if placed_at_s is not None else trace.error_code or "cancelled"
             waited_s = (placed_at_s or ended_at_s) - trace.received_at_s
             self._counts["waits"][model, summary.waited_for, outcome] += 1
             self._counts["waited"][model, summary.waited_for] += waited_s
+            self._counts["priority_waited"][model, trace.request.priority_class] += waited_s
         if placed_at_s is None:
             return
         key = (model,)
@@ -122,7 +126,9 @@ class RequestMetrics:
             self._scheduling.observe(key, 1000 * trace.scheduling_s)
             self._overhead.observe(key, 1000 * (trace.hashing_s + trace.scheduling_s))
         if trace.first_token_at_s is not None:
-            self._ttft.observe(key, (summary.ttft_ms or 0.0) / 1000)
+            if trace.request.priority_class != "batch":
+                # Batch work may wait for hours, which is no cause for an alert.
+                self._ttft.observe(key, (summary.ttft_ms or 0.0) / 1000)
             self._prefill.observe(key, trace.first_token_at_s - placed_at_s)
             if trace.output_tokens > 1:
                 self._gap.observe(key, (ended_at_s - trace.first_token_at_s) / (trace.output_tokens - 1))

@@ -139,7 +139,7 @@ class Monitor:
 
     def collect_metrics(self) -> list[Metric]:
         self.catch_up()
-        return [*self._fleet_metrics.collect(self.running), *self.metrics.collect()]
+        return [*self._fleet_metrics.collect(self.running, self.waiting), *self.metrics.collect()]
 
     async def find(self, request_id: str) -> bytes | None:
         """Return a request's explanation as JSON, from this router or whichever other has it."""

@@ -49,6 +49,8 @@ def why(record: Explanation, targets: PlacementSettings) -> str:
 
 def notes(record: Explanation) -> Iterator[str]:
     """Yield a sentence for each detail of a request that is worth knowing."""
+    if record.priority == "batch":
+        yield "It has batch priority, so it gets only the capacity that other requests leave."
     if (end := record.match_end) and end.message is not None:
         yield f"The prompt is new from {_position(end)}."
     if other := record.elsewhere:

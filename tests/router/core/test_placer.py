@@ -212,7 +212,7 @@ def test_the_queue_is_bounded_in_length_and_in_time():
     rig = QueueRig(router_queue_size=2, router_queue_timeout_secs=10)
     waiters = {name: rig.submit(name, now) for now, name in enumerate("abcd")}
     assert (len(rig.queue), rig.answers["d"]) == (2, Refusal("queue_full"))
-    rig.queue.withdraw(waiters["c"])
+    rig.queue.withdraw(waiters["c"], 4)
     rig.submit("e", 5)
     rig.queue.on_tick(11)
     assert rig.answers["b"] == Refusal("queue_timeout")

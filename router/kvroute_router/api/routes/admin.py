@@ -38,10 +38,8 @@ def admin_routes(fleet: FleetStatus, controls: Controls, indexer: Indexer) -> AP
 
     @routes.get("/busy_threshold")
     async def list_busy_thresholds() -> Response:
-        limited = [model for model in fleet.catalog.served() if model.queue.thresholds != BusyThresholds()]
-        return json_response(
-            {"thresholds": [_describe(model.name, model.queue.thresholds) for model in limited]}
-        )
+        limited = [model for model in fleet.catalog.served() if model.thresholds != BusyThresholds()]
+        return json_response({"thresholds": [_describe(model.name, model.thresholds) for model in limited]})
 
     def set_cordon(worker_id: int, cordoned: bool) -> Response:
         if (member := fleet.membership.members.get(worker_id)) is None:
@@ -90,7 +88,7 @@ async def set_busy_threshold(
     if given and not groups:
         await exchange.reply_json({"error": f"The model {change.model[:200]!r} does not exist."}, status=404)
         return
-    thresholds = msgspec.structs.replace(groups[0].queue.thresholds if groups else BusyThresholds(), **given)
+    thresholds = msgspec.structs.replace(groups[0].thresholds if groups else BusyThresholds(), **given)
     if given:
         await processes.set_thresholds(change.model, thresholds)
     await exchange.reply_json(_describe(change.model, thresholds))

@@ -32,7 +32,12 @@ STEP_START_S = 0.002
 def backlogged(table: WorkerTable, rows: Ints, now: float) -> Flags:
     """Return which of these workers would keep a new request waiting for long."""
     wait_s = np.maximum(_prefill_left_s(table, rows, now), table.last_wait_s[rows])
-    return (wait_s > BACKLOG_S) | (_fullness(table, rows) >= 2)
+    return (wait_s > BACKLOG_S) | (_pool_share(table, rows) >= 2) | ~_has_slot(table, rows)
+
+
+def has_space(table: WorkerTable, row: int) -> bool:
+    """Return whether a worker could start one more request soon, as far as its slots and its pool go."""
+    return bool(table.prompt_blocks.item(row) <= table.num_blocks.item(row) and _has_slot(table, row))
 
 
 class Pacing(BacklogRule):
@@ -48,10 +53,13 @@ class Pacing(BacklogRule):
         self._passing: list[Booking] = []
 
     def is_backlogged(self, rows: Ints, now: float) -> bool:
-        # The first test is quick, and nearly always settles it.
+        if not len(rows):
+            return False
+        # A look at the worker with the fewest prefills is quick, and nearly always settles it.
         table = self._table
-        are_all_prefilling = np.count_nonzero(table.prefilling_requests[rows]) == len(rows)
-        if not (are_all_prefilling or table.unseen_until_s.item(table.unseen_until_s.argmax()) > now):
+        row = rows.item(table.prefilling_requests[rows].argmin())
+        is_prefilling = table.prefilling_requests.item(row) or table.unseen_until_s.item(row) > now
+        if not is_prefilling and table.requests.item(row) < table.max_requests.item(row):
             return False
         return bool(backlogged(table, rows, now).all())
 
@@ -73,20 +81,30 @@ class Pacing(BacklogRule):
         table = self._table
         size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
         batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)
-        passes = self._takes_short_prompts()[rows] & (waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS)
+        passes: Flags | bool = self._takes_short_prompts()[rows] & (
+            waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS
+        )
+        if waiter.prompt.priority == "batch":
+            has_slot, passes = table.requests[rows] < table.max_requests_for_batch[rows], False
+        else:
+            has_slot = _has_slot(table, rows)
         if is_owed:
             # A lane that has had less than its share need not wait for a batch.
-            return (batches_booked <= 2) | passes
-        has_space = (_fullness(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
+            batches_booked += np.maximum(table.unseen_until_s[rows] - now, 0) / (
+                size * table.prefill_token_s[rows]
+            )
+            return ((batches_booked <= 2) & has_slot) | passes
+        is_open = has_slot & (_pool_share(table, rows) <= 1) & (prefilling < 2 * BATCH_REQUESTS)
         is_kept_apart = self._flags(self._alone)[rows]
         is_below_limit = table.requests[rows] < self._concurrency.at(now)
-        is_next = has_space & is_below_limit & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
+        is_next = is_open & is_below_limit & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
         early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
         early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
-        self.ready_at_s = now + float(early_s.min(where=is_next & (early_s > 0), initial=math.inf))
+        soonest_s = float(early_s.min(where=is_next & (early_s > 0), initial=math.inf))
+        self.ready_at_s = min(self.ready_at_s, now + soonest_s)
         tokens = waiter.uncached_tokens
         is_filling = self._flags(row for row, left in self._batches.items() if left >= tokens)[rows]
-        return (is_next & (early_s <= 0)) | (has_space & is_filling) | passes
+        return (is_next & (early_s <= 0)) | (is_open & is_filling) | passes
 
     def allows_bypass(self) -> bool:
         return bool(self._takes_short_prompts().any())
@@ -102,7 +120,8 @@ class Pacing(BacklogRule):
         return flags & (batches < 1)
 
     def on_booked(self, booking: Booking, waited_s: float, *, alone: bool) -> None:
-        self._concurrency.on_booked(booking, waited_s)
+        if booking.prompt.priority != "batch":
+            self._concurrency.on_booked(booking, waited_s)
         row = booking.worker.row
         if booking.prompt.num_tokens <= SHORT_PROMPT_TOKENS and self._takes_short_prompts()[row]:
             self._passing.append(booking)
@@ -130,7 +149,19 @@ def _prefill_left_s(table: WorkerTable, rows: Ints, now: float) -> Floats:
     return left_s + np.maximum(table.unseen_until_s[rows] - now, 0.0)
 
 
-def _fullness(table: WorkerTable, rows: Ints) -> Floats:
-    """Return the share of each worker's slots or pool that is booked. Above 1, requests wait inside it."""
-    slots = table.requests[rows] / table.max_num_seqs[rows]
-    return np.maximum(slots, table.prompt_blocks[rows] / table.num_blocks[rows])
+def _pool_share(table: WorkerTable, rows: Ints) -> Floats:
+    """Return the share of each worker's pool that is booked. Above 1, requests wait inside it."""
+    return table.prompt_blocks[rows] / table.num_blocks[rows]
+
+
+def _has_slot(table: WorkerTable, rows: Ints | int) -> Flags:
+    """Return which workers may be given another request.
+
+    A router may always use its own share of the slots. Another, which hears first when its requests end,
+    could otherwise fill each one as it comes free.
+    """
+    requests, limit = table.requests[rows], table.max_requests[rows]
+    has_slot: Flags = (requests < limit) | (
+        (requests - table.replica_requests[rows]) * table.num_routers < limit
+    )
+    return has_slot

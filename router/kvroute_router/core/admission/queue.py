@@ -1,26 +1,36 @@
-"""One model's admission: a request is placed at once, waits for cache room or for compute, or is refused."""
+"""Admission to a set of workers: a request is placed, waits for cache room or for compute, or is refused."""
 
 import itertools
 import math
 
+from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.admission.flood import Flood
-from kvroute_router.core.admission.line import Lane, Line, Placed, Waiter, WaitReason
-from kvroute_router.core.admission.pacing import Pacing, backlogged
-from kvroute_router.core.admission.room import TURN_AFTER_S, home_row, needs_room, rows_with_room
+from kvroute_router.core.admission.line import RANKS, Lane, Line, Placed, Waiter, WaitReason
+from kvroute_router.core.admission.pacing import Pacing, backlogged, has_space
+from kvroute_router.core.admission.retries import VacatedPlaces
+from kvroute_router.core.admission.room import (
+    home_row,
+    is_due,
+    is_overdue,
+    needs_room,
+    rows_for_batch,
+    rows_with_room,
+)
 from kvroute_router.core.admission.rules import BacklogRule, QueueThreshold
 from kvroute_router.core.index.chains import Flags, Ints
-from kvroute_router.core.load.booking import Booking, Prompt
+from kvroute_router.core.load.booking import Booking, Prompt, Session
 from kvroute_router.core.load.demand import Waiting
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Refusal
-from kvroute_router.settings.placement import NO_THRESHOLDS
+from kvroute_router.settings.placement import NO_THRESHOLDS, BusyThresholds
 
-# In a flood the newest go first, and one that has not gone in this time is refused.
-FLOOD_WAIT_S = 2.0
+BATCH_TIMEOUT_S = 86_400.0
 # Past this share of its time limit a prompt stops waiting for room: a slow reply is better than none.
 ROOM_WAIT_SHARE = 0.85
 # How far down the line to look for a prompt that can go.
 LOOKAHEAD = 16
+# For fair shares, a token of the reply counts as this many of the prompt.
+REPLY_TOKEN_WEIGHT = 2
 
 
 class Queue:
@@ -30,23 +40,31 @@ class Queue:
     ended, and at `rule.ready_at_s`.
     """
 
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, placer: Placer, outage_s: float = 0.0) -> None:
+        """Those in line sit out `outage_s` without any worker, as they would have on a worker."""
         self._placer, self._ledger, self._table = placer, placer.ledger, placer.table
-        self.thresholds = placer.settings.busy
-        self._max_length, self._max_wait_s = placer.settings.queue_limits
+        self._max_length, max_wait_s = placer.settings.queue_limits
+        self._max_wait_s = {"high": max_wait_s, "normal": max_wait_s, "batch": BATCH_TIMEOUT_S}
+        # Batch requests stay in the line for compute whatever they wait for, since they need both at once.
         self.lines: dict[WaitReason, Line] = {"cache": Line(), "compute": Line()}
+        # The same waiters, in order of arrival. Dictionaries as ordered sets.
+        self._waiters: dict[PriorityClass, dict[Waiter, None]] = {priority: {} for priority in RANKS}
         self._rule = _rule_type(placer)(placer)
-        self._flood = Flood()
+        self._floods: dict[PriorityClass, Flood] = {"high": Flood(), "normal": Flood()}
+        self._vacated = VacatedPlaces()
+        self._outage_s = outage_s
+        self._no_workers_since_s: dict[str, float] = {}
         self.suspended_until_s = -math.inf
 
     def __len__(self) -> int:
-        return len(self.lines["cache"]) + len(self.lines["compute"])
+        return sum(map(len, self._waiters.values()))
 
     def waiting(self) -> Waiting:
-        cache_tokens = sum(waiter.prompt.num_tokens for waiter in self.lines["cache"])
-        # Under a threshold of the user's, a waiter is not matched until its turn.
-        tokens = sum(waiter.uncached_tokens or waiter.prompt.num_tokens for waiter in self.lines["compute"])
-        return Waiting(requests=len(self), prefill_tokens=tokens, cache_tokens=cache_tokens)
+        """Sum up the work that waits. Batch work is left out: it is no reason for more workers."""
+        waiters = [*self._waiters["high"], *self._waiters["normal"]]
+        cache_tokens = sum(each.prompt.num_tokens for each in waiters if each.reason == "cache")
+        tokens = sum(each.uncached_tokens for each in waiters if each.reason == "compute")
+        return Waiting(requests=len(waiters), prefill_tokens=tokens, cache_tokens=cache_tokens)
 
     @property
     def rule(self) -> BacklogRule:
@@ -55,16 +73,18 @@ class Queue:
             self._rule = wanted(self._placer)
         return self._rule
 
-    def workers_for_now(self, prompt: Prompt, rows: Ints, now: float) -> Ints:
+    def workers_for_now(self, prompt: Prompt, rows: Ints, thresholds: BusyThresholds, now: float) -> Ints:
         """Return those of `rows` on which a request may be placed at once. If none, `submit` it."""
         self._ledger.end_unseen_prefills(now)
-        if len(self) or now < self.suspended_until_s or self.rule.is_backlogged(rows, now):
+        if self._waiters["normal"] or self._waiters["high"] or self._must_wait(prompt, rows, now):
             return rows[:0]
         if not self._placer.admits:
             return rows
         session = self._ledger.sessions.open(prompt, now)
         if needs_room(self._ledger, prompt, session):
-            rows = rows_with_room(self._ledger, prompt, session, self._not_busy(rows), now)
+            rows = rows_with_room(self._ledger, prompt, session, self._not_busy(rows, thresholds), now)
+        elif self._stays_home(session):
+            rows = rows[:0]
         self._ledger.sessions.close(session)
         return rows
 
@@ -74,32 +94,32 @@ class Queue:
 
     def submit(self, waiter: Waiter, now: float) -> None:
         """Place a request, refuse it or put it in line. Its answer goes to `waiter.deliver`."""
-        rows = waiter.rows()
+        prompt, rows, waiter.since_s = waiter.prompt, waiter.rows(), self._vacated.take(waiter)
         self._ledger.end_unseen_prefills(now)
         if self._placer.admits:
-            waiter.session = self._ledger.sessions.open(waiter.prompt, now)
-        is_suspended = now < self.suspended_until_s
-        if self._all_busy(rows):
+            waiter.session = self._ledger.sessions_of(prompt).open(prompt, now)
+        is_batch, usable = prompt.priority == "batch", self._not_busy(rows, waiter.thresholds)
+        if not len(usable):
             self._place(waiter, rows, now)
-        elif self.lines["cache"] and not is_suspended and len(home := home_row(waiter, self._not_busy(rows))):
-            # There is no room to move to, and its turn is cheap as long as it does not wait to be evicted.
-            self._place(waiter, home, now)
-        elif not len(with_room := self._with_room(waiter, rows, now)):
+        elif (is_batch or self._stays_home(waiter.session)) and len(home := home_row(waiter, usable)):
+            if is_batch or now < self.suspended_until_s or not has_space(self._table, home.item()):
+                self._join("compute", waiter, now, home.item())
+            else:
+                self._place(waiter, home, now)
+        elif not (is_batch or len(rows := self._with_room(waiter, rows, now))):
             self._join("cache", waiter, now)
-        elif self.lines["compute"] or is_suspended or self.rule.is_backlogged(rows, now):
+        elif self.lines["compute"].has_any_before(prompt.priority) or self._must_wait(prompt, usable, now):
             self._join("compute", waiter, now)
         else:
-            self._place(waiter, with_room, now)
+            self._place(waiter, rows, now)
 
-    def withdraw(self, waiter: Waiter) -> None:
-        """Take a request out of line, if it is in one."""
-        if waiter.reason is not None and self.lines[waiter.reason].remove(waiter):
-            self._ledger.sessions.close(waiter.session)
-            if waiter.reason == "compute":
-                self._flood.on_lost()
+    def withdraw(self, waiter: Waiter, now: float) -> None:
+        """Take out a request whose client has left, if it is in line. Its retry will get its place."""
+        if self._leave(waiter):
+            self._vacated.add(waiter, now)
 
     def refuse_all(self, refusal: Refusal) -> None:
-        for waiter in [waiter for line in self.lines.values() for waiter in line]:
+        for waiter in [waiter for waiters in self._waiters.values() for waiter in waiters]:
             self._refuse(waiter, refusal)
 
     def release_waiters(self, now: float) -> None:
@@ -107,18 +127,24 @@ class Queue:
         self.rule.begin_round()
         if now >= self.suspended_until_s:
             self._ledger.end_unseen_prefills(now)
-            self._ledger.sessions.expire(now)
+            self._ledger.expire_sessions(now)
             self._release_for_compute(now)
 
     def on_tick(self, now: float) -> None:
-        waiters = [waiter for line in self.lines.values() for waiter in line]
-        for waiter in waiters:
-            if now - waiter.arrived_at_s >= self._max_wait_s:
-                self._refuse(waiter, Refusal("queue_timeout"))
-        if self.lines["compute"] and self._placer.admits:
-            self._flood.on_tick(now)
+        """Refuse those who have waited too long or are part of a flood, and place those who can go."""
+        for priority, waiters in self._waiters.items():
+            while (
+                waiters and now - (oldest := next(iter(waiters))).arrived_at_s >= self._max_wait_s[priority]
+            ):
+                self._refuse(oldest, Refusal("queue_timeout"))
+                self._vacated.add(oldest, now)
+        if self._placer.admits and (line := self.lines["compute"]):
             self.rule.on_tick(now)
-            self._shed(now)
+            for priority, flood in self._floods.items():
+                if line.counts[priority]:
+                    flood.on_tick(now, self._booked_for(priority))
+                    for waiter in flood.to_shed(line, priority, now):
+                        self._refuse(waiter, Refusal("overloaded"))
         self.release_waiters(now)
         # Only here: room comes with time, as idle conversations lose theirs, and looking for it is costly.
         if now >= self.suspended_until_s:
@@ -127,91 +153,185 @@ class Queue:
     def _release_for_cache(self, now: float) -> None:
         line = self.lines["cache"]
         for waiter in list(itertools.islice(line, LOOKAHEAD)):
-            if not self._all_busy(rows := waiter.rows()):
-                if len(rows := self._with_room(waiter, rows, now)):
-                    rows = rows[~backlogged(self._table, rows, now)]
-                if not len(rows):
-                    if now - waiter.arrived_at_s >= TURN_AFTER_S:
+            if self._sits_out_outage(waiter, rows := waiter.rows(), now):
+                continue
+            if len(self._not_busy(rows, waiter.thresholds)) and self._used_patience(waiter, now) < 1:
+                rows = self._with_room(waiter, rows, now)
+                is_ready = ~backlogged(self._table, rows, now)
+                if is_overdue(waiter, now):
+                    # The turns of the admitted may keep a worker backlogged for good. So it is enough that
+                    # the worker has no other prefill of this size to do.
+                    is_ready |= self._table.prefill_tokens[rows] < waiter.prompt.num_tokens
+                if not len(rows := rows[is_ready]):
+                    if is_due(waiter, now):
                         # Smaller prompts would otherwise take each bit of room as it comes.
                         return
                     continue
-            booking = self._place(waiter, rows, now)
-            line.grant(waiter, booking.prefill_tokens if booking else 0)
+            self._grant(line, waiter, self._place(waiter, rows, now))
 
     def _release_for_compute(self, now: float) -> None:
-        line, passed_over = self.lines["compute"], set[Lane]()
-        while len(passed_over) < LOOKAHEAD and (lane := line.next_lane(passed_over)):
-            waiter = lane[0]
-            if self._flood.is_from(waiter.tenant):
-                waiter = max(lane, key=lambda each: each.arrived_at_s + each.head_start_s)
-            rows, is_owed, booking = waiter.rows(), line.is_owed(waiter), None
-            if self._all_busy(rows):
-                self._place(waiter, rows, now)
+        line = self.lines["compute"]
+        # The model names whose workers are not ready. A lower priority must not get in there either.
+        names, blocked, tries = {lane.model for lane in line.lanes}, set[str](), 0
+        for lane in line.take_turns(newest_first=any(each.is_growing for each in self._floods.values())):
+            waiter, flood = line.lanes[lane][0], self._flood_of(lane)
+            if lane.home >= 0 and waiter.session and waiter.session.held:
+                if not has_space(self._table, lane.home):
+                    continue
+            elif lane.model in blocked:
+                continue
+            if flood and flood.is_from(lane.tenant):
+                waiter = max(line.lanes[lane], key=lambda each: each.arrived_at_s + each.head_start_s)
+            if self._try_to_release(waiter, now) or lane.home >= 0:
+                continue
+            tries += 1
+            # Another lane may have a prompt that is short enough to pass, or that needs less room.
+            if tries >= LOOKAHEAD or not (self._rule.allows_bypass() or waiter.reason == "cache"):
+                blocked.add(lane.model)
+            if blocked == names and not any(each.home >= 0 for each in line.lanes):
+                return
+
+    def _try_to_release(self, waiter: Waiter, now: float) -> bool:
+        """Return whether the waiter has left the line for compute."""
+        line, rows, lane = self.lines["compute"], waiter.rows(), waiter.lane
+        is_owed, closed = line.is_owed(lane), None
+        if self._sits_out_outage(waiter, rows, now):
+            return False
+        if len(usable := self._not_busy(rows, waiter.thresholds)):
+            home = home_row(waiter, usable) if lane.home >= 0 else usable[:0]
+            if lane.priority == "batch":
+                if not len(rows := self._rows_for_batch(waiter, home if len(home) else usable, now)):
+                    return False
+            elif len(home):
+                rows = home
             elif not len(rows := self._with_room(waiter, rows, now)):
-                line.remove(waiter)
-                self._flood.on_served(waiter.tenant)
-                waiter.reason, waiter.lane = "cache", (waiter.tenant, 0)
-                self.lines["cache"].add(waiter)
-                continue
+                self._grant(line, waiter, None)
+                self._enter("cache", waiter, Lane(lane.priority, lane.tenant, lane.model))
+                return True
             elif (closed := ~self._rule.ready_workers(rows, waiter, is_owed, now)).all():
-                if not self._rule.allows_bypass():
-                    return
-                # Another lane may have a prompt short enough to pass.
-                passed_over.add(waiter.lane)
-                continue
-            elif booking := self._place(waiter, rows, now, closed):
-                has_rivals = any(tenant != waiter.tenant for tenant, _ in line.lanes)
-                self._rule.on_booked(booking, now - waiter.arrived_at_s, alone=is_owed and has_rivals)
-            line.grant(waiter, booking.prefill_tokens if booking else 0)
-            self._flood.on_served(waiter.tenant)
+                return False
+        if booking := self._place(waiter, rows, now, closed):
+            alone = is_owed and any(each.tenant != lane.tenant for each in line.lanes)
+            self._rule.on_booked(booking, now - waiter.arrived_at_s, alone=alone and lane.priority != "batch")
+        self._grant(line, waiter, booking)
+        return True
 
-    def _shed(self, now: float) -> None:
-        """Refuse a flood's requests, except those that came before it and enough to feed each worker."""
-        for (tenant, _), lane in list(self.lines["compute"].lanes.items()):
-            if self._flood.is_from(tenant):
-                for waiter in lane[: -len(lane[0].rows())]:
-                    if self._flood.since_s <= waiter.arrived_at_s <= now - FLOOD_WAIT_S:
-                        self._refuse(waiter, Refusal("overloaded"))
-
-    def _with_room(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
-        can_wait = self._placer.admits and now - waiter.arrived_at_s < ROOM_WAIT_SHARE * self._max_wait_s
-        if can_wait and needs_room(self._ledger, waiter.prompt, waiter.session):
-            rows = self._not_busy(rows)
-            return rows_with_room(self._ledger, waiter.prompt, waiter.session, rows, now, waiter)
+    def _rows_for_batch(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
+        """Return the workers that have both compute and cache to spare, and note which of them is lacking."""
+        waiter.reason = "compute"
+        if len(rows := rows[self._rule.ready_workers(rows, waiter, False, now)]) and self._placer.admits:
+            waiter.reason = "cache"
+            rows = rows_for_batch(self._ledger, waiter, rows, self._placer.policy.reply_tokens(waiter.prompt))
+            if len(rows := self._with_room(waiter, rows, now)):
+                waiter.reason = "compute"
         return rows
 
-    def _all_busy(self, rows: Ints) -> bool:
-        """Return whether every worker is over a busy threshold, in which case the refusal comes at once."""
-        return not len(self._not_busy(rows))
+    def _stays_home(self, session: Session | None) -> bool:
+        """Return whether a conversation's turn goes to its own worker, whatever the load there.
 
-    def _not_busy(self, rows: Ints) -> Ints:
-        return rows if self.thresholds == NO_THRESHOLDS else rows[~self._placer.busy(rows, self.thresholds)]
+        It does while others wait for cache, since there is no room to move to. It also does where batch work
+        runs, since that load gives way.
+        """
+        if session is None or session.held is None:
+            return False
+        return bool(self._table.batch_working_blocks.item(session.row) or self.lines["cache"])
 
-    def _join(self, reason: WaitReason, waiter: Waiter, now: float) -> None:
-        waiter.reason, waiter.lane = reason, (waiter.tenant, 0)
+    def _must_wait(self, prompt: Prompt, rows: Ints, now: float) -> bool:
+        is_held_back = prompt.priority == "batch" and (self._placer.admits or len(self) > 0)
+        return is_held_back or now < self.suspended_until_s or self.rule.is_backlogged(rows, now)
+
+    def _sits_out_outage(self, waiter: Waiter, rows: Ints, now: float) -> bool:
+        if len(rows):
+            self._no_workers_since_s.pop(waiter.prompt.model, None)
+            return False
+        return now - self._no_workers_since_s.setdefault(waiter.prompt.model, now) < self._outage_s
+
+    def _with_room(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
+        prompt, session = waiter.prompt, waiter.session
+        used_patience = self._used_patience(waiter, now)
+        if (
+            len(rows)
+            and self._placer.admits
+            and used_patience < 1
+            and needs_room(self._ledger, prompt, session)
+        ):
+            rows = self._not_busy(rows, waiter.thresholds)
+            return rows_with_room(self._ledger, prompt, session, rows, now, waiter, used_patience)
+        return rows
+
+    def _used_patience(self, waiter: Waiter, now: float) -> float:
+        """Return how much of its longest wait for room a request has behind it."""
+        return (now - waiter.since_s) / (ROOM_WAIT_SHARE * self._max_wait_s[waiter.prompt.priority])
+
+    def _not_busy(self, rows: Ints, thresholds: BusyThresholds) -> Ints:
+        """Return the workers that are under the busy thresholds. With none, the refusal comes at once."""
+        return rows if thresholds == NO_THRESHOLDS else rows[~self._placer.busy(rows, thresholds)]
+
+    def _booked_for(self, priority: PriorityClass) -> int:
+        return int(self._table.requests[next(iter(self._waiters[priority])).rows()].sum())
+
+    def _flood_of(self, lane: Lane) -> Flood | None:
+        """Batch work and the turns of admitted conversations are never a flood."""
+        return self._floods.get(lane.priority) if lane.home < 0 else None
+
+    def _join(self, reason: WaitReason, waiter: Waiter, now: float, home: int = -1) -> None:
+        prompt = waiter.prompt
+        lane = Lane(prompt.priority, waiter.tenant, prompt.model, 0, home)
+        self._no_workers_since_s.pop(prompt.model, None)
         if reason == "compute":
-            self._flood.on_arrived(waiter.tenant, now)
-            waiter.lane = waiter.tenant, self.rule.size_class(waiter, now)
-        (line := self.lines[reason]).add(waiter)
-        if line.lanes[waiter.lane][0] is waiter:
+            size_class = self.rule.size_class(waiter, now)
+            lane = lane if home >= 0 else lane._replace(size_class=size_class)
+            if flood := self._flood_of(lane):
+                flood.on_arrived(waiter.tenant, now)
+        self._waiters[prompt.priority][waiter] = None
+        self._enter(reason, waiter, lane)
+        if self.lines[reason].lanes[lane][0] is waiter:
             self.release_waiters(now)
         if len(self) > self._max_length:
-            self._refuse(max(self.lines.values(), key=len).last_of_longest(), Refusal("queue_full"))
+            line = self.lines["compute"] if self._waiters["batch"] else max(self.lines.values(), key=len)
+            self._refuse(line.last_of_longest(), Refusal("queue_full"))
+
+    def _enter(self, reason: WaitReason, waiter: Waiter, lane: Lane) -> None:
+        waiter.reason, waiter.lane = reason, lane
+        self.lines[reason].add(waiter)
+
+    def _grant(self, line: Line, waiter: Waiter, booking: Booking | None) -> None:
+        """Take a waiter out of a line in which it has had its turn."""
+        if booking is not None:
+            reply_tokens = self._placer.policy.reply_tokens(waiter.prompt)
+            line.charge(waiter.lane, booking.prefill_tokens + round(REPLY_TOKEN_WEIGHT * reply_tokens))
+        line.remove(waiter)
+        if line is self.lines["compute"] and (flood := self._flood_of(waiter.lane)):
+            flood.on_served(waiter.tenant)
+
+    def _leave(self, waiter: Waiter) -> bool:
+        """Take out a waiter that has not had its turn, and return whether it was in line."""
+        if self.lines["compute"].remove(waiter):
+            if flood := self._flood_of(waiter.lane):
+                flood.on_lost()
+        elif not self.lines["cache"].remove(waiter):
+            return False
+        self._forget(waiter)
+        return True
 
     def _refuse(self, waiter: Waiter, refusal: Refusal) -> None:
-        self.withdraw(waiter)
+        self._leave(waiter)
         waiter.deliver(refusal)
 
     def _place(self, waiter: Waiter, rows: Ints, now: float, closed: Flags | None = None) -> Booking | None:
         """Book the request on the best of these workers, and deliver that or the refusal."""
-        decision, booking = self._placer.choose(waiter.prompt, rows, now, self.thresholds, closed), None
+        decision, booking = self._placer.choose(waiter.prompt, rows, now, waiter.thresholds, closed), None
         if isinstance(decision, Refusal):
             waiter.deliver(decision)
         else:
             booking = self._ledger.book(decision.worker, waiter.prompt, decision.cached_tokens, now)
             waiter.deliver(Placed(decision, booking))
-        self._ledger.sessions.close(waiter.session)
+        self._forget(waiter)
         return booking
+
+    def _forget(self, waiter: Waiter) -> None:
+        self._waiters[waiter.prompt.priority].pop(waiter, None)
+        self._ledger.sessions_of(waiter.prompt).close(waiter.session)
 
 
 def _rule_type(placer: Placer) -> type[BacklogRule]:

@@ -3,6 +3,7 @@
 import msgspec
 
 from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.index.prompt_trie import Path
 from kvroute_router.core.load.pauses import Pause
 from kvroute_router.core.load.workers import Worker
@@ -26,6 +27,7 @@ class Prompt(msgspec.Struct, kw_only=True):
     model: str
     num_tokens: int
     chains: dict[ChainKey, bytes]
+    priority: PriorityClass = "normal"
     # The ids are not the engine's, so no event will ever match them and the placement is remembered.
     opaque: bool = False
     # What the client said, if anything: its limit, and its estimate.
@@ -39,8 +41,9 @@ class Prompt(msgspec.Struct, kw_only=True):
 class Session(msgspec.Struct, kw_only=True, eq=False):
     """A conversation: a run of prompts, each of which starts with the one before."""
 
-    # Its requests that wait or run.
+    # Its requests that wait or run, and those that run.
     open_requests: int
+    running_requests: int = 0
     has_returned: bool = False
     # Its latest prompt: the worker, the length, and the handles among all known and in the working set.
     row: int = 0
@@ -51,6 +54,10 @@ class Session(msgspec.Struct, kw_only=True, eq=False):
     own_blocks: int = 0
     reply_blocks: int = 0
     admitted_at_s: float = 0.0
+    # The cache hits of its turns since then.
+    reused_blocks: int = 0
+    # Its worker's `passed_blocks` at the end of its latest turn.
+    passed_blocks: int = 0
     held_until_s: float = 0.0
     pause: Pause | None = None
 
@@ -68,6 +75,8 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     # The worker's `prefilled_tokens` when this was booked, and whether it has this one's yet.
     prefilled_before: int
     is_prefill_counted: bool = False
+    # The requests that the worker had then. If they filled its slots, this one's times include a wait.
+    requests_before: int
     # False for a replica's request, whose timing this router does not see.
     own: bool = True
     # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.

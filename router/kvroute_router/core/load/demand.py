@@ -2,6 +2,7 @@
 
 A queue is empty until it is too late, and a worker with one request is as busy as one with a hundred. So this
 counts only the time that grows with the traffic, which would have to go somewhere with any number of workers.
+Batch work is left out: it fills whatever is idle, and so would call for more workers without end.
 """
 
 import math
@@ -56,16 +57,20 @@ class Demand:
     def sample(self, workers: list[Worker], queues: list[Waiting], now: float) -> None:
         """Update `needed`. With no workers the last answer stands, since the traffic may still be there."""
         elapsed_s, self._sampled_at_s = now - self._sampled_at_s, now
-        before, self._prefilled_tokens = self._prefilled_tokens, {w: w.prefilled_tokens for w in workers}
+        totals = {worker: worker.interactive_prefilled_tokens for worker in workers}
+        before, self._prefilled_tokens = self._prefilled_tokens, totals
         if not workers or not 0 < elapsed_s < math.inf:
             return
         table, rows = self._table, np.array([worker.row for worker in workers])
-        prefilled = np.array([w.prefilled_tokens - before.get(w, w.prefilled_tokens) for w in workers])
+        prefilled = np.array([total - before.get(worker, total) for worker, total in totals.items()])
         waiting = Waiting(*map(sum, zip(*queues, strict=True)))
-        requests = table.requests[rows] + table.outside_requests[rows]
+        requests = (table.requests + table.outside_requests - table.batch_requests)[rows]
+        slots = table.max_num_seqs[rows]
+        # Those who wait for a slot count too, up to one more round, so that a burst orders no huge fleet.
+        lacking_slots = min(waiting.requests, slots.sum()) * (requests >= slots).all()
         reading = (
             self._for_compute(rows, requests, prefilled / elapsed_s, waiting),
-            requests.sum() / table.max_num_seqs[rows].mean(),
+            (requests.sum() + lacking_slots) / slots.mean(),
             requests.sum() + waiting.requests,
             self._for_cache(rows, waiting),
         )
@@ -82,13 +87,13 @@ class Demand:
 
     def _for_compute(self, rows: Ints, requests: Ints, prefilled_per_s: Floats, waiting: Waiting) -> float:
         table = self._table
-        token_s = table.prefill_token_s[rows]
+        token_s, share = table.prefill_token_s[rows], self._interactive_share(rows)
         prefill = (prefilled_per_s * token_s).sum()
         backlog = (
-            table.prefill_tokens[rows] @ token_s + waiting.prefill_tokens * token_s.mean()
+            (table.prefill_tokens[rows] * share) @ token_s + waiting.prefill_tokens * token_s.mean()
         ) / CATCH_UP_S
         # The rest of the time goes to decode steps. Part of each reads the weights, whatever the load.
-        pool_share = np.minimum(1.0, table.active_blocks(rows) / table.num_blocks[rows])
+        pool_share = np.minimum(1.0, share * table.active_blocks(rows) / table.num_blocks[rows])
         added = added_step_factor(pool_share, np.minimum(requests, table.max_num_seqs[rows]))
         decode = (added / (1 + added)).sum() * (1 - min(1.0, prefill / len(rows)))
         # To meet the target, a worker must read the weights once in each such time.
@@ -102,4 +107,8 @@ class Demand:
         blocks = capacity if waiting.cache_tokens else table.working_blocks[rows]
         held = (blocks @ size + waiting.cache_tokens) / (capacity * size).mean()
         # Running requests must fit the pools themselves, without the host tier.
-        return float(max(held, (table.active_blocks(rows) / table.num_blocks[rows]).sum()))
+        pool_shares = self._interactive_share(rows) * table.active_blocks(rows) / table.num_blocks[rows]
+        return float(max(held, pool_shares.sum()))
+
+    def _interactive_share(self, rows: Ints) -> Floats:
+        return 1 - self._table.batch_requests[rows] / np.maximum(self._table.requests[rows], 1)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import deque
 
 from kvroute_protocols.blocks import ID_BYTES
@@ -12,13 +13,18 @@ from kvroute_router.core.index.unconfirmed import UnconfirmedPrefixes
 from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.load.deadlines import TokenDeadlines
 from kvroute_router.core.load.sessions import Sessions
+from kvroute_router.core.load.slots import SlotEstimate
 from kvroute_router.core.load.speeds import Speeds
-from kvroute_router.core.load.workers import Worker, WorkerTable
+from kvroute_router.core.load.workers import UNREPORTED_LIMIT, Worker, WorkerTable
 from kvroute_router.settings.placement import PlacementSettings
 
 LATEST_PROMPTS = 64
 _STEPS_PER_SAMPLE = 16
 _STEP_TOKENS = 8192
+# An unseen prefill is taken to end early rather than late: the engine reports a queue, but not idleness.
+_UNSEEN_STEPS = 0.25
+# A sidecar's reading of an engine's counts is at most about this old.
+_READING_AGE_S = 2.0
 
 
 class Ledger:
@@ -33,11 +39,12 @@ class Ledger:
         self.speeds = Speeds(table)
         self.deadlines = TokenDeadlines((settings.target_tpot_ms or 0.0) / 1000)
         self.in_flight = PromptTrie()
-        self.sessions = Sessions(table)
+        self.sessions, self.batch_sessions = Sessions(table), Sessions(table, is_batch=True)
         self.tracks_sessions = False
         # By row. Dictionaries as ordered sets, so that a seeded run repeats.
         self.bookings: dict[int, dict[Booking, None]] = {}
         self.latest_ids: deque[bytes] = deque(maxlen=LATEST_PROMPTS)
+        self._slots: dict[int, SlotEstimate] = {}
         self._untimed: list[tuple[float, int, Booking]] = []
         self._serial = itertools.count(1)
 
@@ -45,6 +52,9 @@ class Ledger:
         worker = self.table.add(worker_id, card)
         worker.approximate = not self.settings.follows_events
         self.bookings[worker.row] = {}
+        if card.engine_url:
+            self._slots[worker.row] = SlotEstimate()
+            self._publish_slots(worker, -math.inf)
         self.speeds.add_worker(worker)
         self.deadlines.add_row(worker.row)
         return worker
@@ -54,10 +64,19 @@ class Ledger:
         for booking in list(self.bookings[worker.row]):
             self.release(booking, booking.booked_at_s)
         self.sessions.remove_worker(worker.row)
+        self.batch_sessions.remove_worker(worker.row)
+        self._slots.pop(worker.row, None)
         del self.bookings[worker.row]
         self.unconfirmed.forget(worker.row)
         self.speeds.remove_worker(worker)
         self.table.remove(worker)
+
+    def sessions_of(self, prompt: Prompt) -> Sessions:
+        return self.batch_sessions if prompt.priority == "batch" else self.sessions
+
+    def expire_sessions(self, now: float) -> None:
+        self.sessions.expire(now)
+        self.batch_sessions.expire(now)
 
     def book(
         self, worker: Worker, prompt: Prompt, cached_tokens: int, now: float, own: bool = True
@@ -73,15 +92,21 @@ class Ledger:
             cached_tokens=cached_tokens,
             prefill_tokens=prompt.num_tokens - cached_tokens,
             prefilled_before=worker.prefilled_tokens,
+            requests_before=len(self.bookings[row]),
             own=own,
         )
         self.bookings[row][booking] = None
         self.latest_ids.append(ids)
-        self.deadlines.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
+        if prompt.priority == "batch":
+            table.batch_requests[row] += 1
+        else:
+            self.deadlines.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
         if not table.prefill_tokens[row]:
             table.prefill_since_s[row] = now
         table.add_turnover(worker, booking.prefill_tokens)
         table.requests[row] += 1
+        if not own:
+            table.replica_requests[row] += 1
         table.prefilling_requests[row] += 1
         if prompt.num_tokens > LONG_PROMPT_TOKENS:
             table.long_prefills[row] += 1
@@ -92,7 +117,9 @@ class Ledger:
         if worker.approximate or prompt.opaque:
             self.unconfirmed.remember(row, ids, now + self.settings.router_ttl_secs)
         if self.tracks_sessions:
-            self.sessions.on_booked(booking, now)
+            self.sessions_of(prompt).on_booked(booking, now)
+            if self.batch_sessions.admitted[row]:
+                self.batch_sessions.trim(row)
         return booking
 
     def waive_prefill(self, booking: Booking) -> None:
@@ -105,7 +132,10 @@ class Ledger:
         """Note that a reply will come all at once. Its prefill counts as done at the predicted time."""
         if booking.timed and not booking.released:
             booking.timed = False
-            due_s = now + self.speeds.predict_ttft_s(booking.worker.row, 0, now)
+            row = booking.worker.row
+            due_s = (
+                now + self.speeds.prefill_left_s(row, now) + _UNSEEN_STEPS * self.table.idle_step_s.item(row)
+            )
             heapq.heappush(self._untimed, (due_s, next(self._serial), booking))
 
     def end_unseen_prefills(self, now: float) -> None:
@@ -138,15 +168,12 @@ class Ledger:
         if booking.timed or booking.released or not output_tokens:
             return
         self.on_tokens(booking, output_tokens, now)
-        worker, table = booking.worker, self.table
+        worker = booking.worker
         self._count_prefill(booking)
         # It waited for every prefill there since it was booked, or was stalled by it.
         tokens = worker.prefilled_tokens - booking.prefilled_before
         tokens += 0 if cached_tokens is None else booking.cached_tokens - cached_tokens
-        if (
-            not table.outside_waiting[worker.row]
-            and table.requests[worker.row] <= table.max_num_seqs[worker.row]
-        ):
+        if self._found_a_slot(booking):
             self.speeds.on_whole_reply(
                 worker.row, max(1, tokens), output_tokens, now - booking.booked_at_s, now
             )
@@ -161,8 +188,14 @@ class Ledger:
             self._end_prefill(booking)
         del self.bookings[row][booking]
         self.deadlines.forget(booking)
-        self.sessions.on_released(booking, now)
+        self.sessions_of(booking.prompt).on_released(booking, now)
         table.requests[row] -= 1
+        if not booking.own:
+            table.replica_requests[row] -= 1
+        if booking.prompt.priority == "batch":
+            table.batch_requests[row] -= 1
+        if (slots := self._slots.get(row)) and (booking.is_finished or not booking.own):
+            slots.has_finished_a_request = True
         table.prompt_blocks[row] -= self._counted_blocks(ids, self.in_flight.remove(row, booking.path))
         table.output_milliblocks[row] -= booking.output_milliblocks
         if seq > worker.sync.seq and self.settings.follows_events:
@@ -183,6 +216,25 @@ class Ledger:
         worker.peak_requests = int(table.requests[row])
         self._correct_unseen_prefills(worker, load, now)
 
+    def learn_slots(self, worker: Worker, load: Load, *, is_new: bool, now: float) -> None:
+        """Learn how many requests an outside engine runs at once. A report may repeat an earlier reading."""
+        slots, bookings = self._slots[worker.row], self.bookings[worker.row]
+        if is_new:
+            slots.on_report(load, bookings, now)
+        if not load.waiting:
+            # The reading of an engine that gives no counts cannot show the requests, however old they are.
+            old = itertools.takewhile(lambda each: now - each.booked_at_s > _READING_AGE_S, bookings)
+            slots.on_none_waiting(load.running or len(list(old)))
+        self._publish_slots(worker, now)
+
+    def _publish_slots(self, worker: Worker, now: float) -> None:
+        slots, stated = self._slots[worker.row], worker.card.max_num_seqs or math.inf
+        if slots.limit < stated:
+            for_batch = None if slots.is_confirmed(now) else UNREPORTED_LIMIT
+        else:
+            for_batch = None if slots.batch_slots >= stated else slots.batch_slots
+        self.table.set_slots(worker, slots.limit, for_batch)
+
     def _correct_unseen_prefills(self, worker: Worker, load: Load, now: float) -> None:
         """Correct the predicted prefills of unstreamed requests by the engine's count of waiting ones."""
         table, row, overdue_tokens = self.table, worker.row, 0
@@ -193,6 +245,9 @@ class Ledger:
             if place < waiting:
                 overdue_tokens += booking.prefill_tokens * (booking.first_token_at_s is not None)
                 continue
+            if len(self.bookings[row]) - place > load.running:
+                # It was sent after the reading.
+                continue
             self._count_prefill(booking)
             if booking.first_token_at_s is None and booking.prefill_tokens <= _STEP_TOKENS:
                 self.on_tokens(booking, 0, now)
@@ -202,7 +257,7 @@ class Ledger:
         table, row = self.table, booking.worker.row
         if not seen:
             self.deadlines.forget(booking)
-        elif booking.prefill_tokens and not table.outside_waiting[row]:
+        elif booking.prefill_tokens and self._found_a_slot(booking):
             elapsed_s = now - max(booking.booked_at_s, table.prefill_since_s.item(row))
             self.speeds.on_prefill(row, booking.prefill_tokens, elapsed_s, now)
         if booking.timed:
@@ -213,6 +268,13 @@ class Ledger:
         if booking.prefill_tokens:
             table.prefill_since_s[row] = now
         self._end_prefill(booking)
+
+    def _found_a_slot(self, booking: Booking) -> bool:
+        """Return whether a request could start at once, so that its times tell the worker's speeds."""
+        table, row = self.table, booking.worker.row
+        return bool(
+            booking.requests_before < table.max_num_seqs.item(row) and not table.outside_waiting.item(row)
+        )
 
     def _sample_gap(self, booking: Booking, count: int, now: float) -> None:
         table, worker = self.table, booking.worker
@@ -230,6 +292,8 @@ class Ledger:
         if not booking.is_prefill_counted:
             booking.is_prefill_counted = True
             booking.worker.prefilled_tokens += booking.prefill_tokens
+            if booking.prompt.priority != "batch":
+                booking.worker.interactive_prefilled_tokens += booking.prefill_tokens
 
     def _end_prefill(self, booking: Booking) -> None:
         self.table.prefilling_requests[booking.worker.row] -= 1

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from kvroute_protocols.blocks import ID_BYTES
+from kvroute_router.core.index.chains import Ints
 from kvroute_router.core.index.prompt_trie import Path, PromptTrie
 from kvroute_router.core.load.booking import Booking, Prompt, Session
 from kvroute_router.core.load.pauses import Pauses
@@ -24,8 +25,9 @@ MAX_REMEMBERED_BLOCKS = 2**21
 class Sessions:
     """Keeps the conversations, and which of them have room in a worker's cache."""
 
-    def __init__(self, table: WorkerTable) -> None:
-        self._table = table
+    def __init__(self, table: WorkerTable, *, is_batch: bool = False) -> None:
+        """Batch conversations are kept apart, and get only the room that the others leave."""
+        self._table, self._is_batch = table, is_batch
         # Each session's latest prompt, all on row 0.
         self._known = PromptTrie()
         self._by_path: dict[Path, Session] = {}
@@ -76,21 +78,26 @@ class Sessions:
         else:
             session = Session(open_requests=1)
         if session.held is None:
-            session.admitted_at_s = now
-        self._give_up_room(session)
+            session.admitted_at_s, session.reused_blocks = now, 0
+        else:
+            session.reused_blocks += booking.cached_tokens // worker.card.block_size
+        session.running_requests += 1
+        self._give_up_room(session, stays=session.row == worker.row)
         session.row, session.num_blocks, booking.session = worker.row, len(ids) // ID_BYTES, session
         session.known = self._known.add(0, ids)[0]
         self._by_path[session.known] = session
         session.held, session.own_blocks = self.working_set.add(worker.row, ids)
         self.admitted[worker.row][session] = None
-        self._table.working_blocks[worker.row] += session.own_blocks
-        self._trim(worker.row)
+        self._working_blocks[worker.row] += session.own_blocks
+        self.trim(worker.row)
 
     def on_released(self, booking: Booking, now: float) -> None:
         if (session := booking.session) is None:
             return
         table, row = self._table, session.row
+        session.running_requests -= 1
         if session.held is not None:
+            session.passed_blocks = table.passed_blocks.item(row)
             pauses = self.pauses[booking.prompt.model, session.has_returned]
             refill_s = (
                 table.cache_blocks.item(row) * table.block_size.item(row) * table.prefill_token_s.item(row)
@@ -99,11 +106,11 @@ class Sessions:
             session.held_until_s = now + pauses.hold_s
             # The reply is cached too, and the next turn will most likely start with it.
             reply_blocks = -(-booking.output_tokens // table.block_size.item(row))
-            table.working_blocks[row] += reply_blocks - session.reply_blocks
+            self._working_blocks[row] += reply_blocks - session.reply_blocks
             session.reply_blocks = reply_blocks
             self.admitted[row][session] = self.admitted[row].pop(session)
         self.close(session)
-        self._trim(row)
+        self.trim(row)
 
     def expire(self, now: float) -> None:
         while self._holds and self._holds[0][0] <= now:
@@ -116,8 +123,13 @@ class Sessions:
             self._evict(session)
 
     def idle(self, row: int) -> Iterator[Session]:
-        """Yield a worker's idle sessions, in the order in which it would evict them."""
-        return (session for session in self.admitted[row] if not session.open_requests)
+        """Yield a worker's sessions that have nothing running, in the order in which it would evict them."""
+        return (session for session in self.admitted[row] if not session.running_requests)
+
+    def passed_blocks(self, row: int) -> int:
+        """Return the blocks that nobody needs, but that the worker would keep longer than an idle session."""
+        oldest = next(self.idle(row), None)
+        return self._table.passed_blocks.item(row) - oldest.passed_blocks if oldest else 0
 
     def _find(self, ids: bytes) -> Session | None:
         """Return the session whose latest prompt this one continues.
@@ -142,9 +154,15 @@ class Sessions:
             node = node.parent
         return None
 
-    def _trim(self, row: int) -> None:
+    @property
+    def _working_blocks(self) -> Ints:
+        return self._table.batch_working_blocks if self._is_batch else self._table.working_blocks
+
+    def trim(self, row: int) -> None:
+        """Take the room of the longest idle conversations, until the rest fit."""
         table = self._table
-        while table.working_blocks.item(row) > FULL_SHARE * table.cache_blocks.item(row):
+        room = FULL_SHARE * table.cache_blocks.item(row) - self._is_batch * table.working_blocks.item(row)
+        while self._working_blocks.item(row) > room:
             if (session := next(self.idle(row), None)) is None:
                 return
             self._evict(session)
@@ -154,11 +172,14 @@ class Sessions:
         if not session.open_requests:
             self._remember(session)
 
-    def _give_up_room(self, session: Session) -> None:
+    def _give_up_room(self, session: Session, *, stays: bool = False) -> None:
         if session.held is not None:
             freed = self.working_set.remove(session.row, session.held) + session.reply_blocks
-            self._table.working_blocks[session.row] -= freed
-            del self.admitted[session.row][session]
+            self._working_blocks[session.row] -= freed
+            admitted = self.admitted[session.row]
+            if not stays and (self._is_batch or next(iter(admitted)) is not session):
+                self._table.passed_blocks[session.row] += freed
+            del admitted[session]
             session.held, session.reply_blocks = None, 0
 
     def _remember(self, session: Session) -> None:

@@ -163,10 +163,14 @@ class Speeds:
         self.on_prefill(row, tokens, scale * prefill_s + _STEPS_TO_FIRST_TOKEN * step_s, now)
         self.on_decode(row, steps, scale * steps * step_s, now)
 
+    def prefill_left_s(self, row: int, now: float) -> float:
+        table = self._table
+        booked_s: float = table.prefill_tokens.item(row) * table.prefill_token_s.item(row)
+        return wait_s(booked_s, now - table.prefill_since_s.item(row))
+
     def predict_ttft_s(self, row: int, uncached_tokens: float, now: float) -> float:
         table = self._table
-        token_s, booked = table.prefill_token_s.item(row), table.prefill_tokens.item(row)
-        queued_s = wait_s(booked * token_s, now - table.prefill_since_s.item(row))
+        token_s, queued_s = table.prefill_token_s.item(row), self.prefill_left_s(row, now)
         step_s = table.idle_step_s.item(row) * self._step_factor(row)
         return queued_s + uncached_tokens * token_s + _STEPS_TO_FIRST_TOKEN * step_s
 

@@ -10,6 +10,8 @@ from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.index.tree import PrefixIndex
 
 UNREPORTED_LIMIT = 10_000_000
+# This share of a worker's slots may wait inside it, so that it stays full. Batch work leaves as many free.
+SPARE_SHARE = 1 / 8
 
 
 class Worker:
@@ -26,7 +28,8 @@ class Worker:
         # The most requests booked at once since the worker last reported its load.
         self.peak_requests = 0
         self.tokens_until_sample = 0
-        self.prefilled_tokens = 0
+        # Running totals: of all requests, and of those that are not batch work.
+        self.prefilled_tokens = self.interactive_prefilled_tokens = 0
 
 
 class WorkerTable:
@@ -38,8 +41,11 @@ class WorkerTable:
     # With the host tier.
     cache_blocks: Ints
     token_budget: Ints
-    # How many requests run at once. Others wait.
+    # How many requests run at once, as stated or learned. Others wait.
     max_num_seqs: Ints
+    # How many requests it is given before others are held back: any request, and a batch request.
+    max_requests: Ints
+    max_requests_for_batch: Ints
     # The longest prompt plus reply that fits both the context and the pool.
     max_tokens: Ints
     caches_prefixes: Ints
@@ -48,6 +54,8 @@ class WorkerTable:
     dropped_blocks: Ints
     # What is booked, by this router and its replicas.
     requests: Ints
+    replica_requests: Ints
+    batch_requests: Ints
     prefilling_requests: Ints
     # Those of them that have over LONG_PROMPT_TOKENS.
     long_prefills: Ints
@@ -58,6 +66,9 @@ class WorkerTable:
     last_booking: Ints
     # What the admitted conversations need, running or idle.
     working_blocks: Ints
+    batch_working_blocks: Ints
+    # A running total of the blocks that left the working sets while older ones stayed. They push those out.
+    passed_blocks: Ints
     # How much of its pool a worker was given to fill, lately. Its model's workers average 1 once warm.
     turnover: Floats
     # When the prefill at the head of the line began.
@@ -78,6 +89,8 @@ class WorkerTable:
 
     def __init__(self, index: PrefixIndex) -> None:
         self._index = index
+        # This one, and those that share their bookings with it.
+        self.num_routers = 1
         self.by_row: list[Worker | None] = []
         # Some worker may be unable to use all of a prefix that it holds.
         self.has_shortened_hits = False
@@ -112,12 +125,21 @@ class WorkerTable:
         self.num_blocks[row] = card.num_blocks
         self.cache_blocks[row] = card.num_blocks + card.num_host_blocks
         self.token_budget[row] = card.max_num_batched_tokens or UNREPORTED_LIMIT
-        self.max_num_seqs[row] = card.max_num_seqs or UNREPORTED_LIMIT
+        self.set_slots(worker)
         self.max_tokens[row] = min(card.model.context_length, card.num_blocks * card.block_size)
         self.caches_prefixes[row] = card.prefix_caching
         self.short_prompts_pass[row] = card.short_prompts_pass
         self.is_hybrid[row], self.dropped_blocks[row] = card.is_hybrid, card.dropped_blocks
         self.has_shortened_hits = bool(self.is_hybrid.any() or self.dropped_blocks.any())
+
+    def set_slots(self, worker: Worker, learned: float = math.inf, for_batch: int | None = None) -> None:
+        """Set how many requests a worker runs at once. `for_batch` is for a limit that is not certain."""
+        row, slots = worker.row, int(min(learned, worker.card.max_num_seqs or UNREPORTED_LIMIT))
+        spare = max(1, int(SPARE_SHARE * slots))
+        self.max_num_seqs[row], self.max_requests[row] = slots, slots + spare
+        self.max_requests_for_batch[row] = (
+            min(for_batch, slots + spare) if for_batch else max(1, slots - spare)
+        )
 
     def remove(self, worker: Worker) -> None:
         worker.gone = True

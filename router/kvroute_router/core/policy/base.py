@@ -5,6 +5,7 @@ import random
 import msgspec
 
 from kvroute_router.core.index.chains import Floats
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.load.deadlines import TokenDeadlines
 from kvroute_router.core.load.workers import WorkerTable
 from kvroute_router.core.policy.decision import Candidates
@@ -28,3 +29,8 @@ class Policy(msgspec.Struct):
     def terms(self, c: Candidates) -> dict[str, Floats]:
         """Return the cost, as named parts that add up to it."""
         raise NotImplementedError
+
+    def reply_tokens(self, prompt: Prompt) -> float:
+        """Return how long the reply is taken to be."""
+        limits = prompt.expected_output_tokens, prompt.max_output_tokens, self.weights.reply_tokens
+        return min(filter(None, limits))

@@ -49,7 +49,7 @@ class Latency(Policy):
         if settings.overlap_score_weight != 1:
             terms = {name: settings.overlap_score_weight * term for name, term in terms.items()}
 
-        terms["decode"] = weights.decode * self._reply_tokens(c) * new_step_s
+        terms["decode"] = weights.decode * self.reply_tokens(c.prompt) * new_step_s
         if settings.target_ttft_ms is not None:
             terms["late first token"] = weights.late * np.maximum(
                 ttft_s - settings.target_ttft_ms / 1000, 0.0
@@ -75,7 +75,9 @@ class Latency(Policy):
         ahead = c.requests - table.max_num_seqs[c.rows]
         if ahead.item(ahead.argmax()) >= 0:
             # Each running request's place frees up once in a reply's time.
-            queued_s += np.maximum(ahead + 1, 0) / table.max_num_seqs[c.rows] * self._reply_tokens(c) * step_s
+            queued_s += (
+                np.maximum(ahead + 1, 0) / table.max_num_seqs[c.rows] * self.reply_tokens(c.prompt) * step_s
+            )
         return queued_s
 
     def _added_misses(
@@ -89,7 +91,3 @@ class Latency(Policy):
         misses = np.full(len(costs), known.max())
         misses[listed] = known
         return misses
-
-    def _reply_tokens(self, c: Candidates) -> float:
-        limits = c.prompt.expected_output_tokens, c.prompt.max_output_tokens, self.weights.reply_tokens
-        return min(filter(None, limits))

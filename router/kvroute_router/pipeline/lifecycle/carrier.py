@@ -56,6 +56,9 @@ class Carrier(Protocol):
 
     def send(self, attempt: Attempt) -> None: ...
 
+    def shrink(self) -> None:
+        """Let go of what the request can do without, since it may wait for long."""
+
     def abort(self) -> None:
         """End the attempt, and stop its worker if that is still at work."""
 

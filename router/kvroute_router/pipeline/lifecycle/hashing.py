@@ -41,6 +41,7 @@ async def hash_prompt(
         model=model.name,
         num_tokens=num_tokens,
         chains=chains,
+        priority=request.priority_class,
         opaque=request.opaque,
         max_output_tokens=sampling.max_tokens and sampling.max_tokens - num_output,
         expected_output_tokens=request.expected_output_tokens,

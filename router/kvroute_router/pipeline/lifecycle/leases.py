@@ -1,8 +1,9 @@
 """Getting a worker for a request. A lease is the one owner of its booking."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from time import perf_counter
 from typing import TypeVar
 
@@ -20,14 +21,17 @@ from kvroute_router.errors import RequestError, too_long, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
+from kvroute_router.pipeline.lifecycle.carrier import Carrier
 from kvroute_router.pipeline.lifecycle.hashing import hash_prompt
-from kvroute_router.pipeline.lifecycle.queue_runner import SUSPENSION_S, QueueRunner
+from kvroute_router.pipeline.lifecycle.queue_runner import QueueRunner
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
 
 # Between an interrupted request's tries, while there is no worker or none has room.
 _RETRY_S = 0.1
+# A suspension of the queue is renewed at each of those tries, so it need only outlast the next.
+_SUSPENSION_S = 0.3
 _OVERLOADED_RETRY_AFTER_S = 5
 _Answer = TypeVar("_Answer")
 
@@ -109,38 +113,44 @@ class Leases:
         self.membership = membership
         self.replicas = replicas
         self.num_open = 0
-        self.queues = QueueRunner(catalog, settings.failover_timeout)
+        self.queues = QueueRunner(catalog)
         self._executor = executor
 
     @property
     def waiting(self) -> Collection[RequestTrace]:
         return self.queues.waiting
 
-    async def place(self, model: ServedModel, trace: RequestTrace) -> Lease:
+    async def place(self, model: ServedModel, trace: RequestTrace, carrier: Carrier) -> Lease:
         """Hash a new request and acquire its lease, noting in `trace` how long each took."""
         started_s = perf_counter()
         prompt = await hash_prompt(model, trace.request, self._executor)
         trace.hashing_s = perf_counter() - started_s
-        lease = await self.acquire(model, trace, prompt)
+        lease = self._take_now(model, trace.request, prompt) or await self._wait_in_queue(
+            model, trace, prompt, carrier
+        )
         trace.scheduling_s = perf_counter() - started_s - trace.hashing_s
         return lease
 
     async def preview(self, model: ServedModel, request: TokenRequest) -> Decision:
         return self.decide(model, request, await hash_prompt(model, request, self._executor))
 
-    async def acquire(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
-        """Return a new request's lease, by way of the busy thresholds and the queue."""
-        request, loop = trace.request, asyncio.get_running_loop()
+    def _take_now(self, model: ServedModel, request: TokenRequest, prompt: Prompt) -> Lease | None:
+        """Return a new request's lease, or None if it must go through the queue."""
         is_named = request.worker_id is not None or self.placer.settings.router_mode == "direct"
         if is_named or not request.runs_model:
             return self.take(self.decide(model, request, prompt))
-        rows, now = self._require_fitting(model, model.eligible.decode_rows, prompt), loop.time()
-        if len(rows := model.queue.workers_for_now(prompt, rows, now)):
-            return self.take(_decided(self.placer.choose(prompt, rows, now, model.queue.thresholds)))
-        return await self._wait_in_queue(model, trace, prompt)
+        rows, now = (
+            self._require_fitting(model, model.eligible.decode_rows, prompt),
+            asyncio.get_running_loop().time(),
+        )
+        if len(rows := model.queue.workers_for_now(prompt, rows, model.thresholds, now)):
+            return self.take(_decided(self.placer.choose(prompt, rows, now, model.thresholds)))
+        return None
 
-    async def _wait_in_queue(self, model: ServedModel, trace: RequestTrace, prompt: Prompt) -> Lease:
-        request, loop = trace.request, asyncio.get_running_loop()
+    async def _wait_in_queue(
+        self, model: ServedModel, trace: RequestTrace, prompt: Prompt, carrier: Carrier
+    ) -> Lease:
+        request, queue, loop = trace.request, model.queue, asyncio.get_running_loop()
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 
         def deliver(result: Placed | Refusal) -> None:
@@ -155,16 +165,19 @@ class Leases:
             deliver=deliver,
             arrived_at_s=loop.time(),
             tenant=request.tenant,
+            thresholds=model.thresholds,
             head_start_s=request.latency_sensitivity_s,
         )
-        model.queue.submit(waiter, waiter.arrived_at_s)
-        if not answer.done():
-            self.queues.add(trace, waiter, model.queue)
+        queue.submit(waiter, waiter.arrived_at_s)
+        if answer.done():
+            return _decided(answer.result())
         try:
-            result = await answer
-        except asyncio.CancelledError:
-            if answer.cancelled():
-                model.queue.withdraw(waiter)
+            self.queues.add(trace, waiter, queue)
+            with _parked(request, waiter, carrier):
+                result = await answer
+        except BaseException:
+            if answer.cancel() or answer.cancelled():
+                queue.withdraw(waiter, loop.time())
             elif isinstance(granted := answer.result(), Lease):
                 granted.release()
             raise
@@ -176,7 +189,7 @@ class Leases:
         """Wait before asking a worker again that has just failed the request."""
         if goes_first:
             # New requests would take the next place that a worker has.
-            model.queue.suspend(asyncio.get_running_loop().time() + SUSPENSION_S)
+            model.queue.suspend(asyncio.get_running_loop().time() + _SUSPENSION_S)
         await asyncio.sleep(_RETRY_S)
 
     async def reacquire(
@@ -239,7 +252,7 @@ class Leases:
             rows = heard if len(heard) or not model.outside else rows
             decision = self.placer.choose(prompt, self._untried(rows, past.tried), now)
         else:
-            decision = self.placer.choose(prompt, rows, now, model.queue.thresholds)
+            decision = self.placer.choose(prompt, rows, now, model.thresholds)
         return _decided(decision)
 
     def decide_elsewhere(
@@ -305,6 +318,25 @@ class Leases:
             return fitting
         need = f"the request needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt"
         raise too_long(int(self.placer.table.max_tokens[rows].max()), need)
+
+
+@contextmanager
+def _parked(request: TokenRequest, waiter: Waiter, carrier: Carrier) -> Iterator[None]:
+    """Make a request small for its wait. Raise a RequestError if those who wait take too much memory."""
+    carrier.shrink()
+    if request.message_ends is not None:
+        # The function holds the conversation's text several times over.
+        ends = request.message_ends(0)
+        msgspec.structs.force_setattr(request, "message_ends", lambda _: ends)
+    if (share := request.memory) is None or request.shared is not None:
+        # The other choices of a shared prompt still hold all of that.
+        yield
+        return
+    token_bytes = len(request.prompt) + sum(map(len, waiter.prompt.chains.values()))
+    share.park(token_bytes, is_batch=waiter.prompt.priority == "batch", is_admitted=waiter.lane.home >= 0)
+    yield
+    # The copy of the body that is sent.
+    share.unpark(share.size_bytes + share.body_bytes)
 
 
 def _tokens_needed(prompt: Prompt) -> int:

@@ -53,7 +53,7 @@ class Lifecycle:
     async def start(self) -> None:
         """Return once the request has been sent somewhere. If this raises, nothing is left behind."""
         try:
-            self._begin(await self._leases.place(self._model, self.trace))
+            self._begin(await self._leases.place(self._model, self.trace, self._carrier))
         except Exception as error:
             self.close("error", refusal := as_request_error(error, self.trace.request.request_id))
             raise refusal from None

@@ -6,24 +6,20 @@ from collections.abc import Callable
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.policy.decision import Refusal
-from kvroute_router.fleet.catalog import Catalog, ServedModel
+from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.pipeline.request.trace import RequestTrace
 
 # The router's tick sees to anything later.
 _SHORTEST_TIMER_S, _LONGEST_TIMER_S = 0.002, 0.2
-# A suspension is renewed for as long as its cause lasts, so it need only outlast the next tick or retry.
-SUSPENSION_S = 0.3
 
 
 class QueueRunner:
     """Wakes the queues when a worker may have become ready, and lists the requests that wait."""
 
-    def __init__(self, catalog: Catalog, longest_outage_s: float) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._longest_outage_s = longest_outage_s
         # A dictionary as an ordered set.
         self.waiting: dict[RequestTrace, None] = {}
-        self._outages_since_s: dict[ServedModel, float] = {}
         self._timer_at_s = 0.0
         self._is_waking = self._is_draining = False
 
@@ -37,18 +33,13 @@ class QueueRunner:
     def drain(self) -> None:
         """Refuse all who wait, now or later, so that they can try another router while there is time."""
         self._is_draining = True
-        for model in self._catalog.all_groups():
-            model.queue.refuse_all(Refusal("shutting_down"))
+        for queue in self._catalog.queues.values():
+            queue.refuse_all(Refusal("shutting_down"))
 
     def discard(self, trace: RequestTrace) -> None:
         self.waiting.pop(trace, None)
 
     def on_tick(self, now: float) -> None:
-        self._outages_since_s = {
-            model: self._outages_since_s.get(model, now)
-            for model in (self._catalog.all_groups() if self.waiting else ())
-            if not len(model.eligible.decode_rows)
-        }
         if self.waiting:
             self._run(Queue.on_tick)
 
@@ -61,15 +52,10 @@ class QueueRunner:
     def _run(self, step: Callable[[Queue, float], None] = Queue.release_waiters) -> None:
         self._is_waking = False
         now = asyncio.get_running_loop().time()
-        for model in self._catalog.all_groups():
-            if not model.queue:
-                continue
-            outage_s = now - self._outages_since_s.get(model, now)
-            if not len(model.eligible.decode_rows) and outage_s < self._longest_outage_s:
-                # Those in line sit out a short outage, as they would have on a worker.
-                model.queue.suspend(now + SUSPENSION_S)
-            step(model.queue, now)
-            self._set_timer(model.queue)
+        for queue in self._catalog.queues.values():
+            if queue:
+                step(queue, now)
+                self._set_timer(queue)
 
     def _set_timer(self, queue: Queue) -> None:
         loop = asyncio.get_running_loop()

@@ -1,9 +1,15 @@
-"""The memory that requests may take together. Large ones wait their turn, and small ones pass them."""
+"""The memory that requests may take together. Large ones wait their turn, and small ones pass them.
+
+A request that waits for long is parked: it shrinks to little more than its body, and all parked ones together
+get only a part of the budget. So they can never keep the next turn of a conversation from being read.
+"""
 
 import asyncio
+import itertools
 import os
 import resource
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +18,8 @@ from kvroute_router.errors import RequestError, unavailable
 # A body up to this size never waits, and needs no turn to be parsed.
 SMALL_BODY_BYTES = 64 * 1024
 WAIT_S = 30.0
+# A burst of several hundred long conversations takes this long to tokenize.
+NEW_TEXT_WAIT_S = 120.0
 # A connection that waits holds what has already been read from it, up to about 400 KiB.
 MAX_WAITING_BODIES = 256
 MAX_DEFAULT_BYTES = 4 * 2**30
@@ -21,6 +29,14 @@ MAX_DEFAULT_BYTES = 4 * 2**30
 _HELD_PER_BYTE, _HELD_PER_LATER_BYTE, _EARLY_BYTES = 10, 4, 2**20
 _PREPARING_PER_BYTE = 12
 _ROOM_FOR_SMALLER = 128
+# The share of the budget beyond which no request is parked, and no batch request.
+_PARKED_SHARE, _PARKED_BATCH_SHARE = 1 / 2, 1 / 4
+# What a parked request takes besides its body and its tokens: its connection, its task and its records.
+_PARKED_BYTES = 32 * 1024
+# New text keeps a core busy while it is tokenized, so only this much preparing of it goes on for each core.
+_NEW_TEXT_BYTES_PER_CORE = 20 * 2**20
+# A body is known by a sample of this length at every multiple of this offset.
+_SAMPLE_BYTES, _SAMPLE_EVERY_BYTES, _MAX_SAMPLES = 256, 16 * 1024, 65_536
 # Version 2, then version 1.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -41,7 +57,7 @@ class Budget:
 
     def __init__(self, limit_bytes: int, refusal: str, max_waiting: int | None = None) -> None:
         self.limit_bytes = limit_bytes
-        self.used_bytes = 0
+        self.used_bytes = self.parked_bytes = 0
         # In order of arrival: the size that each share is to have, and what tells it so.
         self.waiting: dict[Share, tuple[int, asyncio.Future[None]]] = {}
         self.max_waiting = max_waiting
@@ -58,11 +74,12 @@ class Budget:
         self.used_bytes, share.size_bytes = used_bytes, size_bytes
         return True
 
-    def release(self, share: "Share") -> None:
-        self.used_bytes -= share.size_bytes
-        share.size_bytes = 0
-        for waiter, (size_bytes, turn) in self.waiting.items():
-            if not turn.done() and self.try_resize(waiter, size_bytes):
+    def resize(self, share: "Share", size_bytes: int) -> None:
+        """Set a share's size whatever the limit, and give what is then free to those who wait."""
+        self.used_bytes += size_bytes - share.size_bytes
+        share.size_bytes = size_bytes
+        for waiter, (wanted_bytes, turn) in self.waiting.items():
+            if not turn.done() and self.try_resize(waiter, wanted_bytes):
                 turn.set_result(None)
 
     def refusal(self) -> RequestError:
@@ -74,20 +91,38 @@ class Share:
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self.size_bytes = 0
+        self.size_bytes = self.body_bytes = 0
+        self._is_parked = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._budget.release(self)
+        self.unpark(0)
+
+    def park(self, token_bytes: int, *, is_batch: bool = False, is_admitted: bool = False) -> None:
+        """Shrink to the size of a request that waits. Raise a RequestError if too many do already."""
+        budget, size_bytes = self._budget, min(self.size_bytes, self.body_bytes + token_bytes + _PARKED_BYTES)
+        most_bytes = budget.limit_bytes * (_PARKED_BATCH_SHARE if is_batch else _PARKED_SHARE)
+        if budget.parked_bytes and budget.parked_bytes + size_bytes > most_bytes and not is_admitted:
+            raise budget.refusal()
+        budget.parked_bytes += size_bytes
+        self._is_parked = True
+        budget.resize(self, size_bytes)
+
+    def unpark(self, size_bytes: int) -> None:
+        """Take this size at once: a request whose turn has come is not made to wait again."""
+        if self._is_parked:
+            self._is_parked = False
+            self._budget.parked_bytes -= self.size_bytes
+        self._budget.resize(self, size_bytes)
 
     def grow_to(self, size_bytes: int) -> None:
         """Grow at once or raise a RequestError. Requests that waited half-read would block each other."""
         if size_bytes > self.size_bytes and not self._budget.try_resize(self, size_bytes):
             raise self._budget.refusal()
 
-    async def wait_for(self, size_bytes: int) -> None:
+    async def wait_for(self, size_bytes: int, timeout_s: float | None = None) -> None:
         """Wait for this many bytes. Raise a RequestError if too many wait, or they do not come in time."""
         budget = self._budget
         if budget.try_resize(self, size_bytes):
@@ -97,7 +132,7 @@ class Share:
         turn = asyncio.get_running_loop().create_future()
         budget.waiting[self] = size_bytes, turn
         try:
-            async with asyncio.timeout(WAIT_S):
+            async with asyncio.timeout(timeout_s or WAIT_S):
                 await turn
         except TimeoutError:
             raise budget.refusal() from None
@@ -117,6 +152,36 @@ class RequestMemory:
         third_bytes = total_bytes // processes // 3
         self.held = Budget(2 * third_bytes, refusal, MAX_WAITING_BODIES)
         self.preparing = Budget(third_bytes, refusal)
+        cores = max(2, (os.cpu_count() or 1) // processes)
+        too_much = (
+            "Long prompts are arriving faster than the router's limit of tokenizing. Try again shortly."
+        )
+        self._new_text = Budget(min(third_bytes // 2, cores * _NEW_TEXT_BYTES_PER_CORE), too_much)
+        # Of the bodies that were prepared lately, oldest first. A dictionary as an ordered set.
+        self._samples: dict[int, None] = {}
+
+    @asynccontextmanager
+    async def turn_to_prepare(self, data: bytes, tenant: str, held: Share | None) -> AsyncIterator[None]:
+        """Wait until a large body may be parsed and tokenized. A conversation's next turn goes first."""
+        offsets = range(0, len(data), _SAMPLE_EVERY_BYTES)
+        samples = [hash((tenant, at, data[at : at + _SAMPLE_BYTES])) for at in offsets]
+        is_new = 2 * sum(each in self._samples for each in samples) < len(samples)
+        with Share(self._new_text) as new_text, Share(self.preparing) as preparing:
+            if is_new and not self._new_text.try_resize(new_text, preparing_bytes(len(data))):
+                held = held or Share(self.held)
+                size_bytes = held.size_bytes
+                held.park(0)
+                await new_text.wait_for(preparing_bytes(len(data)), NEW_TEXT_WAIT_S)
+                held.unpark(size_bytes)
+            await preparing.wait_for(preparing_bytes(len(data)))
+            # Reading, parsing and sending a large body each hold the loop, so streams go on between them.
+            await asyncio.sleep(0)
+            yield
+            await asyncio.sleep(0)
+        for each in samples:
+            self._samples[each] = self._samples.pop(each, None)
+        for each in list(itertools.islice(self._samples, max(0, len(self._samples) - _MAX_SAMPLES))):
+            del self._samples[each]
 
 
 def _available_bytes() -> int:

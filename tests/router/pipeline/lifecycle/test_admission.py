@@ -8,7 +8,9 @@ import pytest
 
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.worker_page import WorkerQuery
+from tests.support.engine_site import open_site
 from tests.support.fleet import MODEL, Fleet, tokens
+from tests.support.queueing_engine import QueueingEngine
 from tests.support.virtual_time import on_virtual_time
 from tests.support.waiting import eventually
 
@@ -154,3 +156,85 @@ async def test_a_workers_failure_is_not_taken_for_clients_that_gave_up():
         for reply in replies:
             reply.close()
         assert len(replies) > before + 10
+
+
+@on_virtual_time
+async def test_waiting_batch_work_shows_as_such_and_raises_no_alarm():
+    async with Fleet() as fleet:
+        router = await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0.1, block_size=256)
+        asking = [
+            asyncio.create_task(fleet.ask(tokens(8000, n), 1, priority_class="batch")) for n in range(60)
+        ]
+        await asyncio.sleep(70)
+        overview = await router.whole.overview(WorkerQuery())
+        [group] = overview.waiting
+        assert router.status.demand.needed()[MODEL].workers == 1
+        assert (group.priority, group.count) == ("batch", len(router.leases.waiting))
+        assert json.loads(await router.monitor.find(group.example))["priority"] == "batch"
+        assert not {"waiting", "ttft"} & {each.topic for each in overview.health.problems}
+        gauge = (
+            f'kvroute_router_priority_waiting_requests{{model="{MODEL}",priority="batch"}} {group.count}.0'
+        )
+        assert gauge in (await router.whole.metrics()).decode()
+        await asyncio.gather(*asking)
+
+
+@on_virtual_time
+async def test_an_adapter_takes_turns_with_its_base_model():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0.5, block_size=256, adapters={"tuned": "tuned"})
+        names = [MODEL] * 60 + ["tuned"] * 60
+        await asyncio.gather(*(fleet.ask(tokens(8000, n), 1, model=name) for n, name in enumerate(names)))
+        assert 20 <= [trace.model for trace in fleet.traces[:60]].count("tuned") <= 40
+
+
+@on_virtual_time
+async def test_a_request_that_is_sent_again_keeps_its_place():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(speedup=0.1, block_size=256)
+        asking = await backlog(fleet, 16)
+        await asyncio.sleep(0.1)
+        asking += [asyncio.create_task(fleet.ask(tokens(8000, seed), 1)) for seed in range(16, 30)]
+        await asyncio.sleep(1)
+        asking.pop(15).cancel()
+        await asyncio.sleep(1)
+        again = await fleet.ask(tokens(8000, 15), 1)
+        await asyncio.gather(*asking)
+        assert [trace for trace in fleet.traces if trace.outcome == "ok"].index(again.trace) == 15
+
+
+@on_virtual_time
+async def test_a_router_gets_slots_while_another_keeps_the_workers_full():
+    async with Fleet() as fleet:
+        busy, other = [await fleet.add_router() for _ in range(2)]
+        await fleet.add_mock_workers(max_num_seqs=4)
+        await asyncio.sleep(1)
+        bulk = asyncio.gather(*(fleet.ask(tokens(20, seed), 30, router=busy) for seed in range(60)))
+        await eventually(lambda: busy.leases.waiting)
+        await fleet.ask(tokens(20, 99), 1, router=other)
+        assert len(busy.leases.waiting) > 40
+        await bulk
+
+
+@pytest.mark.parametrize("tier", [None, "flex"])
+async def test_the_line_stays_in_the_router_in_front_of_an_engine_that_queues(tmp_path, tier):
+    async with open_site(tmp_path) as site, QueueingEngine(root=site.root, max_num_seqs=4) as engine:
+        await site.attach(engine)
+        await site.sees("approximate")
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "service_tier": tier}
+
+        async def ask_again_and_again():
+            while is_asking:
+                assert (await site.post("/v1/chat/completions", body)).status == 200
+
+        is_asking = True
+        clients = asyncio.gather(*(ask_again_and_again() for _ in range(24)))
+        booked = 3 if tier else 5
+        await eventually(
+            lambda: engine.running + engine.waiting == booked == 24 - len(site.router.leases.waiting)
+        )
+        is_asking = False
+        await clients

@@ -43,6 +43,7 @@ function explanationOf(record) {
       Error: record.error,
       Model: record.model,
       Tenant: record.tenant,
+      Priority: record.priority,
       Worker: record.worker !== null && String(record.worker),
       "Cached tokens": againstPrediction(count, record.cached_tokens, record.predicted_cached_tokens),
       "First token": againstPrediction(millis, record.ttft_ms, record.predicted_ttft_ms),

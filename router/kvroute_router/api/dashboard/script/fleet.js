@@ -48,12 +48,13 @@ const unservedTable = new Table("unserved", {
 });
 
 const waitingTable = new Table("waiting", {
-  key: (each) => JSON.stringify([each.model, each.tenant, each.reason]),
+  key: (each) => JSON.stringify([each.model, each.tenant, each.priority, each.reason]),
   columns: [
     { title: "Waiting for", width: 190, cell: (each) => wrapped(WAITS_FOR[each.reason]) },
     numberColumn("Requests", 72, (each) => count(each.count)),
     modelColumn,
     { title: "Tenant", width: 240, cell: (each) => named(each.tenant || NONE) },
+    { title: "Priority", width: 72, cell: (each) => each.priority },
     { title: "Longest wait", width: 100, cell: (each) => millis(each.longest_s && 1000 * each.longest_s) },
     { title: "The oldest", width: 260, cell: (each) => requestLink(each.example) },
   ],
