@@ -1,8 +1,7 @@
 """The one way in, for HTTP, gRPC, batch and terminal: finds the model, and picks how to carry the request."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 import msgspec
 
@@ -18,7 +17,7 @@ from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.lifecycle.leases import Leases
 from kvroute_router.pipeline.request.caller import Caller
-from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES, RequestMemory, Share, preparing_bytes
+from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES, RequestMemory
 from kvroute_router.pipeline.request.relay import Relay, deltas_in
 from kvroute_router.pipeline.request.template import RequestTemplate
 from kvroute_router.pipeline.request.token_request import TokenRequest
@@ -69,17 +68,8 @@ class Pipeline:
         """Read the request. Entering the result admits and sends it, and leaving stops what still runs."""
         if len(data) <= SMALL_BODY_BYTES:
             return await self._open(api, data, caller)
-        async with self._turn_to_prepare(data):
+        async with self.memory.turn_to_prepare(data, caller.tenant, caller.memory):
             return await self._open(api, data, caller)
-
-    @asynccontextmanager
-    async def _turn_to_prepare(self, data: bytes) -> AsyncIterator[None]:
-        with Share(self.memory.preparing) as share:
-            await share.wait_for(preparing_bytes(len(data)))
-            # Reading, parsing and sending a large body each hold the loop, so streams go on between them.
-            await asyncio.sleep(0)
-            yield
-            await asyncio.sleep(0)
 
     async def _open(self, api: Api, data: bytes, caller: Caller) -> Answer:
         model, body = self._read(api, data, caller)
@@ -110,7 +100,7 @@ class Pipeline:
 
     async def dry_run(self, api: Api, data: bytes, caller: Caller) -> tuple[TokenRequest, Decision]:
         """Return where a request would go now. Nothing is sent or booked."""
-        async with self._turn_to_prepare(data):
+        async with self.memory.turn_to_prepare(data, caller.tenant, caller.memory):
             model, body = self._read(api, data, caller)
             if model.outside:
                 request = (await self.outside.reader.read(model, api, body, caller)).request
