@@ -132,7 +132,9 @@ class Simulation:
 
     async def run(self):
         asyncio.get_running_loop().set_exception_handler(lambda loop, context: self.errors.append(context))
-        router = await self.fleet.add_router(stall_timeout=2.0, migration_limit=8, wait=False)
+        router = await self.fleet.add_router(
+            stall_timeout=2.0, migration_limit=8, engine_seeds="needed", wait=False
+        )
         router.pipeline.outside.client._session = Session(self.engines)
         sidecars = [asyncio.create_task(engine.announce()) for engine in self.engines]
         await eventually(lambda: (model := router.catalog.find(MODEL)) and model.text, 60)

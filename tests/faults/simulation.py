@@ -162,7 +162,8 @@ class Simulation:
     async def ask(self, router, prompt, max_tokens):
         expected, generation = expected_reply(prompt, max_tokens), None
         try:
-            generation = await self.fleet.start(prompt, max_tokens, router=router)
+            priority = self.rng.choice(("high", "normal", "normal", "batch"))
+            generation = await self.fleet.start(prompt, max_tokens, router=router, priority_class=priority)
             while generation.finish is None:
                 await generation.wait(len(generation.tokens))
                 assert generation.tokens == expected[: len(generation.tokens)]

@@ -38,6 +38,8 @@ MODEL = "m"
 NAMESPACE = "test"
 _BOOKED_COLUMNS = (
     "requests",
+    "replica_requests",
+    "batch_requests",
     "prefilling_requests",
     "long_prefills",
     "prefill_tokens",
@@ -290,8 +292,9 @@ def check_router_is_idle(router):
         assert not getattr(placer.table, column).any(), column
     assert not any(placer.ledger.bookings.values())
     assert placer.ledger.in_flight.num_entries == 0
-    assert not any(session.open_requests for session in placer.ledger.sessions._by_path.values())
+    for sessions in (placer.ledger.sessions, placer.ledger.batch_sessions):
+        assert not any(each.open_requests or each.running_requests for each in sessions._by_path.values())
     check_working_set(placer.ledger)
     assert (router.leases.num_open, len(router.leases.waiting), router.dispatch.num_attempts) == (0, 0, 0)
-    assert not any(len(model.queue) for model in router.catalog.all_groups())
+    assert not any(len(queue) or any(queue.lines.values()) for queue in router.catalog.queues.values())
     assert not passing_tasks(kvroute_router), "leaked tasks"
