@@ -1,9 +1,8 @@
 """Getting a worker for a request. A lease is the one owner of its booking."""
 
 import asyncio
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from time import perf_counter
 from typing import TypeVar
 
@@ -23,7 +22,7 @@ from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
 from kvroute_router.pipeline.lifecycle.carrier import Carrier
 from kvroute_router.pipeline.lifecycle.hashing import hash_prompt
-from kvroute_router.pipeline.lifecycle.queue_runner import QueueRunner
+from kvroute_router.pipeline.lifecycle.queue_runner import QueueRunner, parked
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
@@ -173,7 +172,7 @@ class Leases:
             return _decided(answer.result())
         try:
             self.queues.add(trace, waiter, queue)
-            with _parked(request, waiter, carrier):
+            with parked(request, waiter, carrier):
                 result = await answer
         except BaseException:
             if answer.cancel() or answer.cancelled():
@@ -309,34 +308,21 @@ class Leases:
         return fresh if len(fresh) else rows
 
     def _fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
-        fitting: Ints = rows[self.placer.table.max_tokens[rows] >= _tokens_needed(prompt)]
-        # Our count for an outside engine may be off, so it is left to give its own answer.
-        return rows if model.outside and not len(fitting) else fitting
+        limits = self.placer.table.max_tokens[rows]
+        fitting: Ints = rows[limits >= _tokens_needed(prompt)]
+        if len(fitting) or not model.outside or not len(rows):
+            return fitting
+        # An engine may shorten the reply, and refuse only a prompt or a limit that alone is too long.
+        # Beyond that our count may be off, so the longest engines are left to give their own answer.
+        at_least = max(prompt.num_tokens + 1, prompt.max_output_tokens or 0)
+        fitting = rows[limits >= min(at_least, limits.max())]
+        return fitting
 
     def _require_fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
         if len(fitting := self._fitting(model, rows, prompt)) or not len(rows):
             return fitting
         need = f"the request needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt"
         raise too_long(int(self.placer.table.max_tokens[rows].max()), need)
-
-
-@contextmanager
-def _parked(request: TokenRequest, waiter: Waiter, carrier: Carrier) -> Iterator[None]:
-    """Make a request small for its wait. Raise a RequestError if those who wait take too much memory."""
-    carrier.shrink()
-    if request.message_ends is not None:
-        # The function holds the conversation's text several times over.
-        ends = request.message_ends(0)
-        msgspec.structs.force_setattr(request, "message_ends", lambda _: ends)
-    if (share := request.memory) is None or request.shared is not None:
-        # The other choices of a shared prompt still hold all of that.
-        yield
-        return
-    token_bytes = len(request.prompt) + sum(map(len, waiter.prompt.chains.values()))
-    share.park(token_bytes, is_batch=waiter.prompt.priority == "batch", is_admitted=waiter.lane.home >= 0)
-    yield
-    # The copy of the body that is sent.
-    share.unpark(share.size_bytes + share.body_bytes)
 
 
 def _tokens_needed(prompt: Prompt) -> int:

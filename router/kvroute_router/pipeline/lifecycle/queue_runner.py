@@ -1,12 +1,17 @@
 """Drives the models' admission queues, which have no clock, from the event loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import msgspec
 
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.policy.decision import Refusal
 from kvroute_router.fleet.catalog import Catalog
+from kvroute_router.pipeline.lifecycle.carrier import Carrier
+from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 
 # The router's tick sees to anything later.
@@ -63,3 +68,22 @@ class QueueRunner:
         if due_s < now + _LONGEST_TIMER_S and not now < self._timer_at_s <= due_s:
             self._timer_at_s = max(due_s, now + _SHORTEST_TIMER_S)
             loop.call_at(self._timer_at_s, self.wake)
+
+
+@contextmanager
+def parked(request: TokenRequest, waiter: Waiter, carrier: Carrier) -> Iterator[None]:
+    """Make a request small for its wait. Raise a RequestError if those who wait take too much memory."""
+    carrier.shrink()
+    if request.message_ends is not None:
+        # The function holds the conversation's text several times over.
+        ends = request.message_ends(0)
+        msgspec.structs.force_setattr(request, "message_ends", lambda _: ends)
+    if (share := request.memory) is None or request.shared is not None:
+        # The other choices of a shared prompt still hold all of that.
+        yield
+        return
+    token_bytes = len(request.prompt) + sum(map(len, waiter.prompt.chains.values()))
+    share.park(token_bytes, is_batch=waiter.prompt.priority == "batch", is_admitted=waiter.lane.home >= 0)
+    yield
+    # The copy of the body that is sent.
+    share.unpark(share.size_bytes + share.body_bytes)
