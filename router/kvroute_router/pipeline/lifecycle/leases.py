@@ -315,8 +315,8 @@ class Leases:
         # An engine may shorten the reply, and refuse only a prompt or a limit that alone is too long.
         # Beyond that our count may be off, so the longest engines are left to give their own answer.
         at_least = max(prompt.num_tokens + 1, prompt.max_output_tokens or 0)
-        fitting = rows[limits >= min(at_least, limits.max())]
-        return fitting
+        longest: Ints = rows[limits >= min(at_least, limits.max())]
+        return longest
 
     def _require_fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
         if len(fitting := self._fitting(model, rows, prompt)) or not len(rows):
