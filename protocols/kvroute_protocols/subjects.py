@@ -15,6 +15,9 @@ class Subjects:
         self.sidecars = f"{self._base}.sidecars"
         self.routers = f"{self._base}.routers"
         self.responses = f"{self.routers}.responses"
+        # The version of a model that each conversation is on, and the tokens that tenants spend.
+        self.versions = f"{self.routers}.versions"
+        self.rates = f"{self.routers}.rates"
         # Between routers too: record look-ups, cordons and policy switches.
         self.operations = f"{self._base}.operations"
 
