@@ -99,6 +99,8 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     data_parallel_rank: Size | None = None
     # Further served names (LoRA adapters), each with the `adapter` of its root id.
     adapters: dict[str, str] = {}
+    # By served name, what an outside engine's own /v1/models says of it, such as `root` and `parent`.
+    model_entries: dict[str, dict[str, Any]] = {}
     # For those served names that the engine would misread, the `model` that it must get instead.
     engine_model_names: dict[str, str] = {}
     # False where an outside engine does not say. The card's figure is then only too large to matter.

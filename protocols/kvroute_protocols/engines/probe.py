@@ -6,11 +6,15 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from kvroute_protocols.engines.facts import Facts, Health, ListedModel, RankFacts, ServerOptions, Status
-from kvroute_protocols.engines.parsing import Sample, parse_json, parse_metrics, unsalted_paths
+from kvroute_protocols.engines.parsing import Sample, dig, parse_json, parse_metrics, unsalted_paths
 
 T = TypeVar("T")
 
 MAX_RANKS = 1024
+# The entries of /v1/models travel in every heartbeat, so those beyond this size in all are left out.
+MAX_MODEL_ENTRIES_BYTES = 16 * 1024
+# The router writes the first two itself, and vLLM makes the others anew for each reply.
+_DROPPED_FIELDS = ("id", "object", "created", "permission")
 
 
 class ProbeError(Exception):
@@ -51,6 +55,8 @@ class Probe:
     def __init__(self, http: Http) -> None:
         # Failures of routes that we can do without. Unlike a missing route, these may pass by the next try.
         self.passing_failures = 0
+        # What the latest list of models says of each, by its id.
+        self.model_entries: dict[str, dict[str, Any]] = {}
         self._http = http
         self.forget()
 
@@ -79,9 +85,10 @@ class Probe:
         return await self._succeeds("/v1/models")
 
     async def models(self) -> list[ListedModel]:
-        listed = parse_json(await self._require("/v1/models"), _ModelList)
+        listed = parse_json(body := await self._require("/v1/models"), _ModelList)
         if listed is None or all(model.parent for model in listed.data):
             raise ProbeError("/v1/models lists no model. Check that this is the engine's own address")
+        self.model_entries = _steady_entries(dig(parse_json(body, dict[str, Any]), "data") or [])
         return listed.data
 
     def cache_name(self, model: ListedModel) -> str:
@@ -136,3 +143,15 @@ class Probe:
         if self._unsalted_paths is None:
             self._unsalted_paths = unsalted_paths(await self._poll_object("/openapi.json"))
         return self._unsalted_paths
+
+
+def _steady_entries(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Return, by id, the fields that stay the same between polls, for the entries that fit on a card."""
+    kept, room = {}, MAX_MODEL_ENTRIES_BYTES
+    for entry in entries:
+        fields = {name: value for name, value in entry.items() if name not in _DROPPED_FIELDS}
+        # JSON can hold numbers that a heartbeat cannot.
+        with suppress(OverflowError, RecursionError):
+            if (size := len(msgspec.msgpack.encode([entry["id"], fields]))) <= room:
+                kept[entry["id"]], room = fields, room - size
+    return kept

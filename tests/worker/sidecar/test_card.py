@@ -141,6 +141,17 @@ async def test_an_update_of_the_weights_changes_the_card_and_keeps_the_worker(si
     assert not member.worker.gone
 
 
+async def test_the_card_has_the_engines_own_entries_for_its_models_as_far_as_they_fit(site):
+    entries = [
+        {"id": "m", "object": "model", "created": 5, "root": site.root, "owned_by": "vllm"},
+        {"id": "long", "note": "x" * 20_000},
+        {"id": "odd", "size": 10**30},
+        {"id": "adapter", "parent": "m"},
+    ]
+    card = await card_of(site, pages={"/v1/models": {"data": entries}})
+    assert card.model_entries == {"m": {"root": site.root, "owned_by": "vllm"}, "adapter": {"parent": "m"}}
+
+
 async def test_sglangs_limit_on_running_requests_is_that_of_one_rank(site):
     states = {"internal_states": [{"effective_max_running_requests_per_dp": 48}]}
     assert (await card_of(site, "sglang", facts=states)).max_num_seqs == 48

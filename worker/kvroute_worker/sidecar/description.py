@@ -71,6 +71,7 @@ class Description:
             card,
             model=replace(card.model, files_digest=files.digest if files else "", weights=weights),
             adapters=adapters,
+            model_entries=self._probe.model_entries,
             engine_model_names=engine_names,
             sampling_defaults=options.sampling_defaults(files.generation_config if files else {}),
             ignores_seeds=options.ignores_seeds,
