@@ -76,9 +76,10 @@ class ReplyReader:
             return
         ends_choice = stage is Stage.FRAMING and api.ends_choice(event)
         self._finished = ends_choice or stage is Stage.LAST
-        has_output = stage is Stage.OUTPUT or (
-            ends_choice and not all(p.is_marker for p in api.parts_of(event))
-        )
+        # An event that ends the choice or has usage may or may not have a token too.
+        has_output = stage is Stage.OUTPUT
+        if ends_choice or (has_output and usage):
+            has_output = not all(part.is_marker for part in api.parts_of(event))
         # A last event comes after the last token, so it marks a time only if no token had any text.
         if has_output or ends_choice or (self._finished and self._last_token_at_s is None):
             self._result.output_tokens += has_output

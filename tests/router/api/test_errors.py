@@ -56,7 +56,7 @@ async def test_mistakes_get_a_status_before_any_stream_and_name_their_field(serv
         assert (await site.post(body))[0] == 400
     for prompt in ("", [], [[]], ["a", 1], [261], ["a"] * 129):
         assert (await site.post({"prompt": prompt}, "/v1/completions"))[1]["error"]["param"] == "prompt"
-    for path in ("/v1/responses", "/v1/messages", "/v1/embeddings"):
+    for path in ("/generate", "/v1/embeddings"):
         status, reply = await site.post(site.body(), path)
         assert status == 400 and path in reply["error"]["message"]
     assert (await site.post({}, "/v1/nothing"))[1]["error"]["type"] == "invalid_request_error"

@@ -64,7 +64,7 @@ async def test_choices_whose_prompt_was_lost_on_the_way_send_their_own():
 @on_virtual_time
 async def test_a_full_line_refuses_long_prompts_by_the_name_of_its_limit_and_takes_short_ones():
     async with Fleet() as fleet:
-        await fleet.add_router()
+        await fleet.add_router(admission="off")
         await fleet.add_mock_workers(1, max_num_seqs=1, max_waiting_tokens=4000, **CARD)
         running = await fleet.start(tokens(10), 99)
         await running.wait(0)
