@@ -51,6 +51,10 @@ class Api:
 
     # Requests
 
+    def read_body(self, data: bytes, headers: Iterable[tuple[bytes, bytes]]) -> Body:
+        """Return the request as it is to be served, or raise RequestError if it cannot be read."""
+        return Body(data)
+
     def plain_prompts(self, body: Body) -> Sequence[str | list[int]]:
         """Return the prompts of a request that gives them as text or as token ids."""
         return ()

@@ -25,6 +25,8 @@ class Writer(abc.ABC):
 
     def __init__(self, request: Body, reply_id: str, model: str, pieces: Pieces) -> None:
         self._request, self._id, self._model, self._pieces = request, reply_id, model, pieces
+        # As the client sees it.
+        self.reply_id = reply_id
 
     def start(self, usage: Usage) -> bytes:
         """Return the events that open the stream."""
