@@ -125,7 +125,7 @@ class Simulation:
             Counter(),
             [],
         )
-        kind = self.rng.choice(("vllm", "sglang"))
+        kind, self.seeds = self.rng.choice(("vllm", "sglang")), self.rng.choice(("never", "needed"))
         self.engines = [
             Engine(number, kind, self.fleet.bus, self.rng) for number in range(1, self.rng.choice((2, 3, 4)))
         ]
@@ -133,7 +133,7 @@ class Simulation:
     async def run(self):
         asyncio.get_running_loop().set_exception_handler(lambda loop, context: self.errors.append(context))
         router = await self.fleet.add_router(
-            stall_timeout=2.0, migration_limit=8, engine_seeds="needed", wait=False
+            stall_timeout=2.0, migration_limit=8, engine_seeds=self.seeds, wait=False
         )
         router.pipeline.outside.client._session = Session(self.engines)
         sidecars = [asyncio.create_task(engine.announce()) for engine in self.engines]
@@ -189,8 +189,9 @@ class Simulation:
                         self.outcomes["disconnected"] += 1
                         return
         except RequestError as error:
-            # Every reply here can move, so the only excuse is that no engine was there to begin it.
-            assert (error.status in (500, 503), text) == (True, ""), error
+            # Only a penalty without a seed cannot move. Otherwise no engine was there to begin the reply.
+            if not ("frequency_penalty" in sampling and self.seeds == "never" and error.status == 502):
+                assert (error.status in (500, 503), text) == (True, ""), error
             self.outcomes["explicit error"] += 1
             return
         assert is_whole(text), text
