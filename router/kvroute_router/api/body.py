@@ -18,7 +18,10 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class BodyReader:
-    def __init__(self, headers: dict[bytes, bytes], limit_bytes: int, share: Share) -> None:
+    def __init__(
+        self, headers: dict[bytes, bytes], limit_bytes: int, share: Share, *, is_json: bool = True
+    ) -> None:
+        self._is_json = is_json
         self._limit_bytes = limit_bytes
         self._share = share
         self._stated_bytes = int(headers.get(b"content-length") or 0)
@@ -50,7 +53,8 @@ class BodyReader:
                 return chunk.removeprefix(_BYTE_ORDER_MARK)
             for piece in unpacker.feed(chunk, is_last) if unpacker else (chunk,):
                 self._check_size(size_bytes := body.tell() + len(piece))
-                limits.feed(piece)
+                if self._is_json:
+                    limits.feed(piece)
                 share.grow_to(held_bytes(size_bytes))
                 body.write(piece)
                 if unpacker:
