@@ -33,6 +33,8 @@ from kvroute_protocols.peer_messages import (
 from kvroute_protocols.stored_turn import TurnStored
 from kvroute_protocols.subjects import Subjects
 from kvroute_router.access.gate import Access, check_engine_key_is_guarded
+from kvroute_router.aliases.conversations import Conversations, VersionsChosen, VersionsWanted
+from kvroute_router.aliases.names import ModelNames
 from kvroute_router.api.app import App
 from kvroute_router.api.siblings import ProcessGroup, Siblings
 from kvroute_router.core.placer import Placer
@@ -60,12 +62,15 @@ from kvroute_router.pipeline.forward.request import RequestReader
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.leases import Leases
 from kvroute_router.pipeline.lifecycle.lifecycle import Lifecycle
+from kvroute_router.pipeline.metering import Metering
 from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.pipeline.request.memory import RequestMemory
 from kvroute_router.pipeline.request.stored_turns import StoredTurns
 from kvroute_router.pipeline.tokens.own_responses import OwnResponses
 from kvroute_router.pipeline.tokens.own_workers import OwnWorkers
 from kvroute_router.settings.router import RouterSettings
+from kvroute_router.usage.log import UsageLog
+from kvroute_router.usage.rates import RateMessage, TenantRates
 
 if TYPE_CHECKING:
     from kvroute_router.fleet.durable import DurableEvents
@@ -88,7 +93,7 @@ class Router:
         executor: Executor | None = None,
         siblings: Siblings | None = None,
     ) -> None:
-        """Build the parts. Reading the keys and the request template may raise UserError."""
+        """Build the parts. Opening the files that the settings name may raise UserError."""
         check_engine_key_is_guarded(settings)
         self.settings = settings
         self.bus = bus
@@ -141,7 +146,14 @@ class Router:
             partial(self._publish, peers.operations),
             self.leases.waiting,
         )
-        self.whole = ProcessGroup(self.status, self.monitor, tokens, siblings)
+        teams = settings.teams
+        conversations = Conversations(self.id, partial(self._publish, peers.versions))
+        self.names = ModelNames(catalog, teams.model_aliases, conversations)
+        self.rates = TenantRates(self.id, partial(self._publish, peers.rates))
+        self.usage_log = None if teams.usage_log is None else UsageLog(teams.usage_log)
+        metering = Metering(self.leases, self.rates, self.usage_log)
+        metering.listeners.append(self.monitor.metrics.add_usage)
+        self.whole = ProcessGroup(self.status, self.monitor, tokens, self.usage_log, siblings)
         self.access = Access(settings.http, siblings.key_counts)
         limits = RetryLimits(moves=settings.migration_limit, failover_timeout_s=settings.failover_timeout)
         lifecycle = partial(
@@ -151,7 +163,7 @@ class Router:
         reader = RequestReader(settings, responses, tokens)
         outside = OutsideEngines(reader, lifecycle, client, responses, confirmations, tokens)
         memory = RequestMemory(settings.http.request_memory_mb, siblings.processes)
-        self.pipeline = Pipeline(settings, catalog, self.leases, own, outside, memory)
+        self.pipeline = Pipeline(settings, catalog, self.names, metering, self.leases, own, outside, memory)
         membership.on_join.append(self._check_block_size)
 
     @cached_property
@@ -191,6 +203,15 @@ class Router:
             await self._listen(peers.routers, BookingNews, lambda news: replicas.on_news(news, now()))
         await self._listen(peers.operations, Question | Answer | Cordons | PolicySwitch, self._on_operation)
         await self._listen(peers.responses, ResponseStored | TurnStored, self._on_stored)
+        if self.names.file is not None:
+            conversations = self.names.conversations
+            await self._listen(peers.versions, VersionsChosen | VersionsWanted, conversations.on_message)
+            conversations.start()
+        if self.settings.http.api_keys is not None:
+            await self._listen(peers.rates, RateMessage, self.rates.on_message)
+            self.rates.start()
+        if self.usage_log is not None:
+            self.usage_log.start()
         await self._listen(subjects.sidecars, SidecarReport, self.status.missing.on_report)
         await self._listen(subjects.heartbeats, Heartbeat, self._on_heartbeat)
         if self.durable is not None:
@@ -210,6 +231,8 @@ class Router:
         if self.durable is not None:
             await self.durable.close()
         await self.monitor.close()
+        if self.usage_log is not None:
+            await asyncio.to_thread(self.usage_log.close)
 
     async def _listen(self, subject: str, message_type: Any, handle: Callable[[Any], None]) -> None:
         self._readers.append(Reader(message_type, handle))
@@ -259,6 +282,9 @@ class Router:
         if self.durable is None or not self.durable.catching_up:
             self.indexer.on_tick(now)
         self.tokenizers.on_tick(now)
+        if self.names.file is not None:
+            # So that a bad edit is reported at once, and not only when a request comes.
+            self.names.file.current()
         self.pipeline.outside.tokens.on_tick(now)
         self.monitor.catch_up()
         self.placer.unconfirmed.expire(now)

@@ -64,8 +64,12 @@ class Access:
                 )
             return None
         key = self.authenticate(headers)
-        if key and not key.admin and not is_inference:
+        if key is None or key.admin or is_inference:
+            return key
+        if path != _METRICS_PATH:
             raise _admin_only("This route needs an admin key.")
+        if not key.metrics:
+            raise _admin_only("This route needs an admin key, or one with metrics = true.")
         return key
 
     def authenticate(self, headers: Headers) -> ApiKey | None:
@@ -86,6 +90,9 @@ class Access:
         return Caller(
             request_id=request_id,
             tenant=key.tenant if key else "",
+            key_name=key.name if key else "",
+            models=key.models if key else None,
+            tokens_per_minute=key.tokens_per_minute if key else None,
             priority_class=key.priority if key else "normal",
             shares_cache=self._shares_cache,
             may_name_workers=key is None or key.admin,

@@ -1,32 +1,38 @@
 """API keys: who is calling, from a TOML file that is read again when it changes."""
 
+import difflib
 import hashlib
-import logging
 import re
-import time
-import tomllib
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from kvroute_protocols.errors import UserError
 from kvroute_protocols.priority import PriorityClass
-from kvroute_protocols.user_files import open_text
+from kvroute_router.settings.watched_file import WatchedFile
 
-logger = logging.getLogger(__name__)
-
-_CHECK_INTERVAL_S = 0.25
-_FORMAT = "Each [[keys]] table takes key, tenant, and optionally admin, max_concurrent and priority."
+_Label = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+_UNKNOWN_FIELD = re.compile(r"unknown field `(.*?)`(?= - at |$)", re.DOTALL)
+_PLAIN_WORDS = re.compile(r"[a-z]{1,12}(_[a-z]{1,12})*")
 
 
 class ApiKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One table of the file."""
+
     # Printable ASCII without spaces, or it could not be sent in a header.
     key: Annotated[str, msgspec.Meta(pattern=r"\A[!-~]+\Z")]
-    tenant: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    tenant: _Label
+    # What the usage log calls it. By default that is the start of the key's SHA-256 digest.
+    name: Annotated[str, msgspec.Meta(max_length=256)] = ""
     admin: bool = False
+    # It may read /metrics.
+    metrics: bool = False
     max_concurrent: Annotated[int, msgspec.Meta(ge=1)] | None = None
     priority: PriorityClass = "normal"
+    # Names and patterns of the served models that it may reach; None is all.
+    models: tuple[_Label, ...] | None = None
+    # The tenant's rate, which binds all the tenant's keys once one of them states it.
+    tokens_per_minute: Annotated[int, msgspec.Meta(ge=1, le=2**40)] | None = None
 
     def __repr__(self) -> str:
         return f"ApiKey(tenant={self.tenant!r})"
@@ -37,58 +43,50 @@ class _KeyTables(msgspec.Struct, forbid_unknown_fields=True):
     version: Literal[1] = 1
 
 
-class KeyFile:
-    def __init__(self, path: str) -> None:
-        self._path = Path(path)
-        self._checked_at = time.monotonic()
-        self._version = self._current_version()
-        self._keys = self._read()
+class KeyFile(WatchedFile[dict[bytes, ApiKey]]):
+    """The keys by their digests, so that the time a comparison takes says nothing about a key."""
+
+    contents, flag = "keys", "--api-keys"
+    format = (
+        f"Each [[keys]] table takes key, tenant, and optionally {', '.join(ApiKey.__struct_fields__[2:])}."
+    )
 
     def find(self, presented: bytes) -> ApiKey | None:
-        if (now := time.monotonic()) - self._checked_at >= _CHECK_INTERVAL_S:
-            self._checked_at = now
-            self._reload_if_changed()
-        # By digest, so that the time a comparison takes says nothing about a key.
-        return self._keys.get(hashlib.sha256(presented).digest())
+        return self.current().get(hashlib.sha256(presented).digest())
 
-    def _reload_if_changed(self) -> None:
-        if (version := self._current_version()) == self._version:
-            return
-        self._version = version
+    def parse(self, tables: dict[str, Any]) -> dict[bytes, ApiKey]:
         try:
-            self._keys = self._read()
-        except UserError as error:
-            logger.error("%s The previous keys stay in force.", error)
-        else:
-            logger.info("Read %d API keys from %s.", len(self._keys), self._path)
-
-    def _current_version(self) -> tuple[int, int, int] | None:
-        try:
-            status = self._path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_ctime_ns, status.st_size
-
-    def _read(self) -> dict[bytes, ApiKey]:
-        problem = f"Cannot use the API keys in {self._path}"
-        try:
-            with open_text(self._path.open("rb")) as file:
-                tables = msgspec.convert(tomllib.loads(file.read()), _KeyTables)
-        except OSError as error:
-            raise UserError(f"{problem}: {error.strerror}. Check the path given to --api-keys.") from None
-        except UnicodeDecodeError:
-            raise UserError(f"{problem}: it is not UTF-8. Save it as UTF-8.") from None
-        # Both parsers quote the file in some of their messages, and what they quote may be a key.
-        except tomllib.TOMLDecodeError as error:
-            place = str(error).rpartition("(")[2].rstrip(")")
-            raise UserError(f"{problem}: it is not valid TOML {place}. {_FORMAT}") from None
+            given = msgspec.convert(tables, _KeyTables).keys
         except msgspec.ValidationError as error:
-            reason = re.sub(
-                r"unknown field `.*?`(?= - at |$)", "an unknown field", str(error), flags=re.DOTALL
-            )
-            raise UserError(f"{problem}: {reason}. {_FORMAT}") from None
+            raise ValueError(_UNKNOWN_FIELD.sub(_name_unless_secret, str(error))) from None
+        rates = _rates_of_tenants(given)
         keys: dict[bytes, ApiKey] = {}
-        for number, key in enumerate(tables.keys, 1):
-            if keys.setdefault(hashlib.sha256(key.key.encode()).digest(), key) is not key:
-                raise UserError(f"{problem}: table {number} repeats an earlier key. Give each its own.")
+        for number, key in enumerate(given, 1):
+            if (digest := hashlib.sha256(key.key.encode()).digest()) in keys:
+                raise ValueError(f"table {number} repeats an earlier key, and each needs its own")
+            if key.name == key.key:
+                raise ValueError(
+                    f"table {number} has its key as its name, which would put it in the usage log"
+                )
+            name = key.name or f"sha256:{digest[:4].hex()}"
+            keys[digest] = replace(key, name=name, tokens_per_minute=rates.get(key.tenant))
         return keys
+
+
+def _rates_of_tenants(keys: list[ApiKey]) -> dict[str, int]:
+    rates: dict[str, int] = {}
+    for number, key in enumerate(keys, 1):
+        rate = key.tokens_per_minute
+        if rate is not None and rates.setdefault(key.tenant, rate) != rate:
+            raise ValueError(
+                f"table {number} has tokens_per_minute = {rate}, but an earlier key of its tenant has "
+                f"{rates[key.tenant]}, and a tenant has one rate"
+            )
+    return rates
+
+
+def _name_unless_secret(unknown: re.Match[str]) -> str:
+    """Name an unknown field only if it looks like one, since a key may have been put in a field's place."""
+    name = unknown[1]
+    is_typo = difflib.get_close_matches(name.lower(), ApiKey.__struct_fields__, cutoff=0.8)
+    return unknown[0] if is_typo or _PLAIN_WORDS.fullmatch(name) else "an unknown field"

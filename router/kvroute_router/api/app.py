@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.schema import ChatRequest
@@ -39,6 +39,7 @@ from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Pipeline
+from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.memory import Share
 from kvroute_router.settings.router import RouterSettings
 
@@ -72,7 +73,7 @@ class App(FastAPI):
             ),
         )
         self._access, self._memory = access, pipeline.memory
-        self._monitor = monitor
+        self._monitor, self._rates = monitor, pipeline.metering.rates
         self._fleet, self._has_keys = fleet, settings.http.api_keys is not None
         self._body_limit_bytes = settings.http.http_body_limit_mb << 20
         self._handlers: dict[str, Handler] = {}
@@ -88,7 +89,7 @@ class App(FastAPI):
         ):
             self._add_json_post(path, handler, handler.func.__name__, handler.func.__doc__, body_type)
         self.include_router(docs_routes())
-        self.include_router(status_routes(fleet, whole))
+        self.include_router(status_routes(fleet, pipeline.names, whole))
         self.include_router(admin_routes(fleet, controls, indexer))
         self.include_router(stored_response_routes(pipeline))
         self.include_router(observe_routes(settings.observe, whole, monitor))
@@ -122,12 +123,16 @@ class App(FastAPI):
         # Some proxies strip the prefix, and probes never send it.
         if self._prefix and scope["path"].startswith(f"{self._prefix}/"):
             scope["path"] = scope["path"].removeprefix(self._prefix)
+        if self._has_keys:
+            send = partial(self._send_with_rate, send, callers := list[Caller]())
         exchange, path, caller = Exchange(scope, receive, send), scope["path"], None
         handler = self._handlers.get(path) if scope["method"] == "POST" else None
         try:
             key = self._access.check(scope, exchange.headers)
             caller = self._access.caller(key, exchange.request_id, scope["headers"], scope["query_string"])
             exchange.caller = caller
+            if key is not None:
+                callers.append(caller)
             if handler:
                 with self._access.open_request(key), Share(self._memory.held) as share:
                     caller.memory = share
@@ -157,6 +162,13 @@ class App(FastAPI):
             "kvroute.exchange": exchange,
         }
         await super().__call__(scope, receive, send)
+
+    def _send_with_rate(self, send: Send, callers: list[Caller], message: Message) -> Awaitable[None]:
+        """Add the tenant's rate to a reply's headers, in place of any that an engine has sent."""
+        if message["type"] == "http.response.start" and callers and (limit := callers[0].tokens_per_minute):
+            others = [each for each in message["headers"] if not each[0].startswith(b"x-ratelimit-")]
+            message["headers"] = others + self._rates.headers(callers[0].tenant, limit)
+        return send(message)
 
     async def _handle(self, handler: Handler, exchange: Exchange, share: Share) -> None:
         if (body := await exchange.read_body(self._body_limit_bytes, share)) is not None:

@@ -17,9 +17,11 @@ from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.overview import Overview, build_overview
 from kvroute_router.observe.recorder import Recording
 from kvroute_router.observe.records import newest
+from kvroute_router.observe.usage_metrics import usage_log_metrics
 from kvroute_router.observe.worker_page import WorkerQuery
 from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.settings.placement import BusyThresholds
+from kvroute_router.usage.log import UsageLog
 
 Topic = Literal["metrics", "activity", "recent", "ready", "state", "thresholds"]
 
@@ -55,10 +57,15 @@ class ProcessGroup:
     """Answers for the router as a whole, by asking each of its processes through the supervisor."""
 
     def __init__(
-        self, fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens, siblings: Siblings
+        self,
+        fleet: FleetStatus,
+        monitor: Monitor,
+        tokens: EngineTokens,
+        usage_log: UsageLog | None,
+        siblings: Siblings,
     ) -> None:
         self._fleet, self._monitor, self._tokens, self._ask = fleet, monitor, tokens, siblings.ask
-        self._processes = siblings.processes
+        self._processes, self._usage_log = siblings.processes, usage_log
 
     async def metrics(self) -> bytes:
         """Return the metrics page. The numbers are read on the event loop, and formatted in a thread."""
@@ -97,7 +104,8 @@ class ProcessGroup:
         """Answer one of the group's questions for this process alone."""
         match topic:
             case "metrics":
-                return self._monitor.collect_metrics()
+                of_log = usage_log_metrics(self._usage_log) if self._usage_log else []
+                return [*self._monitor.collect_metrics(), *of_log]
             case "activity":
                 return build_activity(self._fleet, self._monitor, self._tokens)
             case "recent":

@@ -30,19 +30,21 @@ class ChatInput(Input):
         self._pipeline = pipeline
         self._catalog = catalog
         self._template = pipeline.template
+        # The model or alias that the settings or the template name.
+        self._name = settings.model_name or (self._template.model if self._template else None)
         self.limit_bytes = settings.http.http_body_limit_mb << 20
 
     async def wait_for_model(self) -> ServedModel:
         """Return the model that the settings or the template name, or else the first to be ready."""
-        name = self.settings.model_name or (self._template.model if self._template else None)
+        name = self._name
         wanted = "a model" if name is None else repr(name)
         notice = asyncio.get_running_loop().call_later(
             _QUIET_WAIT_S, logger.warning, "Waiting for a worker that serves %s.", wanted
         )
         try:
             while True:
-                for model in self._catalog.served():
-                    if model.ready and name in (None, model.name):
+                for model in self._catalog.served() if name is None else [self._pipeline.names.find(name)]:
+                    if model is not None and model.ready:
                         return model
                 await asyncio.sleep(_POLL_S)
         finally:
@@ -52,7 +54,7 @@ class ChatInput(Input):
         self, model: ServedModel, messages: list[Json], on_text: Callable[[str], None] | None = None
     ) -> tuple[str, str | None]:
         """Return the reply and its finish reason. `on_text` is given each piece as it arrives."""
-        body: Json = {"model": model.name, "messages": messages}
+        body: Json = {"model": self._name or model.name, "messages": messages}
         if self._template is None:
             body["temperature"] = DEFAULT_TEMPERATURE
             if model.card.context_length > DEFAULT_MAX_TOKENS:

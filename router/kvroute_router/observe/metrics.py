@@ -11,6 +11,7 @@ from kvroute_router.observe.counts import MIGRATION_TYPES, Increment
 from kvroute_router.observe.explanation import CAUSES, Summary
 from kvroute_router.observe.instruments import Histogram, Labels, family
 from kvroute_router.pipeline.request.trace import RequestTrace, ResumeMethod
+from kvroute_router.usage.log import UsageRecord
 
 # Names come from workers' cards. Those after this many share one label.
 MAX_MODEL_LABELS = 128
@@ -137,12 +138,15 @@ class RequestMetrics:
         self._output.observe(key, trace.output_tokens)
         if trace.cached_tokens is not None:
             self._cached.observe(key, trace.cached_tokens)
-        if summary.tenant:
-            tenant, counts = self._tenant_label(summary.tenant), self._counts["tenant_tokens"]
-            # An outside engine's own count is preferred, since the router's may be only an estimate.
-            counts[model, tenant, "prompt"] += trace.prompt_tokens or summary.prompt_tokens
-            counts[model, tenant, "cached"] += trace.cached_tokens or 0
-            counts[model, tenant, "output"] += trace.output_tokens
+
+    def add_usage(self, usage: UsageRecord) -> None:
+        """Count a tenant's tokens. The usage log has the same records, so their sums agree."""
+        if usage.tenant:
+            model = usage.model if usage.model in self._models else _OTHER_MODELS
+            tenant, counts = self._tenant_label(usage.tenant), self._counts["tenant_tokens"]
+            counts[model, tenant, "prompt"] += usage.prompt_tokens
+            counts[model, tenant, "cached"] += usage.cached_tokens
+            counts[model, tenant, "output"] += usage.output_tokens
 
     def collect(self) -> list[Metric]:
         calls = self._counts["calls"]

@@ -1,13 +1,11 @@
 """`--record FILE`: the router's traffic as a Mooncake trace, with lengths, timings and keyed hashes."""
 
-import fcntl
 import logging
 import os
 import queue
 import secrets
 import threading
 import time
-from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +17,7 @@ from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, hash_blocks, root_id
 from kvroute_protocols.errors import UserError
 from kvroute_router.pipeline.request.token_request import NO_PROMPT
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.usage.appending import append_lines
 
 FORMAT_VERSION = 1
 # The longest prompt or reply in a trace.
@@ -146,7 +145,7 @@ class Recorder:
         try:
             while pending := self._pending.get():
                 line = msgspec.json.encode(pending.fields | {"hash_ids": self._hash_ids(pending)}) + b"\n"
-                if not self._append(line):
+                if not append_lines(self._file, line, self._max_bytes):
                     logger.warning("The recording %s reached --record-max-mb and has ended.", self.path)
                     break
                 self.recorded += 1
@@ -157,26 +156,6 @@ class Recorder:
             self._stopped = True
             self._pending = queue.SimpleQueue()
             os.close(self._file)
-
-    def _append(self, line: bytes) -> bool:
-        """Write the whole line or none of it. Return False if the file has reached its size limit."""
-        # Some network filesystems have no locks. Appending is then still safe, unless the disk fills.
-        with suppress(OSError):
-            fcntl.lockf(self._file, fcntl.LOCK_EX)
-        size = os.fstat(self._file).st_size
-        try:
-            if size + len(line) > self._max_bytes:
-                return False
-            unwritten = memoryview(line)
-            while unwritten:
-                unwritten = unwritten[os.write(self._file, unwritten) :]
-            return True
-        except OSError:
-            os.ftruncate(self._file, size)
-            raise
-        finally:
-            with suppress(OSError):
-                fcntl.lockf(self._file, fcntl.LOCK_UN)
 
 
 def open_recording(name: str) -> Recording:

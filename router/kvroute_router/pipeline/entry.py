@@ -2,6 +2,8 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from typing import Annotated
 
 import msgspec
 
@@ -11,11 +13,16 @@ from kvroute_protocols.apis.billing_line import remove_billing_line
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.delta import Delta
 from kvroute_protocols.apis.schema import Name
+from kvroute_protocols.apis.stream_usage import ask_for_usage
+from kvroute_router.aliases.file import Shares
+from kvroute_router.aliases.names import ModelNames
+from kvroute_router.aliases.patterns import is_allowed
 from kvroute_router.core.policy.decision import Decision
-from kvroute_router.errors import RequestError, as_request_error
+from kvroute_router.errors import RequestError, as_request_error, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.lifecycle.leases import Leases
+from kvroute_router.pipeline.metering import Metering
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES, RequestMemory
 from kvroute_router.pipeline.request.relay import Relay, deltas_in
@@ -27,6 +34,7 @@ from kvroute_router.pipeline.tokens.reply import Reply
 from kvroute_router.settings.router import RouterSettings
 
 _MODEL_NAME = Name | None
+_CHOICES = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 Override = Callable[[ServedModel, Body, Caller], AbstractAsyncContextManager[Relay]]
 
 
@@ -47,6 +55,8 @@ class Pipeline:
         self,
         settings: RouterSettings,
         catalog: Catalog,
+        names: ModelNames,
+        metering: Metering,
         leases: Leases,
         own: OwnWorkers,
         outside: OutsideEngines,
@@ -55,6 +65,8 @@ class Pipeline:
         """Read the request template, which may raise UserError."""
         self._default_model = settings.model_name
         self._catalog = catalog
+        self.names = names
+        self.metering = metering
         self._leases = leases
         self.own = own
         self.outside = outside
@@ -72,17 +84,39 @@ class Pipeline:
             return await self._open(api, data, caller)
 
     async def _open(self, api: Api, data: bytes, caller: Caller) -> Answer:
-        model, body = self._read(api, data, caller)
+        if self.names.is_starting:
+            await self.names.wait_for_versions()
+        name, body = self._read(api, data, caller)
+        if caller.tokens_per_minute is not None and api.runs_model:
+            # It is checked again once the cost is known. This spares a refused request its tokenizing.
+            self.metering.rates.check(caller.tenant, caller.tokens_per_minute)
+        model = self._ready_model(name, caller)
         if api in self.overrides:
             return self.overrides[api](model, body, caller)
         if model.outside:
-            return self.outside.forward(model, await self.outside.reader.read(model, api, body, caller))
+            return await self._forward(model, api, body, caller)
         if not api.runs_model:
             return nullcontext(await self.own.answer_from_tokenizer(model, api, body, caller))
         plan = await self.own.plan(model, api, body, caller)
         if plan.nvext.annotations:
             return nullcontext(DryRun(plan, await self._leases.preview(model, plan.choices[0].request)))
-        return Reply(plan, self.own.generate)
+        reply = partial(Reply, plan, self.own.generate)
+        if not caller.tenant and self.metering.log is None:
+            return reply()
+        prompts = [choice.request for choice in plan.choices if choice.is_first_of_prompt]
+        return self.metering.metered(model, api, caller, prompts, len(plan.choices), reply)
+
+    async def _forward(
+        self, model: ServedModel, api: Api, body: Body, caller: Caller
+    ) -> AbstractAsyncContextManager[Relay]:
+        is_logged = self.metering.log is not None
+        if is_logged or caller.tokens_per_minute is not None:
+            caller.hides_usage = ask_for_usage(api, body)
+        forwarded = await self.outside.reader.read(model, api, body, caller)
+        if not (api.runs_model and (is_logged or caller.tenant)):
+            return self.outside.forward(model, forwarded)
+        carrier, num_choices = partial(self.outside.forward, model, forwarded), body.get("n", _CHOICES) or 1
+        return self.metering.metered(model, api, caller, [forwarded.request], num_choices, carrier)
 
     async def deltas(self, path: str, fields: Json, caller: Caller) -> AsyncGenerator[Delta]:
         """Yield a request's deltas. Any failure is a RequestError, and closing this cancels."""
@@ -101,29 +135,60 @@ class Pipeline:
     async def dry_run(self, api: Api, data: bytes, caller: Caller) -> tuple[TokenRequest, Decision]:
         """Return where a request would go now. Nothing is sent or booked."""
         async with self.memory.turn_to_prepare(data, caller.tenant, caller.memory):
-            model, body = self._read(api, data, caller)
-            if model.outside:
+            name, body = self._read(api, data, caller, is_dry_run=True)
+            if (model := self._ready_model(name, caller)).outside:
                 request = (await self.outside.reader.read(model, api, body, caller)).request
             else:
                 request = (await self.own.plan(model, api, body, caller)).choices[0].request
         return request, await self._leases.preview(model, request)
 
-    def _read(self, api: Api, data: bytes, caller: Caller) -> tuple[ServedModel, Body]:
-        """Parse the body, and find the model that it asks for."""
+    def _read(self, api: Api, data: bytes, caller: Caller, *, is_dry_run: bool = False) -> tuple[str, Body]:
+        """Parse the body, and return the name of the model that is to serve it."""
         body = Body(data)
         remove_billing_line(body)
         if self.template is not None:
             api.fill_defaults(body, msgspec.structs.asdict(self.template))
         caller.is_streamed = body.get("stream") is True
-        name = body.require("model", _MODEL_NAME) or self._default_model
-        if name is None:
-            # As on a single engine, there is no need to name the only model.
-            if len(served := self._catalog.served()) != 1:
-                raise RequestError(
-                    400, "`model` is required.", param="model", code="missing_required_parameter"
-                )
-            name = served[0].name
+        given = body.require("model", _MODEL_NAME)
+        name = asked = given or self._default_model or self._only_model(caller)
+        if self.names.file is None and caller.models is None:
+            return name, body
+        shares, conversations = self.names.targets(asked, caller.models), self.names.conversations
+        # This is done without an alias too, so that a rollout that begins later knows the conversation.
+        prints = conversations.fingerprints(caller.tenant, asked, api, body) if self.names.file else None
+        if shares:
+            caller.alias = asked
+            name = self.names.choose(shares, prints, self._version_before(api, body, caller, shares))
+        if prints and api.writer and not is_dry_run and self.names.is_ready(name):
+            conversations.remember(prints, name)
+        if name != given:
+            body.set("model", name)
+        return name, body
+
+    def _only_model(self, caller: Caller) -> str:
+        """As on a single engine, there is no need to name the only model."""
+        served = [model.name for model in self._catalog.served() if is_allowed(model.name, caller.models)]
+        if len(served) == 1:
+            return served[0]
+        if not self._catalog.served():
+            raise unavailable("No worker is ready. Try again shortly.", "no_workers")
+        raise RequestError(400, "`model` is required.", param="model", code="missing_required_parameter")
+
+    def _version_before(self, api: Api, body: Body, caller: Caller, shares: Shares) -> str | None:
+        """Return the target that made the stored response which the request continues, if it has one."""
+        if (previous := api.previous_id(body)) is None:
+            return None
+        if owner := self.outside.responses.find(previous):
+            models = filter(
+                None, map(self._catalog.find, sorted(shares, key=shares.__getitem__, reverse=True))
+            )
+            return next((model.name for model in models if owner.worker in model.members), None)
+        stored = self.own.responses.turns.find(previous, caller.tenant)
+        return Body(stored.reply).get("model", str) if stored and stored.reply else None
+
+    def _ready_model(self, name: str, caller: Caller) -> ServedModel:
+        if self._catalog.find(name) is None:
+            raise self.names.not_found(caller.alias or name, caller.models)
         # This comes before `get`, so that a known model's 503s are counted under its name.
-        if self._catalog.find(name):
-            caller.model = name
-        return self._catalog.get(name), body
+        caller.model = name
+        return self._catalog.get(name)

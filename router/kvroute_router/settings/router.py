@@ -10,6 +10,7 @@ from kvroute_router.settings.http import HttpSettings
 from kvroute_router.settings.inputs import InputSettings
 from kvroute_router.settings.observe import ObserveSettings
 from kvroute_router.settings.placement import PlacementSettings
+from kvroute_router.settings.teams import TeamSettings
 
 _DEFAULT_SNAPSHOT_THRESHOLD = 1_000_000
 
@@ -40,6 +41,7 @@ class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
     durability: DurabilitySettings = DurabilitySettings()
     observe: ObserveSettings = ObserveSettings()
     engines: EngineSettings = EngineSettings()
+    teams: TeamSettings = TeamSettings()
     model_name: Annotated[
         Text | None, option("Model for requests that name none. The only one, by default.")
     ] = None

@@ -1,36 +1,42 @@
 """Routes that say what is served, and whether it can be."""
 
 import time
+from itertools import starmap
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from kvroute_protocols.apis.body import Json
+from kvroute_router.aliases.names import ModelNames
 from kvroute_router.api.responses import json_response
 from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.status import FleetStatus
 
 
-def status_routes(fleet: FleetStatus, processes: ProcessGroup) -> APIRouter:
+def status_routes(fleet: FleetStatus, names: ModelNames, processes: ProcessGroup) -> APIRouter:
     routes = APIRouter()
     started_at = int(time.time())
 
-    def describe(model: ServedModel) -> Json:
+    def describe(name: str, models: list[ServedModel]) -> Json:
+        """Describe a served model, or an alias with its targets, whose shortest context is the safe one."""
         return {
-            "id": model.name,
+            "id": name,
             "object": "model",
             "created": started_at,
             "owned_by": "kvroute",
-            "max_model_len": model.known_context_length,
+            "max_model_len": min(filter(None, (each.known_context_length for each in models)), default=None),
         }
 
     @routes.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(describe, fleet.catalog.served()))})
+    async def list_models(request: Request) -> Response:
+        """The served models and the aliases that the caller's key may use."""
+        listed = names.listed(request.scope["kvroute.exchange"].caller.models)
+        return json_response({"object": "list", "data": list(starmap(describe, listed.items()))})
 
     @routes.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> Response:
-        return json_response(describe(fleet.catalog.find(model) or fleet.catalog.get(model)))
+    async def retrieve_model(request: Request, model: str) -> Response:
+        allowed = request.scope["kvroute.exchange"].caller.models
+        return json_response(describe(model, names.listed(allowed).get(model) or [names.get(model, allowed)]))
 
     @routes.get("/live")
     async def live() -> Response:

@@ -76,13 +76,13 @@ class KServe:
 
     async def _model_ready(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
-            model = self._fleet.catalog.find(request.name)
+            model = self._pipeline.names.find(request.name, self._models_allowed(context))
             ready = model is not None and model.ready and request.version in ("", _VERSION)
             return messages.Answer(yes=ready and self._fleet.ready)
 
     async def _model_metadata(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
-            self._check_model(request.name, request.version)
+            self._check_model(request.name, request.version, context)
             return messages.ModelMetadata(
                 name=request.name,
                 versions=[_VERSION],
@@ -93,7 +93,7 @@ class KServe:
 
     async def _model_config(self, request: Any, context: Any) -> Any:
         async with self._guard(context):
-            self._check_model(request.name, request.version)
+            self._check_model(request.name, request.version, context)
             inputs = [
                 {"name": name, "data_type": kind, "dims": [1], "optional": kind == "BOOL"}
                 for name, kind in _INPUTS.items()
@@ -125,7 +125,7 @@ class KServe:
             body.setdefault("temperature", template.temperature)
             body.setdefault("max_tokens", body.get("max_completion_tokens", template.max_completion_tokens))
         if request.model_version:
-            self._check_model(request.model_name, request.model_version)
+            self._check_model(request.model_name, request.model_version, context)
         headers = _headers(context) | ({b"x-request-id": request.id.encode()} if request.id else {})
         pieces, finish_reason = [], None
         async with aclosing(self._deltas(body, headers)) as deltas:
@@ -155,9 +155,12 @@ class KServe:
         finally:
             self._monitor.on_answered(call)
 
-    def _check_model(self, name: str, model_version: str) -> None:
-        if self._fleet.catalog.find(name) is None:
-            self._fleet.catalog.get(name)
+    def _models_allowed(self, context: Any) -> tuple[str, ...] | None:
+        key = self._access.authenticate(_headers(context))
+        return key.models if key else None
+
+    def _check_model(self, name: str, model_version: str, context: Any) -> None:
+        self._pipeline.names.get(name, self._models_allowed(context))
         if model_version not in ("", _VERSION):
             raise RequestError(404, f"A model's only version is {_VERSION}.")
 

@@ -25,7 +25,11 @@ class Caller(msgspec.Struct, kw_only=True):
 
     request_id: str
     tenant: str = ""
+    # These are from its key.
+    key_name: str = ""
     priority_class: PriorityClass = "normal"
+    models: tuple[str, ...] | None = None
+    tokens_per_minute: int | None = None
     shares_cache: bool = False
     may_name_workers: bool = True
     # From routing headers, which beat the body.
@@ -41,6 +45,8 @@ class Caller(msgspec.Struct, kw_only=True):
     memory: Share | None = None
     # Set by the Pipeline, for metrics: a served model's name, never an unknown one.
     model: str = ""
+    # The name that it asked for, if that is an alias.
+    alias: str | None = None
     # Set by the Pipeline once it has read the body.
     is_streamed: bool = False
     # The Pipeline has asked for a stream's usage, which the client has not and so must not see.

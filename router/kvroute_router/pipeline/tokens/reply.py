@@ -140,6 +140,18 @@ class Reply:
                 cached_tokens += running.carrier.trace.cached_tokens or 0
         return Usage(prompt_tokens, cached_tokens, output_tokens, reasoning_tokens)
 
+    def usage_of_workers(self) -> Usage:
+        """Return the counts of a reply that was cut short, with the tokens that its client has not read."""
+        usage = self.usage()
+        usage.output_tokens = sum(running.carrier.trace.output_tokens for running in self._running)
+        if any(trace.cached_tokens is None for trace in self.prompt_traces()):
+            usage.cached_tokens = None
+        return usage
+
+    def prompt_traces(self) -> list[RequestTrace]:
+        """Return a trace for each prompt that has been placed."""
+        return [running.carrier.trace for running in self._running if running.planned.is_first_of_prompt]
+
 
 async def _pump(running: _Running, merged: asyncio.Queue[Delta | Exception]) -> None:
     try:

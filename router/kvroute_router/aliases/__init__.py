@@ -1,0 +1,1 @@
+"""The names that clients use for models, and which served model answers to each."""
