@@ -27,6 +27,8 @@ class Input:
 
 
 class HttpInput(Input):
+    """Serves the application over HTTP or HTTPS."""
+
     def __init__(self, settings: HttpSettings, app: App, port: SharedPort | None) -> None:
         self._app = app
         self._server = HttpServer(settings, port)

@@ -24,6 +24,7 @@ def open_input(
     executor: Executor | None,
     port: SharedPort | None,
 ) -> Input:
+    """Return the input that `--input` names, not yet started. A mistake in its settings raises UserError."""
     kind = settings.inputs.kind
     if kind == "http":
         return HttpInput(settings.http, app, port)

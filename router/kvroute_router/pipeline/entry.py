@@ -144,7 +144,7 @@ class Pipeline:
 
     def _read(self, api: Api, data: bytes, caller: Caller, *, is_dry_run: bool = False) -> tuple[str, Body]:
         """Parse the body, and return the name of the model that is to serve it."""
-        body = Body(data)
+        body = api.read_body(data, caller.headers)
         remove_billing_line(body)
         if self.template is not None:
             api.fill_defaults(body, msgspec.structs.asdict(self.template))

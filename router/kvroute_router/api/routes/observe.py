@@ -29,6 +29,7 @@ class _Messages(msgspec.Struct):
 
 
 def observe_routes(settings: ObserveSettings, processes: ProcessGroup, monitor: Monitor) -> APIRouter:
+    """Return the routes for metrics, the dashboard and the records of requests."""
     routes = APIRouter()
 
     @routes.get("/metrics")

@@ -14,6 +14,7 @@ from kvroute_router.fleet.status import FleetStatus
 
 
 def status_routes(fleet: FleetStatus, names: ModelNames, processes: ProcessGroup) -> APIRouter:
+    """Return the routes that list the models, and those for probes."""
     routes = APIRouter()
     started_at = int(time.time())
 

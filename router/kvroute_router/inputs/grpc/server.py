@@ -26,6 +26,8 @@ IDLE_TIMEOUT_S = 75
 
 
 class GrpcInput(Input):
+    """Serves KServe's gRPC calls, and the HTTP routes on a port of their own if one is set."""
+
     def __init__(self, settings: RouterSettings, app: App, kserve: KServe) -> None:
         self._app, self._kserve = app, kserve
         http, metrics_port = settings.http, settings.inputs.grpc_metrics_port

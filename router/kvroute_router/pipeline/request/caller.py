@@ -49,6 +49,8 @@ class Caller(msgspec.Struct, kw_only=True):
     alias: str | None = None
     # Set by the Pipeline once it has read the body.
     is_streamed: bool = False
+    # The id that its reply will have, for a stream that must open before the reply has begun.
+    reply_id: str = ""
     # The Pipeline has asked for a stream's usage, which the client has not and so must not see.
     hides_usage: bool = False
     # The model that it names is in no worker's list, and is tried on engines that may have it all the same.

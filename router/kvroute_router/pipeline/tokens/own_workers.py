@@ -40,10 +40,7 @@ class OwnWorkers(msgspec.Struct):
     async def plan(self, model: ServedModel, api: Api, body: Body, caller: Caller) -> Plan:
         """Check and tokenize a request. All that is the client's fault is raised here, as a RequestError."""
         if api.writer is None:
-            message = (
-                f"{api.path} is not supported for {model.name!r}. It needs a model on an outside engine."
-            )
-            raise RequestError(400, message, code="unsupported_route")
+            raise _unsupported(model, api)
         previous_id, is_stored = api.previous_id(body), api.is_stored(body)
         earlier = self.responses.turns_of(previous_id, caller.tenant) if previous_id else ()
         request, ignored = api.generation(body, earlier)
@@ -51,12 +48,14 @@ class OwnWorkers(msgspec.Struct):
         encoder = PromptEncoder(model, self.executor)
         # A client can choose its request's id, but must not choose the id that a reply is stored under.
         reply_id = secrets.token_hex(24) if is_stored else caller.request_id
+        writer = api.writer(body, reply_id, model.name, encoder.text.pieces)
+        caller.reply_id = writer.reply_id
         return Plan(
             model=model,
             choices=await prepare(encoder, request, caller, self.rng),
             nvext=request.nvext or NO_NVEXT,
             ignored=ignored,
-            writer=api.writer(body, reply_id, model.name, encoder.text.pieces),
+            writer=writer,
             store=partial(self.responses.add, body, previous_id, earlier, caller.tenant)
             if is_stored
             else None,
@@ -75,6 +74,8 @@ class OwnWorkers(msgspec.Struct):
             chat, _ = api.generation(body, ())
             assert isinstance(chat, ChatRequest)
             return api.count_reply(len((await encoder.chat(chat_of(chat), salt)).tokens) // TOKEN_BYTES)
+        if api.schema not in (TokenizeRequest, DetokenizeRequest):
+            raise _unsupported(model, api)
         request: TokenizeRequest | DetokenizeRequest = body.decode(api.schema)
         if isinstance(request, DetokenizeRequest):
             PromptEncoder(model, self.executor).ids(request.tokens, "tokens")
@@ -93,3 +94,8 @@ class OwnWorkers(msgspec.Struct):
             ids = (await encoder.chat(chat_of(request), salt)).tokens
         tokens = unpack_tokens(ids)
         return {"count": len(tokens), "max_model_len": encoder.card.context_length, "tokens": tokens}
+
+
+def _unsupported(model: ServedModel, api: Api) -> RequestError:
+    message = f"{api.path} is not supported for {model.name!r}. It needs a model on an outside engine."
+    return RequestError(400, message, code="unsupported_route")
