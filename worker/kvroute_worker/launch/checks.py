@@ -11,6 +11,7 @@ _ONLY_FOR = {
     "startup_time": "mock",
     "kv_transfer_bandwidth": "mock",
     "kv_bytes_per_token": "mock",
+    "hybrid_blocks": "mock",
     "extra_engine_args": "mock",
     "echo_delay_ms": "echo",
     **dict.fromkeys(("engine_url", "engine_discovery", "chat_template"), " or ".join(ENGINES)),
@@ -56,6 +57,10 @@ def check_settings(settings: WorkerSettings) -> None:
         raise UserError(
             "--num-host-blocks and --disaggregation-mode work on cached blocks. "
             "Remove --no-enable-prefix-caching."
+        )
+    if settings.hybrid_blocks and settings.disaggregation_mode != "agg":
+        raise UserError(
+            "A transfer carries no windows or states. Remove --hybrid-blocks or --disaggregation-mode."
         )
     if (settings.worker_id or 0) + settings.num_workers - 1 > MAX_PROCESS_ID:
         raise UserError(f"The last worker's id would be above {MAX_PROCESS_ID}. Lower --worker-id.")

@@ -140,6 +140,8 @@ async def _start_own(
             max_num_seqs=settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS,
             max_num_batched_tokens=loaded.step_tokens,
             prefix_caching=settings.enable_prefix_caching,
+            is_hybrid=bool(settings.hybrid_blocks),
+            hybrid_blocks=settings.hybrid_blocks,
         )
         worker = Worker(
             engine,

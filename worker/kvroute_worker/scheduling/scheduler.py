@@ -14,6 +14,7 @@ import msgspec
 from kvroute_protocols.blocks import reusable_blocks
 from kvroute_protocols.cards import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WorkerCard
 from kvroute_worker.blocks.block_cache import BlockCache
+from kvroute_worker.blocks.hybrid_cache import HybridCache
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Chunk, InvalidRequestError, Sampled, Step
 
@@ -35,6 +36,8 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     num_blocks: int
     context_length: int
     num_host_blocks: int = 0
+    # Above 0, the cache stands for a hybrid model's.
+    hybrid_blocks: int = 0
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 8192
     # The share of the pool that admission leaves for running requests to grow into.
@@ -56,6 +59,7 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
             num_blocks=card.num_blocks,
             context_length=card.model.context_length,
             num_host_blocks=card.num_host_blocks,
+            hybrid_blocks=card.hybrid_blocks,
             watermark=watermark,
             prefix_caching=card.prefix_caching,
             chunked_prefill=chunked_prefill,
@@ -77,7 +81,10 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.cache = BlockCache(config.num_blocks, config.num_host_blocks)
+        sizes = config.num_blocks, config.num_host_blocks
+        self.hybrid = HybridCache(*sizes, config.hybrid_blocks) if config.hybrid_blocks else None
+        self.cache = self.hybrid or BlockCache(*sizes)
+        self._point_blocks: dict[Sequence, list[int]] = {}
         # Both by priority, then arrival, which also puts a preempted request at the front of the queue.
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
@@ -139,6 +146,8 @@ class Scheduler:
         if index < len(queue) and queue[index] is sequence:
             del queue[index]
             self._long_prompts.discard(sequence)
+            if self._point_blocks:
+                self.cache.release(self._point_blocks.pop(sequence, ()))
             self.cache.release(sequence.block_table)
             sequence.block_table = []
             self._last_refusal = None
@@ -242,6 +251,10 @@ class Scheduler:
         if sequence.cached_tokens is None:
             reusable = reusable_blocks(sequence.num_prompt_tokens, config.block_size)
             sequence.cached_tokens = min(start, reusable * config.block_size)
+            if self.hybrid and config.prefix_caching:
+                ids = sequence.hash_full_blocks(config.block_size)[:reusable]
+                matched = cache.match(ids)
+                self._point_blocks[sequence] = self.hybrid.keep_points(ids, min(len(hits), matched), matched)
             self.queried_tokens += sequence.num_prompt_tokens
             self.hit_tokens += sequence.cached_tokens
         end = sequence.num_computed_tokens = min(sequence.num_tokens, start + budget)
@@ -254,7 +267,7 @@ class Scheduler:
             return []
         block_size = self.config.block_size
         ids = sequence.hash_full_blocks(block_size)[: reusable_blocks(sequence.num_tokens, block_size)]
-        return ids[: self.cache.match(ids)]
+        return ids[: self.hybrid.longest_hit(ids) if self.hybrid else self.cache.match(ids)]
 
     def _register(self, sequence: Sequence, start: int, end: int) -> None:
         """Cache the blocks that the positions from `start` to `end` complete."""

@@ -110,6 +110,7 @@ class Worker:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             active_blocks=self.cache.num_active,
+            usable_blocks=scheduler.hybrid.usable_blocks if scheduler.hybrid else 0,
             queried_tokens=scheduler.queried_tokens,
             hit_tokens=scheduler.hit_tokens,
             preemptions=scheduler.preemptions,

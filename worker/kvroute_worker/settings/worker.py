@@ -173,6 +173,15 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     kv_transfer_bandwidth: Annotated[
         float, option("Mock engine: GB/s from a peer or the host tier; 0 means no delay.", ge=0)
     ] = 64.0
+    hybrid_blocks: Annotated[
+        int,
+        option(
+            "Mock engine: act as a model with sliding-window or state layers, which take this many blocks "
+            "wherever a hit can end.",
+            ge=0,
+            le=2**16,
+        ),
+    ] = 0
     kv_bytes_per_token: (
         Annotated[int, option("Mock engine: KV size for that delay. From the model by default.", ge=0)] | None
     ) = None
