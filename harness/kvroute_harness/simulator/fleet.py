@@ -17,6 +17,15 @@ class FleetSpec(msgspec.Struct, frozen=True, kw_only=True):
     ] = (1.0,)
     pool_tokens: Annotated[int, option("Tokens in each worker's KV pool.", ge=1, le=2**28)] = 2**20
     host_tokens: Annotated[int, option("Tokens in each worker's host tier.", ge=0, le=2**30)] = 0
+    hybrid_tokens: Annotated[
+        int,
+        option(
+            "For a model with sliding-window or state layers: how much of the pool they take wherever a hit "
+            "can end, in tokens of full attention.",
+            ge=0,
+            le=2**20,
+        ),
+    ] = 0
     max_num_batched_tokens: Annotated[int, option("Most tokens in one engine step.", ge=1)] = 8192
     max_num_seqs: Annotated[int, option("Most requests that run at once on a worker.", ge=1)] = 256
     outside_engines: Annotated[
@@ -33,6 +42,10 @@ class FleetSpec(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.prefill_workers >= self.workers:
             raise ValueError("--prefill-workers must be below --workers, so that some worker decodes.")
+        if self.hybrid_tokens and self.prefill_workers:
+            raise ValueError(
+                "A transfer carries no windows or states. Remove --hybrid-tokens or --prefill-workers."
+            )
         if not self.worker_speeds or not all(0.001 <= speed <= 1000 for speed in self.worker_speeds):
             raise ValueError("--worker-speeds must be numbers from 0.001 to 1000, such as 1,0.5.")
 

@@ -17,10 +17,9 @@ from kvroute_harness.agents import PAUSE_AFTER_ERROR_S, start_agents
 from kvroute_harness.measures import RequestResult
 from kvroute_harness.settings import AgentSettings
 from kvroute_harness.simulator.fleet import FleetSpec
-from kvroute_harness.simulator.worker import SimulatedWorker
+from kvroute_harness.simulator.worker import MODEL, SimulatedWorker
 from kvroute_harness.workload import TraceRequest, Workload
 from kvroute_protocols.blocks import ID_BYTES
-from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Sampling
 from kvroute_router.core.admission.line import Placed, Waiter
@@ -34,7 +33,6 @@ from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.timing import MockTiming
 from kvroute_worker.scheduling.sequence import Sequence, TraceSequence
 
-_MODEL = "simulated"
 _TICK_S = 0.1
 # The shortest wait of an event loop's timer.
 _TIMER_S = 0.001
@@ -94,9 +92,8 @@ class Simulation:
         self._turns_after: dict[int, Iterator[TraceRequest]] = {}
 
     def add_worker(self) -> SimulatedWorker:
-        fleet, size, number = self._fleet, self._workload.block_size, len(self.workers)
-        timing = _timing(fleet, self._timing, size, number)
-        self.workers.append(SimulatedWorker(number, _card(fleet, size, number), timing, self.placer))
+        size, number = self._workload.block_size, len(self.workers)
+        self.workers.append(SimulatedWorker(number, self._fleet, size, self._timing, self.placer))
         return self.workers[-1]
 
     def run(self, agents: AgentSettings = _OPEN_LOOP) -> Iterator[RequestResult]:
@@ -145,9 +142,9 @@ class Simulation:
         # The router is not told how long the reply will be.
         ids = _block_ids(request, size, number)
         prompt = Prompt(
-            model=_MODEL,
+            model=MODEL,
             num_tokens=request.input_length,
-            chains={(_MODEL, size, ""): ids},
+            chains={(MODEL, size, ""): ids},
             priority=request.priority,
         )
         sequence = TraceSequence(
@@ -321,27 +318,6 @@ class Simulation:
         else:
             result.ended_at_s, result.output_tokens = self._now, sequence.num_output_tokens
             self._ended.append(result)
-
-
-def _card(fleet: FleetSpec, block_size: int, number: int) -> WorkerCard:
-    return WorkerCard(
-        model=ModelCard(name=_MODEL, context_length=fleet.pool_tokens),
-        engine="mock",
-        namespace=_MODEL,
-        block_size=block_size,
-        num_blocks=fleet.pool_tokens // block_size,
-        num_host_blocks=fleet.host_tokens // block_size,
-        max_num_seqs=fleet.max_num_seqs,
-        max_num_batched_tokens=fleet.max_num_batched_tokens,
-        role="prefill" if number < fleet.prefill_workers else "decode" if fleet.prefill_workers else "agg",
-        engine_url=f"{_MODEL}:{number}" if fleet.outside_engines else "",
-        transfer_address=f"{_MODEL}:{number}",
-    )
-
-
-def _timing(fleet: FleetSpec, timing: MockTiming, block_size: int, number: int) -> MockTiming:
-    speed = timing.speedup_ratio * fleet.worker_speeds[number % len(fleet.worker_speeds)]
-    return msgspec.structs.replace(timing, speedup_ratio=speed, block_copy_s=block_size * fleet.token_copy_s)
 
 
 def _block_ids(request: TraceRequest, block_size: int, number: int) -> bytes:

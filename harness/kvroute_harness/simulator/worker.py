@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from kvroute_protocols.cards import WorkerCard
+from kvroute_harness.simulator.fleet import FleetSpec
+from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
 from kvroute_router.core.placer import Placer
 from kvroute_worker.engines.timing import MockTiming
@@ -10,6 +11,7 @@ from kvroute_worker.scheduling.scheduler import ScheduledStep, Scheduler, Schedu
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Sampled
 
+MODEL = "simulated"
 _TOKEN = Sampled(0)
 _WATERMARK = 0.01
 _REPORT_S = 1.0
@@ -19,7 +21,10 @@ _WHOLE_BATCH_BLOCKS = 2**62
 class SimulatedWorker:
     """Steps through its requests on the virtual clock. Its block events reach the index at once."""
 
-    def __init__(self, number: int, card: WorkerCard, timing: MockTiming, placer: Placer) -> None:
+    def __init__(
+        self, number: int, fleet: FleetSpec, block_size: int, timing: MockTiming, placer: Placer
+    ) -> None:
+        card = _card(fleet, block_size, number)
         stated = replace(card, max_num_seqs=None) if card.engine_url else card
         self.record = placer.ledger.add_worker(number, stated)
         self.scheduler = Scheduler(SchedulerConfig.from_card(card, _WATERMARK, chunked_prefill=True))
@@ -32,7 +37,7 @@ class SimulatedWorker:
         # As in vLLM, the count of waiting requests leaves out those that came during the step.
         self._left_waiting = 0
         self._placer = placer
-        self._timing = timing
+        self._timing = _timing(fleet, timing, block_size, number)
         self._block_size = card.block_size
         self._pool_tokens = card.num_blocks * card.block_size
         self._step: ScheduledStep | None = None
@@ -106,3 +111,28 @@ class SimulatedWorker:
             sync = self.record.sync
             sync.on_batch(sync.seq + 1, events)
             self._placer.advance_index(self.record, _WHOLE_BATCH_BLOCKS)
+            if self.scheduler.hybrid:
+                self._placer.table.set_usable_blocks(self.record, self.scheduler.hybrid.usable_blocks)
+
+
+def _card(fleet: FleetSpec, block_size: int, number: int) -> WorkerCard:
+    return WorkerCard(
+        model=ModelCard(name=MODEL, context_length=fleet.pool_tokens),
+        engine="mock",
+        namespace=MODEL,
+        block_size=block_size,
+        num_blocks=fleet.pool_tokens // block_size,
+        num_host_blocks=fleet.host_tokens // block_size,
+        is_hybrid=bool(fleet.hybrid_tokens),
+        hybrid_blocks=-(-fleet.hybrid_tokens // block_size),
+        max_num_seqs=fleet.max_num_seqs,
+        max_num_batched_tokens=fleet.max_num_batched_tokens,
+        role="prefill" if number < fleet.prefill_workers else "decode" if fleet.prefill_workers else "agg",
+        engine_url=f"{MODEL}:{number}" if fleet.outside_engines else "",
+        transfer_address=f"{MODEL}:{number}",
+    )
+
+
+def _timing(fleet: FleetSpec, timing: MockTiming, block_size: int, number: int) -> MockTiming:
+    speed = timing.speedup_ratio * fleet.worker_speeds[number % len(fleet.worker_speeds)]
+    return replace(timing, speedup_ratio=speed, block_copy_s=block_size * fleet.token_copy_s)

@@ -72,6 +72,7 @@ class Membership:
             self._update(member, heartbeat, now)
         self._judge_cache_knowledge(member)
         self._placer.table.copy_token_s[member.worker.row] = max(0.0, heartbeat.load.copy_token_s)
+        self._placer.table.set_usable_blocks(member.worker, heartbeat.load.usable_blocks)
         if heartbeat.card.engine_url:
             self._placer.ledger.on_outside_load(member.worker, heartbeat.load, now)
             is_new_reading &= not heartbeat.is_paused

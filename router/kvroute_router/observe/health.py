@@ -27,6 +27,7 @@ _UNHEALTHY_STATES = {
 _MISS_CAUSES = {
     "stale": "workers no longer had what the router expected",
     "elsewhere": "requests went past the workers that had their prompts",
+    "unusable": "a hybrid model had not kept its windows or states where prompts parted",
     "evicted": "prompts were evicted before they came back",
 }
 

@@ -134,7 +134,7 @@ def _move(record: Explanation) -> str | None:
 def _miss(record: Explanation) -> str | None:
     if (misses := record.misses) is None:
         return None
-    cause = max(("stale", "elsewhere", "evicted", "new"), key=lambda name: getattr(misses, name))
+    cause = max(("stale", "elsewhere", "unusable", "evicted", "new"), key=lambda name: getattr(misses, name))
     if getattr(misses, cause) < _NOTABLE_SHARE * record.prompt_tokens:
         return None
     if cause == "elsewhere" and (other := record.elsewhere):
@@ -143,6 +143,9 @@ def _miss(record: Explanation) -> str | None:
         reason = f"the prompt is new from {_position(end)}"
     elif cause == "new":
         reason = "no worker is known to have seen this prompt before"
+    elif cause == "unusable":
+        reason = "a worker held them, but not the model's windows or states at their end"
+        reason += f". {record.hybrid_remedy.removesuffix('.')}" if record.hybrid_remedy else ""
     elif cause == "evicted":
         reason = "they had been evicted since they were last used"
     else:

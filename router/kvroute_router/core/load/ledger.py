@@ -208,8 +208,6 @@ class Ledger:
         # Against the peak, since the report may predate requests of ours that have just ended.
         outside = max(0, reported - worker.peak_requests)
         share = outside / reported if outside else 0.0
-        if load.usable_blocks:
-            table.cache_blocks[row] = load.usable_blocks + worker.card.num_host_blocks
         table.outside_requests[row] = outside
         table.outside_waiting[row] = round(load.waiting * share)
         table.outside_blocks[row] = round(load.active_blocks * share)

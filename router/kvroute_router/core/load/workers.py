@@ -141,6 +141,11 @@ class WorkerTable:
             min(for_batch, slots + spare) if for_batch else max(1, slots - spare)
         )
 
+    def set_usable_blocks(self, worker: Worker, blocks: int) -> None:
+        """Take a hybrid model's own measure of what its cache can keep, unless it has none yet."""
+        if blocks:
+            self.cache_blocks[worker.row] = blocks
+
     def remove(self, worker: Worker) -> None:
         worker.gone = True
         worker.sync.close()
