@@ -6,6 +6,7 @@ from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.engines import ENGINES
 from kvroute_worker.sidecar.mirror import Mirror
 from tests.support.stand_in_events import DIALECTS, PagedCache
+from tests.support.stand_in_hybrid import HybridCache, group
 from tests.worker.rig import pairs, replay
 
 
@@ -13,6 +14,9 @@ def run(mutator):
     rng, batches = mutator.rng, []
     page_size = rng.choice((1, 4, 16))
     cache = PagedCache(rng.choice(list(DIALECTS)), page_size, 80 // page_size, batches.append)
+    if rng.random() < 0.4:
+        page_size, others = 16, [group("sliding_window", rng.choice((8, 16, 32)), 20), group("mamba", 16)]
+        cache = HybridCache([*others, group("full_attention", 16)], 20, batches.append)
     mirror, published = Mirror("m", page_size, cache.num_pages, ENGINES[cache.kind].events), set()
     for _ in range(4):
         prompt = [rng.randrange(2)] * 16 + rng.choices(range(1000), k=rng.randrange(32))

@@ -142,10 +142,12 @@ class HitEnds:
     def on_hit_at(self, name: EngineHash) -> None:
         """Learn the same from the pages that are known, which say nothing of blocks smaller than a page."""
         chain: list[EngineHash] = [name]
-        while (page := self._pages.get(chain[-1])) and page.previous is not None:
-            chain.append(page.previous)
-        if page is not None:
-            self.on_hit(chain[::-1], self._page_size)
+        # By its depth, since faulty events could make a page its own ancestor.
+        for _ in range(self._pages[name].depth - 1):
+            if (previous := self._pages[chain[-1]].previous) is None or previous not in self._pages:
+                return
+            chain.append(previous)
+        self.on_hit(chain[::-1], self._page_size)
 
     def find_unforeseen_hit(self, event: BlockStored) -> EngineHash | None:
         """Return the parent of a store of pages if the store proves a hit there, and it is no known end.

@@ -34,6 +34,7 @@ class RecentPrompts:
         self._bytes = 0
 
     def add(self, tokens: bytes, salt: str) -> None:
+        tokens = tokens[: len(tokens) // TOKEN_BYTES * TOKEN_BYTES]
         self._prompts.append(_Prompt(tokens, salt))
         self._bytes += len(tokens)
         while self._bytes > MAX_TOKENS * TOKEN_BYTES or len(self._prompts) > MAX_PROMPTS:

@@ -53,6 +53,7 @@ def usable_pages(pages: Pages, ends: HitEnds, page_size: int, pool_blocks: int |
 def _own_tokens(pages: Pages, ends: set[EngineHash], name: EngineHash, window: int, page_size: int) -> int:
     """Return the tokens of the window before an end that the window of an earlier end does not cover."""
     tokens, previous = page_size, pages[name].previous
+    window = min(window, pages[name].depth * page_size)
     while tokens < window and previous is not None and previous in pages and previous not in ends:
         tokens, previous = tokens + page_size, pages[previous].previous
     return min(tokens, window)
