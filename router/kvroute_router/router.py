@@ -226,6 +226,7 @@ class Router:
         self.controls.close()
         if self.replicas is not None:
             self.replicas.close()
+        await self.pipeline.unlisted.close()
         await self.pipeline.outside.tokens.close()
         await self.pipeline.outside.client.close()
         if self.durable is not None:

@@ -1,6 +1,7 @@
 """The one way in, for HTTP, gRPC, batch and terminal: finds the model, and picks how to carry the request."""
 
-from collections.abc import AsyncGenerator, Callable
+import copy
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Annotated
@@ -31,6 +32,7 @@ from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.tokens.own_workers import OwnWorkers
 from kvroute_router.pipeline.tokens.prepare import Plan
 from kvroute_router.pipeline.tokens.reply import Reply
+from kvroute_router.pipeline.unlisted import Candidate, FirstToServe, UnlistedNames
 from kvroute_router.settings.router import RouterSettings
 
 _MODEL_NAME = Name | None
@@ -70,6 +72,7 @@ class Pipeline:
         self._leases = leases
         self.own = own
         self.outside = outside
+        self.unlisted = UnlistedNames(catalog, outside.client)
         self.memory = memory
         path = settings.http.template_file
         self.template = RequestTemplate.read(path) if path else None
@@ -90,9 +93,16 @@ class Pipeline:
         if caller.tokens_per_minute is not None and api.runs_model:
             # It is checked again once the cost is known. This spares a refused request its tokenizing.
             self.metering.rates.check(caller.tenant, caller.tokens_per_minute)
+        known = self._catalog.find(name)
+        is_unlisted = not (known and known.members) and api not in self.overrides
+        if is_unlisted and (candidates := await self.unlisted.candidates(name, api, caller)):
+            return await self._try_each(candidates, name, api, body, caller)
         model = self._ready_model(name, caller)
         if api in self.overrides:
             return self.overrides[api](model, body, caller)
+        if model.outside and model.name != model.card.name:
+            candidates = [Candidate(model), *self.unlisted.after_adapter(model)]
+            return await self._try_each(candidates, name, api, body, caller)
         if model.outside:
             return await self._forward(model, api, body, caller)
         if not api.runs_model:
@@ -105,6 +115,25 @@ class Pipeline:
             return reply()
         prompts = [choice.request for choice in plan.choices if choice.is_first_of_prompt]
         return self.metering.metered(model, api, caller, prompts, len(plan.choices), reply)
+
+    async def _try_each(
+        self, candidates: list[Candidate], name: str, api: Api, body: Body, caller: Caller
+    ) -> AbstractAsyncContextManager[Relay]:
+        """Forward a request for a name that its engines may turn out to lack."""
+
+        def forward(candidate: Candidate) -> Awaitable[AbstractAsyncContextManager[Relay]]:
+            caller.model, caller.is_model_unlisted = candidate.model.name, candidate.is_unlisted
+            # Forwarding edits the body, as with the tenant's salt, and must not do so twice.
+            own = copy.copy(body)
+            own.fields = dict(body.fields)
+            own.forget_values()
+            if candidate.name is not None:
+                own.set("model", candidate.name)
+            return self._forward(self._catalog.get(candidate.model.name), api, own, caller)
+
+        is_about_model = candidates[0].is_unlisted and api.previous_id(body) is None
+        not_found = self.names.not_found(name, caller.models) if is_about_model else None
+        return FirstToServe(await forward(candidates[0]), candidates[1:], forward, not_found)
 
     async def _forward(
         self, model: ServedModel, api: Api, body: Body, caller: Caller

@@ -3,12 +3,14 @@
 import time
 from itertools import starmap
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
 from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_router.aliases.names import ModelNames
 from kvroute_router.api.responses import json_response
 from kvroute_router.api.siblings import ProcessGroup
+from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.status import FleetStatus
 
@@ -20,7 +22,10 @@ def status_routes(fleet: FleetStatus, names: ModelNames, processes: ProcessGroup
 
     def describe(name: str, models: list[ServedModel]) -> Json:
         """Describe a served model, or an alias with its targets, whose shortest context is the safe one."""
+        cards = (member.card for member in models[0].members.values())
         return {
+            # Tools read fields such as `root`, which tells them where to find the tokenizer.
+            **next(filter(None, (card.model_entries.get(models[0].name) for card in cards)), {}),
             "id": name,
             "object": "model",
             "created": started_at,
@@ -38,6 +43,19 @@ def status_routes(fleet: FleetStatus, names: ModelNames, processes: ProcessGroup
     async def retrieve_model(request: Request, model: str) -> Response:
         allowed = request.scope["kvroute.exchange"].caller.models
         return json_response(describe(model, names.listed(allowed).get(model) or [names.get(model, allowed)]))
+
+    @routes.get(RESPONSES.path, include_in_schema=False)
+    async def refuse_websocket(request: Request) -> Response:
+        """Codex tries a WebSocket first. On a 426 it turns to HTTP at once, where others make it retry."""
+        # The server declines every upgrade, and takes out the header that names the protocol.
+        if (
+            "upgrade" not in request.headers
+            and "upgrade" not in request.headers.get("connection", "").lower()
+        ):
+            raise HTTPException(405, headers={"allow": "POST"})
+        raise RequestError(
+            426, "There is no WebSocket here. POST to this path.", code="websocket_unsupported"
+        )
 
     @routes.get("/live")
     async def live() -> Response:
