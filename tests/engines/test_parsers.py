@@ -141,7 +141,7 @@ def is_read_as_written(received, reply):
     return (
         len(received.finishes) == 1
         and received.reasoning.strip() == reply.reasoning
-        and received.text.strip().startswith(reply.text[:2])
+        and reply.text[:2] in received.text
         and calls == [("f", ARGUMENTS)] * reply.has_call
     )
 

@@ -19,11 +19,13 @@ TEXT = TextModel(builtin_model.FILES)
 
 
 class CutStream:
-    def __init__(self, kind, path, body, seeds="needed", **card):
+    def __init__(self, kind, path, body, seeds="needed", prompt=None, **card):
+        """`prompt` is the text of the prompt, if it is not what the byte model's template writes."""
         api, engine = APIS[path], ENGINES[kind]
         model = ModelCard(name="m", context_length=4096)
         self.card = WorkerCard(model=model, engine=kind, namespace="n", block_size=16, num_blocks=9, **card)
-        prompt = PromptTokens(tokens=pack_tokens(byte_tokens(path, body)), source="router")
+        tokens = byte_tokens(path, body) if prompt is None else list(prompt.encode())
+        prompt = PromptTokens(tokens=pack_tokens(tokens), source="router")
         prompt.new_converter = lambda: engine.converter(api.converter, engine.prompt_format)
         self.planner = Planner(api, Body(json.dumps(body).encode()), prompt, TEXT, seeds)
         self.stream = ClientStream(api)

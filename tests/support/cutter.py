@@ -59,7 +59,11 @@ class Cutter:
         events = data.split(b"\n\n")[:-1]
         count = int(len(events) * share)
         sink.write(b"\n\n".join([*events[:count], events[count][:-5]]))
-        # aiohttp drops what it has not handed on when a connection breaks. The router shares this loop.
         await sink.drain()
-        for _ in range(10):
-            await asyncio.sleep(0)
+        await let_the_router_read()
+
+
+async def let_the_router_read():
+    """Waits for a router on this loop, since aiohttp drops what it has not handed on at a break."""
+    for _ in range(10):
+        await asyncio.sleep(0)

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 import aiohttp
 from aiohttp import web
 
+from tests.support.cutter import let_the_router_read
+
 # A client's headers, which reach the engine. The first has a value of its own for each request.
 CASE_HEADER, CUT_HEADER = "x-case", "x-cut-after-events"
 
 
 class CuttingFleet:
-    """Looks like two engines, and ends the first attempt at each request after the events that it names.
+    """Looks like two engines, and breaks the first attempt at each request after the events that it names.
 
     A script always answers a body in the same way, so each body goes to the engine once for first attempts
     and once for later ones, which thus have other ids.
@@ -51,13 +53,15 @@ class CuttingFleet:
             self._replies[key] = asyncio.create_task(self._ask(request, body))
         status, kind, content = await asyncio.shield(self._replies[key])
         response = web.StreamResponse(status=status, headers={"content-type": kind})
-        if is_first:
-            events = content.split(b"\n\n")[:-1]
-            self.num_events[case] = len(events)
-            if CUT_HEADER in request.headers:
-                content = b"".join(each + b"\n\n" for each in events[: int(request.headers[CUT_HEADER])])
         await response.prepare(request)
-        await response.write_eof(content)
+        events = [each + b"\n\n" for each in content.split(b"\n\n")[:-1]]
+        self.num_events.setdefault(case, len(events))
+        if is_first and CUT_HEADER in request.headers:
+            await response.write(b"".join(events[: int(request.headers[CUT_HEADER])]))
+            await let_the_router_read()
+            request.transport.close()
+        else:
+            await response.write_eof(content)
         return response
 
     async def _ask(self, request, body):

@@ -22,7 +22,7 @@ from kvroute_protocols.errors import RequestError
 from kvroute_router.pipeline.lifecycle.carrier import Unmovable
 from kvroute_router.pipeline.prompts.prompt_tokens import PromptTokens
 from kvroute_router.pipeline.request.trace import Way as ResumeMethod
-from kvroute_router.pipeline.resume.audit import TokenAudit
+from kvroute_router.pipeline.resume.audit import TokenAudit, repeats_markup
 from kvroute_router.pipeline.resume.options import SamplingOptions
 from kvroute_router.pipeline.resume.restart import Restart
 from kvroute_router.pipeline.resume.resumption import Resumption
@@ -33,6 +33,8 @@ from kvroute_router.text.model import TextModel
 
 # An engine echoes the prompt's ids in one event, which must stay within what we hold of one.
 MAX_ECHOED_TOKENS = 400_000
+# Enough for the markup with which a chat template opens the reasoning.
+_PROMPT_END_TOKENS = 8
 
 _TOO_LONG = Unmovable("too_long", "The reply is too long to be kept.")
 _UNREADABLE = Unmovable("unreadable", "Its events are not those of a chat, completion, message or response.")
@@ -149,13 +151,18 @@ class Planner:
         if options.is_greedy or options.is_seeded or not sent.texts:
             yield self._restart(card, sent)
             return
-        # An engine may trim what is sent back as text, and white space alone would then come twice.
-        if text and can_resume and answer.strip() and not reasoning:
+        if text and can_resume and not reasoning and self._can_send_back(answer, text):
             yield self._resume(
                 "text", card, options, sent, prompt_ids, unpack_tokens(text.tokenizer.encode(answer))
             )
         if self._own_seed is not None:
             yield self._restart(card, sent)
+
+    def _can_send_back(self, answer: str, text: TextModel) -> bool:
+        """Return whether the client's text, put after the prompt, would be what the model has written."""
+        prompt_end = text.tokenizer.decode(unpack_tokens(self._prompt.tokens)[-_PROMPT_END_TOKENS:])
+        # An engine may trim what is sent back as text, and white space alone would then come twice.
+        return bool(answer.strip()) and not repeats_markup(answer, prompt_end)
 
     def _restart(self, card: WorkerCard, sent: Transcript) -> Plan:
         api, abilities = self._api, ENGINES[card.engine].abilities(self._api, card)
@@ -213,7 +220,7 @@ class Planner:
             api,
             engine,
             writer,
-            TokenAudit(text, output, is_in_reasoning=not answer),
+            TokenAudit(text, output, answer, has_tools=bool(body.get("tools"))),
             output_ids=output,
             answer=answer,
             stops=options.stops,
