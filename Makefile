@@ -14,7 +14,7 @@ export PATH := $(PATH):$(CURDIR)/$(BIN)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-install chaos fuzz soak stress test-gpu test-vllm test-sglang test-llama test-deploy
-.PHONY: lint format install nats-server
+.PHONY: test-agents lint format install nats-server
 
 serve: .venv/.serve
 	@exec $(BIN)/kvroute serve --num-workers 2 $(ARGS)
@@ -50,6 +50,13 @@ test-gpu: install
 test-vllm test-sglang test-llama: test-%: install nats-server
 	PYTHON=$(BIN)/python sh scripts/ensure-engine.sh $*
 	$(BIN)/pytest tests/engines -m $* $(ARGS)
+
+# The real Claude Code, Codex and opencode, with no network but loopback. ARGS="-k own" leaves the engines idle.
+test-agents: install
+	sh scripts/ensure-agents.sh
+	for engine in vllm sglang; do PYTHON=$(BIN)/python sh scripts/ensure-engine.sh $$engine || exit; done
+	$(BIN)/python -c 'from tests.support.random_model import default_model_folder as fetch; fetch()'
+	HF_HUB_OFFLINE=1 $(ISOLATED) sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/pytest tests/agents -m agents $(ARGS)
 
 # The chart on a real API server, and the compose files in containers. A test that lacks a program is skipped.
 test-deploy: install nats-server
