@@ -225,7 +225,7 @@ async def test_adapters_have_caches_of_their_own_and_a_reloaded_one_starts_cold(
     engine.adapters = {"a": "/a2"}
     await eventually(lambda: cards(site)[engine.url].adapters["a"] != before)
     assert [await hits("a"), await hits("a")] == [0, 64]
-    assert (await site.post("/v1/completions", {"model": "b", "prompt": "x"})).status == 503
+    assert "b" not in cards(site)[engine.url].adapters
 
 
 async def test_an_engine_that_is_down_at_the_start_or_dies_later_rejoins_by_itself(site):
