@@ -11,6 +11,12 @@ from pathlib import Path
 _BILLING = "x-anthropic-billing-header"
 _LOOPS_OVER_CONTENT = re.compile(r"""for\s+\w+\s+in\s+\w+(\.content\b|\[['"]content['"]\])""")
 _PART_SEPARATORS = {"vllm": "\n", "sglang": " ", "openai": "\n"}
+_FREE_TEXT = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
 class PromptError(Exception):
@@ -96,7 +102,10 @@ class Prompts:
                 function |= (
                     {"strict": strict} if (strict := tool["function"].get("strict")) is not None else {}
                 )
-            tools.append({"type": "function", "function": function})
+            deferred = {name: tool[name] for name in ("defer_loading",) if tool.get(name) is not None}
+            if tool["function"].get("defer_loading") is not None:
+                function["defer_loading"] = tool["function"]["defer_loading"]
+            tools.append({"type": "function", "function": function | deferred, **deferred})
         return tools
 
     def _shape(self, message, takes_parts):
@@ -170,6 +179,11 @@ class Prompts:
             }
             for each in body.get("tools") or ()
         ]
+        for tool, given in zip(tools, body.get("tools") or (), strict=True):
+            if given.get("defer_loading") is not None:
+                (tool if self.kind == "sglang" else tool["function"])["defer_loading"] = given[
+                    "defer_loading"
+                ]
         return {"messages": messages, "tools": tools}
 
     def chat_of_response(self, body, earlier=()):
@@ -177,6 +191,8 @@ class Prompts:
         messages += [each for each in earlier if each["role"] != "system"]
         items = body.get("input") or ""
         for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+            if item.get("type") == "additional_tools":
+                raise PromptError("Unsupported input item type: additional_tools")
             if item.get("type") == "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
                 continue
@@ -204,10 +220,25 @@ class Prompts:
                 _as_labelled_system(each) if each["role"] == "developer" else each for each in messages
             ]
         names = ("name", "description", "parameters", "strict")
-        functions = [{name: tool.get(name) for name in names} for tool in body.get("tools") or ()]
+        functions = [{name: tool.get(name) for name in names} for tool in self._functions(body)]
         if self.kind == "sglang":
             functions = [{**each, "strict": bool(each["strict"])} for each in functions]
         return {"messages": messages, "tools": [{"function": each} for each in functions]}
+
+    def _functions(self, body):
+        """Yields the functions that the model is shown of a response's tools."""
+        for tool in body.get("tools") or ():
+            if tool["type"] == "function":
+                yield tool
+            elif tool["type"] == "namespace" and self.kind == "vllm":
+                members = (each for each in tool["tools"] if each["type"] == "function")
+                yield from (each | {"name": f"{tool['name']}__{each['name']}"} for each in members)
+            elif tool["type"] == "custom":
+                description, grammar = tool.get("description"), tool.get("format") or {}
+                if self.kind == "sglang" and grammar.get("type") == "grammar":
+                    description += f"\n\nThe payload must conform to this {grammar['syntax']} grammar:\n"
+                    description += grammar["definition"]
+                yield {"name": tool["name"], "description": description, "parameters": _FREE_TEXT}
 
 
 def _blocks(content):

@@ -1,6 +1,6 @@
 """Converting a request on any API that has conversations into a chat in OpenAI's format."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import msgspec
 
@@ -33,7 +33,7 @@ class Converter:
 
     def __init__(self, prompt_format: PromptFormat = _OWN_FORMAT) -> None:
         self._format = prompt_format
-        # The kinds of tool, part or item that a chat has no place for.
+        # The kinds of tool, part or item that a chat has no place for, and their fields that we do not know.
         self.left_out: set[str] = set()
 
     def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
@@ -42,6 +42,13 @@ class Converter:
         Media raises ContentError, and a malformed request one of MISSHAPEN.
         """
         return request
+
+    def _note_unknown(self, holder: Json, known: Set[str], kind: str) -> None:
+        """Add to `left_out` the fields of a tool, message or part that are not among the `known`."""
+        if not holder.keys() <= known:
+            self.left_out.update(
+                f"{kind}.{name}" for name in holder.keys() - known if holder[name] is not None
+            )
 
     def options(self, request: Json) -> Json:
         """Return the chat's fields that stand for the request's `option_fields`."""
@@ -78,6 +85,17 @@ def function_tool(function: Json) -> Json:
     return {
         "type": "function",
         "function": {name: each for name, each in function.items() if each is not None},
+    }
+
+
+def custom_parameters() -> Json:
+    """Return the parameters of a tool that takes free text, in the words that vLLM and SGLang both use."""
+    text = {"type": "string", "description": "The freeform text payload for this tool."}
+    return {
+        "type": "object",
+        "properties": {"input": text},
+        "required": ["input"],
+        "additionalProperties": False,
     }
 
 

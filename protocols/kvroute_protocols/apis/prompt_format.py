@@ -91,6 +91,14 @@ def _text_of(part: Json) -> str:
     return text
 
 
+def with_deferral(tool: Json, function: Json) -> Json:
+    """Return a tool as both engines give it to a template, with `defer_loading` on its function too."""
+    if (is_deferred := tool.get("defer_loading")) is None:
+        return {"type": "function", "function": function}
+    function = function | {"defer_loading": function.get("defer_loading", is_deferred)}
+    return {"type": "function", "function": function, "defer_loading": is_deferred}
+
+
 def refuse_media(kind: str) -> None:
     """Raise ContentError for a part that is media, since token ids do not tell one image from another."""
     if any(word in kind for word in _MEDIA_WORDS):

@@ -8,6 +8,15 @@ from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.conversion import Converter, Turn, function_tool, text_parts, tool_call
 from kvroute_protocols.apis.prompt_format import refuse_media
 
+# With those that are known not to reach the prompt.
+_MESSAGE_FIELDS = {"role", "content"}
+_TOOL_FIELDS = {"type", "name", "description", "input_schema", "strict", "defer_loading", "cache_control"}
+_BLOCK_FIELDS = {
+    *("type", "text", "thinking", "signature", "id", "name", "input", "tool", "tool_name"),
+    *("tool_use_id", "content", "is_error", "cache_control", "citations"),
+}
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+
 
 class MessagesConverter(Converter):
     """Converts a conversation in Anthropic's format."""
@@ -21,10 +30,12 @@ class MessagesConverter(Converter):
     _block_separator = "\n"
 
     def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
+        self._tools: list[Json] = request.get("tools") or []
         self._system = self._texts(request.get("system"))
         self._messages: list[Json] = []
         for message in request["messages"]:
             role, content = message["role"], message["content"]
+            self._note_unknown(message, _MESSAGE_FIELDS, "message")
             if role != "system" and isinstance(content, str):
                 self._messages.append({"role": role, "content": content})
             elif role != "system":
@@ -33,9 +44,9 @@ class MessagesConverter(Converter):
                 self._add_system(texts)
         system = [{"role": "system", "content": self._block_separator.join(self._system)}]
         chat = {"messages": system * bool(self._system) + self._messages, **self._prompt_options(request)}
-        if tools := request.get("tools"):
+        if tools := self._tools:
             self.left_out.update(tool["type"] for tool in tools if "input_schema" not in tool)
-            chat["tools"] = [function_tool(self._function(t)) for t in tools if "input_schema" in t] or None
+            chat["tools"] = [self._tool(t) for t in tools if "input_schema" in t] or None
         return chat
 
     def options(self, request: Json) -> Json:
@@ -54,12 +65,26 @@ class MessagesConverter(Converter):
             return [content] if content else []
         texts = []
         for block in content or ():
-            if block["type"] != "text":
+            self._note_unknown(block, _BLOCK_FIELDS, block["type"])
+            if block["type"] in _TOOL_CHANGES:
+                self._change_tools(block["tool"], is_added=block["type"] == "tool_addition")
+            elif block["type"] != "text":
                 refuse_media(block["type"])
                 self.left_out.add(block["type"])
             elif block["text"]:
                 texts.append(block["text"])
         return texts
+
+    def _change_tools(self, change: Json, *, is_added: bool) -> None:
+        """Apply a block that defines, loads or withdraws a tool in mid-conversation."""
+        tools = {tool.get("name"): tool for tool in self._tools}
+        if "definition" in change:
+            tools[change["definition"]["name"]] = change["definition"]
+        elif not is_added:
+            tools.pop(change["name"], None)
+        elif change["name"] in tools:
+            tools[change["name"]] = tools[change["name"]] | {"defer_loading": None}
+        self._tools = list(tools.values())
 
     def _add_system(self, texts: list[str]) -> None:
         if self._format.inline_system:
@@ -68,13 +93,19 @@ class MessagesConverter(Converter):
             self._system += texts
 
     def _add_tool_result(self, block: Json, role: str, texts_before: list[str]) -> None:
-        result = "\n".join(self._texts(block.get("content")))
-        self._messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
+        for content in self._result_contents(block.get("content") or ""):
+            self._messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content})
+
+    def _result_contents(self, result: str | list[Json]) -> list[str | list[Json]]:
+        """Return the content of each message that a tool's result becomes."""
+        others, references = split_references(result)
+        return ["\n".join(self._texts(others) + [each["name"] for each in references])]
 
     def _add_blocks(self, role: str, blocks: list[Json]) -> None:
         texts: list[str] = []
         thoughts, calls = [], []
         for block in blocks:
+            self._note_unknown(block, _BLOCK_FIELDS, block["type"])
             if block["type"] == "thinking":
                 thoughts.append(block["thinking"])
             elif block["type"] == "tool_use":
@@ -99,15 +130,17 @@ class MessagesConverter(Converter):
         if texts or role != "user":
             self._messages.append(turn)
 
-    def _function(self, tool: Json) -> Json:
+    def _tool(self, tool: Json) -> Json:
+        self._note_unknown(tool, _TOOL_FIELDS, "tool")
         schema = tool["input_schema"]
-        return {
+        function = {
             "name": tool["name"],
             "description": tool.get("description"),
             "parameters": schema if "type" in schema else {**schema, "type": "object"},
             "strict": tool.get("strict"),
             "defer_loading": tool.get("defer_loading"),
         }
+        return function_tool(function)
 
     def _prompt_options(self, request: Json) -> Json:
         options: Json = {}
@@ -127,6 +160,15 @@ class MessagesConverter(Converter):
             case {"type": "tool", "name": name}:
                 options["tool_choice"] = {"type": "function", "function": {"name": name}}
         return options
+
+
+def split_references(result: str | list[Json]) -> tuple[str | list[Json], list[Json]]:
+    """Return a tool's result without the tools that it says were found, and those as a chat's parts."""
+    if isinstance(result, str):
+        return result, []
+    names = [each.get("tool_name") or each["name"] for each in result if each["type"] == "tool_reference"]
+    others = [each for each in result if each["type"] != "tool_reference"]
+    return others, [{"type": "tool_reference", "name": name} for name in names]
 
 
 def content_of(texts: list[str]) -> str | list[Json]:

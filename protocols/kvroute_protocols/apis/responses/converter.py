@@ -6,11 +6,23 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from kvroute_protocols.apis.body import Json
-from kvroute_protocols.apis.conversion import Converter, Turn, function_tool, text_parts, tool_call
+from kvroute_protocols.apis.conversion import (
+    Converter,
+    Turn,
+    custom_parameters,
+    function_tool,
+    text_parts,
+    tool_call,
+)
 from kvroute_protocols.apis.prompt_format import refuse_media
 
-# A custom tool takes free text, which a model that knows only functions gives as this one argument.
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+# With those that are known not to reach the prompt.
+_TOOL_FIELDS = {"type", "name", "description", "parameters", "strict", "defer_loading", "format", "tools"}
+_ITEM_FIELDS = {
+    *("type", "id", "status", "role", "content", "summary", "encrypted_content"),
+    *("call_id", "name", "namespace", "arguments", "input", "output"),
+}
+_PART_FIELDS = {"type", "text", "refusal", "annotations", "logprobs"}
 
 
 class ResponsesConverter(Converter):
@@ -18,6 +30,7 @@ class ResponsesConverter(Converter):
 
     prompt_fields = ("instructions", "input", "tools", "tool_choice", "reasoning", "chat_template_kwargs")
     option_fields = ("max_output_tokens", "text", "previous_response_id", "background", "top_logprobs")
+    _function_fields: tuple[str, ...] = ("name", "description", "parameters", "strict")
 
     def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
         messages = [message for turn in earlier for message in self._earlier_messages(turn)]
@@ -58,14 +71,14 @@ class ResponsesConverter(Converter):
 
     def _functions(self, tool: Json) -> Iterator[Json]:
         """Yield the functions that the model is shown for one of the request's tools."""
+        if tool["type"] in ("function", "custom", "namespace"):
+            self._note_unknown(tool, _TOOL_FIELDS, "tool")
         if tool["type"] == "function":
-            yield {name: tool.get(name) for name in ("name", "description", "parameters", "strict")}
+            yield {name: tool.get(name) for name in self._function_fields}
         elif tool["type"] == "custom":
-            grammar = (tool.get("format") or {}).get("definition")
-            description = "\n\nThe input must follow this grammar:\n".join(
-                filter(None, (tool.get("description"), grammar))
-            )
-            yield {"name": tool["name"], "description": description, "parameters": _CUSTOM_PARAMETERS}
+            # It takes free text, which a model that knows only functions gives as one argument.
+            description = self._custom_description(tool)
+            yield {"name": tool["name"], "description": description, "parameters": custom_parameters()}
         elif tool["type"] == "namespace":
             for member in tool["tools"]:
                 yield from self._functions(
@@ -73,6 +86,13 @@ class ResponsesConverter(Converter):
                 )
         else:
             self.left_out.add(tool["type"])
+
+    def _custom_description(self, tool: Json) -> str | None:
+        texts, form = [tool.get("description")], tool.get("format") or {}
+        if form.get("type") == "grammar":
+            syntax, grammar = form.get("syntax") or "lark", form.get("definition") or ""
+            texts.append(f"The payload must conform to this {syntax} grammar:\n{grammar}")
+        return "\n\n".join(filter(None, texts)) or None
 
     def _earlier_messages(self, turn: Turn) -> list[Json]:
         return self._messages(msgspec.json.decode(turn.input)) + self._messages(
@@ -85,6 +105,7 @@ class ResponsesConverter(Converter):
             return [{"role": "user", "content": items}]
         messages: list[Json] = []
         for item in items:
+            self._note_unknown(item, _ITEM_FIELDS, "item")
             if (message := self._message(item)) is None:
                 self.left_out.add(item["type"])
             elif not (messages and self._merge(messages[-1], message)):
@@ -104,22 +125,34 @@ class ResponsesConverter(Converter):
     def _message(self, item: Json) -> Json | None:
         match item.get("type") or "message":
             case "message":
-                return {"role": item["role"], "content": content_of(item["content"])}
+                return {"role": item["role"], "content": self._content(item["content"])}
             case "function_call" | "custom_tool_call":
-                arguments = item["arguments"] if "arguments" in item else json.dumps({"input": item["input"]})
+                arguments = item["arguments"] if "arguments" in item else _custom_arguments(item["input"])
                 call = tool_call(item["call_id"], function_name(item), arguments)
                 return {"role": "assistant", "tool_calls": [call]}
             case "function_call_output" | "custom_tool_call_output":
                 return {
                     "role": "tool",
                     "tool_call_id": item["call_id"],
-                    "content": content_of(item["output"]),
+                    "content": self._content(item["output"]),
                 }
             case "reasoning":
                 full, summary = ([part["text"] for part in item.get(n) or ()] for n in ("content", "summary"))
                 texts = self._reasoning(full, summary)
                 return {"role": "assistant", "reasoning_content": "\n".join(texts)} if texts else None
         return None
+
+    def _content(self, content: str | list[Json]) -> str | list[Json]:
+        """Return an item's content as that of a chat's message."""
+        if isinstance(content, str):
+            return content
+        for part in content:
+            refuse_media(part["type"])
+            self._note_unknown(part, _PART_FIELDS, part["type"])
+            if part["type"] not in ("input_text", "output_text", "text", "refusal"):
+                self.left_out.add(part["type"])
+        texts = (part.get("refusal" if part["type"] == "refusal" else "text") for part in content)
+        return text_parts([text for text in texts if text is not None])
 
     def _reasoning(self, full: list[str], summary: list[str]) -> list[str]:
         return full or summary
@@ -130,10 +163,5 @@ def function_name(tool: Json) -> str:
     return "__".join(filter(None, (tool.get("namespace"), tool["name"])))
 
 
-def content_of(content: str | list[Json]) -> str | list[Json]:
-    """Return an item's content as that of a chat's message."""
-    if isinstance(content, str):
-        return content
-    for part in content:
-        refuse_media(part["type"])
-    return text_parts([part["refusal" if part["type"] == "refusal" else "text"] for part in content])
+def _custom_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)

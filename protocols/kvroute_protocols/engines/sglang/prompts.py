@@ -1,11 +1,12 @@
 """Where SGLang turns a request into a prompt in a way of its own."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.conversion import Turn, text_parts
-from kvroute_protocols.apis.messages.converter import MessagesConverter, content_of
-from kvroute_protocols.apis.prompt_format import Chat, PromptFormat, with_one_system
+from kvroute_protocols.apis.messages.converter import MessagesConverter, content_of, split_references
+from kvroute_protocols.apis.prompt_format import Chat, PromptFormat, with_deferral, with_one_system
 from kvroute_protocols.apis.responses.converter import ResponsesConverter
 
 _DEVELOPER_LABEL = "Developer instructions:\n"
@@ -16,7 +17,11 @@ class SglangFormat(PromptFormat, frozen=True, kw_only=True):
 
     def template_input(self, chat: Json, *, knows_developer: bool = True) -> Chat:
         made = super().template_input(chat)
-        made.tools = None if chat.get("tool_choice") == "none" else made.tools
+        match chat.get("tool_choice"):
+            case "none":
+                made.tools = None
+            case {"function": {"name": name}}:
+                made.tools = [each for each in made.tools or () if each["function"]["name"] == name] or None
         made.add_generation_prompt = made.keeps_roles = True
         return made
 
@@ -33,7 +38,7 @@ class SglangFormat(PromptFormat, frozen=True, kw_only=True):
         known = ["name", "description", "parameters"]
         known += [name for name in ("strict", "defer_loading") if given.get(name) is not None]
         names = [*(name for name in given if name in known), *known]
-        return {"type": "function", "function": {name: given.get(name) for name in names}}
+        return with_deferral(tool, {name: given.get(name) for name in names})
 
 
 class SglangMessages(MessagesConverter):
@@ -58,8 +63,23 @@ class SglangMessages(MessagesConverter):
         if texts_before:
             self._messages.append({"role": role, "content": content_of(texts_before)})
             texts_before.clear()
-        result = content_of(self._texts(block.get("content")))
-        self._messages.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": result})
+        super()._add_tool_result(block, role, texts_before)
+
+    def _result_contents(self, result: str | list[Json]) -> list[str | list[Json]]:
+        if isinstance(result, str):
+            return [result]
+        # Each run of texts, and each run of tools that were found, is a message of its own.
+        runs = (
+            split_references(list(run)) for _, run in groupby(result, lambda b: b["type"] == "tool_reference")
+        )
+        contents = [references or content_of(self._texts(others)) for others, references in runs]
+        return [each for each in contents if each] or [""]
+
+    def _tool(self, tool: Json) -> Json:
+        made = super()._tool(tool)
+        if "defer_loading" in made["function"]:
+            made["defer_loading"] = made["function"].pop("defer_loading")
+        return made
 
     def _prompt_options(self, request: Json) -> Json:
         options = super()._prompt_options(request | {"chat_template_kwargs": None})
@@ -76,11 +96,11 @@ class SglangResponses(ResponsesConverter):
         return chat if self._format.inline_system else chat | {"messages": with_one_system(chat["messages"])}
 
     def _functions(self, tool: Json) -> Iterator[Json]:
-        if tool["type"] != "function":
+        if tool["type"] not in ("function", "custom"):
             self.left_out.add(tool["type"])
             return
         for function in super()._functions(tool):
-            yield function | {"strict": bool(function["strict"])}
+            yield function | {"strict": bool(tool.get("strict"))}
 
     def _merge(self, last: Json, message: Json) -> bool:
         if super()._merge(last, message):
@@ -95,7 +115,8 @@ class SglangResponses(ResponsesConverter):
         return True
 
     def _message(self, item: Json) -> Json | None:
-        message = super()._message(item)
+        # It shows the model no namespace, neither among the tools nor in a call.
+        message = super()._message(item | {"namespace": None})
         if message is None or "content" not in message:
             return message
         role, content = message["role"], message["content"]

@@ -6,8 +6,8 @@ import msgspec
 
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.conversion import Turn
-from kvroute_protocols.apis.messages.converter import MessagesConverter
-from kvroute_protocols.apis.prompt_format import Chat, PromptFormat, with_one_system
+from kvroute_protocols.apis.messages.converter import MessagesConverter, split_references
+from kvroute_protocols.apis.prompt_format import Chat, PromptFormat, with_deferral, with_one_system
 from kvroute_protocols.apis.responses.converter import ResponsesConverter
 
 
@@ -33,7 +33,7 @@ class VllmFormat(PromptFormat, frozen=True, kw_only=True):
         given = tool["function"]
         function = {name: given.get(name) for name in ("name", "description", "parameters")}
         function |= {name: given[name] for name in ("strict", "defer_loading") if given.get(name) is not None}
-        return {"type": "function", "function": function}
+        return with_deferral(tool, function)
 
 
 class VllmMessages(MessagesConverter):
@@ -41,9 +41,15 @@ class VllmMessages(MessagesConverter):
 
     _block_separator = ""
 
+    def _result_contents(self, result: str | list[Json]) -> list[str | list[Json]]:
+        others, references = split_references(result)
+        return [*super()._result_contents(others), *[references] * bool(references)]
+
 
 class VllmResponses(ResponsesConverter):
     """Converts a request to /v1/responses as vLLM does."""
+
+    _function_fields = (*ResponsesConverter._function_fields, "defer_loading")
 
     def _earlier_messages(self, turn: Turn) -> list[Json]:
         # It keeps neither earlier system messages, nor any output but its text.
@@ -54,10 +60,12 @@ class VllmResponses(ResponsesConverter):
         ]
 
     def _functions(self, tool: Json) -> Iterator[Json]:
-        if tool["type"] == "custom":
-            # It describes such a tool in words of its own.
-            self.left_out.add("custom")
+        if tool["type"] == "namespace":
+            tool = tool | {"tools": [each for each in tool["tools"] if each["type"] == "function"]}
         return super()._functions(tool)
+
+    def _custom_description(self, tool: Json) -> str | None:
+        return tool.get("description")
 
     def _message(self, item: Json) -> Json | None:
         message = super()._message(item)
