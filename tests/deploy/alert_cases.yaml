@@ -120,12 +120,14 @@ tests:
       - {series: 'kvroute_router_hit_tokens_total{model="m"}', values: 0+600x60}
       - {series: 'kvroute_router_missed_tokens_total{model="m", cause="evicted"}', values: 0+300x60}
       - {series: 'kvroute_router_missed_tokens_total{model="m", cause="stale"}', values: 0+100x60}
+      - {series: 'kvroute_router_misread_prompts_total{instance="r"}', values: 0+1x60}
     promql_expr_test:
       - expr: count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1h]))
         eval_time: 1h
         exp_samples:
           - {labels: '{alertname="KvrouteIndexNotExact"}', value: 1}
           - {labels: '{alertname="KvroutePredictionsWrong"}', value: 1}
+          - {labels: '{alertname="KvroutePromptsMisread"}', value: 1}
           - {labels: '{alertname="KvrouteCacheTooSmall"}', value: 1}
 
   - name: A dead engine, and no API server

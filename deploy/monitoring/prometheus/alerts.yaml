@@ -116,6 +116,12 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of prompt tokens for {{ $labels.model }} were expected to hit, and missed."
 
+      - alert: KvroutePromptsMisread
+        expr: increase(kvroute_router_misread_prompts_total[15m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Engines make other tokens of some requests than router {{ $labels.instance }} does."}
+
       - alert: KvrouteCacheTooSmall
         expr: kvroute:missed_tokens:share15m{cause="evicted"} > 0.2
         for: 30m

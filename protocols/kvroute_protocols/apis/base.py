@@ -11,8 +11,9 @@ from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.conversion import Converter, Turn
 from kvroute_protocols.apis.delta import Delta, Usage, token_count
 from kvroute_protocols.apis.events import Key, Part, Stage, StreamError, Transcript, error_in
+from kvroute_protocols.apis.keep_alive import KeepAlive
 from kvroute_protocols.apis.schema import ChatRequest, CompletionRequest, Limit
-from kvroute_protocols.apis.sse import MISSHAPEN, encode_event
+from kvroute_protocols.apis.sse import MISSHAPEN
 from kvroute_protocols.apis.writer import Writer
 from kvroute_protocols.errors import RequestError
 
@@ -27,6 +28,12 @@ class Api:
     schema: Any = Json
     # False for a route that only tokenizes, which takes no cache and is billed to nobody.
     runs_model = True
+    # Its body is a multipart form instead of JSON.
+    takes_form = False
+    # With API keys, only an admin's may use it.
+    admin_only = False
+    # The object that holds the sampling options, where they are not at the top of the body.
+    options_field: str | None = None
     # The fields that limit the reply's tokens, of which the first that is given counts; and the default.
     limit_fields: tuple[str, ...] = ()
     default_limit: int | None = None
@@ -37,6 +44,13 @@ class Api:
     writer: type[Writer] | None = None
     # Set where a stream is resumed through another API, whose events give the engine's token ids.
     resumes_through: "Api | None" = None
+    # Whether a request with `stream` gets server-sent events, and what adds ours to them.
+    streams_events = True
+    keep_alive: type[KeepAlive] = KeepAlive
+    # Its clients would not understand an engine's own refusal of a prompt that is too long.
+    rewords_too_long = False
+    # The API that takes the same request, and answers with the length of its prompt.
+    counted_by: "Api | None" = None
     # One of these is in each event that is nothing but output, and in no other.
     output_signs: tuple[bytes, ...] = ()
     # Where the answer is in a reply that has nothing else, and where reasoning can be before it.
@@ -55,16 +69,29 @@ class Api:
         """Return the request as it is to be served, or raise RequestError if it cannot be read."""
         return Body(data)
 
+    def options_in(self, body: Body) -> Body:
+        """Return the object that holds the request's sampling options."""
+        if self.options_field is None:
+            return body
+        return Body(msgspec.json.encode(body.get(self.options_field, dict[str, msgspec.Raw]) or {}))
+
     def plain_prompts(self, body: Body) -> Sequence[str | list[int]]:
         """Return the prompts of a request that gives them as text or as token ids."""
         return ()
 
     def limit_in(self, body: Body) -> tuple[str, int] | None:
         """Return the field that limits the reply's tokens, and its value."""
+        options = self.options_in(body) if self.options_field else body
         for name in self.limit_fields:
-            if name in body.fields and (limit := body.get(name, Limit)):
+            if name in options.fields and (limit := options.get(name, Limit)):
                 return name, int(limit)
         return None
+
+    def set_limit(self, body: Body, limit: int) -> None:
+        """Limit the reply's tokens."""
+        (options := self.options_in(body)).set(self.limit_fields[0], limit)
+        if self.options_field is not None:
+            body.set(self.options_field, options.fields)
 
     def fill_defaults(self, body: Body, defaults: Json) -> None:
         """Add the fields of --template-file that the request leaves out, if they are meant for this API."""
@@ -147,7 +174,3 @@ class Api:
             error.status, "invalid_request_error" if error.status < 500 else "server_error"
         )
         return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-    def error_event(self, error: RequestError) -> bytes:
-        """Return the last event of a stream that has failed."""
-        return encode_event(self.error_reply(error))

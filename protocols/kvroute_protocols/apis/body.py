@@ -20,6 +20,8 @@ _NAMED_FIELD = re.compile(r"Object (contains unknown|missing required) field `(.
 class Body:
     """A JSON object whose values stay as the client wrote them, and are decoded only when asked for."""
 
+    content_type = "application/json"
+
     def __init__(self, data: bytes) -> None:
         """Split `data` into fields, or raise RequestError if it is not a JSON object."""
         self.fields = decode_request(data, dict[str, Raw])

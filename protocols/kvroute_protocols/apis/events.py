@@ -1,15 +1,23 @@
 """The terms in which every API describes the events of its streams."""
 
 import enum
+import re
 from collections import Counter
 
 import msgspec
 
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.sse import MISSHAPEN, decode_event
+from kvroute_protocols.errors import RequestError
 
 # Names one part of a reply: the choice's index, and then whatever tells that part from the others.
 Key = tuple[object, ...]
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+# The words in which vLLM, SGLang and llama.cpp refuse a request that is too long. They give it no code.
+_TOO_LONG = re.compile(
+    r"maximum context length|longer than the m\w+(?:'s)? (?:context|model) length"
+    r"|exceeds the (?:maximum allowed length|available context size)"
+)
 
 
 class Stage(enum.Enum):
@@ -28,6 +36,16 @@ class StreamError(msgspec.Struct, frozen=True):
     status: int
     message: str
     code: str | None = None
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether it refuses a request for being beyond the context."""
+        return self.status == 400 and _TOO_LONG.search(self.message) is not None
+
+    def for_client(self) -> RequestError:
+        """Return it as our own error, with the code by which clients know to shorten their request."""
+        code = CONTEXT_LENGTH_EXCEEDED if self.is_too_long else "engine_error"
+        return RequestError(self.status, self.message, code=code)
 
 
 ABORTED = StreamError(500, "It aborted the request.", "abort")

@@ -12,7 +12,7 @@ DONE_EVENT = b"data: [DONE]\n\n"
 # What comes of reading JSON that does not have the shape of its API.
 MISSHAPEN = (*UNREADABLE, AttributeError, LookupError)
 _BLANK_LINE = re.compile(rb"(\r\n\r\n|\n\r?\n|\r\r)")
-_EVENT_ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
+EVENT_ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
 
 decode_event = msgspec.json.Decoder(Json).decode
 
@@ -30,7 +30,7 @@ class EventBuffer:
             return data
         searched = max(0, len(held) - 2)
         held += data
-        found = ((held.rfind(ending, searched), len(ending)) for ending in _EVENT_ENDINGS)
+        found = ((held.rfind(ending, searched), len(ending)) for ending in EVENT_ENDINGS)
         end = max((at + length for at, length in found if at >= 0), default=0)
         events = bytes(held[:end])
         del held[:end]

@@ -11,7 +11,7 @@ from kvroute_protocols.apis.sse import MISSHAPEN, data_of, decode_event, split_e
 def ask_for_usage(api: Api, body: Body) -> bool:
     """Make a streamed request ask for its counts, and return whether that took an edit."""
     # The other APIs' streams always have them.
-    if not isinstance(api, ChoicesApi) or body.get("stream") is not True:
+    if not isinstance(api, ChoicesApi) or api.takes_form or body.get("stream") is not True:
         return False
     options = body.require("stream_options", Json | None) or {}
     if options.get("include_usage"):

@@ -12,6 +12,8 @@ from fastapi.responses import FileResponse
 from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.messages import COUNT_TOKENS
+from kvroute_protocols.apis.tokenize import DETOKENIZE, TOKENIZE
 from kvroute_router.api.responses import ErrorReply
 from kvroute_router.fleet.status import FleetStatus
 
@@ -19,6 +21,7 @@ _INTRODUCTION = (
     "Open a route and choose **Execute** to send its example to this router. If the router has API keys, "
     "give one under **Authorize** first, and add a `model` to the example if more than one is served."
 )
+_WITHOUT_WORKERS = (TOKENIZE, DETOKENIZE, COUNT_TOKENS)
 # By section, each route's title. A route without a method is a POST.
 TITLES = {
     "Generate text": {
@@ -28,11 +31,11 @@ TITLES = {
     "Models and tokens": {
         "GET /v1/models": "List the models",
         "GET /v1/models/{model}": "Describe a model",
-        **{path: api.title for path, api in APIS.items() if not api.runs_model},
+        **{path: api.title for path, api in APIS.items() if api in _WITHOUT_WORKERS},
     },
     "Only in front of vLLM or SGLang": {
         "/v1/responses/{response_id}/cancel": "Cancel a background response",
-        **{path: api.title for path, api in APIS.items() if api.runs_model and not api.writer},
+        **{path: api.title for path, api in APIS.items() if not api.writer and api not in _WITHOUT_WORKERS},
     },
     "Watch the fleet": {
         "GET /health": "Can this router serve a request?",
@@ -56,6 +59,11 @@ TITLES = {
 }
 
 _ADMIN_EXAMPLES: dict[str, Json] = {"/admin/route": CHAT.example, "/busy_threshold": {"model": "MODEL"}}
+_FORM = {
+    "type": "object",
+    "properties": {"file": {"type": "string", "format": "binary"}, "model": {"type": "string"}},
+    "required": ["file"],
+}
 # Swagger UI sets styles and draws icons inline. Nothing may come from another host.
 _POLICY = "default-src 'self' 'unsafe-inline' data: blob:; frame-ancestors 'none'"
 
@@ -110,6 +118,8 @@ def describe_api(page: Json, body_types: Mapping[str, Any], fleet: FleetStatus, 
             {"schema": schema, "example": examples.get(path, {})},
         )
         operation["requestBody"] = {"required": True, "content": {"application/json": content}}
+        if path in APIS and APIS[path].takes_form:
+            operation["requestBody"]["content"] = {"multipart/form-data": {"schema": _FORM}}
         if path.startswith("/v1/"):
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
             for status in ("4XX", "5XX"):

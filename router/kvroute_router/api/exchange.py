@@ -1,6 +1,7 @@
 """One request and its reply on raw ASGI, which costs a fraction of the framework's objects."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,7 +9,10 @@ import msgspec
 from starlette.types import Receive, Scope, Send
 
 from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.keep_alive import KeepAlive
+from kvroute_protocols.apis.sse import EVENT_ENDINGS
 from kvroute_router.api.body import BodyReader
 from kvroute_router.api.connection import ClientConnection
 from kvroute_router.api.responses import error_response
@@ -40,7 +44,9 @@ class Exchange:
         self.is_event_stream = False
         # The stream's last event is on its way, so a client that hangs up now has not given up.
         self.is_whole = False
-        self._keeping_alive: asyncio.Task[None] | None = None
+        self._keep_alive: KeepAlive | None = None
+        self._fit: Callable[[bytes], bytes] | None = None
+        self._first_piece = self._last_piece = b""
         self._receive = receive
         self._send = send
         self._connection: ClientConnection = scope["state"]["connection"]
@@ -49,8 +55,8 @@ class Exchange:
         self._chunked: asyncio.Transport | None = None
 
     def read_body(self, limit_bytes: int, share: Share) -> Awaitable[bytes | None]:
-        """Return the JSON body, unpacked, or None if the client has left. `share` grows to fit it."""
-        reader = BodyReader(self.headers, limit_bytes, share)
+        """Return the body, unpacked, or None if the client has left. `share` grows to fit it."""
+        reader = BodyReader(self.headers, limit_bytes, share, is_json=not self._api().takes_form)
         return reader.read(self._receive, has_arrived=self._connection.received is self.scope)
 
     async def while_connected(self, work: Awaitable[None]) -> None:
@@ -79,33 +85,62 @@ class Exchange:
 
     @contextmanager
     def kept_alive(self, is_streamed: Callable[[], bool]) -> Iterator[None]:
-        """Begin a stream early if it is long in starting, and send comments until its answer comes."""
-
-        async def comment() -> None:
-            await self._start(200, EVENT_STREAM_HEADERS)
-            while True:
-                await self.write(b": waiting\n\n")
-                await asyncio.sleep(KEEP_ALIVE_EVERY_S)
-
-        def begin() -> None:
-            if not self._started and is_streamed():
-                self._keeping_alive = asyncio.create_task(comment())
-
-        timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_AFTER_S, begin)
+        """Fill a stream's silences with signs of life, and begin it early if it is long in starting."""
+        loop = asyncio.get_running_loop()
+        begin_at_s, tasks = loop.time() + KEEP_ALIVE_AFTER_S, []
+        timer = loop.call_later(
+            KEEP_ALIVE_EVERY_S / 2,
+            lambda: tasks.append(loop.create_task(self._watch(is_streamed, begin_at_s))),
+        )
         try:
             yield
         finally:
             timer.cancel()
-            if self._keeping_alive is not None:
-                self._keeping_alive.cancel()
+            for task in tasks:
+                task.cancel()
+
+    async def _watch(self, is_streamed: Callable[[], bool], begin_at_s: float) -> None:
+        """Look twice in every interval whether anything was written, so that a token costs no timer."""
+        now, seen = asyncio.get_running_loop().time, None
+        while not self._ended:
+            if not self._started and now() >= begin_at_s and is_streamed() and self._api().streams_events:
+                await self.start(200, EVENT_STREAM_HEADERS)
+                seen = self._last_piece
+            is_silent, seen = seen is self._last_piece, self._last_piece
+            if is_silent and self._is_between_events():
+                await self._send(
+                    {"type": "http.response.body", "body": self._kept().sign(), "more_body": True}
+                )
+                seen = None
+            until_begin_s = math.inf if self._started or now() >= begin_at_s else begin_at_s - now()
+            await asyncio.sleep(min(KEEP_ALIVE_EVERY_S / 2, until_begin_s))
+
+    def _is_between_events(self) -> bool:
+        """Return whether this is an unfinished stream that has been read up to an event's end."""
+        is_open = self.is_event_stream and not self.is_whole and self.status == 200
+        is_read = not self._connection.transport.get_write_buffer_size()
+        return is_open and is_read and (self._last_piece or b"\n\n").endswith(EVENT_ENDINGS)
+
+    def _api(self) -> Api:
+        return APIS.get(self.scope["path"], CHAT)
+
+    def _kept(self) -> KeepAlive:
+        if self._keep_alive is None:
+            reply_id, model = self.caller.reply_id or f"resp_{self.request_id}", self.caller.model
+            self._keep_alive = self._api().keep_alive(reply_id, model, self._first_piece, self._last_piece)
+            self._fit = self._keep_alive.fit
+        return self._keep_alive
+
+    def _noted(self, data: bytes) -> bytes:
+        """Return a piece of the reply as the client gets it, and note it for `_watch`."""
+        if data:
+            self._first_piece, self._last_piece = self._first_piece or data, data
+        return self._fit(data) if self._fit else data
 
     async def start(self, status: int, headers: HeaderList) -> None:
-        if self._keeping_alive is not None:
-            self._keeping_alive.cancel()
-        if not self._started:
-            await self._start(status, headers)
-
-    async def _start(self, status: int, headers: HeaderList) -> None:
+        """Send the status and the headers, unless the reply had to begin before they were known."""
+        if self._started:
+            return
         headers = [*headers, (b"x-request-id", self.request_id.encode())]
         self._started, self.status = True, status
         self.is_event_stream = dict(headers).get(b"content-type", b"").startswith(b"text/event-stream")
@@ -125,15 +160,19 @@ class Exchange:
     def write_now(self, data: bytes) -> None:
         """Write straight to the socket, which is allowed only if `can_write_now`."""
         if data and self._chunked is not None:
+            # This is `_noted`, without the cost of a call for each token.
+            self._first_piece, self._last_piece = self._first_piece or data, data
+            if self._fit and not (data := self._fit(data)):
+                return
             self._chunked.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def write(self, data: bytes) -> Awaitable[None]:
         """Write a piece of the reply, and wait while the client is not reading."""
-        return self._send({"type": "http.response.body", "body": data, "more_body": True})
+        return self._send({"type": "http.response.body", "body": self._noted(data), "more_body": True})
 
     def end(self, data: bytes = b"") -> Awaitable[None]:
         self._ended = True
-        return self._send({"type": "http.response.body", "body": data})
+        return self._send({"type": "http.response.body", "body": self._fit(data) if self._fit else data})
 
     async def reply_json(self, value: object, headers: HeaderList = (), status: int = 200) -> None:
         body = msgspec.json.encode(value)
@@ -148,4 +187,5 @@ class Exchange:
                 self.scope, self._receive, self._send
             )
         elif self.is_event_stream and not self._ended:
-            await self.end(APIS.get(self.scope["path"], CHAT).error_event(error))
+            events, self._fit = self._kept().failure(self._api().error_reply(error)), None
+            await self.end(events)

@@ -173,6 +173,11 @@ class FleetMetrics:
             "Prompts that an outside engine served, but whose blocks its events never showed.",
             self._confirmations.unconfirmed,
         )
+        yield CounterMetricFamily(
+            "kvroute_router_misread_prompts",
+            "Prompts of which an outside engine made other tokens than the router expected.",
+            self._confirmations.misread,
+        )
         text = "Prompts for outside engines, by who made their tokens."
         prompts = {(source,): number for source, number in self._tokens.counts.items()}
         yield family("counter", "kvroute_router_outside_prompts", text, ["tokens"], prompts)

@@ -17,10 +17,12 @@ async def test_every_route_has_a_title_and_every_example_runs_and_changes_nothin
     statuses = {}
     for (method, path), operation in (await operations(site)).items():
         assert operation.get("tags", [None])[0] in TITLES, f"Give {method} {path} a title in api/docs.py"
-        if body := operation.get("requestBody"):
-            statuses[path], _ = await site.post(body["content"]["application/json"]["example"], path)
+        if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
+            statuses[path], _ = await site.post(body["example"], path)
     assert {path for path, status in statuses.items() if status != 200} == {
-        path for path, api in APIS.items() if api.runs_model and not api.writer
+        path
+        for path in TITLES["Only in front of vLLM or SGLang"]
+        if path in APIS and not APIS[path].takes_form
     }
     assert {each.sampling.max_tokens for each in site.sent} == {16}
     assert site.router.placer.policy_name == "dynamo"

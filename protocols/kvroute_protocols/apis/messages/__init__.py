@@ -6,15 +6,34 @@ from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.chat import CHAT, EXAMPLE_MESSAGES
 from kvroute_protocols.apis.delta import Usage, token_count
-from kvroute_protocols.apis.events import ABORTED, Part, Stage, StreamError, error_in, parts_in
+from kvroute_protocols.apis.events import (
+    ABORTED,
+    CONTEXT_LENGTH_EXCEEDED,
+    Part,
+    Stage,
+    StreamError,
+    error_in,
+    parts_in,
+)
+from kvroute_protocols.apis.keep_alive import KeepAlive
 from kvroute_protocols.apis.messages.converter import MessagesConverter
 from kvroute_protocols.apis.messages.schema import CountTokensRequest, MessagesRequest
 from kvroute_protocols.apis.messages.writer import ANSWER_KEY, MessageWriter
+from kvroute_protocols.apis.sse import encode_event
 from kvroute_protocols.errors import RequestError
 
 _STAGES = {"content_block_delta": Stage.OUTPUT, "message_stop": Stage.LAST, "ping": Stage.KEEP_ALIVE}
 _ERROR_STATUSES = {"invalid_request_error": 400, "rate_limit_error": 429, "overloaded_error": 503}
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+
+# Claude Code shortens its conversation only after an error with these words.
+_TOO_LONG = "prompt is too long"
+
+
+class _Pings(KeepAlive):
+    """Keeps a stream alive with the API's own event for that, which may come at any point."""
+
+    _sign = encode_event({"type": "ping"})
 
 
 class MessagesApi(Api):
@@ -26,6 +45,8 @@ class MessagesApi(Api):
     converter = MessagesConverter
     writer: type[MessageWriter] | None = MessageWriter
     resumes_through = CHAT
+    keep_alive = _Pings
+    rewords_too_long = True
     output_signs = (b"block_delta\n",)
     answer_key = ANSWER_KEY
     summary_fields = ("type", "usage", "stop_reason")
@@ -73,6 +94,8 @@ class MessagesApi(Api):
         detail["type"] = _ERROR_TYPES.get(
             error.status, "api_error" if error.status >= 500 else detail["type"]
         )
+        if error.code == CONTEXT_LENGTH_EXCEEDED:
+            detail["message"] = f"{_TOO_LONG}: {error.message}"
         return {"type": "error", "error": detail}
 
 
@@ -95,3 +118,4 @@ COUNT_TOKENS = CountTokensApi(
     "Count a chat's tokens, in Anthropic's format",
     {"messages": EXAMPLE_MESSAGES},
 )
+MESSAGES.counted_by = COUNT_TOKENS

@@ -1,6 +1,6 @@
 """OpenAI's responses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body, Json
@@ -17,10 +17,16 @@ from kvroute_protocols.apis.events import (
     parts_in,
 )
 from kvroute_protocols.apis.responses.converter import ResponsesConverter
+from kvroute_protocols.apis.responses.keep_alive import ResponsesKeepAlive
 from kvroute_protocols.apis.responses.schema import ResponsesRequest
-from kvroute_protocols.apis.responses.writer import ANSWER_KEY, ITEM_ADDED, ResponseWriter, item_sent
-from kvroute_protocols.apis.sse import encode_event
-from kvroute_protocols.errors import RequestError
+from kvroute_protocols.apis.responses.tool_items import move_tool_items
+from kvroute_protocols.apis.responses.writer import (
+    ANSWER_KEY,
+    ITEM_ADDED,
+    OPENING_EVENTS,
+    ResponseWriter,
+    item_sent,
+)
 
 
 class ResponsesApi(Api):
@@ -31,9 +37,14 @@ class ResponsesApi(Api):
     converter = ResponsesConverter
     writer = ResponseWriter
     resumes_through = CHAT
+    keep_alive = ResponsesKeepAlive
     output_signs = (b".delta\n",)
     answer_key = ANSWER_KEY
     summary_fields = ("id", "status", "output", "usage", "error")
+
+    def read_body(self, data: bytes, headers: Iterable[tuple[bytes, bytes]]) -> Body:
+        move_tool_items(body := Body(data))
+        return body
 
     def is_stored(self, body: Body) -> bool:
         return body.get("store", bool) is not False
@@ -54,10 +65,7 @@ class ResponsesApi(Api):
             return failure
         if kind in ("response.completed", "response.incomplete"):
             return Stage.LAST
-        is_framing = kind.endswith((".added", ".done")) or kind in (
-            "response.created",
-            "response.in_progress",
-        )
+        is_framing = kind.endswith((".added", ".done")) or kind in OPENING_EVENTS
         return Stage.FRAMING if is_framing else Stage.OUTPUT
 
     def parts_of(self, event: Json) -> Iterator[Part]:
@@ -89,11 +97,6 @@ class ResponsesApi(Api):
 
     def failure_in(self, summary: Json) -> StreamError | None:
         return ABORTED if summary.get("status") in ("cancelled", "failed") else None
-
-    def error_event(self, error: RequestError) -> bytes:
-        # The API has the fields at the top, but its client raises only if it finds them under `error`.
-        reply = self.error_reply(error)
-        return encode_event(reply | reply["error"] | {"type": "error"})
 
 
 RESPONSES = ResponsesApi(

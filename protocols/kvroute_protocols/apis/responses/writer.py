@@ -12,6 +12,7 @@ from kvroute_protocols.apis.sse import MISSHAPEN, decode_event
 from kvroute_protocols.apis.writer import Block, BlockWriter, Pieces
 
 ITEM_ADDED = "response.output_item.added"
+OPENING_EVENTS = ("response.created", "response.in_progress")
 ANSWER_KEY = (0, "response.output_text.delta", 0, 0, None)
 # The fields of the request that a response repeats, with their defaults.
 _REPEATED: Json = {
@@ -31,30 +32,15 @@ class ResponseWriter(BlockWriter):
 
     def __init__(self, request: Body, reply_id: str, model: str, pieces: Pieces) -> None:
         super().__init__(request, reply_id, model, pieces)
-        self._response: Json = {
-            "id": f"resp_{reply_id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            "status": "in_progress",
-            "output": [],
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-            **{
-                name: request.fields[name] if request.is_set(name) else usual
-                for name, usual in _REPEATED.items()
-            },
-            **{name: False for name in ("parallel_tool_calls", "store") if request.get(name) is False},
-        }
+        self.reply_id = f"resp_{reply_id}"
+        self._response = new_response(request, self.reply_id, model)
         self._sequence_number = 0
         # By block: the ids that the engine before us gave its items.
         self._item_ids: dict[int, str] = {}
         self._tools: dict[str, Json] | None = None
 
     def start(self, usage: Usage) -> bytes:
-        kinds = ("response.created", "response.in_progress")
-        return self._encode([{"type": kind, "response": self._response} for kind in kinds])
+        return self._encode([{"type": kind, "response": self._response} for kind in OPENING_EVENTS])
 
     def resume(self, sent: Transcript) -> None:
         self._response, self._sequence_number = sent.first_event["response"], sent.next_sequence_number
@@ -172,6 +158,25 @@ class ResponseWriter(BlockWriter):
                 members = [each | {"namespace": tool["name"]} for each in tool.get("tools") or ()]
                 self._tools |= {function_name(each): each for each in members or [tool] if "name" in each}
         return self._tools.get(block.name, {})
+
+
+def new_response(request: Body, response_id: str, model: str) -> Json:
+    """Return a response to this request that has no output yet."""
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "in_progress",
+        "output": [],
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        **{
+            name: request.fields[name] if request.is_set(name) else usual for name, usual in _REPEATED.items()
+        },
+        **{name: False for name in ("parallel_tool_calls", "store") if request.get(name) is False},
+    }
 
 
 def item_sent(sent: Transcript, index: int | None) -> Json:

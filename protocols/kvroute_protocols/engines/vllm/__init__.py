@@ -9,6 +9,7 @@ from kvroute_protocols.apis.messages.converter import MessagesConverter
 from kvroute_protocols.apis.prompt_format import template_variables
 from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.apis.responses.converter import ResponsesConverter
+from kvroute_protocols.apis.token_route import TOKEN_ROUTE
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines.base import NO_ABILITIES, Abilities, Engine, Get, Query
 from kvroute_protocols.engines.token_ids import ASK_FOR_IDS
@@ -21,6 +22,7 @@ _WITH_IDS = Abilities(takes_seed=True, takes_rank=True, streams_ids=True, resume
 _ABILITIES: dict[Api, Abilities] = {
     CHAT: _WITH_IDS,
     COMPLETIONS: _WITH_IDS,
+    TOKEN_ROUTE: Abilities(takes_rank=True),
     MESSAGES: Abilities(takes_rank=True),
     RESPONSES: Abilities(takes_seed=True, takes_rank=True, takes_reply_id=True, hides_aborts=True),
 }
@@ -36,8 +38,8 @@ class Vllm(Engine):
     events = VllmEvents()
     checks_model_name = True
     tenant_removed_fields = frozenset({"priority", "request_id", "session_id"})
-    # These name another machine, another request's blocks, or code. Releases add more of each family.
-    admin_fields = r".*_transfer_params|kv_hints|logits_processors"
+    # These name another machine, another request's blocks or media, or code. Releases add more of each.
+    admin_fields = r".*_transfer_params|kv_hints|logits_processors|features"
     prompt_format = VllmFormat()
     converters = {MessagesConverter: VllmMessages, ResponsesConverter: VllmResponses}
     can_tokenize = True
@@ -50,6 +52,10 @@ class Vllm(Engine):
         if card.is_hybrid:
             # The mode would falsify the events of window and state layers, for every subscriber.
             return None
+        if api is TOKEN_ROUTE:
+            options = body.get("sampling_params", Json) or {}
+            extra = _extra_args(options) | {_REPORT_MODE: "full"}
+            return {"sampling_params": options | {"extra_args": extra}}
         extra = body.get("vllm_xargs", Json) or {}
         return {"vllm_xargs": extra | {_REPORT_MODE: "full"}} if api in _ABILITIES else {}
 
@@ -58,6 +64,10 @@ class Vllm(Engine):
         if "vllm_xargs" in body.fields and _REPORT_MODE in (extra := body.get("vllm_xargs", Json) or {}):
             del extra[_REPORT_MODE]
             body.set("vllm_xargs", extra)
+        if "sampling_params" in body.fields:
+            options = body.get("sampling_params", Json) or {}
+            if _extra_args(options).pop(_REPORT_MODE, None) is not None:
+                body.set("sampling_params", options)
 
     async def has_aborted(self, get: Get) -> bool:
         # It aborts when it is stopped without a --shutdown-timeout, and by default when it is paused.
@@ -86,3 +96,8 @@ class Vllm(Engine):
 
     def render_query(self, api: Api, request: Json) -> Query | None:
         return f"{api.path}/render", request | {"max_tokens": 1} if api is MESSAGES else request
+
+
+def _extra_args(options: Json) -> Json:
+    """Return what the token route has in place of `vllm_xargs`."""
+    return extra if isinstance(extra := options.get("extra_args"), dict) else {}

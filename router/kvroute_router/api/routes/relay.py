@@ -4,13 +4,12 @@ import msgspec
 from fastapi import APIRouter, Response
 from starlette.types import Receive, Scope, Send
 
+from kvroute_protocols.apis.events import error_in_reply
 from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.errors import RequestError, as_request_error
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.request.relay import Relay
-
-_MAX_QUOTED_BYTES = 2048
 
 
 async def pass_on(exchange: Exchange, relay: Relay) -> None:
@@ -18,8 +17,7 @@ async def pass_on(exchange: Exchange, relay: Relay) -> None:
     piece = await relay.read()
     if exchange.is_event_stream and relay.status >= 300:
         # It was kept alive, so it is too late for the engine's status.
-        message = f"The engine answered {relay.status}: {piece[:_MAX_QUOTED_BYTES].decode(errors='replace')}"
-        raise RequestError(relay.status, message, code="engine_error")
+        raise error_in_reply(relay.status, piece).for_client()
     await exchange.start(relay.status, relay.headers)
     while not relay.ended:
         exchange.is_whole = relay.is_whole
@@ -56,7 +54,8 @@ class _StoredResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope["kvroute.exchange"]
         try:
-            await exchange.while_connected(self._answer(exchange, scope["method"]))
+            with exchange.kept_alive(lambda: False):
+                await exchange.while_connected(self._answer(exchange, scope["method"]))
         except Exception as error:
             await exchange.fail(as_request_error(error, exchange.request_id))
 

@@ -88,6 +88,8 @@ class Call:
             self.ended = content.at_eof()
             if self.ended:
                 return buffer.flush() + data if buffer.held else data
+            if self._response.content_type == "application/x-ndjson":
+                return data
             if not self.is_event_stream:
                 buffer.held += data
             elif events := buffer.feed(data):

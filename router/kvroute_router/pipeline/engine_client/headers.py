@@ -39,7 +39,9 @@ def key_headers(caller: Caller | None, engine_key: str | None) -> list[tuple[str
     return [(name.decode(), value.decode(errors="replace")) for name, value in given if name in _KEY_HEADERS]
 
 
-def to_engine(caller: Caller, member: Member, engine_key: str | None) -> list[tuple[str, str]]:
+def to_engine(
+    caller: Caller, member: Member, engine_key: str | None, content_type: str = "application/json"
+) -> list[tuple[str, str]]:
     """Return the headers of a forwarded request. Of a tenant's own, only a few harmless ones pass."""
     is_admin = caller.may_name_workers
     headers = [
@@ -47,7 +49,7 @@ def to_engine(caller: Caller, member: Member, engine_key: str | None) -> list[tu
         for name, value in caller.headers
         if (name not in _NOT_TO_ENGINE if is_admin else name in _FROM_TENANTS)
     ]
-    headers += [("content-type", "application/json"), ("x-request-id", caller.request_id)]
+    headers += [("content-type", content_type), ("x-request-id", caller.request_id)]
     headers += key_headers(caller, engine_key)
     headers += ENGINES[member.card.engine].headers
     if (rank := member.card.data_parallel_rank) is not None:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
+
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.delta import Usage
 from kvroute_protocols.apis.events import ABORTED, StreamError, error_in_reply
@@ -116,6 +118,10 @@ class ForwardCarrier(Relay):
                 if stream.num_tokens or self._is_behind:
                     self._on_tokens(attempt)
                 if not piece and (stream.failure or not is_last):
+                    if self._forwarded.is_stored and not self._forwarded.caller.reply_id:
+                        # A sign of life must name the response as this engine will store it.
+                        found = _RESPONSE_ID.search(msgspec.json.encode(stream.last_event))
+                        self._forwarded.caller.reply_id = found[1].decode() if found else ""
                     continue
             elif not await self._is_passed_on(attempt, call, piece):
                 continue
@@ -193,7 +199,7 @@ class ForwardCarrier(Relay):
         if member.heartbeat.has_gap:
             edits |= self._help_relearn(member, plan)
         call = self._call = Call(self._client, member)
-        headers = to_engine(forwarded.caller, member, self._client.key)
+        headers = to_engine(forwarded.caller, member, self._client.key, plan.body.content_type)
         await call.send("POST", forwarded.caller.target(plan.api.path), headers, plan.body.encode(edits))
         return call
 
@@ -247,6 +253,10 @@ class ForwardCarrier(Relay):
                 AttemptFailure(kind, f"It answered {call.status}.", has_answer=True)
             ):
                 return False
+            is_reworded = call.status == 400 and self._forwarded.api.rewords_too_long
+            if is_reworded and (refusal := error_in_reply(call.status, piece)).is_too_long:
+                self._close(refusal.for_client())
+                return False
             attempt.expect_no_tokens()
         return True
 
@@ -294,7 +304,7 @@ class ForwardCarrier(Relay):
             return
         kind = _FAILURES.get(error.status, "engine" if error.status >= 500 else None)
         if not (kind and attempt.on_failed(AttemptFailure(kind, error.message, not self._stream.has_output))):
-            self._close(RequestError(error.status, error.message, code="engine_error"))
+            self._close(error.for_client())
 
     def _close(self, error: RequestError | None = None, *, is_whole: bool = False) -> None:
         if self._attempt is not None:

@@ -6,7 +6,7 @@ import logging
 import numpy as np
 from msgspec.structs import replace
 
-from kvroute_protocols.blocks import reusable_blocks
+from kvroute_protocols.blocks import hash_blocks, reusable_blocks, root_id
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.placer import Placer
 from kvroute_router.pipeline.lifecycle.carrier import Attempt
@@ -30,6 +30,8 @@ class Confirmations:
 
     def __init__(self, placer: Placer) -> None:
         self.unconfirmed = 0
+        # Prompts of which an engine has made other tokens than the router expected.
+        self.misread = 0
         self._placer = placer
 
     def on_served(self, prompt: PromptTokens, trace: RequestTrace, attempt: Attempt) -> None:
@@ -47,10 +49,27 @@ class Confirmations:
                 agreement.has_same_count = True
                 if booking.worker.approximate:
                     agreement.on_match()
+        if trace.outcome == "ok" and trace.prompt_tokens and not trace.migrations:
+            self._learn_count(prompt, trace, attempt)
         if doubt:
             trace.request = replace(trace.request, opaque=True, tokens="estimate", tokens_note=doubt)
+        self.misread += trace.request.tokens_note == SERVED_OTHERWISE
         if agreement or not booking.prompt.opaque:
             self._look_for_events(booking, prompt if agreement else None)
+
+    def _learn_count(self, prompt: PromptTokens, trace: RequestTrace, attempt: Attempt) -> None:
+        """Remember a miscounted prompt at its true length, which its next turn will have too."""
+        booking, count = attempt.booking, trace.prompt_tokens
+        if not count or not prompt.learn_count or count == prompt.num_tokens or booking.worker.gone:
+            return
+        if prompt.source != "estimate" and attempt.member not in prompt.matching_engines:
+            return
+        tokens, placer = prompt.learn_count(count), self._placer
+        until_s = asyncio.get_running_loop().time() + placer.settings.router_ttl_secs
+        for (base, size, adapter), ids in booking.prompt.chains.items():
+            if ids == booking.ids:
+                corrected = hash_blocks(root_id(base, size, trace.request.salt, adapter), tokens, size)
+                placer.unconfirmed.remember(booking.worker.row, corrected, until_s)
 
     def _look_for_events(self, booking: Booking, checked: PromptTokens | None, looks: int = 0) -> None:
         worker, prompt, placer = booking.worker, booking.prompt, self._placer

@@ -60,7 +60,8 @@ class _Search:
 
     def visit(self, holder: Json, *, is_part: bool) -> None:
         for key, value in holder.items():
-            if key in _SOURCE_KEYS:
+            # On vLLM's token route, a part has its source directly under `url`.
+            if key in _SOURCE_KEYS or (key == "url" and is_part and str(holder.get("type")) in _SOURCE_KEYS):
                 holder[key] = self._checked_source(key, value)
             elif key == "uuid" and is_part and value is not None and self._tenant:
                 # vLLM caches media under this id, whatever the salt, and takes it for a content hash.

@@ -52,7 +52,11 @@ class RequestReader:
     async def read(self, model: ServedModel, api: Api, body: Body, caller: Caller) -> ForwardedRequest:
         """Return the request, or raise RequestError for a rule of ours. Nothing is booked."""
         placement = caller.placement(_take_nvext(body), body.get("service_tier", str))
-        salt, is_stored = _put_salt(body, caller), api.is_stored(body)
+        if api.admin_only and not caller.may_name_workers:
+            message = f"{api.path} needs an admin key, since the engine cannot keep tenants apart on it."
+            raise RequestError(403, message, code="admin_only")
+        # No route that takes a form has a salt.
+        salt, is_stored = "" if api.takes_form else _put_salt(body, caller), api.is_stored(body)
         if is_stored and caller.tenant and body.is_set("request_id"):
             # The engine would store the response under it, in place of another tenant's.
             raise RequestError(400, "With API keys, `request_id` cannot be chosen here.", param="request_id")
@@ -60,11 +64,13 @@ class RequestReader:
         confine_media(body, caller, self._media_domains)
         if caller.has_key:
             body.drop_repeated_fields()
-        if is_stored and caller.tenant:
-            body.set("request_id", new_response_id(caller.tenant))
 
         card = next(iter(model.members.values())).card
         abilities = ENGINES[card.engine].abilities(api, card)
+        if is_stored and (caller.tenant or (caller.is_streamed and abilities.takes_reply_id)):
+            # A stream may have to open, and so to name its response, before any engine has the request.
+            caller.reply_id = body.get("request_id", str) or new_response_id(caller.tenant)
+            body.set("request_id", caller.reply_id)
         if not abilities.takes_adapter and model.name in card.engine_model_names:
             message = "The engine would answer with the base model here. Ask this adapter in a chat."
             raise RequestError(400, message, param="model", code="unsupported_parameter")
@@ -84,7 +90,7 @@ class RequestReader:
         loses_rank = not abilities.takes_rank and any(
             m.card.data_parallel_rank for m in model.members.values()
         )
-        limit = api.limit_in(body)
+        limit, options = api.limit_in(body), api.options_in(body)
         request = TokenRequest(
             request_id=caller.request_id,
             prompt=prompt.tokens,
@@ -94,7 +100,7 @@ class RequestReader:
             opaque=prompt.source == "estimate",
             tokens=prompt.source,
             tokens_note=prompt.note,
-            bypasses_cache=loses_rank or caller.is_model_unlisted or body.is_set("prompt_logprobs"),
+            bypasses_cache=loses_rank or caller.is_model_unlisted or options.is_set("prompt_logprobs"),
             message_ends=prompt.message_ends,
             **placement,
         )
@@ -108,7 +114,7 @@ class RequestReader:
             may_be_elsewhere=holder is None and (bool(previous) or is_adapter),
             is_stored=is_stored,
             earlier=earlier,
-            is_timed=caller.is_streamed and prompt.is_single and (body.get("n", int) or 1) == 1,
+            is_timed=caller.is_streamed and prompt.is_single and (options.get("n", int) or 1) == 1,
         )
 
 
@@ -119,7 +125,7 @@ def _keep_within(context_length: int, api: Api, body: Body, prompt: PromptTokens
         reply = f" and the reply needs {limit[1] if limit else 'at least 1'}" * bool(api.limit_fields)
         raise too_long(context_length, f"the prompt has {prompt.num_tokens}{reply}")
     if api.limit_fields and limit is None:
-        body.set(api.limit_fields[0], min(room, api.default_limit or room))
+        api.set_limit(body, min(room, api.default_limit or room))
 
 
 def _take_nvext(body: Body) -> Nvext | None:

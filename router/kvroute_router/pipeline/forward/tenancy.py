@@ -9,7 +9,7 @@ from kvroute_protocols.errors import RequestError
 from kvroute_router.pipeline.request.caller import Caller
 
 # Engines merge what is inside these with their other options.
-_NESTED_OPTIONS = ("vllm_xargs", "sampling_params", "custom_params")
+_NESTED_OPTIONS = ("vllm_xargs", "sampling_params", "custom_params", "extra_args")
 
 
 class Confinement:

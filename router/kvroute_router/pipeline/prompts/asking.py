@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from contextlib import suppress
 from hashlib import blake2b
 
 import aiohttp
@@ -58,8 +59,7 @@ class TokenizeClient:
         if key in self._answers:
             return self._answers[key][1]
         try:
-            deadline_s = DEADLINE_S + DEADLINE_S_PER_MIB * len(data) / 2**20
-            tokens = _ids_in(await _post(self._client, member, route, data, caller, deadline_s))
+            tokens = _ids_in(await _post(self._client, member, route, data, caller, _deadline_s(data)))
         except UnansweredError:
             self._resting_until_s[member] = asyncio.get_running_loop().time() + REST_S
             raise
@@ -67,6 +67,13 @@ class TokenizeClient:
             self._answers[key] = now + CACHE_TTL_S, tokens
             self._size_bytes += len(tokens) + _ENTRY_OVERHEAD_BYTES
         return tokens
+
+    async def count(self, query: Query, caller: Caller) -> int | None:
+        """Return the length of a request's prompt, or None if the engine does not tell."""
+        with suppress(UnansweredError):
+            data = _encode(query[1], member := self._next_member())
+            return (await _post(self._client, member, query[0], data, caller, _deadline_s(data))).input_tokens
+        return None
 
     def _next_member(self) -> Member:
         now = asyncio.get_running_loop().time()
@@ -107,6 +114,10 @@ class ProbeClient:
 
 class _NoRouteError(UnansweredError):
     """The engine lacks the route, or has another of that name."""
+
+
+def _deadline_s(data: bytes) -> float:
+    return DEADLINE_S + DEADLINE_S_PER_MIB * len(data) / 2**20
 
 
 def _encode(body: Json, member: Member) -> bytes:

@@ -7,7 +7,7 @@ kind to what the engine reports of the prompt that it has served.
 
 import asyncio
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Hashable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
@@ -26,6 +26,7 @@ from kvroute_router.pipeline.prompts.agreement import (
     TokenizerAgreement,
 )
 from kvroute_router.pipeline.prompts.asking import UnansweredError
+from kvroute_router.pipeline.prompts.corrections import Corrections
 from kvroute_router.pipeline.prompts.engines import HIDDEN_CHATS, ModelEngines
 from kvroute_router.pipeline.prompts.estimate import estimated_tokens
 from kvroute_router.pipeline.prompts.prompt_tokens import PromptTokens
@@ -42,7 +43,7 @@ _FORGOTTEN = "It continues a stored response whose turns this router has not see
 _PROMPT_CHANGERS = {
     *("truncate_prompt_tokens", "prompt_embeds", "input_embeds", "previous_input_messages", "suffix"),
     *("lora_path", "extra_key", "session_params", "kv_transfer_params"),
-    *("image_data", "audio_data", "video_data"),
+    *("image_data", "audio_data", "video_data", "features", "content_parts"),
 }
 _INLINE_BODY_BYTES = 256 * 1024
 
@@ -57,6 +58,7 @@ class EngineTokens:
         self._engines: dict[ServedModel, ModelEngines] = {}
         self._refreshing: dict[ServedModel, asyncio.Task[None]] = {}
         self._comparisons: set[asyncio.Task[None]] = set()
+        self._corrections = Corrections()
         self._is_closed = False
 
     @property
@@ -98,7 +100,7 @@ class EngineTokens:
         context_length, fields = model.card.context_length, body.fields
         max_tokens, size_bytes = 2 * context_length, sum(map(len, fields.values()))
         found: PromptTokens | str = _FORGOTTEN if earlier is None else _UNREADABLE
-        prompts = api.plain_prompts(body)
+        prompts, unknown, count = api.plain_prompts(body), frozenset[str](), None
         is_changed = any(map(body.is_set, fields.keys() & _PROMPT_CHANGERS)) or (
             not prompts and "input_ids" in fields
         )
@@ -112,7 +114,8 @@ class EngineTokens:
                 else:
                     engines = self._engines_of(self._catalog.models_of(next(iter(model.members.values())))[0])
                     tokenizer = PromptTokenizer(engines, api, body, prompt, caller, salt, self._executor)
-                    found = await self._tokenize(engines, tokenizer)
+                    unknown = tokenizer.unknown
+                    found, count = await self._tokenize_and_count(engines, tokenizer)
                     if not isinstance(found, str):
                         found.matching_engines = engines.matching
                         found.new_converter = tokenizer.new_converter if tokenizer.is_chat else None
@@ -125,8 +128,24 @@ class EngineTokens:
             found = PromptTokens(tokens=tokens, source="estimate", note=found, is_single=len(prompts) <= 1)
         elif found.agreement is not None and found.agreement.is_doubted:
             found.source, found.note, found.recheck = "estimate", SERVED_OTHERWISE, None
+        if api.converter:
+            self._correct(found, (model.card.name, api, salt, unknown), count, max_tokens)
         self.counts[found.source] += 1
         return found
+
+    def _correct(self, prompt: PromptTokens, kind: Hashable, count: int | None, max_tokens: int) -> None:
+        """Give the prompt the length that the engine has counted for it, or for its earlier turns."""
+        ours, corrections = prompt.tokens, self._corrections
+        prompt.learn_count = lambda count: corrections.learn(kind, ours, min(count, max_tokens))
+        prompt.tokens = prompt.learn_count(count) if count else corrections.apply(kind, ours)
+        if prompt.tokens is not ours or (count and count != prompt.num_tokens):
+            prompt.note = prompt.note if prompt.source == "estimate" else SERVED_OTHERWISE
+            prompt.source, prompt.agreement, prompt.recheck, prompt.message_ends = (
+                "estimate",
+                None,
+                None,
+                None,
+            )
 
     def _base_models(self) -> list[ServedModel]:
         return [
@@ -140,9 +159,20 @@ class EngineTokens:
             self._engines[model] = ModelEngines(model, self._client, self._executor)
         return self._engines[model]
 
-    async def _tokenize(self, engines: ModelEngines, tokenizer: PromptTokenizer) -> PromptTokens | str:
+    async def _tokenize_and_count(
+        self, engines: ModelEngines, tokenizer: PromptTokenizer
+    ) -> tuple[PromptTokens | str, int | None]:
+        """Also get the engine's count where our conversion may have lost something that it heeds."""
+        agreement = engines.agreement_on(tokenizer.shape)
+        if not tokenizer.unknown or (agreement.has_same_count and not agreement.is_doubted):
+            return await self._tokenize(engines, tokenizer, agreement), None
+        return await asyncio.gather(self._tokenize(engines, tokenizer, agreement), tokenizer.true_count())
+
+    async def _tokenize(
+        self, engines: ModelEngines, tokenizer: PromptTokenizer, agreement: TokenizerAgreement
+    ) -> PromptTokens | str:
         """Return the prompt's tokens, or the reason why they cannot be known."""
-        agreement, now = engines.agreement_on(tokenizer.shape), asyncio.get_running_loop().time()
+        now = asyncio.get_running_loop().time()
         if engines.detected.hides_chats and not engines.renders and tokenizer.is_chat:
             return await _estimate(tokenizer, f"{HIDDEN_CHATS} {RENDER_REMEDY}")
         try:

@@ -23,7 +23,7 @@ PROMPT_FIELDS = (
         "messages",
         "input",
     ),
-    *("prompt", "text", "input_ids", "query", "text_1", "texts", "documents", "text_2"),
+    *("prompt", "text", "input_ids", "token_ids", "query", "text_1", "texts", "documents", "text_2"),
 )
 # What an image or a clip counts as, whatever the size of its encoding.
 MEDIA_TOKENS = 256

@@ -29,6 +29,8 @@ class PromptTokens(msgspec.Struct, kw_only=True):
     matching_engines: Container[Member] = ()
     # Asks the engine about the router's own tokens after all, and passes the mismatch on if they agree.
     recheck: Callable[[bool], None] | None = None
+    # Notes the engine's count for the conversation's later turns, and returns tokens of that length.
+    learn_count: Callable[[int], bytes] | None = None
 
     @property
     def num_tokens(self) -> int:

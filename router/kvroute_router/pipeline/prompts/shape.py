@@ -24,6 +24,7 @@ def shape_of(chat: Json) -> int:
             # A template may trim each part, which agreement on parts without padding would not show.
             is_padded = any(map(_is_padded, content))
             features.add((role, len(content) > 1, is_padded, *sorted(kinds), *message))
+            features.update(("part", *part) for part in content if len(part) > 2)
         elif len(message) > 2 or not content:
             features.add((role, content is None, bool(content), *message))
     features.add((previous,))

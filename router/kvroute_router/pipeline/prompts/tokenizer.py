@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from functools import partial
+from functools import cache, partial
 
 from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.conversion import Turn
 from kvroute_protocols.apis.prompt_format import Chat
+from kvroute_protocols.apis.schema import ChatRequest
 from kvroute_protocols.engines.base import Query
 from kvroute_router.pipeline.prompts.agreement import DIFFERS
 from kvroute_router.pipeline.prompts.asking import UnansweredError
@@ -38,6 +39,8 @@ class PromptTokenizer:
         self._engines, self._caller, self._salt, self._executor = engines, caller, salt, executor
         self._api, self._detected = api, engines.detected
         self.has_asked = False
+        # What the request has that we cannot convert or do not know, and that the engine may yet heed.
+        self.unknown: frozenset[str] = frozenset()
         self.is_chat = not isinstance(prompt, str)
         engine = self._detected.engine
         if isinstance(prompt, str):
@@ -50,7 +53,19 @@ class PromptTokenizer:
         converter = self.new_converter()
         self._request, self._is_stateless = body.values(converter.prompt_fields), not prompt
         self._chat = converter.prompt(self._request, prompt)
-        self.shape = hash((api, self._is_stateless, shape_of(self._chat), frozenset(converter.left_out)))
+        self._fields = body.fields
+        self.unknown = frozenset(body.fields.keys() - _known_fields(api)) | converter.left_out
+        self.shape = hash((api, self._is_stateless, shape_of(self._chat), self.unknown))
+
+    async def true_count(self) -> int | None:
+        """Return the engine's own count of the request as it came, if its API has a route for that."""
+        if self._api.counted_by is None or self._engines.renders:
+            return None
+        query = (
+            self._api.counted_by.path,
+            {name: each for name, each in self._fields.items() if name != "stream"},
+        )
+        return await self._engines.tokenize_client.count(query, self._caller)
 
     async def from_engine(self) -> bytes | None:
         """Return the engine's tokens, or None if it refuses the request. May raise UnansweredError."""
@@ -115,3 +130,17 @@ class PromptTokenizer:
     async def _ask(self, query: Query) -> bytes | None:
         self.has_asked = True
         return await self._engines.tokenize_client.tokens(query, self._caller, self._salt)
+
+
+@cache
+def _known_fields(api: Api) -> frozenset[str]:
+    assert api.converter is not None
+    converted = (*api.converter.prompt_fields, *api.converter.option_fields)
+    return frozenset(
+        (
+            *getattr(api.schema, "__struct_fields__", ()),
+            *ChatRequest.__struct_fields__,
+            *converted,
+            "request_id",
+        )
+    )

@@ -57,7 +57,8 @@ async def test_each_shape_is_asked_about_twice_and_then_no_more(site, dialect):
         engine.tokenizations.clear()
         bodies = [conversation(path, f"Opening {number}", "Rest") for number in range(4)]
         sources = [await send_exactly(site, engine, path, body) for body in bodies]
-        assert (sources, len(engine.tokenizations)) == (["engine", "engine", "router", "router"], 2)
+        asked = [each for each in engine.tokenizations if each.path == "/tokenize"]
+        assert (sources, len(asked)) == (["engine", "engine", "router", "router"], 2)
     assert (
         'kvroute_router_outside_prompts_total{tokens="router"} 8.0'
         in await (await site.http.get("/metrics")).text()

@@ -51,7 +51,7 @@ async def test_on_every_route_the_body_and_the_reply_pass_byte_for_byte_over_one
     (engine,) = await site.serve()
     engine.script = answer(200, b'{ "z": 1.50, "a": "\\u2028" }')
     body = b'{"zeta": 1.50e0, "model":"m",\n "messages": 7, "alpha": {"b": "\\u00e9", "a": null}}'
-    paths = [path for path in APIS if "tokenize" not in path]
+    paths = [path for path, api in APIS.items() if "tokenize" not in path and not api.takes_form]
     for path in paths:
         reply = await site.post(
             f"{path}?beta=true", body, headers={"anthropic-beta": "x", "traceparent": "t"}
