@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.delta import Delta, Usage
@@ -80,6 +81,12 @@ class ResponseWriter(BlockWriter):
             }
         )
         return self._response
+
+    def _add(self, kind: Literal["reasoning", "text", "call"], text: str) -> list[Json]:
+        # White space after a call only separates it from the next, and gets no message of its own.
+        if kind == "text" and text.isspace() and self._blocks and self._blocks[-1].kind == "call":
+            return []
+        return super()._add(kind, text)
 
     def _encode(self, events: list[Json]) -> bytes:
         # A custom tool's input is known only once its call is whole, so its deltas are empty until then.
