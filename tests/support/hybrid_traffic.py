@@ -17,7 +17,7 @@ def text(rng, words):
 
 
 async def send_chat(site, model, messages, max_tokens=1, headers=None):
-    """Return the router's prediction, the engine's count of cached tokens, and the reply."""
+    """Return the router's prediction and longest match, the engine's cached tokens, and the reply."""
     body = {
         "model": model,
         "messages": messages,
@@ -28,7 +28,9 @@ async def send_chat(site, model, messages, max_tokens=1, headers=None):
     reply = await site.post("/v1/chat/completions", body | {"logit_bias": {_OK_TOKEN: 100}}, headers=headers)
     assert reply.status == 200, reply.body
     answer = json.loads(reply.body)
+    record = await (await site.http.get(f"/admin/requests/{reply.headers['x-request-id']}")).json()
     return SimpleNamespace(
+        matched=max(each["indexed_tokens"] for each in record["candidates"]),
         predicted=reply.predicted,
         worker=reply.worker,
         prompt_tokens=answer["usage"]["prompt_tokens"],
@@ -87,9 +89,11 @@ class MixedChats:
 
 
 def score(results):
-    exact = sum(each.predicted == each.cached for each in results)
-    high, hits = (
-        sum(each.predicted > each.cached for each in results),
+    """Also counts those within 16 tokens, which is the router's block for an engine that matches by token."""
+    exact, hits = (
+        sum(each.predicted == each.cached for each in results),
         sum(each.cached > 0 for each in results),
     )
-    return f"{exact} of {len(results)} exact ({high} too high, {hits} hits)"
+    near = sum(abs(each.predicted - each.cached) < 16 for each in results)
+    by_match = sum(abs(each.matched - each.cached) < 16 for each in results)
+    return f"{exact} of {len(results)} exact ({near} near, {by_match} by the longest match; {hits} hits)"
