@@ -1,10 +1,11 @@
 """One tenant keeps 128 unstreamed requests open while another chats, on two real engines of 8 slots each.
 
-python -m benchmarks.live.priorities vllm|sglang [--duration 40]
+python -m benchmarks.live.priorities vllm|sglang [--duration 30] [--rounds 3]
 
 The same engines serve three runs: round robin, the defaults, and the defaults with the first tenant's key at
-`batch` priority. The figures leave out the first quarter of each run. It fails unless the chats' median first
-token takes at most 1/4 and 1/10 of round robin's, with 0.8 of its throughput and no refusal.
+`batch` priority. The runs take turns for several rounds, so that a change in the machine's speed hits all
+alike, and the figures leave out the first quarter of each. It fails unless the chats' median first token
+takes at most 1/4 and 1/10 of round robin's, with 0.8 of its throughput and no refusal.
 """
 
 import argparse
@@ -73,38 +74,45 @@ async def load(url, tenant, duration_s):
         await asyncio.wait(tasks)
     for task in failed:
         task.result()
-    return ttfts_s, sum(each >= counted_from_s for each in ends_s) / (0.75 * duration_s), len(errors)
+    return ttfts_s, [sum(each >= counted_from_s for each in ends_s) / (0.75 * duration_s)], errors
 
 
-async def measure(kind, urls, duration_s):
-    """Print each run's figures, and return whether all meet their targets."""
-    met, baseline = True, None
+async def measure(kind, urls, duration_s, rounds):
+    """Return, for each run, its chats' times to the first token, each round's throughput, and its errors."""
+    results = {name: ([], [], []) for name in RUNS}
     with deployment() as processes:
         (keys := processes.folder / "keys.toml").write_text(KEYS)
         sidecar = processes.worker("--engine", kind, "--engine-url", ",".join(urls))
-        for name, (flags, tenant, most_ttft) in RUNS.items():
+        for number, (name, (flags, tenant, _)) in enumerate([*RUNS.items()] * rounds):
             async with router(processes, sidecar, len(urls), "--api-keys", keys, *flags) as url:
-                if baseline is None:
+                if not number:
                     # An engine's first requests are slow.
                     await load(url, tenant, 5)
-                ttfts_s, rate, errors = await load(url, tenant, duration_s)
-            ttft_s = statistics.median(ttfts_s)
-            baseline = baseline or (ttft_s, rate)
-            print(
-                f"{name:12} {len(ttfts_s)} chats, "
-                f"median first token {ttft_s:.3f} s ({ttft_s / baseline[0]:.3f}), "
-                f"longest {max(ttfts_s):.2f} s; {rate:.1f} others a second ({rate / baseline[1]:.2f}); "
-                f"{errors} errors",
-                flush=True,
-            )
-            met &= ttft_s <= most_ttft * baseline[0] and rate >= LEAST_THROUGHPUT * baseline[1] and not errors
+                for pooled, more in zip(results[name], await load(url, tenant, duration_s), strict=True):
+                    pooled += more
+    return results
+
+
+def judge(results):
+    """Print each run's figures, and return whether all meet their targets."""
+    met, (plain_ttfts_s, plain_rates, _) = True, results["round robin"]
+    for name, (ttfts_s, rates, errors) in results.items():
+        ttft_s, throughput = statistics.median(ttfts_s), sum(rates) / sum(plain_rates)
+        ttft_share = ttft_s / statistics.median(plain_ttfts_s)
+        print(
+            f"{name:12} {len(ttfts_s)} chats, median first token {ttft_s:.3f} s ({ttft_share:.3f}), "
+            f"longest {max(ttfts_s):.2f} s; others a second {[round(each, 1) for each in rates]} "
+            f"({throughput:.2f}); {len(errors)} errors"
+        )
+        met &= ttft_share <= RUNS[name][2] and throughput >= LEAST_THROUGHPUT and not errors
     return met
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=("vllm", "sglang"))
-    parser.add_argument("--duration", type=float, default=40)
+    parser.add_argument("--duration", type=float, default=30)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="engines-", suffix=".log", delete=False))
@@ -113,7 +121,7 @@ def main():
         for engine in engines:
             stack.callback(engine.start().kill)
         urls = [engine.wait_ready().url for engine in engines]
-        if not asyncio.run(measure(options.engine, urls, options.duration)):
+        if not judge(asyncio.run(measure(options.engine, urls, options.duration, options.rounds))):
             raise SystemExit("A target was missed.")
 
 
