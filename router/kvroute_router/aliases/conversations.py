@@ -35,6 +35,8 @@ class VersionsChosen(Message, tag="VersionsChosen", kw_only=True):
     """From a router to the others: the served model for each of these digests."""
 
     router: int
+    # Set in the answer to a VersionsWanted, which no other router needs.
+    to_router: int | None = None
     models: dict[int, str] = {}
     # The `ending` of plain prompts: by the digest of the whole blocks, a bit for each length after them.
     endings: dict[int, Annotated[bytes, msgspec.Meta(max_length=BLOCK_BYTES // 8)]] = {}
@@ -106,14 +108,20 @@ class Conversations:
         if message.router == self._router_id:
             return
         if isinstance(message, VersionsChosen):
-            self._keep(message)
+            if message.to_router in (None, self._router_id):
+                self._keep(message)
             return
         models, endings = list(self._models.items()), list(self._endings.items())
         for at in range(0, max(len(models), len(endings)), _DIGESTS_IN_A_MESSAGE):
             part = slice(at, at + _DIGESTS_IN_A_MESSAGE)
             lengths = {digest: _as_bytes(bits) for digest, bits in endings[part]}
             self._tell_peers(
-                VersionsChosen(router=self._router_id, models=dict(models[part]), endings=lengths)
+                VersionsChosen(
+                    router=self._router_id,
+                    to_router=message.router,
+                    models=dict(models[part]),
+                    endings=lengths,
+                )
             )
 
     def _keep(self, news: VersionsChosen) -> None:

@@ -39,7 +39,6 @@ from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.entry import Pipeline
-from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.memory import Share
 from kvroute_router.settings.router import RouterSettings
 
@@ -124,15 +123,15 @@ class App(FastAPI):
         if self._prefix and scope["path"].startswith(f"{self._prefix}/"):
             scope["path"] = scope["path"].removeprefix(self._prefix)
         if self._has_keys:
-            send = partial(self._send_with_rate, send, callers := list[Caller]())
+            send = partial(self._send_with_rate, send, scope)
         exchange, path, caller = Exchange(scope, receive, send), scope["path"], None
         handler = self._handlers.get(path) if scope["method"] == "POST" else None
         try:
             key = self._access.check(scope, exchange.headers)
             caller = self._access.caller(key, exchange.request_id, scope["headers"], scope["query_string"])
             exchange.caller = caller
-            if key is not None:
-                callers.append(caller)
+            if key is not None and key.tokens_per_minute is not None:
+                scope["kvroute.rate"] = key.tenant, key.tokens_per_minute
             if handler:
                 with self._access.open_request(key), Share(self._memory.held) as share:
                     caller.memory = share
@@ -163,11 +162,11 @@ class App(FastAPI):
         }
         await super().__call__(scope, receive, send)
 
-    def _send_with_rate(self, send: Send, callers: list[Caller], message: Message) -> Awaitable[None]:
+    def _send_with_rate(self, send: Send, scope: Scope, message: Message) -> Awaitable[None]:
         """Add the tenant's rate to a reply's headers, in place of any that an engine has sent."""
-        if message["type"] == "http.response.start" and callers and (limit := callers[0].tokens_per_minute):
+        if message["type"] == "http.response.start" and "kvroute.rate" in scope:
             others = [each for each in message["headers"] if not each[0].startswith(b"x-ratelimit-")]
-            message["headers"] = others + self._rates.headers(callers[0].tenant, limit)
+            message["headers"] = others + self._rates.headers(*scope["kvroute.rate"])
         return send(message)
 
     async def _handle(self, handler: Handler, exchange: Exchange, share: Share) -> None:

@@ -97,7 +97,10 @@ def _record_of(
         outcome, failure, told = trace.outcome or "cancelled", trace.error_code or failure, answer.usage
         # A stream's early events may state an output, which is not the last word.
         output = told.output_tokens if outcome == "ok" else None
-        stated = Usage(told.prompt_tokens, told.cached_tokens, output if api.limit_fields else 0)
+        if not (output or api.limit_fields or trace.output_tokens):
+            # A route such as that for embeddings has no output to state.
+            output = 0
+        stated = Usage(told.prompt_tokens, told.cached_tokens, output)
     if worked := list(filter(_has_taken_work, traces)):
         prompt = stated.prompt_tokens or sum(each.request.num_prompt_tokens for each in worked)
         predicted = sum(each.predicted_cached_tokens for each in worked)

@@ -2,8 +2,10 @@
 
 import abc
 import logging
+import re
 import time
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -63,14 +65,25 @@ class WatchedFile(abc.ABC, Generic[T]):
         problem = f"Cannot use the {self.contents} in {self._path}"
         try:
             with open_text(self._path.open("rb")) as file:
-                return self.parse(tomllib.loads(file.read()))
+                return self.parse(tomllib.loads(text := file.read()))
         except OSError as error:
             raise UserError(f"{problem}: {error.strerror}. Check the path given to {self.flag}.") from None
         except UnicodeError:
             raise UserError(f"{problem}: it is not UTF-8. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
-            # The rest of the parser's message may quote the file, which may hold secrets.
-            place = str(error).rpartition("(")[2].rstrip(")")
-            raise UserError(f"{problem}: it is not valid TOML {place}. {self.format}") from None
+            raise UserError(
+                f"{problem}: it is not valid TOML {_place_of(error, text)}. {self.format}"
+            ) from None
         except ValueError as error:
             raise UserError(f"{problem}: {error}. {self.format}") from None
+
+
+def _place_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Say where the parser stopped. The rest of its message may quote the file, which may hold secrets."""
+    place = str(error).rpartition("(")[2].rstrip(")")
+    if numbers := re.fullmatch(r"at line (\d+), column (\d+)", place):
+        line, column = map(int, numbers.groups())
+        # Pasted text brings spaces and quotes that look like the plain ones.
+        if not (found := text.split("\n")[line - 1][column - 1 : column]).isascii():
+            return f"{place}, which has the character {unicodedata.name(found, ascii(found))}"
+    return place

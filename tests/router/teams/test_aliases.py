@@ -85,6 +85,7 @@ async def test_a_bad_edit_keeps_the_last_good_file_and_says_where_it_is_wrong(se
     [
         ("", "no table"),
         ('coder = "v1"', "'coder' is outside"),
+        ('[aliases]\ncoder\xa0= "v1"', "line 2, column 6, which has the character NO-BREAK SPACE"),
         ("version = 2\n[aliases]", "version 2"),
         ('[aliases]\ngpt-4.1 = "v1"', "a name with a dot needs quotes"),
         ("[aliases]\ncoder = { qwen2.5 = 1 }", "a name with a dot needs quotes"),
