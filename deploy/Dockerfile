@@ -34,7 +34,7 @@ FROM ${PYTHON_IMAGE} AS runtime
 # A new volume takes the owner of the folder that it is first mounted on.
 RUN groupadd --gid 10001 kvroute \
     && useradd --uid 10001 --gid 10001 --create-home kvroute \
-    && install -d -o 10001 -g 10001 -m 750 /models /secrets/bus /secrets/keys /secrets/grafana
+    && install -d -o 10001 -g 10001 -m 750 /models /usage /secrets/bus /secrets/keys /secrets/metrics /secrets/grafana
 COPY --chmod=755 deploy/image/ /usr/local/bin/
 ENV HF_HOME=/models \
     KVROUTE_HTTP_HOST=:: \

@@ -20,7 +20,7 @@ services:
       NATS_ADDRESS: nats:4222
     healthcheck: {disable: true}
     network_mode: none
-    volumes: ["bus:/secrets/bus", "keys:/secrets/keys", "grafana-password:/secrets/grafana"]
+    volumes: ["bus:/secrets/bus", "keys:/secrets/keys", "metrics-key:/secrets/metrics", "grafana-password:/secrets/grafana"]
 
   nats:
     <<: *outside
@@ -47,7 +47,7 @@ services:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
       interval: 5s
       start_period: 5m
-    volumes: ["./monitoring/prometheus:/etc/prometheus:ro", "keys:/secrets/keys:ro", "prometheus:/prometheus"]
+    volumes: ["./monitoring/prometheus:/etc/prometheus:ro", "metrics-key:/secrets/metrics:ro", "prometheus:/prometheus"]
 
   grafana:
     <<: *outside
@@ -67,7 +67,9 @@ services:
 volumes:
   bus:
   keys:
+  metrics-key:
   models:
+  usage:
   prometheus:
   grafana:
   grafana-password:

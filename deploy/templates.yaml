@@ -41,7 +41,8 @@ services:
       <<: *health
       test: [CMD, healthcheck, "127.0.0.1:8000"]
     ports: ["${ROUTER_ADDRESS:-127.0.0.1:8000}:8000"]
-    volumes: ["bus:/secrets/bus:ro", "keys:/secrets/keys:ro"]
+    # The last two are for KVROUTE_MODEL_ALIASES and KVROUTE_USAGE_LOG. A mount of the file alone would miss edits.
+    volumes: ["bus:/secrets/bus:ro", "keys:/secrets/keys:ro", "./aliases:/aliases:ro", "usage:/usage"]
 
   # In the small image: mock workers and sidecars.
   light-worker:
@@ -79,3 +80,4 @@ volumes:
   bus:
   keys:
   models:
+  usage:

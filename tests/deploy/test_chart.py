@@ -1,11 +1,13 @@
 """What can be said of the chart with no cluster."""
 
+import re
 import subprocess
 import tomllib
 
 import pytest
 import yaml
 
+from kvroute_router.aliases.file import AliasFile
 from tests.support.images import CHART, CHECKOUT, DEPLOY, need, read_command, read_stages
 
 
@@ -25,6 +27,10 @@ def test_the_chart_has_the_packages_version_and_the_same_alerts_as_compose():
         ("engines.service=ml/vllm", "service"),
         ("engines.kind=tgi", "kind"),
         ("router.replicas=two", "replicas"),
+        ("aliases.coder.v1=-1", "aliases"),
+        ("aliases.coder.v1=0", "weight above 0"),
+        ("httpRoute.enabled=true", "httpRoute.parentRefs"),
+        ("httpRoute.timeout=1d", "timeout"),
         ("nats.url=nats://a,nats.secret=b", "not both"),
         ("networkPolicy.engines.podLabels.app=vllm", "engines.service"),
         ("networkPolicy.engines.podLabels.app=vllm,engines.service=vllm,engines.port=http", "as a number"),
@@ -90,6 +96,35 @@ def admits(policy, namespace, labels, port):
 @pytest.mark.cluster
 def test_two_renders_are_alike():
     assert render() == render()
+
+
+def teams_values():
+    """The values that the manual gives for a shared fleet."""
+    page = (CHECKOUT / "docs/kubernetes.md").read_text()
+    return yaml.safe_load(re.search(r"```yaml\n(aliases:.*?)```", page, re.DOTALL)[1])
+
+
+@pytest.mark.cluster
+def test_aliases_reach_the_routers_whatever_their_names_and_new_weights_replace_no_pod(tmp_path):
+    odd = {'gpt-4.1 "<é>"': {"org/model.v2": 0.5, "b": 1500000}}
+    objects = render(aliases=teams_values()["aliases"] | odd)
+    (tmp_path / "aliases.toml").write_text(objects["ConfigMap", "kvroute-aliases"]["data"]["aliases.toml"])
+    aliases = AliasFile(str(tmp_path / "aliases.toml")).current()
+    assert aliases.matching("claude-x") == {"coder-v1": 0.9, "coder-v2": 0.1}
+    assert aliases.named['gpt-4.1 "<é>"']["org/model.v2"] == pytest.approx(1 / 3_000_001)
+    assert pod_of(objects, "router") == pod_of(render(aliases={"coder": "coder-v2"}), "router")
+
+
+@pytest.mark.cluster
+def test_the_http_route_leads_to_the_routers_and_outlasts_a_wait_in_their_queue():
+    objects = render(**teams_values(), router={"service": {"port": 80}})
+    [rule] = objects["HTTPRoute", "kvroute-router"]["spec"]["rules"]
+    [backend], [port] = rule["backendRefs"], objects["Service", "kvroute-router"]["spec"]["ports"]
+    assert (backend, rule["timeouts"]) == (
+        {"name": "kvroute-router", "port": port["port"]},
+        {"request": "1h"},
+    )
+    assert ("HTTPRoute", "kvroute-router") not in render()
 
 
 @pytest.mark.cluster

@@ -1,6 +1,7 @@
 """The chart on a real API server, under the restricted Pod Security level."""
 
 import asyncio
+import base64
 import re
 
 import aiohttp
@@ -30,6 +31,26 @@ async def define_custom_kinds(plane):
         spec = {"group": group, "scope": "Namespaced", "names": names, "versions": versions}
         body = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
         await plane.request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
+
+
+async def check_metrics_key(site):
+    stored = await site.plane.call("GET", f"/api/v1/namespaces/{site.namespace}/secrets/kvroute-keys")
+    headers = {"x-api-key": base64.b64decode(stored["data"]["metrics.key"]).decode()}
+    for path, status in (("/metrics", 200), ("/admin/workers", 403)):
+        async with aiohttp.request("GET", site.url + path, headers=headers) as reply:
+            assert reply.status == status
+
+
+async def test_aliases_the_usage_log_and_the_metrics_key_work(site):
+    values = {"aliases": {"claude-*": {"builtin": 1}}, "usageLog": {"claim": "usage"}}
+    (site.shared / "usage").mkdir()
+    await site.helm("--set=router.replicas=1,workers.replicas=1", values=values)
+    await check_metrics_key(site)
+    async with site.load("claude-x", clients=1) as load:
+        await site.until(lambda: load.served or load.failures)
+    [router] = site.running("kvroute-router")
+    await site.until(lambda: '"alias":"claude-x"' in (site.shared / f"usage/{router.name}.jsonl").read_text())
+    await site.uninstall()
 
 
 async def test_the_default_values_serve_through_an_upgrade(site):
@@ -62,8 +83,9 @@ async def test_a_chart_that_is_only_rendered_makes_its_secrets_once(site):
         stored.append(await site.tool("kubectl", "get", "secrets", "kvroute-keys", "kvroute-nats", "-oyaml"))
     assert stored[0] == stored[1]
     keys, nats = (each["data"] for each in yaml.safe_load(stored[0])["items"])
-    assert keys["admin.key"] != nats["token"]
+    assert len({keys["admin.key"], keys["metrics.key"], nats["token"]}) == 3
     await site.find_routers()
+    await check_metrics_key(site)
     async with site.load("builtin", clients=1) as load:
         await site.until(lambda: load.served or load.failures)
 

@@ -88,7 +88,7 @@ def test_only_the_router_and_grafana_are_published_and_only_on_loopback(services
 
 
 def test_each_secret_reaches_only_the_services_that_need_it(services):
-    needs = {"keys": {"router", "prometheus", "loadtest"}, "grafana-password": {"grafana"}}
+    needs = {"keys": {"router", "loadtest"}, "metrics-key": {"prometheus"}, "grafana-password": {"grafana"}}
     for name, service in services.items():
         for mount in service.get("volumes", []):
             if mount["target"].startswith("/secrets") and name != "secrets":
@@ -103,7 +103,8 @@ def test_images_run_as_a_user_who_owns_their_volumes(deploy, target):
     assert int(user) > 0
     for service in read_services(deploy / "compose.yaml").values():
         if "build" in service:
-            assert {mount["target"] for mount in service["volumes"]} <= set(owned.split())
+            volumes = {mount["target"] for mount in service["volumes"] if mount["type"] == "volume"}
+            assert volumes <= set(owned.split())
 
 
 async def test_a_nats_user_confined_as_the_manual_says_runs_its_own_fleet_and_no_other(make_nats, tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import stat
 from contextlib import AsyncExitStack
 
@@ -10,6 +11,7 @@ import openai
 from kvroute_protocols.bus.nats import NatsBus
 from kvroute_protocols.bus.settings import BusSettings
 from tests.support.compose import Project
+from tests.support.images import CHECKOUT
 from tests.support.stand_in_engine import StandInEngine, write_byte_model
 from tests.support.tiny_models import make_tiny_model
 from tests.support.waiting import eventually
@@ -88,6 +90,32 @@ async def test_keys_are_made_once_and_can_be_added_and_revoked_while_it_runs(tmp
         for arguments, words in ((("revoke", "search"), "has no key"), (("key", "../a"), "is not a name")):
             refusal = await project.secrets(*arguments)
             assert refusal.returncode and words in refusal.stderr
+
+
+async def test_aliases_limits_and_the_usage_log_work_as_the_manual_says(tmp_path, deploy):
+    [variables] = re.findall(r"```ini\n(.*?)```", (CHECKOUT / "docs/operations.md").read_text(), re.DOTALL)
+    (deploy / "router.env").write_text(variables)
+    (deploy / "aliases/aliases.toml").write_text('[aliases]\n"claude-*" = "builtin"')
+    with Project(tmp_path, deploy / "compose.mock.yaml", WORKERS="1") as project:
+        await project.up("router")
+        await project.secrets("key", "search", "--models", "built*", "--tokens-per-minute", "1")
+        await project.secrets("key", "other", "--models", "coder", "--priority", "batch")
+        await project.sees_workers(1)
+        search, other = await project.key("search"), await project.key("other")
+        scraper = (project.volume("metrics-key") / "key").read_text()
+
+        async def status(key):
+            return (await project.call("/v1/chat/completions", key, CHAT | {"model": "claude-x"}))[0]
+
+        async def answers(key, expected):
+            return await status(key) == expected
+
+        await eventually(lambda: answers(other, 403))
+        assert [await status(key) for key in (search, search, scraper)] == [200, 429, 403]
+        assert (await project.call("/admin/workers", scraper))[0] == 403
+        await eventually(lambda: '"tenant":"search"' in (project.volume("usage") / "usage.jsonl").read_text())
+        await project.secrets("key", "search", "--tokens-per-minute", "0")
+        await eventually(lambda: answers(search, 200))
 
 
 async def test_disaggregated_workers_hand_blocks_over_and_take_settings_from_env_files(tmp_path, deploy):

@@ -20,7 +20,7 @@ CHECKOUT = Path(__file__).parents[2]
 DEPLOY = CHECKOUT / "deploy"
 CHART = DEPLOY / "helm/kvroute"
 _CONTAINER_PATH = re.compile(
-    r"(?<![\w./:}-])/(?=(?:opt/venv|secrets|models|prometheus|etc/nats|etc/prometheus)\b)"
+    r"(?<![\w./:}-])/(?=(?:opt/venv|secrets|models|aliases|usage|prometheus|etc/nats|etc/prometheus)\b)"
 )
 
 

@@ -29,8 +29,27 @@ engines:
 hfTokenSecret: ""
 
 keys:
-  # A Secret with the entries keys.toml and admin.key. If empty, the chart makes an admin key, once.
+  # A Secret with the entries keys.toml, admin.key and metrics.key. If empty, the chart makes those keys, once.
   secret: ""
+  # The entry with the key that Prometheus scrapes the routers with.
+  metricsEntry: metrics.key
+
+# Names and patterns that lead to a served model, or to several by weight. A change of these replaces no Pod.
+# For example: {claude-*: coder, coder: {coder-v1: 90, coder-v2: 10}}
+aliases: {}
+
+usageLog:
+  # A PersistentVolumeClaim, ReadWriteMany if the routers are on several nodes. Each appends to POD_NAME.jsonl.
+  claim: ""
+
+# Publishes the routers through the Gateway API.
+httpRoute:
+  enabled: false
+  # The Gateways, such as [{name: public, namespace: gateways}].
+  parentRefs: []
+  hostnames: []
+  # For a whole request, with its wait in the queue and its stream. 0s is none, and "" the Gateway's own default.
+  timeout: 1h
 
 # For every Pod. OpenShift chooses the three ids itself, so set them to null there.
 podSecurityContext:

@@ -7,7 +7,7 @@ rule_files: [alerts.yaml]
 # Docker's DNS gives a name one address for each container, so the targets follow --scale.
 scrape_configs:
   - job_name: kvroute-router
-    authorization: {credentials_file: /secrets/keys/admin.key}
+    authorization: {credentials_file: /secrets/metrics/key}
     dns_sd_configs: [{names: [router], type: A, port: 8000, refresh_interval: 10s}]
 
   - job_name: kvroute-worker

@@ -116,6 +116,8 @@ class ProcessPod(Pod):
         }
         for variable in self.container.get("env", []):
             self._variables[variable["name"]] = await self._value(variable)
+            reference, text = f"$({variable['name']})", self._variables[variable["name"]]
+            command = [str(word).replace(reference, text) for word in command]
         self.process = Process([*self._prefix, *command], self.folder / "log", env=self._variables)
 
     async def kvroute(self, *words, status=0):
@@ -191,6 +193,8 @@ class ProcessPod(Pod):
                 return (await self._secret(name))[key]
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 return self.address
+            case {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}:
+                return self.name
         return variable["value"]
 
     async def _mount(self, mount):
@@ -201,6 +205,10 @@ class ProcessPod(Pod):
         (folder := folder / mount.get("subPath", "")).mkdir(parents=True, exist_ok=True)
         if "secret" in volume:
             for key, text in (await self._secret(volume["secret"]["secretName"])).items():
+                (folder / key).write_text(text)
+        elif "configMap" in volume:
+            stored = await self.node.plane.call("GET", f"{self.api}/configmaps/{volume['configMap']['name']}")
+            for key, text in stored["data"].items():
                 (folder / key).write_text(text)
         elif mount["mountPath"] == _ACCOUNT:
             (folder / "ca.crt").write_bytes(self.node.plane.authority.read_bytes())

@@ -26,7 +26,7 @@ spec:
       interval: {{ $.Values.serviceMonitor.interval }}
       {{- if eq $component "router" }}
       authorization:
-        credentials: {name: {{ include "kvroute.keysSecret" $ | quote }}, key: admin.key}
+        credentials: {name: {{ include "kvroute.keysSecret" $ | quote }}, key: {{ $.Values.keys.metricsEntry | default "metrics.key" | quote }}}
       {{- end }}
       # The alerts know the jobs by these names.
       relabelings:

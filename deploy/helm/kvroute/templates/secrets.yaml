@@ -1,9 +1,11 @@
-{{- /* The Secrets that the chart makes, once. In each, @RANDOM@ stands for a random text of its own. */}}
+{{- /* The Secrets that the chart makes, once. In each, @RANDOM@ stands for a random text of its own,
+and @METRICS@ for a digest of that, which gives no way back to it. */}}
 {{- $name := include "kvroute.name" . }}
 {{- $secrets := dict }}
 {{- if not .Values.keys.secret }}
-{{- $_ := set $secrets "keys" (dict "admin.key" "@RANDOM@"
-      "keys.toml" "[[keys]]\nkey = \"@RANDOM@\"\ntenant = \"admin\"\nadmin = true\n") }}
+{{- $_ := set $secrets "keys" (dict "admin.key" "@RANDOM@" "metrics.key" "@METRICS@" "keys.toml" (print
+      "[[keys]]\nkey = \"@RANDOM@\"\ntenant = \"admin\"\nadmin = true\n"
+      "\n[[keys]]\nkey = \"@METRICS@\"\ntenant = \"prometheus\"\nmetrics = true\nmodels = []\n")) }}
 {{- end }}
 {{- if include "kvroute.runsNats" . }}
 {{- /* max_pending has room for two of kvroute's largest messages, before a slow reader is cut off. */}}
@@ -22,7 +24,7 @@ kind: Secret
 {{ include "kvroute.metadata" (list $ $component) }}
 data:
   {{- range $key, $text := $entries }}
-  {{ $key }}: {{ replace "@RANDOM@" $random $text | b64enc }}
+  {{ $key }}: {{ replace "@RANDOM@" $random $text | replace "@METRICS@" (print "metrics " $random | sha256sum) | b64enc }}
   {{- end }}
 {{- end }}
 
