@@ -28,6 +28,8 @@ SLOW_UPLOAD_S = 1.0
 _MIN_OTHER_FILES = 64
 # Few, so that a full router reads a new connection before later ones push it out.
 _ACCEPTS_AT_ONCE = 4
+# Only a TLS handshake takes longer than a few passes of the loop.
+_OPENING_GRACE_S = 0.1
 _PAUSE_S = 0.05
 # How long a process with more than its share of connections leaves a new one to the others.
 _DEFER_S = 0.01
@@ -45,6 +47,14 @@ class Connection(Protocol):
 
     def expire(self) -> None:
         """Close, because the connection has been idle until its deadline."""
+
+
+class Served(asyncio.Protocol):
+    """The protocol of an accepted connection."""
+
+    def on_opening_failed(self) -> None:
+        """Clean up after a connection that was closed before it was handed over."""
+        raise NotImplementedError
 
 
 class _Opening:
@@ -77,7 +87,7 @@ class Listener:
         # Connections with a request under way, and those of them whose body is arriving, since when.
         self.busy: set[Connection] = set()
         self.uploading: dict[Connection, float] = {}
-        self._new_protocol: Callable[[], asyncio.Protocol] = asyncio.Protocol
+        self._new_protocol: Callable[[], Served]
         self._tls: ssl.SSLContext | None = None
         self._opening: set[asyncio.Task[object]] = set()
         self._resuming: asyncio.TimerHandle | None = None
@@ -87,16 +97,19 @@ class Listener:
     def _connections(self) -> int:
         return len(self.idle) + len(self.busy)
 
-    def start(self, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None) -> None:
+    def start(self, new_protocol: Callable[[], Served], tls: ssl.SSLContext | None) -> None:
         self._new_protocol, self._tls = new_protocol, tls
         self._socket.setblocking(False)
         self._resume()
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
+        """Accept no more, and give the connections that have been accepted a moment to open."""
         if self._resuming is not None:
             self._resuming.cancel()
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
+        if self._opening:
+            await asyncio.wait(self._opening, timeout=_OPENING_GRACE_S)
         for task in self._opening:
             task.cancel()
 
@@ -169,9 +182,11 @@ class Listener:
             # A failed handshake is the client's affair.
             if task.cancelled() or task.exception():
                 accepted.close()
+                protocol.on_opening_failed()
 
+        protocol = self._new_protocol()
         task: asyncio.Task[object] = self._loop.create_task(
-            self._loop.connect_accepted_socket(self._new_protocol, accepted, ssl=self._tls)
+            self._loop.connect_accepted_socket(lambda: protocol, accepted, ssl=self._tls)
         )
         opening = _Opening(task)
         self.idle[opening] = self._loop.time() + HANDSHAKE_TIMEOUT_S

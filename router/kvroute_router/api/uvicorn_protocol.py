@@ -9,7 +9,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kvroute_router.api.connection import ClientConnection
-from kvroute_router.api.listener import Listener
+from kvroute_router.api.listener import Listener, Served
 from kvroute_router.api.responses import error_json
 from kvroute_router.errors import RequestError
 
@@ -35,7 +35,7 @@ class _LingeringTransport:
         self.write, self.is_closing, self.close = transport.write, transport.is_closing, close
 
 
-class ConnectionProtocol(HttpToolsProtocol):
+class ConnectionProtocol(HttpToolsProtocol, Served):
     """Adds limits on headers, pipelining and idle time, and keeps the `Listener` informed."""
 
     def __init__(self, listener: Listener, header_limit_bytes: int, **options: Any) -> None:
@@ -61,6 +61,11 @@ class ConnectionProtocol(HttpToolsProtocol):
         self._connection.on_connection_lost()
         if isinstance(error, TimeoutError):
             self._listener.on_refusal(RequestError(408, "The reply was not read.", code="reply_timeout"))
+
+    def on_opening_failed(self) -> None:
+        # uvloop closes a cancelled opening in silence, even if a request has come. A drain would wait for it.
+        if self in self.connections:
+            self.connection_lost(None)
 
     def data_received(self, data: bytes) -> None:
         if self._discards_input:

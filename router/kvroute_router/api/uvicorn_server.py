@@ -61,7 +61,7 @@ class _Uvicorn(uvicorn.Server):
             await asyncio.wait([self.stopping], timeout=1)
             if self.stopping.done():
                 break
-        self._listener.stop()
+        await self._listener.stop()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

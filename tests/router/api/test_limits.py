@@ -182,7 +182,7 @@ async def test_a_process_with_no_descriptor_left_counts_no_shortage_for_a_client
         assert not refusals
         with socket.create_connection(port.getsockname()):
             await eventually(lambda: refusals)
-        door.stop()
+        await door.stop()
 
 
 def test_a_low_limit_of_open_files_leaves_each_connection_two(monkeypatch):
