@@ -9,14 +9,22 @@ from kvroute_protocols import messages, peer_messages
 from kvroute_protocols.bus.parts import Joiner, split
 from kvroute_protocols.codec import encode
 from kvroute_protocols.subjects import Subjects
+from kvroute_router.aliases.conversations import VersionsChosen, VersionsWanted
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.worker_page import WorkerQuery
+from kvroute_router.usage.rates import TokensSpent, WindowCopy, WindowsWanted
 from tests.support.fleet import NAMESPACE, Fleet, tokens
+from tests.support.images import CHECKOUT
 from tests.support.memory_network import MemoryNetwork
 from tests.support.virtual_time import run_virtual
 
 SUBJECTS = Subjects(NAMESPACE)
 _PART_BYTES = 100
+# With these, routers also listen for each other's rates and conversations.
+_FILES = {
+    "api_keys": str(CHECKOUT / "tests/compatibility/released/keys.toml"),
+    "model_aliases": str(CHECKOUT / "deploy/aliases/aliases.toml"),
+}
 
 
 def run(mutator):
@@ -27,7 +35,7 @@ async def _serve(mutator):
     fleet = Fleet(seed=mutator.rng.getrandbits(32))
     try:
         for _ in range(2):
-            await fleet.add_router(enable_cache_control=True, min_remote_prefill_tokens=0)
+            await fleet.add_router(enable_cache_control=True, min_remote_prefill_tokens=0, **_FILES)
         network = MemoryNetwork()
         for role in ("agg", "agg", "prefill"):
             await fleet.add_mock_workers(num_blocks=16, role=role, network=network, wait=False)
@@ -42,6 +50,7 @@ async def _serve(mutator):
         for router in fleet.routers:
             msgspec.json.encode([await router.whole.overview(WorkerQuery()), router.status.workers()])
         fleet.router.monitor.collect_metrics()
+        fleet.router.rates.headers("t", 10)
     finally:
         await fleet.close()
 
@@ -79,6 +88,11 @@ def _rare_messages(fleet):
     yield SUBJECTS.operations, peer_messages.Cordons(workers={worker.id: peer_messages.Cordon(1.0, False)})
     yield SUBJECTS.operations, peer_messages.PolicySwitch(router=1, policy="dynamo")
     yield SUBJECTS.responses, peer_messages.ResponseStored(response_id="r", worker=worker.id, tenant="t")
+    yield SUBJECTS.versions, VersionsChosen(router=1, models={1: "m"}, endings={2: b"\x04"})
+    yield SUBJECTS.versions, VersionsWanted(router=1)
+    yield SUBJECTS.rates, TokensSpent(router=1, tenant="t", limit=10, tokens=25)
+    yield SUBJECTS.rates, WindowCopy(to_router=router.id, tenant="t", limit=10, spent=[(30.0, 8), (0.0, 40)])
+    yield SUBJECTS.rates, WindowsWanted(router=1)
     yield SUBJECTS.worker(worker.id), messages.FilesRequest(router=router.id)
     # A sidecar's heartbeats, with every figure that is otherwise left out.
     card = msgspec.structs.replace(worker.card, adapters={"a": "a"}, num_host_blocks=1, max_num_seqs=1)
