@@ -72,10 +72,12 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-async def test_a_request_that_first_reached_the_engine_directly_is_predicted(site, case):
+async def test_a_request_that_first_reached_the_engine_directly_is_predicted(site, backend, case):
     path, body = CASES[case]
-    # SGLang, unlike the router, leaves Claude Code's billing line in the prompt.
-    remove_billing_line(sent := Body(json.dumps(body | {"model": MODEL, "stream": False}).encode()))
+    sent = Body(json.dumps(body | {"model": MODEL, "stream": False}).encode())
+    if backend == "sglang":
+        # Unlike vLLM and the router, it leaves Claude Code's billing line in the prompt.
+        remove_billing_line(sent)
     sent.remove(["stream_options"])
     sent.set(APIS[path].limit_fields[-1], 16)
     data, headers = sent.encode(), {"content-type": "application/json"}

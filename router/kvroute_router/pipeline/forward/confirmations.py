@@ -53,7 +53,11 @@ class Confirmations:
             self._learn_count(prompt, trace, attempt)
         if doubt:
             trace.request = replace(trace.request, opaque=True, tokens="estimate", tokens_note=doubt)
-        self.misread += trace.request.tokens_note == SERVED_OTHERWISE
+        if trace.request.tokens_note == SERVED_OTHERWISE:
+            self.misread += 1
+            if self.misread.bit_count() == 1:
+                request_id = trace.request.request_id
+                logger.warning("Request %s (%d such so far): %s", request_id, self.misread, SERVED_OTHERWISE)
         if agreement or not booking.prompt.opaque:
             self._look_for_events(booking, prompt if agreement else None)
 

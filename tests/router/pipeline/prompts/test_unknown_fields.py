@@ -98,3 +98,17 @@ async def test_a_new_field_that_the_engine_ignores_too_costs_one_count(site):
     ]
     assert sources == ["engine", "engine", "router", "router"]
     assert sum(each.path.endswith("count_tokens") for each in engine.tokenizations) == 1
+
+
+async def test_a_conversation_with_an_image_is_predicted_from_the_engines_count_without_an_alert(site):
+    await site.serve(2)
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    traces = []
+    for number in range(3):
+        body = turn(MESSAGES, {}, number)
+        body["messages"][0]["content"] = [image, {"type": "text", "text": body["messages"][0]["content"]}]
+        traces.append(await served(site, MESSAGES, body))
+    for each in traces[1:]:
+        # Where the router goes by bytes, the end of a prompt is not the same token for token.
+        assert each.predicted_cached_tokens == pytest.approx(each.cached_tokens, abs=16)
+    assert "kvroute_router_misread_prompts_total 0.0" in await (await site.http.get("/metrics")).text()
