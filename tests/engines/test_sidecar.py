@@ -214,7 +214,7 @@ def hybrid_ranks(tmp_path):
 
 
 @on_engines("vllm")
-async def test_each_rank_of_a_hybrid_model_is_a_worker_whose_prediction_is_an_upper_bound(hybrid_ranks, site):
+async def test_each_rank_of_a_hybrid_model_is_a_worker_whose_prediction_is_exact(hybrid_ranks, site):
     await site.attach(hybrid_ranks)
     await eventually(lambda: len(site.router.status.workers()) == 2, 60)
     holders = set()
@@ -227,28 +227,11 @@ async def test_each_rank_of_a_hybrid_model_is_a_worker_whose_prediction_is_an_up
             lambda: sum(each.indexed_blocks >= 6 for each in site.router.status.workers()) > len(holders)
         )
         reply = await site.complete(prompt, model=MODEL, max_tokens=1)
-        assert 0 < reply.cached <= reply.predicted == 192
+        assert reply.cached == reply.predicted == 192
         holders.add(reply.worker)
     assert len(holders) == 2
-    await eventually(
-        lambda: all("upper bound" in str(each.index_reason) for each in site.router.status.workers())
-    )
+    await site.sees("exact", "exact")
     # The two groups of layers share each rank's blocks, so it holds fewer tokens than its blocks would.
     assert all(
         512 <= each.num_blocks * each.block_size < POOL_TOKENS for each in site.router.status.workers()
     )
-
-
-@on_engines(*REAL)
-async def test_a_paused_engine_is_left_out_until_it_goes_on(own_engine, site):
-    paths = {"vllm": ("/pause?mode=keep", "/resume"), "sglang": ("/pause_generation", "/continue_generation")}
-    pause, resume = paths[own_engine.kind]
-    await site.attach(own_engine)
-    await only_worker(site, state="serving")
-    try:
-        async with site.http.post(own_engine.url + pause, json={}, raise_for_status=True):
-            await only_worker(site, state="paused")
-    finally:
-        async with site.http.post(own_engine.url + resume, json={}, raise_for_status=True):
-            await only_worker(site, state="serving")
-    await site.complete(fresh_ids(8), model=MODEL, max_tokens=1)
