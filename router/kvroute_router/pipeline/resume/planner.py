@@ -21,7 +21,7 @@ from kvroute_protocols.engines.token_ids import ASK_FOR_IDS
 from kvroute_protocols.errors import RequestError
 from kvroute_router.pipeline.lifecycle.carrier import Unmovable
 from kvroute_router.pipeline.prompts.prompt_tokens import PromptTokens
-from kvroute_router.pipeline.request.trace import Way as ResumeMethod
+from kvroute_router.pipeline.request.trace import ResumeMethod
 from kvroute_router.pipeline.resume.audit import TokenAudit, repeats_markup
 from kvroute_router.pipeline.resume.options import SamplingOptions
 from kvroute_router.pipeline.resume.restart import Restart

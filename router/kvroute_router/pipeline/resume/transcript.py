@@ -1,8 +1,7 @@
 """What a client has been sent of a stream. It is only kept, until a failure makes it worth reading."""
 
-import zlib
-
 import msgspec
+from zlib_ng import zlib_ng
 
 from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Json
@@ -36,7 +35,7 @@ class SentEvents:
         if self.is_too_long:
             self._compressed.clear()
         else:
-            self._compressed.append(zlib.compress(b"".join(self._plain), 1))
+            self._compressed.append(zlib_ng.compress(b"".join(self._plain), 2))
             self._compressed_bytes += len(self._compressed[-1])
         self._plain, self._plain_bytes = [], 0
 
@@ -47,7 +46,7 @@ class SentEvents:
             batch = (
                 b"".join(self._plain)
                 if at == len(self._compressed)
-                else zlib.decompress(self._compressed[at])
+                else zlib_ng.decompress(self._compressed[at])
             )
             for data in filter(None, map(data_of, split_events(batch))):
                 self._add_event(msgspec.json.decode(data), texts)
