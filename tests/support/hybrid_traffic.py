@@ -44,7 +44,7 @@ class MixedChats:
 
     def __init__(self, site, model, seed):
         self._site, self._model, self._rng = site, model, random.Random(seed)
-        self._systems = [text(self._rng, words) for words in (300, 900)]
+        self._systems = [text(self._rng, 900)]
         # The latest prompt and reply of each chat that has no request open, the most recent last.
         self._idle = []
 
@@ -69,10 +69,12 @@ class MixedChats:
 
     def _next(self):
         rng = self._rng
-        kind = rng.choices(("new", "shared", "turn", "edit", "retry"), (1, 2, 5, 1, 1))[0]
+        kind = rng.choices(("new", "shared", "turn", "edit", "retry"), (1, 3, 4, 2, 1))[0]
+        if kind == "shared" and rng.random() < 0.3:
+            self._systems = [self._systems[-1], text(rng, rng.randint(300, 1200))]
         if kind in ("new", "shared") or not self._idle:
             system = [{"role": "system", "content": rng.choice(self._systems)}] * (kind == "shared")
-            messages = [*system, {"role": "user", "content": text(rng, rng.randint(20, 900))}]
+            messages = [*system, {"role": "user", "content": text(rng, rng.randint(20, 1200))}]
             return kind, SimpleNamespace(messages=messages, turn=0, run=None)
         chat = self._idle.pop(-rng.randint(1, min(len(self._idle), rng.choice(_RECENT_CHATS))))
         if kind == "turn":
