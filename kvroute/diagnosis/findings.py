@@ -9,7 +9,7 @@ class Finding(msgspec.Struct, frozen=True):
     """The outcome of one check, with its remedy if it did not pass."""
 
     level: Literal["ok", "warning", "failure"]
-    # nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, tenants or engine.
+    # nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, agents, tenants or engine.
     check: str
     message: str
     remedy: str | None = None

@@ -15,6 +15,7 @@ import msgspec
 from kvroute.diagnosis.client import CallError, RouterClient
 from kvroute.diagnosis.findings import Finding
 from kvroute_protocols.apis import APIS
+from kvroute_protocols.apis.agent_shapes import agent_requests
 from kvroute_protocols.apis.chat import CHAT
 from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_protocols.apis.delta import Usage
@@ -118,12 +119,40 @@ class WorkerCheck:
             elif finding not in findings:
                 findings.append(finding)
             findings += await self._check_cost(path, body, findings)
+        if worker.engine_url:
+            findings += await self._check_agents(proved)
         if worker.index_reason:
             message = f"has an approximate index. {worker.index_reason}"
             findings.append(self._warning("events", message, worker.index_remedy))
         if proved:
             message = f"{self._name}: tokens agree, events arrive, and {hit}. Tried on {', '.join(proved)}."
             findings.append(Finding("ok", "prediction", message, worker=worker.id))
+        return findings
+
+    async def _check_agents(self, proved: list[str]) -> list[Finding]:
+        """Try the tools and turns that coding agents send, on the routes where plain requests are exact."""
+        findings: list[Finding] = []
+        refusals: dict[str, str] = {}
+        for agent, (path, fields) in agent_requests(self._fresh_text()).items():
+            if path not in proved:
+                continue
+            body = fields | {"model": self._worker.model}
+            try:
+                ours = await self._dry_run(path, body)
+                theirs = (await self._send(path, body)).prompt_tokens
+            except CallError as error:
+                if error.status != 400:
+                    raise
+                refusals[agent] = error.cause
+                continue
+            is_same = ours.tokens != "estimate" and ours.prompt_tokens == theirs
+            if not (is_same and await self._reaches_the_index(path, body)):
+                message = f"makes other tokens of {agent}'s requests than the router, so they are estimates."
+                findings.append(self._warning("agents", message, RENDER_REMEDY))
+        if refusals:
+            message = f"refuses the requests of {', '.join(refusals)}. {next(iter(refusals.values()))}"
+            remedy = "For coding agents, start it with a tool parser and a chat template that takes tools."
+            findings.append(self._warning("agents", message, remedy))
         return findings
 
     def _report_settings(self) -> list[Finding]:

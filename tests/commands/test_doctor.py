@@ -262,3 +262,18 @@ async def test_status_shows_workers_and_traffic_with_names_as_plain_text(kvroute
     assert (status, output.count("[/bold]:smile:?[2J?  mock (cuda)  serving  exact")) == (0, 2), output
     assert "Hit rate 48.0% of 48.0% possible" in output and "new 48.0%, tail 4.0%" in output
     assert json.loads((await kvroute("status", url, "--json"))[1])["workers"][0]["model"] == name
+
+
+async def test_an_engine_that_reads_an_agents_tools_in_its_own_way_is_named(doctor, broken_fleet):
+    url = await broken_fleet.listen()
+    async with StandInEngine(root=byte_model()) as server:
+        usual = server.prompts.tokens_of
+        server.prompts.tokens_of = lambda path, body, *rest: (
+            [65] * ("namespace" in str(body)) + usual(path, body, *rest)
+        )
+        settings = WorkerSettings(engine=server.kind, engine_url=(server.url,))
+        sidecar = await start_workers(settings, broken_fleet.bus, NAMESPACE)
+        await eventually(lambda: [each.index for each in broken_fleet.router.status.workers()] == ["exact"])
+        findings = await doctor(url, wait=10)
+        await sidecar.close()
+    assert summary(findings) == [("warning", "agents")] and "Codex" in findings[0]["message"]
