@@ -12,7 +12,7 @@ from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.index.chains import Ints
 from kvroute_router.core.load.booking import ChainKey, chain_key, weights_key
 from kvroute_router.core.placer import Placer
-from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.errors import unavailable
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.tokenizers import Tokenizer, Tokenizers
@@ -132,17 +132,11 @@ class Catalog:
     def get(self, name: str) -> ServedModel:
         """Return the model if it is ready for a request, and otherwise raise a RequestError."""
         model = self.find(name)
-        if model is None:
-            served = ", ".join(repr(model.name) for model in self.served()[:10]) or "none yet"
-            message = f"The model {name[:200]!r} does not exist. Models served here: {served}."
-            raise RequestError(404, message, param="model", code="model_not_found")
-        if not model.ready:
-            if model.tokenizer is not None and model.tokenizer.error is not None and not model.outside:
-                raise unavailable(
-                    f"The model's tokenizer cannot be loaded: {model.tokenizer.error}", "no_tokenizer"
-                )
-            raise unavailable(f"No worker is ready to serve {name!r}. Try again shortly.", "no_workers")
-        return model
+        if model is not None and model.ready:
+            return model
+        if model and not model.outside and model.tokenizer and (error := model.tokenizer.error) is not None:
+            raise unavailable(f"The model's tokenizer cannot be loaded: {error}", "no_tokenizer")
+        raise unavailable(f"No worker is ready to serve {name!r}. Try again shortly.", "no_workers")
 
     def served(self) -> list[ServedModel]:
         return [model for name in self._groups if (model := self.find(name)) and model.members]

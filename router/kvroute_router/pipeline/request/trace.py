@@ -11,7 +11,6 @@ from kvroute_router.pipeline.request.token_request import TokenRequest
 Outcome = Literal["ok", "cancelled", "error"]
 # How a reply that had begun went on with another worker.
 ResumeMethod = Literal["ids", "restart", "text"]
-Way = ResumeMethod
 
 
 class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
