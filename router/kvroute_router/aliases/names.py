@@ -41,6 +41,10 @@ class ModelNames:
         """Return whether the served model of this name can take a request."""
         return (model := self._catalog.find(name)) is not None and model.ready
 
+    def has_other_version(self, shares: Shares, name: str) -> bool:
+        """Return whether the target `name` has lost its workers, and another can take its requests."""
+        return not self.is_ready(name) and any(map(self.is_ready, filter(shares.get, shares)))
+
     def targets(self, name: str, allowed: Allowed) -> Shares | None:
         """Return where an alias leads this key, or None if the name is no alias. May raise a 403."""
         shares = None

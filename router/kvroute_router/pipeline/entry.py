@@ -1,7 +1,7 @@
 """The one way in, for HTTP, gRPC, batch and terminal: finds the model, and picks how to carry the request."""
 
 import copy
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Annotated
@@ -149,17 +149,18 @@ class Pipeline:
 
     async def deltas(self, path: str, fields: Json, caller: Caller) -> AsyncGenerator[Delta]:
         """Yield a request's deltas. Any failure is a RequestError, and closing this cancels."""
-        try:
-            api, data = APIS[path], msgspec.json.encode(fields | {"stream": True})
-            async with await self.open(api, data, caller) as answer:
-                if isinstance(answer, Reply):
-                    while not answer.done:
-                        yield await answer.read()
-                elif isinstance(answer, Relay):
-                    async for delta in deltas_in(api, answer):
+        api, data, has_begun = APIS[path], msgspec.json.encode(fields | {"stream": True}), False
+        for is_last_try in (False, True):
+            try:
+                async with await self.open(api, data, caller) as answer:
+                    async for delta in _deltas_of(api, answer):
+                        has_begun = True
                         yield delta
-        except Exception as error:
-            raise as_request_error(error, caller.request_id) from None
+                return
+            except Exception as error:
+                refusal = as_request_error(error, caller.request_id)
+                if is_last_try or has_begun or not caller.can_change_version(refusal):
+                    raise refusal from None
 
     async def dry_run(self, api: Api, data: bytes, caller: Caller) -> tuple[TokenRequest, Decision]:
         """Return where a request would go now. Nothing is sent or booked."""
@@ -188,6 +189,7 @@ class Pipeline:
         if shares:
             caller.alias = asked
             name = self.names.choose(shares, prints, self._version_before(api, body, caller, shares))
+            caller.has_other_version = partial(self.names.has_other_version, shares, name)
         if prints and api.writer and not is_dry_run and self.names.is_ready(name):
             conversations.remember(prints, name)
         if name != given:
@@ -221,3 +223,12 @@ class Pipeline:
         # This comes before `get`, so that a known model's 503s are counted under its name.
         caller.model = name
         return self._catalog.get(name)
+
+
+async def _deltas_of(api: Api, answer: object) -> AsyncIterator[Delta]:
+    if isinstance(answer, Reply):
+        while not answer.done:
+            yield await answer.read()
+    elif isinstance(answer, Relay):
+        async for delta in deltas_in(api, answer):
+            yield delta

@@ -11,6 +11,7 @@ from kvroute_protocols.apis.schema import Nvext
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.api.exchange import Exchange
 from kvroute_router.api.routes.relay import pass_on
+from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.entry import DryRun, Pipeline
 from kvroute_router.pipeline.request.caller import HeaderList
 from kvroute_router.pipeline.request.trace import RequestTrace, placement_headers
@@ -22,15 +23,22 @@ _MAX_IGNORED_CHARS = 1024
 async def infer(pipeline: Pipeline, api: Api, exchange: Exchange, body: bytes) -> None:
     """Answer one request to an API."""
     with exchange.kept_alive(lambda: exchange.caller.is_streamed):
-        async with await pipeline.open(api, body, exchange.caller) as answer:
-            if isinstance(answer, Reply):
-                await (_stream if exchange.caller.is_streamed else _whole)(exchange, answer)
-            elif isinstance(answer, DryRun):
-                await _dry_run(exchange, answer)
-            elif isinstance(answer, dict):
-                await exchange.reply_json(answer)
-            else:
-                await pass_on(exchange, answer)
+        for is_last_try in (False, True):
+            try:
+                async with await pipeline.open(api, body, exchange.caller) as answer:
+                    if isinstance(answer, Reply):
+                        await (_stream if exchange.caller.is_streamed else _whole)(exchange, answer)
+                    elif isinstance(answer, DryRun):
+                        await _dry_run(exchange, answer)
+                    elif isinstance(answer, dict):
+                        await exchange.reply_json(answer)
+                    else:
+                        await pass_on(exchange, answer)
+                return
+            except RequestError as error:
+                has_begun = exchange.is_event_stream
+                if is_last_try or has_begun or not exchange.caller.can_change_version(error):
+                    raise
 
 
 async def _whole(exchange: Exchange, reply: Reply) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -47,6 +48,8 @@ class Caller(msgspec.Struct, kw_only=True):
     model: str = ""
     # The name that it asked for, if that is an alias.
     alias: str | None = None
+    # As in a TokenRequest.
+    has_other_version: Callable[[], bool] | None = None
     # Set by the Pipeline once it has read the body.
     is_streamed: bool = False
     # The id that its reply will have, for a stream that must open before the reply has begun.
@@ -59,6 +62,10 @@ class Caller(msgspec.Struct, kw_only=True):
     def target(self, path: str) -> str:
         """Return the path with the client's query."""
         return f"{path}?{self.query.decode('ascii', 'ignore')}" if self.query else path
+
+    def can_change_version(self, error: RequestError) -> bool:
+        """Return whether a request that has failed so, and has had no output, is worth opening again."""
+        return error.code == "no_workers" and self.has_other_version is not None and self.has_other_version()
 
     def salt(self, cache_salt: str | None) -> str:
         """Return what keeps this request's cache apart from other tenants' and other salts'."""
@@ -76,6 +83,7 @@ class Caller(msgspec.Struct, kw_only=True):
             "tenant": self.tenant,
             "priority_class": "batch" if service_tier == "flex" else self.priority_class,
             "memory": self.memory,
+            "has_other_version": self.has_other_version,
             "traceparent": self.traceparent,
             "arrived_at_s": self.arrived_at_s,
             "worker_id": worker_id,

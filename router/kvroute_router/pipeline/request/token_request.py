@@ -60,6 +60,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     traceparent: str = ""
     # Its part of the router's memory, which shrinks while it waits.
     memory: Share | None = None
+    # Returns True if its model has no workers left, and it could start again on another version.
+    has_other_version: Callable[[], bool] | None = None
     # By the loop's clock, before tokenizing.
     arrived_at_s: float | None = None
     # For a chat, gives the token at which each message ends, or 0 if that is not after the token given.
