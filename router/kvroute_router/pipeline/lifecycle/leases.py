@@ -209,7 +209,9 @@ class Leases:
             try:
                 decision = self.decide(model, request, prompt, past)
             except RequestError:
-                if loop.time() >= deadline_s:
+                # A reply that has not begun need not wait for this version of a model, if there is another.
+                may_leave = past.began_on is None and request.has_other_version
+                if loop.time() >= deadline_s or (may_leave and may_leave()):
                     raise
                 has_waited = True
                 await asyncio.sleep(_RETRY_S)
