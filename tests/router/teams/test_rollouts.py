@@ -9,6 +9,7 @@ from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.body import Body
 from kvroute_router.aliases import conversations as conversations_module
 from kvroute_router.aliases.conversations import MAX_FORKS, Conversations
+from kvroute_router.pipeline.request.caller import Caller
 from tests.support.engine_site import open_site
 from tests.support.teams import (
     CHAT,
@@ -94,6 +95,25 @@ async def test_a_reply_does_not_go_on_with_another_version(tmp_path, aliases):
         await old.stop()
         told = await asking
         assert told.error and told.models == {"v1"} and not new.requests
+
+
+@pytest.mark.parametrize("is_http", [True, False])
+async def test_a_request_whose_version_dies_before_its_first_token_goes_to_another(
+    tmp_path, aliases, is_http
+):
+    replace_file(aliases, "[aliases]\ncoder = { v1 = 9999, v2 = 1 }")
+    async with open_site(tmp_path, model_aliases=str(aliases), failover_timeout=3600) as site:
+        [old], [new] = await site.serve(model="v1"), await site.serve(model="v2")
+        await old.stop()
+        async with asyncio.timeout(30):
+            if is_http:
+                assert (await Conversation().say(site.http, "Begin.", stream=True)).model == "v2"
+            else:
+                deltas = site.router.pipeline.deltas(
+                    CHAT, {"model": "coder", **chat("Hi")}, Caller(request_id="a")
+                )
+                assert "".join([delta.text async for delta in deltas]) == " ok ok ok"
+        assert [trace.model for trace in site.traces] == ["v1", "v2"] and len(new.requests) == 1
 
 
 async def test_a_stored_response_goes_on_with_its_version(versions, aliases):
