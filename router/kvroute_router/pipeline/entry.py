@@ -93,11 +93,12 @@ class Pipeline:
         if caller.tokens_per_minute is not None and api.runs_model:
             # It is checked again once the cost is known. This spares a refused request its tokenizing.
             self.metering.rates.check(caller.tenant, caller.tokens_per_minute)
-        known = self._catalog.find(name)
-        is_unlisted = not (known and known.members) and api not in self.overrides
-        if is_unlisted and (candidates := await self.unlisted.candidates(name, api, caller)):
-            return await self._try_each(candidates, name, api, body, caller)
-        model = self._ready_model(name, caller)
+        if (model := self._catalog.find(name)) is None or not model.ready:
+            is_unlisted = not (model and model.members) and api not in self.overrides
+            if is_unlisted and (candidates := await self.unlisted.candidates(name, api, caller)):
+                return await self._try_each(candidates, name, api, body, caller)
+            model = self._ready_model(name, caller)
+        caller.model = name
         if api in self.overrides:
             return self.overrides[api](model, body, caller)
         if model.outside and model.name != model.card.name:
