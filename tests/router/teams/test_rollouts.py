@@ -104,15 +104,20 @@ async def test_a_request_whose_version_dies_before_its_first_token_goes_to_anoth
     replace_file(aliases, "[aliases]\ncoder = { v1 = 9999, v2 = 1 }")
     async with open_site(tmp_path, model_aliases=str(aliases), failover_timeout=3600) as site:
         [old], [new] = await site.serve(model="v1"), await site.serve(model="v2")
-        await old.stop()
-        async with asyncio.timeout(30):
+        old.script = lambda *_: asyncio.Event().wait()
+
+        async def ask():
             if is_http:
-                assert (await Conversation().say(site.http, "Begin.", stream=True)).model == "v2"
-            else:
-                deltas = site.router.pipeline.deltas(
-                    CHAT, {"model": "coder", **chat("Hi")}, Caller(request_id="a")
-                )
-                assert "".join([delta.text async for delta in deltas]) == " ok ok ok"
+                return (await Conversation().say(site.http, "Begin.", stream=True)).text
+            deltas = site.router.pipeline.deltas(
+                CHAT, {"model": "coder", **chat("Hi")}, Caller(request_id="a")
+            )
+            return "".join([delta.text async for delta in deltas])
+
+        asking = asyncio.create_task(ask())
+        await eventually(lambda: old.running)
+        await old.stop()
+        assert await asyncio.wait_for(asking, 30) == " ok ok ok"
         assert [trace.model for trace in site.traces] == ["v1", "v2"] and len(new.requests) == 1
 
 
