@@ -9,7 +9,8 @@ class Finding(msgspec.Struct, frozen=True):
     """The outcome of one check, with its remedy if it did not pass."""
 
     level: Literal["ok", "warning", "failure"]
-    # nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, agents, tenants or engine.
+    # One of nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, tenants, engine
+    # and agents.
     check: str
     message: str
     remedy: str | None = None
