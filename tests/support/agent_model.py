@@ -73,7 +73,14 @@ def write_agent_model(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     size = -(-tokenizer.get_vocab_size() // 64) * 64
     template = _TEMPLATE.replace("SHELLS", repr(list(_SHELLS))).replace("NUM_CALLS", str(NUM_CALLS))
-    _update(folder / "tokenizer_config.json", chat_template=template, model_max_length=CONTEXT_TOKENS)
+    # transformers takes the added tokens from here, and not from the tokenizer's own file.
+    added = {each.pop("id"): each for each in json.loads(tokenizer.to_str())["added_tokens"]}
+    _update(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder=added,
+        chat_template=template,
+        model_max_length=CONTEXT_TOKENS,
+    )
     _update(
         folder / "config.json",
         **dict.fromkeys(("hidden_size", "intermediate_size"), WIDTH),
