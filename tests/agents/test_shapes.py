@@ -44,10 +44,10 @@ def _called(kind, **fields):
 
 
 _REFERENCE, _TEXT = {"type": "tool_reference", "tool_name": "later"}, {"type": "text", "text": "Found."}
-_FUNCTION = {"name": "more", "parameters": {"type": "object"}}
+_FUNCTION = {"name": "more", "description": "More.", "parameters": {"type": "object"}}
 CASES = {
     **{
-        f"{each['client'].split()[0]}-{each['note'].split()[0]}": (
+        f"recorded-{each['client'].split()[0]}-{each['note'].split()[0]}": (
             each["path"].partition("?")[0],
             each["body"],
         )
@@ -78,6 +78,9 @@ async def test_a_request_that_first_reached_the_engine_directly_is_predicted(sit
     if backend == "sglang":
         # Unlike vLLM and the router, it leaves Claude Code's billing line in the prompt.
         remove_billing_line(sent)
+    if not case.startswith("recorded") or backend == "sglang":
+        # An engine takes these directly only in the form that the router gives them.
+        site.router.pipeline.outside.tokens.adapt(site.router.catalog.get(MODEL), APIS[path], sent)
     sent.remove(["stream_options"])
     sent.set(APIS[path].limit_fields[-1], 16)
     data, headers = sent.encode(), {"content-type": "application/json"}

@@ -142,6 +142,8 @@ class Prompts:
         return {**call, "function": {**call["function"], "arguments": arguments}}
 
     def _chat_of_messages(self, body):
+        if self.kind == "sglang" and body.get("thinking", {}).get("type") in ("adaptive", "enabled"):
+            raise PromptError("Anthropic thinking is not supported for models without a reasoning parser")
         system = _blocks(body.get("system"))
         if self.kind == "vllm":
             system = "".join(block["text"] for block in system if not block["text"].startswith(_BILLING))
@@ -180,6 +182,8 @@ class Prompts:
             for each in body.get("tools") or ()
         ]
         for tool, given in zip(tools, body.get("tools") or (), strict=True):
+            if self.kind == "sglang":
+                tool["function"]["strict"] = given.get("strict", False)
             if given.get("defer_loading") is not None:
                 (tool if self.kind == "sglang" else tool["function"])["defer_loading"] = given[
                     "defer_loading"
@@ -235,7 +239,9 @@ class Prompts:
                 yield from (each | {"name": f"{tool['name']}__{each['name']}"} for each in members)
             elif tool["type"] == "custom":
                 description, grammar = tool.get("description"), tool.get("format") or {}
-                if self.kind == "sglang" and grammar.get("type") == "grammar":
+                if grammar.get("type") == "grammar":
+                    if self.kind == "vllm":
+                        raise PromptError("Custom tools with a grammar format are not supported.")
                     description += f"\n\nThe payload must conform to this {grammar['syntax']} grammar:\n"
                     description += grammar["definition"]
                 yield {"name": tool["name"], "description": description, "parameters": _FREE_TEXT}

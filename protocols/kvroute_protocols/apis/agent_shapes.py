@@ -37,6 +37,7 @@ def _claude_code(text: str) -> Json:
                 "content": [{"type": "tool_result", "tool_use_id": _CALL_ID, "content": _RESULT}],
             },
         ],
+        "thinking": {"type": "adaptive"},
         "output_config": {"effort": "high"},
         "max_tokens": 1,
     }

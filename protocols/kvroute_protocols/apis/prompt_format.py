@@ -44,6 +44,8 @@ class PromptFormat(msgspec.Struct, frozen=True, kw_only=True):
     # What becomes of an earlier turn's thinking on /v1/messages, and what its `thinking` switch sets.
     old_thinking: Literal["field", "tags", "dropped"] = "field"
     thinking_switch: Literal["effort_none", "effort_low", "variables", "nothing"] = "effort_none"
+    # Whether it accepts a request to /v1/messages that leaves it to the model whether to think.
+    takes_adaptive_thinking: bool = True
 
     def template_input(self, chat: Json, *, knows_developer: bool = True) -> Chat:
         """Return what the template is given, where `knows_developer` says if it has that role."""

@@ -91,6 +91,9 @@ class Engine:
     def sanitize(self, body: Body) -> None:
         """Remove from inside any request's fields what only the router may set."""
 
+    def adapt(self, api: Api, body: Body, prompt_format: PromptFormat) -> None:
+        """Rewrite what coding agents send and this engine would refuse, where another form means the same."""
+
     async def has_aborted(self, get: Get) -> bool:
         """Return whether it is in a state in which it aborts its open requests."""
         return False

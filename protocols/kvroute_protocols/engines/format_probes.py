@@ -16,7 +16,8 @@ AWKWARD_TEXT = (
 
 _USER, _ASSISTANT = {"role": "user", "content": AWKWARD_TEXT}, {"role": "assistant", "content": "Yes."}
 _PARTS = [{"type": "text", "text": "Read this\n"}, {"type": "text", "text": " and that."}]
-PLAIN_CHAT = {"messages": [_USER]}
+PLAIN_CHAT: Json = {"messages": [_USER]}
+ADAPTIVE_THINKING = PLAIN_CHAT | {"thinking": {"type": "adaptive"}}
 CHAT_WITH_PARTS = {"messages": [{"role": "user", "content": _PARTS}, _ASSISTANT, _USER]}
 # For each field of a PromptFormat: its values, and a request to /v1/messages whose length shows which holds.
 FORMAT_PROBES: dict[str, tuple[tuple[Any, ...], Json]] = {

@@ -77,7 +77,7 @@ class ResponsesConverter(Converter):
             yield {name: tool.get(name) for name in self._function_fields}
         elif tool["type"] == "custom":
             # It takes free text, which a model that knows only functions gives as one argument.
-            description = self._custom_description(tool)
+            description = description_with_grammar(tool)
             yield {"name": tool["name"], "description": description, "parameters": custom_parameters()}
         elif tool["type"] == "namespace":
             for member in tool["tools"]:
@@ -86,13 +86,6 @@ class ResponsesConverter(Converter):
                 )
         else:
             self.left_out.add(tool["type"])
-
-    def _custom_description(self, tool: Json) -> str | None:
-        texts, form = [tool.get("description")], tool.get("format") or {}
-        if form.get("type") == "grammar":
-            syntax, grammar = form.get("syntax") or "lark", form.get("definition") or ""
-            texts.append(f"The payload must conform to this {syntax} grammar:\n{grammar}")
-        return "\n\n".join(filter(None, texts)) or None
 
     def _earlier_messages(self, turn: Turn) -> list[Json]:
         return self._messages(msgspec.json.decode(turn.input)) + self._messages(
@@ -161,6 +154,15 @@ class ResponsesConverter(Converter):
 def function_name(tool: Json) -> str:
     """Return the one name by which the model knows a tool or a call that may be in a namespace."""
     return "__".join(filter(None, (tool.get("namespace"), tool["name"])))
+
+
+def description_with_grammar(tool: Json) -> str | None:
+    """Return a custom tool's description, followed by its grammar if it has one, as SGLang words it."""
+    texts, form = [tool.get("description")], tool.get("format") or {}
+    if form.get("type") == "grammar":
+        syntax, grammar = form.get("syntax") or "lark", form.get("definition") or ""
+        texts.append(f"The payload must conform to this {syntax} grammar:\n{grammar}")
+    return "\n\n".join(filter(None, texts)) or None
 
 
 def _custom_arguments(text: str) -> str:

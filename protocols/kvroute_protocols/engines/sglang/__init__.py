@@ -3,12 +3,13 @@
 from msgspec.structs import replace
 
 from kvroute_protocols.apis.base import Api
-from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.chat import CHAT
 from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_protocols.apis.generate import GENERATE
-from kvroute_protocols.apis.messages import MESSAGES
+from kvroute_protocols.apis.messages import COUNT_TOKENS, MESSAGES
 from kvroute_protocols.apis.messages.converter import MessagesConverter
+from kvroute_protocols.apis.prompt_format import PromptFormat
 from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.apis.responses.converter import ResponsesConverter
 from kvroute_protocols.cards import WorkerCard
@@ -66,6 +67,12 @@ class Sglang(Engine):
         if api is GENERATE and card.data_parallel_rank is not None:
             edits["routed_dp_rank"] = card.data_parallel_rank
         return edits
+
+    def adapt(self, api: Api, body: Body, prompt_format: PromptFormat) -> None:
+        # Claude Code always sends this, and it is refused for a model that has no switch for its thinking.
+        is_refused = not prompt_format.takes_adaptive_thinking and api in (MESSAGES, COUNT_TOKENS)
+        if is_refused and (body.get("thinking", Json) or {}).get("type") == "adaptive":
+            body.remove(["thinking"])
 
     async def has_aborted(self, get: Get) -> bool:
         # It aborts when paused, which fails /ready but not /ping. When stopped, it fails both and drains.

@@ -76,7 +76,7 @@ class SglangMessages(MessagesConverter):
         return [each for each in contents if each] or [""]
 
     def _tool(self, tool: Json) -> Json:
-        made = super()._tool(tool)
+        made = super()._tool(tool | {"strict": bool(tool.get("strict"))})
         if "defer_loading" in made["function"]:
             made["defer_loading"] = made["function"].pop("defer_loading")
         return made

@@ -1,14 +1,17 @@
 """What is particular to vLLM."""
 
+from contextlib import suppress
+
 from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.chat import CHAT
 from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_protocols.apis.messages import MESSAGES
 from kvroute_protocols.apis.messages.converter import MessagesConverter
-from kvroute_protocols.apis.prompt_format import template_variables
+from kvroute_protocols.apis.prompt_format import PromptFormat, template_variables
 from kvroute_protocols.apis.responses import RESPONSES
-from kvroute_protocols.apis.responses.converter import ResponsesConverter
+from kvroute_protocols.apis.responses.converter import ResponsesConverter, description_with_grammar
+from kvroute_protocols.apis.sse import MISSHAPEN
 from kvroute_protocols.apis.token_route import TOKEN_ROUTE
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines.base import NO_ABILITIES, Abilities, Engine, Get, Query
@@ -16,6 +19,7 @@ from kvroute_protocols.engines.token_ids import ASK_FOR_IDS
 from kvroute_protocols.engines.vllm.events import VllmEvents
 from kvroute_protocols.engines.vllm.probe import VllmProbe
 from kvroute_protocols.engines.vllm.prompts import VllmFormat, VllmMessages, VllmResponses
+from kvroute_protocols.errors import RequestError
 
 # No release is ruled out, since the ids that it echoes show whether it has taken a reply that was sent back.
 _WITH_IDS = Abilities(takes_seed=True, takes_rank=True, streams_ids=True, resumes=True)
@@ -69,6 +73,12 @@ class Vllm(Engine):
             if _extra_args(options).pop(_REPORT_MODE, None) is not None:
                 body.set("sampling_params", options)
 
+    def adapt(self, api: Api, body: Body, prompt_format: PromptFormat) -> None:
+        # It refuses a custom tool that has a grammar, as Codex's do. The model is told the grammar instead.
+        if api is RESPONSES and b'"grammar"' in bytes(body.fields.get("tools", b"")):
+            with suppress(RequestError, *MISSHAPEN):
+                body.set("tools", list(map(_without_grammar, body.require("tools", list[Json]))))
+
     async def has_aborted(self, get: Get) -> bool:
         # It aborts when it is stopped without a --shutdown-timeout, and by default when it is paused.
         return (await get("/health"))[0] != 200 or b"true" in (await get("/is_paused"))[1]
@@ -96,6 +106,12 @@ class Vllm(Engine):
 
     def render_query(self, api: Api, request: Json) -> Query | None:
         return f"{api.path}/render", request | {"max_tokens": 1} if api is MESSAGES else request
+
+
+def _without_grammar(tool: Json) -> Json:
+    if tool["type"] != "custom" or (tool.get("format") or {}).get("type") != "grammar":
+        return tool
+    return tool | {"description": description_with_grammar(tool), "format": {"type": "text"}}
 
 
 def _extra_args(options: Json) -> Json:

@@ -64,9 +64,6 @@ class VllmResponses(ResponsesConverter):
             tool = tool | {"tools": [each for each in tool["tools"] if each["type"] == "function"]}
         return super()._functions(tool)
 
-    def _custom_description(self, tool: Json) -> str | None:
-        return tool.get("description")
-
     def _message(self, item: Json) -> Json | None:
         message = super()._message(item)
         if message and message["role"] == "assistant" and isinstance(message.get("content"), list):

@@ -79,6 +79,7 @@ class RequestReader:
             placement["worker_id"] = holder.id
         earlier = self._responses.turns_of(previous, caller.tenant) if previous else ()
 
+        self._tokens.adapt(model, api, body)
         if api.runs_model:
             prompt = await self._tokens.of(model, api, body, earlier, caller, salt)
         else:

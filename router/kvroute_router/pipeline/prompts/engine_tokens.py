@@ -86,6 +86,12 @@ class EngineTokens:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def adapt(self, model: ServedModel, api: Api, body: Body) -> None:
+        """Rewrite what the model's engines are known to refuse, before the request's tokens are made."""
+        if "tools" in body.fields or "thinking" in body.fields:
+            detected = self._base_engines(model).detected
+            detected.engine.adapt(api, body, detected.prompt_format)
+
     async def of(
         self,
         model: ServedModel,
@@ -112,7 +118,7 @@ class EngineTokens:
                 if isinstance(prompt, list):
                     found = PromptTokens(tokens=pack_tokens(prompt), source="router") if prompt else found
                 else:
-                    engines = self._engines_of(self._catalog.models_of(next(iter(model.members.values())))[0])
+                    engines = self._base_engines(model)
                     tokenizer = PromptTokenizer(engines, api, body, prompt, caller, salt, self._executor)
                     unknown = tokenizer.unknown
                     found, count = await self._tokenize_and_count(engines, tokenizer)
@@ -153,6 +159,9 @@ class EngineTokens:
             for model in self._catalog.all_groups()
             if model.outside and model.members and model.name == model.card.name
         ]
+
+    def _base_engines(self, model: ServedModel) -> ModelEngines:
+        return self._engines_of(self._catalog.models_of(next(iter(model.members.values())))[0])
 
     def _engines_of(self, model: ServedModel) -> ModelEngines:
         if model not in self._engines:

@@ -11,6 +11,7 @@ from kvroute_protocols.apis.prompt_format import PromptFormat
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.engines.base import Engine
 from kvroute_protocols.engines.format_probes import (
+    ADAPTIVE_THINKING,
     AWKWARD_TEXT,
     CHAT_WITH_PARTS,
     FORMAT_PROBES,
@@ -72,6 +73,8 @@ async def detect_format(
         return detected
     if fingerprint.plain_chat and len(fingerprint.plain_chat) != count * TOKEN_BYTES:
         return replace(detected, hides_chats=engine.may_hide_chats)
+    if await client.count(count_query(ADAPTIVE_THINKING)) is None:
+        found = replace(found, takes_adaptive_thinking=False)
     for name, (values, request) in FORMAT_PROBES.items():
         if (count := await client.count(count_query(request))) is not None:
             # The usual value is tried first, since several may come to the same length.

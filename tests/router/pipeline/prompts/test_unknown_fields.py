@@ -55,7 +55,8 @@ async def test_the_agents_shapes_get_the_engines_tokens_and_soon_from_the_router
     for path, body in agent_requests("Work well.").values():
         requests = [(await served(site, path, body)).request for _ in range(3)]
         assert [each.tokens for each in requests] == ["engine", "engine", "router"]
-        assert all(unpack_tokens(each.prompt) == engine.prompts.tokens_of(path, body) for each in requests)
+        served_tokens = engine.prompts.tokens_of(path, json.loads(engine.requests[-1].raw))
+        assert all(unpack_tokens(each.prompt) == served_tokens for each in requests)
 
 
 async def test_tools_in_an_item_reach_the_engine_as_tools(site):
