@@ -22,6 +22,8 @@ CONNECT_TIMEOUT_S = 5.0
 MAX_HELD_BYTES = 4 * 2**20
 # The engines close idle connections after 5 s, and a request must not cross that on the wire.
 _KEEP_ALIVE_S = 2.0
+# How long a stream may be silent once its engine has closed its port.
+STOPPED_SILENCE_S = 5.0
 _WATCH_INTERVAL_S = 1.0
 _MAX_STATE_BYTES = 4096
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
@@ -129,6 +131,10 @@ class Call:
             if tap.on_change is on_change:
                 tap.on_change = None
 
+    @property
+    def received_bytes(self) -> int:
+        return 0 if self._response is None else self._response.content.total_bytes
+
     def _wake(self) -> None:
         if self._refused is not None and not self._refused.done():
             self._refused.set_result(b"")
@@ -211,7 +217,9 @@ class EngineClient:
             await self._session.close()
 
     async def _watch(self, url: str) -> None:
-        """Abort the calls to an engine if it freezes. One that dies or stops ends its connections itself."""
+        """Abort the calls to an engine if it freezes, or if it closes its port and leaves them hanging."""
+        # Since when each call has had no more than this many bytes, once the port has closed.
+        quiet: dict[tuple[Call, int], float] = {}
         timeout, stranded = aiohttp.ClientTimeout(total=self._stall_timeout_s), set(self.calls.get(url, ()))
         try:
             while stranded & self.calls.get(url, set()):
@@ -223,10 +231,31 @@ class EngineClient:
                     for call in self.calls.get(url, ()):
                         call.abort()
                 except (aiohttp.ClientError, OSError):
-                    pass
+                    quiet = self._abort_quiet_calls(stranded & self.calls.get(url, set()), quiet)
+                else:
+                    quiet = {}
                 await asyncio.sleep(_WATCH_INTERVAL_S)
         finally:
             del self._watches[url]
+
+    def _abort_quiet_calls(
+        self, calls: set[Call], quiet: dict[tuple[Call, int], float]
+    ) -> dict[tuple[Call, int], float]:
+        """Abort those that have been silent too long, and return `quiet` as it is now.
+
+        Some servers finish their replies after closing their port. vLLM with no --shutdown-timeout kills its
+        core instead, and then waits for its clients to hang up.
+        """
+        now = asyncio.get_running_loop().time()
+        quiet = {key: quiet.get(key, now) for key in ((call, call.received_bytes) for call in calls)}
+        for (call, received_bytes), since_s in quiet.items():
+            # Silence proves little before a stream has begun.
+            limit_s = (
+                min(STOPPED_SILENCE_S, self._stall_timeout_s) if received_bytes else self._stall_timeout_s
+            )
+            if now - since_s > limit_s:
+                call.abort()
+        return quiet
 
 
 def _lost(error: Exception) -> EngineLostError:
