@@ -25,6 +25,8 @@ _STANDARD_ATTRIBUTES = {
 
 
 class LogSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags for the log's level and format."""
+
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], option("Least severe line to log.")
     ] = "info"

@@ -43,6 +43,8 @@ class AgentSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ReportSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that say how runs are judged, shown and saved."""
+
     json: Annotated[bool, option("Print one JSON object for each run instead of a table.")] = False
     report: Annotated[Text | None, option("Write a self-contained HTML report with plots to this file.")] = (
         None

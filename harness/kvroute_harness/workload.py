@@ -29,6 +29,8 @@ class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    """A named list of requests, and the size of the blocks that their prefix ids stand for."""
+
     name: str
     # In order of time, with at least one input and one output token each.
     requests: list[TraceRequest]

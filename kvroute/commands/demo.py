@@ -23,6 +23,8 @@ _REQUESTS_PER_ROUND = 10_000
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute demo`."""
+
     http_port: Annotated[int, option("Port on loopback; 0 takes a free one.", ge=0, le=65535)] = 8000
     num_workers: Annotated[int, option("Mock workers.", ge=1, le=64)] = 4
     rate: (

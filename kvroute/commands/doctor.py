@@ -15,6 +15,8 @@ _MARKS = {"ok": ("ok  ", "green"), "warning": ("WARN", "yellow"), "failure": ("F
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute doctor`."""
+
     client: ClientSettings
     bus: BusSettings
     engines: EngineSettings

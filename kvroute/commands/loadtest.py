@@ -17,6 +17,8 @@ from kvroute_protocols.options import Text, option
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute loadtest`."""
+
     endpoint: EndpointSettings
     workload: Annotated[str, option(WORKLOAD_HELP, flag="--workload --trace")] = "chat:requests=200,pause=2"
     trace_block_size: TraceBlockSize | None = None

@@ -12,6 +12,8 @@ from kvroute_router.settings.router import RouterSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute router`."""
+
     REFUSED: ClassVar = ROUTER_REFUSES | {"--model-path": "routers get tokenizers from their workers"}
 
     router: RouterSettings

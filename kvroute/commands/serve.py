@@ -13,6 +13,8 @@ from kvroute_worker.settings.worker import WorkerSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute serve`."""
+
     REFUSED: ClassVar = WORKER_REFUSES | ROUTER_REFUSES
 
     worker: WorkerSettings

@@ -8,6 +8,8 @@ from kvroute.diagnosis.settings import DEFAULT_URL, ClientSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute status`."""
+
     client: ClientSettings
 
 

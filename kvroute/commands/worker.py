@@ -12,6 +12,8 @@ from kvroute_worker.settings.worker import WorkerSettings
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute worker`."""
+
     REFUSED: ClassVar = WORKER_REFUSES
 
     worker: WorkerSettings

@@ -47,12 +47,16 @@ def setting_values(arguments: Any) -> dict[str, Any]:
 
 
 class EngineType(enum.IntEnum):
+    """The kinds of engine that Dynamo's Python API can be asked for."""
+
     Echo = 1
     Dynamic = 2
     Mocker = 3
 
 
 class RouterMode(enum.Enum):
+    """The ways of choosing a worker, under Dynamo's names."""
+
     RoundRobin = "round-robin"
     Random = "random"
     KV = "kv"

@@ -39,6 +39,8 @@ WORKER_REFUSES = _NO_PLANES | {
 
 
 class DynamoSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that only Dynamo's commands have."""
+
     model_path: Annotated[str, option("Another way to give MODEL.", min_length=1)] | None = None
     endpoint: Annotated[
         Text | None, option("The workers' address, dyn://namespace.component.endpoint, which /health lists.")

@@ -7,6 +7,8 @@ SCHEME = "dyn://"
 
 
 class Address(NamedTuple):
+    """The namespace, component and endpoint under which a worker is known."""
+
     namespace: str
     # None leaves it to the worker's role.
     component: str | None = None

@@ -11,6 +11,8 @@ PromptForm = Literal["ids", "text", "chat", "messages", "responses"]
 
 
 class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that say which server a load test calls, and how."""
+
     url: Annotated[str, option("An OpenAI-compatible server, such as http://127.0.0.1:8000.", flag="URL")]
     model: Annotated[Text | None, option("The model to ask for, if the server has several.")] = None
     api_key: Annotated[Text | None, option("Sent as a bearer token. Its variable keeps it out of `ps`.")] = (
@@ -34,6 +36,8 @@ class EndpointSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class LoadSettings(AgentSettings, frozen=True, kw_only=True):
+    """The flags that say when a load test sends each request."""
+
     speedup: (
         Annotated[
             float,

@@ -11,6 +11,8 @@ DEFAULT_NAMESPACE = "default"
 
 
 class BusSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that say which NATS servers and namespace to join."""
+
     nats: (
         Annotated[
             str,

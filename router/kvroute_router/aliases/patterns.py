@@ -5,6 +5,7 @@ import glob
 
 
 def matches(name: str, pattern: str) -> bool:
+    """Return whether a model's name fits a pattern."""
     # Claude Code has names such as claude-opus[1m], so brackets must not be special.
     return fnmatch.fnmatchcase(name, "*".join(map(glob.escape, pattern.split("*"))))
 

@@ -12,6 +12,8 @@ _TOLERATED_FACTOR, _TOLERATED_LEAD = 1.25, 1
 
 
 class SharedPort(NamedTuple):
+    """The listening socket that several processes share, and each one's count of connections."""
+
     listener: socket.socket
     counts: SharedCounts
     processes: int

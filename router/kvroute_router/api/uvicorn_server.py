@@ -32,6 +32,8 @@ _LAST_WORDS_S = 1.0
 
 
 class _Uvicorn(uvicorn.Server):
+    """uvicorn's server, with our own listener and without its signal handlers."""
+
     def __init__(self, config: uvicorn.Config, listener: Listener, header_limit_bytes: int) -> None:
         super().__init__(config)
         self.stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()

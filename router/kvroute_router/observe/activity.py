@@ -46,6 +46,7 @@ class Activity(msgspec.Struct, kw_only=True):
 
 
 def build_activity(fleet: FleetStatus, monitor: Monitor, tokens: EngineTokens) -> Activity:
+    """Return what this process's requests are doing now."""
     monitor.catch_up()
     now = asyncio.get_running_loop().time()
     waiting = (

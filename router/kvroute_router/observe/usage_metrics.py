@@ -7,6 +7,7 @@ from kvroute_router.usage.log import UsageLog
 
 
 def usage_log_metrics(log: UsageLog) -> list[Metric]:
+    """Return the counters that show whether the usage log is being written."""
     prefix = "kvroute_router_usage_log"
     return [
         CounterMetricFamily(

@@ -12,6 +12,8 @@ _DEFAULT_CONCURRENCY = 64
 
 
 class InputSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that choose between HTTP, gRPC, a terminal and a batch file."""
+
     input: Annotated[
         str, option("Where requests come from: http, grpc, text (a terminal chat), stdin or batch:FILE.")
     ] = "http"

@@ -51,6 +51,8 @@ RateMessage = TokensSpent | WindowsWanted | WindowCopy
 
 
 class _Account(msgspec.Struct):
+    """What one tenant has spent lately, and how long its replies usually are."""
+
     window: Window
     mean_output_tokens: float | None = None
 

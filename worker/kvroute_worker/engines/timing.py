@@ -94,6 +94,7 @@ PROFILES = {
 
 
 def encode_timing(timing: MockTiming) -> bytes:
+    """Return a timing as the contents of a timing file."""
     terms = {name: value for name, value in asdict(timing).items() if name in TERMS and value}
     return msgspec.json.format(msgspec.json.encode({"kvroute_timing": FORMAT_VERSION} | terms)) + b"\n"
 

@@ -29,6 +29,7 @@ class LoadedEngines(msgspec.Struct, frozen=True):
 
 
 def load(settings: WorkerSettings, block_size: int) -> LoadedEngines:
+    """Load the model and make its engines."""
     if settings.engine == "torch":
         return _load_torch(settings, block_size)
     name = settings.model_name or settings.model or "echo"

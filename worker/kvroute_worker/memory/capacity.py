@@ -22,6 +22,7 @@ def _words(path: Path) -> list[str]:
 
 
 def free_bytes(device: torch.device, cgroup: Path = _CGROUP) -> int:
+    """Return how much of a device's memory this process may still take."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]

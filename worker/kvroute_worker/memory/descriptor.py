@@ -70,6 +70,7 @@ class DSSequenceDescriptor:
 
 
 def pick_group(groups: Sequence[CacheGroup], cache_group: int) -> CacheGroup:
+    """Return the cache group with this number, or raise IndexError."""
     if not 0 <= cache_group < len(groups):
         raise IndexError(f"There is no cache group {cache_group}; they run from 0 to {len(groups) - 1}.")
     return groups[cache_group]

@@ -67,6 +67,7 @@ class BlockLayout(msgspec.Struct, frozen=True):
 
 
 def parse_dtype(name: str) -> torch.dtype:
+    """Return the torch type with this name, or raise ValueError."""
     for known, dtype in _DTYPES.items():
         if name in (known, known.upper()):
             return dtype

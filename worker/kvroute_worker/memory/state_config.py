@@ -79,6 +79,7 @@ class KVCacheConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def block_layout(config: KVCacheConfig) -> BlockLayout:
+    """Return the shape and type of one block for this configuration."""
     caches, heads, head_size = config.cache_shape
     given = config.cache_dtype
     dtype = given if isinstance(given, torch.dtype) else parse_dtype(given)

@@ -50,6 +50,7 @@ FILES = TextFiles(
 
 
 def builtin_card(name: str, context_length: int | None = None) -> ModelCard:
+    """Return the built-in model's card, under a served name."""
     return ModelCard(
         name=name,
         context_length=context_length or CONTEXT_LENGTH,

@@ -73,11 +73,13 @@ async def checksum(data: bytes | memoryview) -> int:
 
 
 async def send(connection: Connection, message: Fetch | Piece) -> None:
+    """Write one message to a peer."""
     payload = msgspec.msgpack.encode(message)
     await connection.send(_PREFIX.pack(PROTOCOL_VERSION, len(payload)) + payload)
 
 
 async def receive(connection: Connection, message_type: type[M]) -> M:
+    """Read one message of this type from a peer."""
     await connection.receive_into(prefix := memoryview(bytearray(_PREFIX.size)))
     version, size = _PREFIX.unpack(prefix)
     if version != PROTOCOL_VERSION:

@@ -15,14 +15,19 @@ from kvroute_router.settings.placement import BusyThresholds, PolicyName
 
 
 class ThresholdChange(BusyThresholds, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A request to read or change one model's busy thresholds."""
+
     model: str
 
 
 class PolicyChange(msgspec.Struct, forbid_unknown_fields=True):
+    """A request to switch the routing policy."""
+
     policy: PolicyName
 
 
 def admin_routes(fleet: FleetStatus, controls: Controls, indexer: Indexer) -> APIRouter:
+    """Return the routes that list, audit and cordon workers."""
     routes = APIRouter()
 
     @routes.get("/admin/workers")

@@ -13,6 +13,7 @@ def pinned_tensor(values: Any, device: torch.device, dtype: type = np.int64) -> 
 
 
 def upload(values: Any, device: torch.device, dtype: type = np.int64) -> torch.Tensor:
+    """Start copying values to a device, and return their tensor there."""
     return pinned_tensor(values, device, dtype).to(device, non_blocking=True)
 
 

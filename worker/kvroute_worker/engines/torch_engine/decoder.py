@@ -147,6 +147,7 @@ def _check_config(model: Any, config: Any, context_length: int) -> None:
 
 
 def load_decoder(name: str, folder: Path, dtype: str, device: torch.device, context_length: int) -> Decoder:
+    """Load a model's weights from a folder on to a device, with paged attention."""
     if dtype == "auto" and device.type == "cpu":
         dtype = "float32"
     try:

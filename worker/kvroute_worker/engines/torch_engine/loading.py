@@ -94,6 +94,7 @@ def default_step_tokens(settings: TorchSettings) -> int:
 
 
 def parse_devices(text: str) -> list[torch.device]:
+    """Return the devices that --devices names."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     text = text.strip().lower()
     if text == "cuda" and not gpus:

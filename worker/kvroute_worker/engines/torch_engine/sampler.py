@@ -28,6 +28,7 @@ AddNoise = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    """Refuse sampling options that are out of range."""
     rules = {
         "temperature must be 0 or more": sampling.temperature >= 0,
         "top_p must be from 0 to 1": 0 <= sampling.top_p <= 1,

@@ -7,6 +7,7 @@ STRIDE, FIRST_MIX, SECOND_MIX = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2
 
 
 def add_noise(scores: torch.Tensor, keys: torch.Tensor) -> None:
+    """Add to each row of scores, in place, the Gumbel noise of its key."""
     bits = keys[:, None] + torch.arange(scores.shape[1], device=scores.device) * STRIDE
     for shift, factor in ((30, FIRST_MIX), (27, SECOND_MIX)):
         bits ^= (bits >> shift).bitwise_and_((1 << 64 - shift) - 1)
