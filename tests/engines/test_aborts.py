@@ -85,7 +85,9 @@ async def test_a_pause_or_a_stop_cuts_no_reply_short_in_silence(engine_name, sta
     # SGLang can be paused only with an admin's key.
     engine = await start_engine(*() if is_vllm else ("--admin-api-key", ADMIN_KEY))
     await site.attach(engine)
-    pause, resume = ("/pause?mode=abort", "/resume") if is_vllm else ("/pause_generation", "/continue_generation")
+    pause, resume = (
+        ("/pause?mode=abort", "/resume") if is_vllm else ("/pause_generation", "/continue_generation")
+    )
 
     async def post(path):
         headers = {"authorization": f"Bearer {ADMIN_KEY}"}
