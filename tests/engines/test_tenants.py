@@ -97,7 +97,12 @@ async def test_a_priority_jumps_no_queue(engine_name, site, http):
             order.append(tenant)
 
         def are_waiting(count):
-            return eventually(lambda: site.router.status.workers()[0].waiting_requests >= count, WAIT_S)
+            def waiting():
+                # A router that knows that the engine is full keeps the line itself.
+                in_router = sum(map(len, site.router.catalog.queues.values()))
+                return in_router + site.router.status.workers()[0].waiting_requests
+
+            return eventually(lambda: waiting() >= count, WAIT_S)
 
         running, _ = await start(
             http, url, engine, key("a"), max_tokens=2000, priority=urgent["priority"] * 2

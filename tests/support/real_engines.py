@@ -169,7 +169,7 @@ class VllmServer(RealEngine):
             *f"--block-size {self.page_size} --max-model-len {self.pool_tokens}".split(),
             # vLLM keeps one block back.
             *("--num-gpu-blocks-override", str(self.pool_tokens // self.page_size + 1)),
-            *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+            *("--enable-prefix-caching", "--enable-prompt-tokens-details", "--shutdown-timeout", "120"),
             *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
             *(("--kv-events-config", events) if events else ()),
         ]

@@ -145,6 +145,15 @@ class StandInEngine:
         for publisher in self.publishers:
             await publisher.close()
 
+    async def close_port(self):
+        """Stops listening, and keeps only the connections that have carried an inference request."""
+        links = [each.link for each in self.requests]
+        for site in self._runner.sites:
+            await site.stop()
+        for connection in self._runner.server.connections:
+            if connection.transport and connection.transport not in links:
+                connection.transport.abort()
+
     async def _open_publishers(self):
         """A rank's ports are the first rank's plus its number, so this looks for free ones in a row."""
         for _ in range(20):
