@@ -39,7 +39,7 @@ async def talk(http, urls, tally, rng):
     """Only what docs/failover.md calls movable on vLLM."""
     while not tally.stopping:
         path, prompt = rng.choice(PATHS), f"Request {rng.random()}{PROMPT_END}"
-        given = {"/v1/completions": {"prompt": prompt}, "/v1/responses": {"input": prompt}}
+        given = {"/v1/completions": {"prompt": prompt}, "/v1/responses": {"input": prompt, "store": False}}
         sampling = rng.choice(({"temperature": 0}, {}, *([] if path == "/v1/messages" else [{"seed": 1}])))
         body = {"model": MODEL, "stream": True, "max_tokens": 100, **sampling}
         body |= given.get(path, {"messages": [{"role": "user", "content": prompt}]})
