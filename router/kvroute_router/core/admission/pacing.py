@@ -85,9 +85,10 @@ class Pacing(BacklogRule):
             waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS
         )
         if waiter.prompt.priority == "batch":
-            has_slot, passes = table.requests[rows] < table.max_requests_for_batch[rows], False
+            limit, passes = table.max_requests_for_batch[rows], False
+            has_slot = table.requests[rows] < limit
         else:
-            has_slot = _has_slot(table, rows)
+            limit, has_slot = table.max_requests[rows], _has_slot(table, rows)
         if is_owed:
             # A lane that has had less than its share need not wait for a batch.
             batches_booked += np.maximum(table.unseen_until_s[rows] - now, 0) / (
@@ -100,6 +101,8 @@ class Pacing(BacklogRule):
         is_next = is_open & is_below_limit & (batches_booked <= 1) & ((prefilling <= 1) | ~is_kept_apart)
         early_s = _prefill_left_s(table, rows, now) - LEAD_SHARE * size * table.prefill_token_s[rows]
         early_s = np.maximum(early_s, is_kept_apart * (table.prefill_since_s[rows] + STEP_START_S - now))
+        is_nearly_full = 4 * table.requests[rows] > limit
+        early_s = np.maximum(early_s, is_nearly_full * (table.gathers_until_s[rows] - now))
         soonest_s = float(early_s.min(where=is_next & (early_s > 0), initial=math.inf))
         self.ready_at_s = min(self.ready_at_s, now + soonest_s)
         tokens = waiter.uncached_tokens

@@ -23,6 +23,9 @@ _STEPS_PER_SAMPLE = 16
 _STEP_TOKENS = 8192
 # An unseen prefill is taken to end early rather than late: the engine reports a queue, but not idleness.
 _UNSEEN_STEPS = 0.25
+# A step that prefills has a fixed cost, so a full worker is best refilled with several requests at once. A
+# free slot waits for others for this share of a reply's time, and at most this long.
+_GATHER_SHARE, _GATHER_S = 1 / 5, 0.12
 # A sidecar's reading of an engine's counts is at most about this old.
 _READING_AGE_S = 2.0
 
@@ -189,6 +192,9 @@ class Ledger:
         del self.bookings[row][booking]
         self.deadlines.forget(booking)
         self.sessions_of(booking.prompt).on_released(booking, now)
+        limits = table.max_requests_for_batch if table.batch_requests.item(row) else table.max_requests
+        if table.requests.item(row) >= limits.item(row) and table.max_num_seqs.item(row) < UNREPORTED_LIMIT:
+            table.gathers_until_s[row] = now + min(_GATHER_SHARE * (now - booking.booked_at_s), _GATHER_S)
         table.requests[row] -= 1
         if not booking.own:
             table.replica_requests[row] -= 1

@@ -77,6 +77,8 @@ class WorkerTable:
     last_wait_s: Floats
     # When it will have done the prefills that were predicted to be done, but that it reports as waiting.
     unseen_until_s: Floats
+    # Until when the slots that come free there are gathered, to be filled together.
+    gathers_until_s: Floats
     # Learned: the time to prefill one token, and that of a decode step with next to no load.
     prefill_token_s: Floats
     idle_step_s: Floats
