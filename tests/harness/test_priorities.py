@@ -142,4 +142,5 @@ def test_batch_work_does_not_evict_the_conversations_that_are_in_use():
         assert len(ended(simulation, "bulk")) > 50
         return sum(each.cached_tokens for each in turns) / sum(each.input_tokens for each in turns)
 
-    assert hit_rate("batch") > 0.97 > 0.8 > hit_rate("normal")
+    # A few turns miss because the policy moves them to a worker with less load.
+    assert hit_rate("batch") > 0.95 > 0.8 > hit_rate("normal")

@@ -66,11 +66,14 @@ class Demand:
         waiting = Waiting(*map(sum, zip(*queues, strict=True)))
         requests = (table.requests + table.outside_requests - table.batch_requests)[rows]
         slots = table.max_num_seqs[rows]
-        # Those who wait for a slot count too, up to one more round, so that a burst orders no huge fleet.
-        lacking_slots = min(waiting.requests, slots.sum()) * (requests >= slots).all()
+        # Slots that are being gathered are as good as taken.
+        is_gathering = (table.gathers_until_s[rows] > now) & (waiting.requests > 0)
+        taken = np.maximum(requests, is_gathering * (table.max_requests - table.batch_requests)[rows])
+        # Those who wait for a slot count too, up to two more rounds, so that a burst orders no huge fleet.
+        lacking_slots = min(waiting.requests, 2 * slots.sum()) * (taken >= slots).all()
         reading = (
             self._for_compute(rows, requests, prefilled / elapsed_s, waiting),
-            (requests.sum() + lacking_slots) / slots.mean(),
+            (taken.sum() + lacking_slots) / slots.mean(),
             requests.sum() + waiting.requests,
             self._for_cache(rows, waiting),
         )
