@@ -34,11 +34,6 @@ async def test_a_session_is_finished_and_every_turn_is_predicted(site, name, bac
     await eventually(site.is_idle)
 
     turns, block = generations(site), site.router.status.workers()[0].block_size
-    print(
-        backend,
-        name,
-        [(t.request.tokens, t.prompt_tokens, t.predicted_cached_tokens, t.cached_tokens) for t in turns],
-    )
     assert [turn.outcome for turn in turns] == ["ok"] * (NUM_CALLS + 1)
     for turn in turns:
         assert turn.request.tokens != "estimate"

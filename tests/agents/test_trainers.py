@@ -23,7 +23,7 @@ TOKEN_ROUTE, CHAT = "/inference/v1/generate", "/v1/chat/completions"
 
 
 async def control(engine, path, body=None):
-    """Calls a control route on the engine itself, as a trainer does."""
+    """Calls the engine itself, as a trainer does."""
     async with aiohttp.request("POST", engine.url + path, json=body) as reply:
         assert reply.status == 200, await reply.text()
 
@@ -73,12 +73,14 @@ async def test_an_adapter_is_served_as_soon_as_it_is_loaded_and_not_once_it_is_g
 
 async def test_a_pause_longer_than_the_stall_timeout_is_no_hang(backend, real_engine, tmp_path):
     engine = real_engine(backend)
+    # On the CPU, vLLM compiles a kernel in the first step with logprobs, which outlasts the limit below.
+    await control(engine, CHAT, chat() | {"logprobs": True})
     async with open_site(tmp_path, stall_timeout=3) as site:
         await site.attach(engine, heartbeat_interval_s=0.5)
         await eventually(lambda: states(site) == ["serving"], 60)
         body = chat() | {"max_tokens": 500, "ignore_eos": True, "logprobs": True, "stream": True}
         async with site.http.post(CHAT, json=body) as reply:
-            await reply.content.readline()
+            assert (await reply.content.readline()).startswith(b"data: ")
             await control(engine, "/pause?mode=keep&clear_cache=false")
             try:
                 await eventually(lambda: states(site) == ["paused"])
