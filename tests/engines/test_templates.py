@@ -14,6 +14,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from kvroute_protocols.apis import APIS
 from kvroute_protocols.blocks import unpack_tokens
 from kvroute_router.pipeline.request.caller import Caller
 from tests.support.any_engine import REAL, on_engines
@@ -115,7 +116,7 @@ async def test_the_ids_are_the_engines_or_it_is_asked(renderer, trl_wheel, tmp_p
                 for shape, fields in shapes(text).items():
                     body = {"model": engine.model, **fields}
                     request, _ = await site.router.pipeline.dry_run(
-                        CHAT, json.dumps(body).encode(), Caller(request_id="test")
+                        APIS[CHAT], json.dumps(body).encode(), Caller(request_id="test")
                     )
                     real = await engine.real_prompt(body)
                     outcomes[name, shape] = "refused" if real is None else request.tokens
