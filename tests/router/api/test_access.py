@@ -16,7 +16,11 @@ from tests.support.metrics import Scrape
 from tests.support.waiting import eventually
 
 PUBLIC = {"/live", "/health", "/openapi.json", "/docs", "/docs/swagger.js", "/docs/swagger.css", "/dashboard"}
-INFERENCE = re.compile(r"/v1/.*|/(de)?tokenize|/v2/.*|/rerank|/generate|/pooling|/classify|/score")
+INFERENCE = re.compile(
+    r"/(inference/)?v1/.*|/(cohere/)?v2/.*|/(de)?tokenize|/rerank|/(vertex_)?generate|/pooling|/classify"
+    r"|/score|/generative_scoring|/encode|/parse_function_call|/separate_reasoning|/invocations"
+    r"|/api/(chat|generate)"
+)
 KEYS = """
 [[keys]]
 key = "sk-root"

@@ -97,7 +97,7 @@ async def test_a_stream_that_cannot_move_ends_with_an_error_and_no_finish(serve)
 
 
 async def test_our_own_fault_is_a_500_that_names_only_the_request(site, monkeypatch, caplog):
-    monkeypatch.setattr(site.router.catalog, "get", lambda name: {}["secret"])
+    monkeypatch.setattr(site.router.catalog, "find", lambda name: {}["secret"])
     status, reply = await site.post(site.body(), headers={"x-request-id": "r-1"})
     assert status == 500 and "r-1" in reply["error"]["message"] and "secret" not in str(reply)
     assert "r-1" in caplog.text and "KeyError" in caplog.text

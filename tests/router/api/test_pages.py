@@ -133,7 +133,7 @@ async def test_the_counts_equal_the_clients_and_the_metrics_in_an_incident(serve
         await page.shows("#down", "it went silent")
 
         for request_id, words in (
-            (limited[0], "It was refused with 429 because the key had too many requests open."),
+            (limited[0], "It was refused with 429 because the key had too many requests open, or"),
             (unplaced[0], "It failed with 503 because no worker was ready."),
             (broken, "It failed with 503 after"),
             ("<i>unknown", "No router has a record of the request '<i>unknown'"),

@@ -11,6 +11,7 @@ import pytest
 from kvroute_router.pipeline.request import stored_turns
 from kvroute_worker.launch.group import start_workers
 from kvroute_worker.settings.worker import WorkerSettings
+from tests.router.pipeline.forward.test_relay import answer
 from tests.support.assembled import APIS, SCHEMA
 from tests.support.engine_site import open_site
 from tests.support.fleet import NAMESPACE, build_settings
@@ -112,6 +113,9 @@ async def test_a_stored_response_is_fetched_and_continued(site):
 
 
 async def test_an_error_on_messages_has_anthropics_shape(site):
+    for engine in site.engines:
+        # The router asks vLLM about a name that it has not seen.
+        engine.script = answer(404)
     with pytest.raises(anthropic.NotFoundError) as raised:
         await site.anthropic.messages.create(
             model="x", max_tokens=1, messages=[{"role": "user", "content": "Hi"}]

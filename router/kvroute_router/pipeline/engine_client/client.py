@@ -46,7 +46,7 @@ class Call:
         self.member = member
         self.status = 0
         self.headers: tuple[tuple[bytes, bytes], ...] = ()
-        self.is_event_stream = False
+        self.is_event_stream = self._is_json_lines = False
         self.ended = False
         self._client = client
         self._url = member.card.engine_url
@@ -71,7 +71,8 @@ class Call:
         finally:
             self._deadline = None
         self._response, self.status, self.headers = response, response.status, response.raw_headers
-        self.is_event_stream = response.content_type == "text/event-stream"
+        self.is_event_stream = (kind := response.content_type) == "text/event-stream"
+        self._is_json_lines = kind == "application/x-ndjson"
 
     async def read(self, pass_now: Callable[[bytes], bool] | None = None) -> bytes:
         """Return whole events, or the whole body, so that a reply that breaks off leaves no half of either.
@@ -90,7 +91,7 @@ class Call:
             self.ended = content.at_eof()
             if self.ended:
                 return buffer.flush() + data if buffer.held else data
-            if self._response.content_type == "application/x-ndjson":
+            if self._is_json_lines:
                 return data
             if not self.is_event_stream:
                 buffer.held += data
