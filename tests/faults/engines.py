@@ -33,7 +33,7 @@ SUBJECTS = Subjects(NAMESPACE)
 class Response:
     """As much of aiohttp's as the router uses."""
 
-    status, raw_headers, content_type = 200, (), "text/event-stream"
+    status, raw_headers, content_type, total_bytes = 200, (), "text/event-stream", 0
 
     def __init__(self, engine, events):
         self.content, self._pieces, self._engine = self, asyncio.Queue(), engine
@@ -49,6 +49,7 @@ class Response:
         if isinstance(piece := await self._pieces.get(), Exception):
             raise piece
         self._ended = not piece
+        self.total_bytes += len(piece)
         return piece
 
     def at_eof(self):
