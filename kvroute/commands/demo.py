@@ -39,6 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Serve and send traffic until a signal comes, and return the exit status."""
     from kvroute.process import run_fleet
     from kvroute_harness.loadtest.driver import LoadTest
     from kvroute_harness.loadtest.endpoint import open_endpoint

@@ -31,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Examine the fleet, and return the exit status."""
     # The findings say all that the warnings would.
     logging.basicConfig(level=logging.ERROR)
     return asyncio.run(report(settings))

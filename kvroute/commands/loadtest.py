@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Send the workload, report on it, and return the exit status."""
     import uvloop
 
     from kvroute.process import allow_more_open_files

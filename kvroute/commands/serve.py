@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Serve until a signal comes, and return the exit status."""
     from kvroute.process import run_fleet
 
     configure_logging(settings.log)

@@ -14,6 +14,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Print the overview, and return the exit status."""
     return asyncio.run(show(settings.client))
 
 

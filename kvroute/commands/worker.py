@@ -24,6 +24,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Serve until a signal comes, and return the exit status."""
     from kvroute.process import run_fleet
 
     settings.bus.require_nats()

@@ -37,6 +37,7 @@ class ModelCardInstanceId:
         self._card = card
 
     def triple(self) -> tuple[str, str, str]:
+        """Return the namespace, the component and the endpoint."""
         return self._card.namespace, self._card.component, self._card.endpoint
 
 
@@ -48,6 +49,7 @@ class ModelDeploymentCard:
         self._card = card
 
     def to_json_str(self) -> str:
+        """Return the card as JSON, with Dynamo's names for its fields."""
         card = self._card
         runtime_config = {
             "total_kv_blocks": card.num_blocks,
@@ -78,6 +80,7 @@ class PythonAsyncEngine:
         self._loop = loop
 
     async def _chunks(self, request: Json) -> AsyncGenerator[Json]:
+        """Yield the generator's chunks on the router's loop, while it runs on its own."""
         here, queue = asyncio.get_running_loop(), asyncio.Queue[Json | None](_CHUNKS_AHEAD)
 
         async def generate() -> None:
@@ -140,6 +143,7 @@ class ChatEngines:
         self._setups: set[asyncio.Task[Any]] = set()
 
     def follow(self, router: "Router") -> None:
+        """Take over the router's chats, and set up an engine for each model that appears."""
         self._catalog, router.pipeline.overrides[CHAT] = router.catalog, self._open
         for listeners in ("on_join", "on_change", "on_leave"):
             getattr(router.membership, listeners).append(self._on_member)

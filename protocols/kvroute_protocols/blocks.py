@@ -70,13 +70,13 @@ def _hash_fields(*fields: str) -> bytes:
 
 
 def derive_salt(tenant: str, cache_salt: str) -> str:
-    """The salt that workers and outside engines see; empty for the cache that everyone shares."""
+    """Return the salt that workers and outside engines see, which is empty for the cache that all share."""
     return _hash_fields(tenant, cache_salt).hex() if tenant or cache_salt else ""
 
 
 @lru_cache(maxsize=1024)
 def root_id(model: str, block_size: int, salt: str = "", adapter: str = "") -> bytes:
-    """What the first block of a prompt is chained to."""
+    """Return the id that a prompt's first block is chained to."""
     return _hash_fields(model, adapter, str(block_size), salt)
 
 
@@ -92,7 +92,7 @@ def hash_blocks(parent: bytes, tokens: bytes, block_size: int) -> bytes:
 
 
 def reusable_blocks(prompt_tokens: int, block_size: int) -> int:
-    """The best possible hit: the last token is always computed, because its logits are needed."""
+    """Return the best possible hit. The last token is always computed, because its logits are needed."""
     return max(0, prompt_tokens - 1) // block_size
 
 

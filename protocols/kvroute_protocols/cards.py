@@ -128,7 +128,7 @@ def engine_name(url: str, pod: str | None) -> str:
 
 
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
-    """Whether `destination` can fetch KV blocks from `source` and use them."""
+    """Return whether `destination` can fetch KV blocks from `source` and use them."""
     both_cache = source.prefix_caching and destination.prefix_caching
     # A transfer carries no windows or states.
     both_cache &= not (source.is_hybrid or destination.is_hybrid)

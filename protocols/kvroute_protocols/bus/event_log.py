@@ -33,7 +33,7 @@ _OBJECT = "index"
 
 @asynccontextmanager
 async def jetstream_client(bus: NatsBus) -> AsyncIterator[Client]:
-    """A connection of its own, so that a denied or abandoned JetStream call leaves the bus as it was."""
+    """Yield a connection of its own, so that a denied or abandoned JetStream call leaves the bus alone."""
     client = NatsClient()
     try:
         await client.open(bus.access.options(bus.url))

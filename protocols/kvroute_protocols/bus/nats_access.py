@@ -40,7 +40,7 @@ class Access:
         return sorted(self.urls + self._discovered, key=lambda url: (url == last, random.random()))
 
     def options(self, url: str) -> dict[str, Any]:
-        """For nats-py, which itself reads neither an escaped password nor a credentials file with CRLF."""
+        """Return nats-py's options. It reads neither an escaped password nor a credentials file with CRLF."""
         origin = urlsplit(url if url in self.urls else self._origin)
         options = {"servers": public(url), "tls": self._tls, **self._credentials()}
         options["tls_handshake_first"] = self._settings.nats_tls_first
@@ -65,7 +65,7 @@ class Access:
 
 
 def public(url: str) -> str:
-    """Without any password or token."""
+    """Return a server's address without any password or token."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2]}"
 

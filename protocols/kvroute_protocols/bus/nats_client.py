@@ -26,7 +26,7 @@ class NatsClient(Client):
         self.ending = asyncio.Event()
 
     async def open(self, options: dict[str, Any], report: Callable[[Exception], None] | None = None) -> None:
-        """One try, which raises OSError. Call `close` afterwards in any case."""
+        """Try once to connect, which may raise OSError. Call `close` afterwards in any case."""
 
         async def on_error(error: Exception) -> None:
             if not self.is_connected and not self.is_closed:
@@ -106,7 +106,7 @@ class NatsClient(Client):
 
 
 def at_once(call: Coroutine[Any, Any, Any]) -> Any:
-    """The result of a client's call that has nothing to wait for; None if the connection has just broken."""
+    """Return the result of a client's call that has nothing to wait for, or None if the connection broke."""
     try:
         call.send(None)
     except StopIteration as returned:

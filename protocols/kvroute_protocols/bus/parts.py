@@ -36,7 +36,7 @@ class Joiner:
         self._partial_bytes = 0
 
     def add(self, data: bytes) -> bytes | None:
-        """The whole message, if `data` completes one."""
+        """Take a part, and return the whole message if `data` completes one."""
         if not data.startswith(_MARK) or len(data) < _HEADER.size:
             return data
         _, name, index, count = _HEADER.unpack_from(data)

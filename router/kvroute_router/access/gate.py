@@ -130,7 +130,7 @@ class Access:
 
 
 def _worker_id(header: bytes | None) -> int | None:
-    """As in Dynamo, a value that cannot be read is ignored."""
+    """Read a worker's id from a header. As in Dynamo, a value that cannot be read is ignored."""
     if header and header.isdigit() and len(header) <= 20 and int(header) <= MAX_PROCESS_ID:
         return int(header)
     return None

@@ -58,7 +58,7 @@ def _is_from_proxy(scope: Scope, headers: Headers) -> bool:
 
 
 def socket_owner(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """The user at the client's end of a connection within this machine, if the kernel says (sock_diag(7))."""
+    """Return the user at the client's end of a local connection, if the kernel says (sock_diag(7))."""
     if sys.platform != "linux":
         return None
     source, target = (ipaddress.ip_address(host).packed for host, _ in (client, server))

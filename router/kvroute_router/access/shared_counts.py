@@ -11,7 +11,7 @@ MAX_OPEN_KEYS = 4096
 
 
 class SharedCounts:
-    """Each process writes only its own row. So no lock is needed, and a dead one's row can be wiped."""
+    """A table with a row for each process, which only that process writes, so that no lock is needed."""
 
     def __init__(self, descriptor: int, processes: int, number: int = 0) -> None:
         size = 2 * processes * MAX_OPEN_KEYS * 8
@@ -23,7 +23,7 @@ class SharedCounts:
         self._free = list(range(MAX_OPEN_KEYS))
 
     def publish(self, key: str, count: int) -> None:
-        """This process's own count."""
+        """Set this process's own count for a name."""
         if key not in self._columns:
             if not self._free:
                 return
@@ -34,11 +34,13 @@ class SharedCounts:
             self._free.append(self._columns.pop(key))
 
     def in_others(self, key: str) -> int:
+        """Return the sum of the other processes' counts for a name."""
         places = self._ids == _id_of(key)
         places[self._number] = False
         return int(self._counts[places].sum())
 
     def wipe(self, number: int) -> None:
+        """Clear the row of a process that has died."""
         self._counts[number] = 0
 
 

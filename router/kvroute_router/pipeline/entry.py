@@ -198,7 +198,7 @@ class Pipeline:
         return name, body
 
     def _only_model(self, caller: Caller) -> str:
-        """As on a single engine, there is no need to name the only model."""
+        """Return the only model's name, which a request need not give, as on a single engine."""
         served = [model.name for model in self._catalog.served() if is_allowed(model.name, caller.models)]
         if len(served) == 1:
             return served[0]

@@ -171,7 +171,7 @@ class EngineTokens:
     async def _tokenize_and_count(
         self, engines: ModelEngines, tokenizer: PromptTokenizer
     ) -> tuple[PromptTokens | str, int | None]:
-        """Also get the engine's count where our conversion may have lost something that it heeds."""
+        """Return the tokens, and the engine's count where our conversion may have lost something."""
         agreement = engines.agreement_on(tokenizer.shape)
         if not tokenizer.unknown or (agreement.has_same_count and not agreement.is_doubted):
             return await self._tokenize(engines, tokenizer, agreement), None

@@ -141,7 +141,7 @@ class TokenCarrier:
             attempt.member.send(Pin(ids=attempt.booking.ids[: blocks * ID_BYTES], ttl_s=ttl_s))
 
     def _start(self, member: Member, work: Generate, listener: Listener) -> None:
-        """A prompt that another choice has brought to that worker is not sent again."""
+        """Send work to a worker, without the prompt if another choice has already brought it there."""
         request = self.request
         shared = request.shared if work.prompt == request.prompt else None
         earlier = shared.attempts.get(member.id) if shared and not self._was_lost else None

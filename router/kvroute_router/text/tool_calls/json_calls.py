@@ -151,7 +151,7 @@ class _JsonParser:
         self._in_call = self._in_call and self._depth > 0
 
     def _read_whole_object(self) -> None:
-        """An object that could not be passed on as it came, such as one that names its function last."""
+        """Read an object that could not be passed on as it came, such as one that names its function last."""
         try:
             call = msgspec.json.decode(self._object)
         except (msgspec.DecodeError, RecursionError):

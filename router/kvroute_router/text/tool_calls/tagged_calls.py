@@ -48,7 +48,7 @@ class _TaggedParser(Reader):
                         break
 
     def _read_call(self, *, is_announced: bool) -> Steps[bool]:
-        """False if it is no call."""
+        """Read one call, and return False if it turns out to be none."""
         tags, name = self._tags, (yield from self._name())
         after_name = (">",) if tags.function[0] else (tags.key[0], tags.block[1])
         if not name or not (is_announced or name in self._functions):

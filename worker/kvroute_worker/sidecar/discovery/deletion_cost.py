@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 async def write_deletion_costs(
     source: KubernetesSource, tokens_at_stake: Callable[[], dict[Engine, int]], period_s: float
 ) -> None:
-    """A cost is the count of binary digits in the tokens, so that it is seldom written."""
+    """Annotate each Pod with a cost: the count of binary digits in its tokens, which seldom changes."""
     written: dict[Engine, int] = {}
     was_refused = False
     while True:

@@ -21,7 +21,7 @@ class DnsSource:
             await asyncio.sleep(POLL_S)
 
     async def _addresses(self) -> list[str]:
-        """A name with no address fails too, since a resolver in trouble can give the same answer."""
+        """Resolve the name. No address is a failure too, since a resolver in trouble can answer so."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 loop = asyncio.get_running_loop()

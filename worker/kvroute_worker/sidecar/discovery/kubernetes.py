@@ -109,7 +109,7 @@ def _apply(event: _Event, slices: dict[str, EndpointSlice]) -> None:
 
 
 def listing_of(slices: Collection[EndpointSlice], port: int | str) -> Listing:
-    """A Pod may be in several slices: for a moment when it moves, and for good with two IP families."""
+    """Return the engines in these slices. A Pod may be in several, as when it has two IP families."""
     if not slices:
         return Listing(problem="no such Service is in that namespace, or it has no EndpointSlice")
     offered = [each for one in slices for each in one.ports or []]

@@ -29,7 +29,7 @@ class Listing(msgspec.Struct, frozen=True):
 
 class Source(Protocol):
     def listings(self) -> AsyncIterator[Listing]:
-        """The whole list, at once and after each change. Ends only with a SourceError."""
+        """Yield the whole list, at once and after each change. It ends only with a SourceError."""
 
 
 def url_of(host: str, port: int) -> str:
@@ -37,7 +37,7 @@ def url_of(host: str, port: int) -> str:
 
 
 def clean_url(url: str) -> str:
-    """Or a ValueError that says what is wrong with it."""
+    """Return an engine's address in its usual form, or raise a ValueError that says what is wrong."""
     if "@" in url:
         # It would be shown on the bus and in logs.
         raise ValueError("the address holds a password. Remove it, and use --engine-api-key")

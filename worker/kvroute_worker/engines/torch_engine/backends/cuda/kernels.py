@@ -171,7 +171,7 @@ def add_noise(
     SECOND_MIX: tl.constexpr,
     TOKENS: tl.constexpr,
 ):
-    """The plain back end's noise in one pass over the scores, where that takes a dozen."""
+    """Add the plain back end's noise in one pass over the scores, where that back end takes a dozen."""
     row, token = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     bits = tl.load(keys_at + row) + token.to(tl.int64) * STRIDE
     bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * FIRST_MIX
