@@ -1,4 +1,4 @@
-"""`kvroute simulate`"""
+"""`kvroute simulate` runs a workload on a simulated fleet, and compares policies."""
 
 import sys
 from pathlib import Path
@@ -39,6 +39,8 @@ class _Given(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of `kvroute simulate`."""
+
     trace: Annotated[str, option(WORKLOAD_HELP, flag="TRACE", min_length=1)]
     trace_block_size: TraceBlockSize | None = None
     policy: Annotated[tuple[PolicyName, ...], option("The policies to compare, as A,B.", min_length=1)] = (
@@ -85,6 +87,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def run(settings: Settings) -> int:
+    """Simulate each policy on the workload, report on the runs, and return the exit status."""
     from kvroute_harness.report.reporter import Reporter
     from kvroute_harness.report.terminal import progress_bar
     from kvroute_harness.simulator.experiment import Experiment
@@ -147,7 +150,7 @@ def _setup(settings: Settings, fleet: FleetSpec, workers: int | None) -> str:
 
 
 def _fleet_and_timing(settings: Settings) -> tuple[FleetSpec, "MockTiming", list[str]]:
-    """Also the warnings of a calibration."""
+    """Return the fleet to simulate, its timing, and the warnings of a calibration."""
     from kvroute_harness.calibration.calibrate import calibrate
     from kvroute_harness.report.reporter import check_target, write_target
     from kvroute_worker.engines.timing import FILE_OPENING, encode_timing, load_timing

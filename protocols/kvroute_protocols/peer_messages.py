@@ -9,6 +9,8 @@ from kvroute_protocols.priority import PriorityClass
 
 
 class Booked(msgspec.Struct, array_like=True, gc=False):
+    """One request that a router has placed on a worker."""
+
     number: int
     worker: int
     model: str
@@ -24,6 +26,8 @@ class Booked(msgspec.Struct, array_like=True, gc=False):
 
 
 class BookingNews(Message, tag="BookingNews", kw_only=True):
+    """What has become of one router's bookings since its last message."""
+
     router: int
     booked: list[Booked] = []
     prefilled: list[int] = []
@@ -34,13 +38,17 @@ class BookingNews(Message, tag="BookingNews", kw_only=True):
     resend: list[int] = []
 
 
-class Question(Message, tag="Question", kw_only=True):
+class ExplainRequest(Message, tag="Question", kw_only=True):
+    """Asks the other routers for their record of a request."""
+
     router: int
     number: int
     request_id: str
 
 
-class Answer(Message, tag="Answer", kw_only=True):
+class ExplainReply(Message, tag="Answer", kw_only=True):
+    """One router's record of a request, as JSON."""
+
     router: int
     number: int
     json: bytes
@@ -54,10 +62,14 @@ class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
 
 
 class Cordons(Message, tag="Cordons", kw_only=True):
+    """The workers that operators have cordoned or released."""
+
     workers: dict[int, Cordon]
 
 
 class PolicySwitch(Message, tag="PolicySwitch", kw_only=True):
+    """Tells the other routers that an operator has changed the routing policy."""
+
     router: int
     policy: str
 

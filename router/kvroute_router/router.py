@@ -23,11 +23,11 @@ from kvroute_protocols.messages import (
     Snapshot,
 )
 from kvroute_protocols.peer_messages import (
-    Answer,
     BookingNews,
     Cordons,
+    ExplainReply,
+    ExplainRequest,
     PolicySwitch,
-    Question,
     ResponseStored,
 )
 from kvroute_protocols.stored_turn import TurnStored
@@ -201,7 +201,9 @@ class Router:
             await self._listen(subjects.events, EventBatch, self.indexer.on_batch)
         if replicas is not None:
             await self._listen(peers.routers, BookingNews, lambda news: replicas.on_news(news, now()))
-        await self._listen(peers.operations, Question | Answer | Cordons | PolicySwitch, self._on_operation)
+        await self._listen(
+            peers.operations, ExplainRequest | ExplainReply | Cordons | PolicySwitch, self._on_operation
+        )
         await self._listen(peers.responses, ResponseStored | TurnStored, self._on_stored)
         if self.names.file is not None:
             conversations = self.names.conversations
@@ -267,8 +269,8 @@ class Router:
         else:
             self.pipeline.outside.responses.on_news(message)
 
-    def _on_operation(self, message: Question | Answer | Cordons | PolicySwitch) -> None:
-        if isinstance(message, Question | Answer):
+    def _on_operation(self, message: ExplainRequest | ExplainReply | Cordons | PolicySwitch) -> None:
+        if isinstance(message, ExplainRequest | ExplainReply):
             self.monitor.remote.on_message(message)
         else:
             self.controls.on_message(message)

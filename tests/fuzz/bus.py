@@ -83,8 +83,8 @@ def _rare_messages(fleet):
     router, worker = fleet.router, fleet.workers[0]
     down = messages.DownEngine(url="http://engine.invalid", reason="down", since=1.0)
     yield SUBJECTS.sidecars, messages.SidecarReport(sidecar=1, namespace=NAMESPACE, interval_s=1, down=[down])
-    yield SUBJECTS.operations, peer_messages.Question(router=1, number=1, request_id="request-4")
-    yield SUBJECTS.operations, peer_messages.Answer(router=router.id, number=1, json=b"{}")
+    yield SUBJECTS.operations, peer_messages.ExplainRequest(router=1, number=1, request_id="request-4")
+    yield SUBJECTS.operations, peer_messages.ExplainReply(router=router.id, number=1, json=b"{}")
     yield SUBJECTS.operations, peer_messages.Cordons(workers={worker.id: peer_messages.Cordon(1.0, False)})
     yield SUBJECTS.operations, peer_messages.PolicySwitch(router=1, policy="dynamo")
     yield SUBJECTS.responses, peer_messages.ResponseStored(response_id="r", worker=worker.id, tenant="t")

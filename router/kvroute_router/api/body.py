@@ -18,6 +18,8 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 class BodyReader:
+    """Reads one request's body as it arrives."""
+
     def __init__(
         self, headers: dict[bytes, bytes], limit_bytes: int, share: Share, *, is_json: bool = True
     ) -> None:
@@ -31,7 +33,7 @@ class BodyReader:
         self._waited_s = 0.0
 
     async def read(self, receive: Receive, *, has_arrived: bool) -> bytes | None:
-        """The JSON, unpacked; None if the client has left."""
+        """Return the body, unpacked, or None if the client has left."""
         share, unpacker = self._share, self._unpacker
         body, limits, is_last, has_turn = io.BytesIO(), JsonLimits(), False, False
         while not is_last:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 
 from kvroute_protocols.messages import Message
-from kvroute_protocols.peer_messages import Answer, Question
+from kvroute_protocols.peer_messages import ExplainReply, ExplainRequest
 from kvroute_router.errors import unavailable
 
 ANSWER_TIMEOUT_S = 0.5
@@ -30,7 +30,7 @@ class RemoteLookup:
             raise unavailable("Too many look-ups are under way. Try again shortly.", "busy")
         number = next(self._numbers)
         answer = self._questions[number] = asyncio.Future[bytes]()
-        self._publish(Question(router=self._router_id, number=number, request_id=request_id))
+        self._publish(ExplainRequest(router=self._router_id, number=number, request_id=request_id))
         try:
             return await asyncio.wait_for(answer, ANSWER_TIMEOUT_S)
         except TimeoutError:
@@ -38,10 +38,10 @@ class RemoteLookup:
         finally:
             del self._questions[number]
 
-    def on_message(self, message: Question | Answer) -> None:
-        if isinstance(message, Question):
+    def on_message(self, message: ExplainRequest | ExplainReply) -> None:
+        if isinstance(message, ExplainRequest):
             if message.router != self._router_id and (found := self._find(message.request_id)):
-                self._publish(Answer(router=message.router, number=message.number, json=found))
+                self._publish(ExplainReply(router=message.router, number=message.number, json=found))
         elif message.router == self._router_id:
             answer = self._questions.get(message.number)
             if answer is not None and not answer.done():
