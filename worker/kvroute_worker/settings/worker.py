@@ -154,7 +154,8 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
     drain_timeout_s: Annotated[
         float,
         option(
-            "Seconds that running requests get at shutdown before they move to another worker.",
+            "Seconds that running requests get at shutdown before they move to another worker. The router "
+            "of `kvroute serve` takes it too, and waits 600 s if it is not given.",
             flag="--drain-timeout",
             ge=0,
             le=86400,
