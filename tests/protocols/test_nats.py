@@ -321,6 +321,8 @@ async def test_what_waits_for_a_frozen_server_is_bounded_and_never_sent(nats, mo
 async def test_a_flush_ends_with_its_connection(nats):
     async with open_bus(BusSettings(nats=nats.url)) as bus:
         nats.process.send_signal(signal.SIGSTOP)
+        # The signal takes a moment, in which the server could still answer.
+        os.waitid(os.P_PID, nats.process.pid, os.WSTOPPED | os.WNOWAIT)
         asyncio.get_running_loop().call_soon(nats.kill)
         with pytest.raises(ConnectionClosedError):
             await bus.client.flush()
