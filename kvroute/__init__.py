@@ -1,9 +1,6 @@
 """kvroute's public names. Each is imported on first use, so `import kvroute` loads nothing heavy."""
 
-import re
-from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,22 +30,35 @@ if TYPE_CHECKING:
     from kvroute_worker.memory.state_manager import DSStateManager as DSStateManager
     from kvroute_worker.memory.state_manager import StateManager as StateManager
 
-
-@cache
-def _modules() -> dict[str, str]:
-    """Return the module of each public name. The imports above are the only list of them."""
-    source = Path(__file__).read_text("utf-8")
-    return {name: module for module, name in re.findall(r"(?m)^    from (\S+) import (\w+) as ", source)}
-
+_NAMES_BY_MODULE = {
+    "kvroute.dynamo.chat_engine": ("ModelCardInstanceId", "ModelDeploymentCard", "PythonAsyncEngine"),
+    "kvroute.dynamo.config": (
+        "EngineType",
+        "EntrypointArgs",
+        "KvRouterConfig",
+        "ModelRuntimeConfig",
+        "RouterConfig",
+        "RouterMode",
+    ),
+    "kvroute.dynamo.engine": ("EngineConfig", "make_engine", "run_input"),
+    "kvroute.dynamo.runtime": ("DistributedRuntime",),
+    "kvroute_worker.blocks.allocator": ("OutOfBlocksError",),
+    "kvroute_worker.memory.block_manager": ("Block", "BlockList", "BlockManager", "Layer"),
+    "kvroute_worker.memory.cache_engine": ("CacheEngine",),
+    "kvroute_worker.memory.descriptor": ("DSSequenceDescriptor",),
+    "kvroute_worker.memory.state_config": ("DSStateManagerConfig", "KVCacheConfig", "MemoryConfig"),
+    "kvroute_worker.memory.state_manager": ("DSStateManager", "StateManager"),
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _modules():
+        if name not in _MODULES:
             raise AttributeError(f"module 'kvroute' has no attribute {name!r}")
         try:
-            return getattr(import_module(_modules()[name]), name)
+            return getattr(import_module(_MODULES[name]), name)
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
@@ -59,4 +69,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted(_modules())
+    return sorted(_MODULES)

@@ -2,6 +2,7 @@
 
 import logging
 
+from kvroute_protocols.apis.events import CONTEXT_LENGTH_EXCEEDED
 from kvroute_protocols.errors import RequestError as RequestError
 
 # The status that nginx logs for a client that went away. It is never sent.
@@ -18,7 +19,7 @@ def unavailable(message: str, code: str) -> RequestError:
 def too_long(limit: int, need: str) -> RequestError:
     """Return the error for a request beyond the context. Clients look for its code and its first words."""
     message = f"This model's maximum context length is {limit} tokens, but {need}. Shorten the request."
-    return RequestError(400, message, code="context_length_exceeded")
+    return RequestError(400, message, code=CONTEXT_LENGTH_EXCEEDED)
 
 
 def as_request_error(error: Exception, request_id: str) -> RequestError:

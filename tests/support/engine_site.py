@@ -85,8 +85,8 @@ class Site(Front):
         self.engines, self.groups, self.fronts = [], [], [self]
         self._stack = stack
 
-    async def add_engine(self, dialect="vllm", **options):
-        engine = StandInEngine(dialect, **{"root": self.root, **options})
+    async def add_engine(self, dialect="vllm", *, engine_type=StandInEngine, **options):
+        engine = engine_type(dialect, **{"root": self.root, **options})
         self.engines.append(await self._stack.enter_async_context(engine))
         return engine
 

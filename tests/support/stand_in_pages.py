@@ -54,9 +54,7 @@ class TalkativeEngine(StandInEngine):
 
 
 async def add_talkative_engine(site, dialect="vllm", **options):
-    engine = TalkativeEngine(dialect, **{"root": site.root, **options})
-    site.engines.append(await site._stack.enter_async_context(engine))
-    return engine
+    return await site.add_engine(dialect, engine_type=TalkativeEngine, **options)
 
 
 def openapi(salted=(), plain=()):

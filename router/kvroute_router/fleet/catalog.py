@@ -81,6 +81,16 @@ class ServedModel:
         return card if longest <= card.context_length else replace(card, context_length=longest)
 
     @property
+    def is_adapter(self) -> bool:
+        """Whether the name is a further one on workers that are known by their base model's."""
+        return self.name != self.card.name
+
+    @property
+    def first_member(self) -> Member:
+        """The worker that speaks for all in what they have in common. There must be one."""
+        return next(iter(self.members.values()))
+
+    @property
     def tokenizer(self) -> Tokenizer | None:
         """The commonest tokenizer that has loaded, so that a rolling update changes it without a gap."""
         for each in self.tokenizers:
@@ -166,7 +176,7 @@ class Catalog:
             model.refresh(self._tokenizers)
             if model.members:
                 # After a rollout, a name may have come to stand for another base model.
-                model.queue = self._queue_for(next(iter(model.members.values())))
+                model.queue = self._queue_for(model.first_member)
         if not before and after and self.is_kept_apart(member):
             logger.warning(
                 "Worker %s has another tokenizer, chat template or kind of engine than those serving %r, "

@@ -101,7 +101,7 @@ class Pipeline:
         caller.model = name
         if api in self.overrides:
             return self.overrides[api](model, body, caller)
-        if model.outside and model.name != model.card.name:
+        if model.outside and model.is_adapter:
             candidates = [Candidate(model), *self.unlisted.after_adapter(model)]
             return await self._try_each(candidates, name, api, body, caller)
         if model.outside:

@@ -11,7 +11,6 @@ import msgspec
 
 from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.sse import MISSHAPEN
-from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines import ENGINES
 from kvroute_router.aliases.patterns import is_allowed
 from kvroute_router.errors import RequestError, unavailable
@@ -60,9 +59,9 @@ class UnlistedNames:
     async def candidates(self, name: str, api: Api, caller: Caller) -> list[Candidate]:
         """Return the engines to try, in order. There are none if no engine would serve the name."""
         known, served = self._catalog.find(name), self._catalog.served()
-        bases = [model for model in served if model.name == model.card.name]
+        bases = [model for model in served if not model.is_adapter]
         outside = [model for model in bases if model.outside and model.ready]
-        if not outside or (known and name == known.card.name):
+        if not outside or (known and not known.is_adapter):
             return []
         # An engine may fetch and load whatever it is asked for, which a tenant must not be able to cause. And
         # the target of an alias must be that very model.
@@ -70,7 +69,7 @@ class UnlistedNames:
         lenient = [each for each in served if each.outside and each.ready and not _checks_names(each)]
         lenient = [each for each in lenient if caller.alias is None and is_allowed(each.name, caller.models)]
         for model in lenient:
-            spellings = (model.name, _card_of(model).engine_model_names.get(model.name, ""))
+            spellings = (model.name, model.first_member.card.engine_model_names.get(model.name, ""))
             if name.casefold() in map(str.casefold, spellings):
                 return [Candidate(model, name=model.name)]
         # An engine that checks names does so only on some routes, and the others must not meet a wrong model.
@@ -154,9 +153,5 @@ class FirstToServe(Relay):
         return piece
 
 
-def _card_of(model: ServedModel) -> WorkerCard:
-    return next(iter(model.members.values())).card
-
-
 def _checks_names(model: ServedModel) -> bool:
-    return model.outside and ENGINES[_card_of(model).engine].checks_model_name
+    return model.outside and ENGINES[model.first_member.card.engine].checks_model_name

@@ -19,7 +19,6 @@ _ONLY_FOR = {
         ("engine_events", "engine_replay"), " or ".join(name for name in ENGINES if ENGINES[name].events)
     ),
 }
-OUTSIDE_ENGINES = tuple(ENGINES)
 # All that a sidecar reads. The rest is for the engine's own flags to say.
 _SIDECAR_SETTINGS = {
     *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),
@@ -44,7 +43,7 @@ def check_settings(settings: WorkerSettings) -> None:
                 f"--{name.replace('_', '-')} does nothing with the {settings.engine} engine. "
                 f"Remove it, or use --engine {engine}."
             )
-    if settings.engine in OUTSIDE_ENGINES:
+    if settings.engine in ENGINES:
         for name in settings.__struct_fields__:
             if name not in _SIDECAR_SETTINGS and getattr(settings, name) != getattr(defaults, name):
                 raise UserError(

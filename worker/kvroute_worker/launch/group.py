@@ -9,7 +9,8 @@ import msgspec
 
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import ModelCard, WorkerCard
-from kvroute_worker.launch.checks import OUTSIDE_ENGINES, check_settings
+from kvroute_protocols.engines import ENGINES
+from kvroute_worker.launch.checks import check_settings
 from kvroute_worker.launch.loading import load
 from kvroute_worker.models.daemon_thread import in_daemon_thread
 from kvroute_worker.service.worker import Worker
@@ -100,7 +101,7 @@ async def start_workers(
     )
     group = WorkerGroup(settings.drain_timeout_s)
     try:
-        if settings.engine in OUTSIDE_ENGINES:
+        if settings.engine in ENGINES:
             # Imported only now, since aiohttp and ZeroMQ would slow every other worker's start.
             from kvroute_worker.sidecar.launch import Sidecars
 

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 
 from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.apis.events import CONTEXT_LENGTH_EXCEEDED
 from kvroute_protocols.apis.keep_alive import KeepAlive
 from kvroute_protocols.apis.responses.writer import OPENING_EVENTS, new_response
 from kvroute_protocols.apis.sse import MISSHAPEN, data_of, decode_event, encode_event, split_events
@@ -36,7 +37,7 @@ class ResponsesKeepAlive(KeepAlive):
         # The API has the fields at the top, but the official client raises only for those under `error`.
         raised = error_reply | error | {"type": "error"}
         # Codex reads only this one. It sends the turn again unless the code says that this cannot help.
-        is_final = error["type"] == "invalid_request_error" and error["code"] != "context_length_exceeded"
+        is_final = error["type"] == "invalid_request_error" and error["code"] != CONTEXT_LENGTH_EXCEEDED
         reason = {"code": "invalid_prompt" if is_final else error["code"], "message": error["message"]}
         response = self._response | {"status": "failed", "error": reason}
         opening = b"" if self._is_opened else self.sign()

@@ -81,11 +81,11 @@ class Pacing(BacklogRule):
         table = self._table
         size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
         batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)
-        passes: Flags | bool = self._takes_short_prompts()[rows] & (
-            waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS
-        )
-        if waiter.prompt.priority == "batch":
-            limit, passes = table.max_requests_for_batch[rows], False
+        is_batch = waiter.prompt.priority == "batch"
+        may_pass = not is_batch and waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS
+        passes: Flags | bool = self._takes_short_prompts()[rows] if may_pass else False
+        if is_batch:
+            limit = table.max_requests_for_batch[rows]
             has_slot = table.requests[rows] < limit
         else:
             limit, has_slot = table.max_requests[rows], _has_slot(table, rows)

@@ -165,7 +165,7 @@ class ForwardCarrier(Relay):
         if forwarded.is_stored and forwarded.earlier is not None and trace.outcome == "ok":
             reply = forwarded.api.stored_part(self._stream.last_event)
             self._responses.keep_turn(trace.request.tenant, forwarded.earlier, forwarded.body, reply)
-        if attempt is not None and trace.was_prefilled and trace.request.runs_model:
+        if attempt is not None and trace.was_prefilled:
             self._confirmations.on_served(forwarded.prompt, trace, attempt)
 
     async def _next_attempt(self) -> Attempt:

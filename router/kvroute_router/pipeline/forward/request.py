@@ -65,7 +65,7 @@ class RequestReader:
         if caller.has_key:
             body.drop_repeated_fields()
 
-        card = next(iter(model.members.values())).card
+        card = model.first_member.card
         abilities = ENGINES[card.engine].abilities(api, card)
         if is_stored and (caller.tenant or (caller.is_streamed and abilities.takes_reply_id)):
             # A stream may have to open, and so to name its response, before any engine has the request.

@@ -157,11 +157,11 @@ class EngineTokens:
         return [
             model
             for model in self._catalog.all_groups()
-            if model.outside and model.members and model.name == model.card.name
+            if model.outside and model.members and not model.is_adapter
         ]
 
     def _base_engines(self, model: ServedModel) -> ModelEngines:
-        return self._engines_of(self._catalog.models_of(next(iter(model.members.values())))[0])
+        return self._engines_of(self._catalog.models_of(model.first_member)[0])
 
     def _engines_of(self, model: ServedModel) -> ModelEngines:
         if model not in self._engines:

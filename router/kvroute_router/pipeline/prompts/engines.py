@@ -39,7 +39,7 @@ class ModelEngines:
 
     def __init__(self, model: ServedModel, client: EngineClient, executor: Executor | None) -> None:
         self.model = model
-        engine = ENGINES[next(iter(model.members.values())).card.engine]
+        engine = ENGINES[model.first_member.card.engine]
         self.detected = DetectedFormat(engine=engine, prompt_format=engine.prompt_format)
         # Until then it is not known whether any tokenizer of ours is right.
         self.is_detected = False

@@ -15,7 +15,7 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 def counted(site, name):
-    families = site.router.monitor.metrics.collect()
+    families = site.router.monitor.collect_metrics()
     return [
         sample for family in families for sample in family.samples if sample.name == name and sample.value
     ]
@@ -39,7 +39,6 @@ async def test_counting_tokens_is_billed_to_nobody(make_site, keys):
         ("/v1/messages", True),
     ):
         reply = await site.post(path, {"messages": HI, "max_tokens": 1}, headers={"x-api-key": "key-a"})
-        site.router.monitor.catch_up()
         assert (reply.status, bool(counted(site, "kvroute_router_tenant_tokens_total"))) == (200, is_billed)
 
 
@@ -78,9 +77,7 @@ async def test_a_client_that_hangs_up_at_the_last_event_has_been_served(site):
     async with site.http.post("/v1/responses", json={"input": "Hi", "stream": True}) as reply:
         await reply.content.readuntil(b"event: response.completed")
         reply.close()
-    await eventually(
-        lambda: site.router.monitor.catch_up() or counted(site, "kvroute_frontend_requests_total")
-    )
+    await eventually(lambda: counted(site, "kvroute_frontend_requests_total"))
     [sample] = counted(site, "kvroute_frontend_requests_total")
     assert ("success" in sample.labels.values(), site.traces[-1].outcome) == (True, "ok")
 

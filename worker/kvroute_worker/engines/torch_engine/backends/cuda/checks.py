@@ -22,7 +22,7 @@ from kvroute_worker.engines.torch_engine.backends.cuda.inputs import PassShape
 from kvroute_worker.engines.torch_engine.backends.plain.attention import PagedBatch
 from kvroute_worker.engines.torch_engine.backends.plain.backend import PlainBackend
 from kvroute_worker.engines.torch_engine.copies import upload
-from kvroute_worker.memory.int8 import quantize
+from kvroute_worker.memory.int8 import dequantize, quantize
 from kvroute_worker.memory.pool import Pool
 
 # Several tiles of keys, and no multiple of a block.
@@ -185,7 +185,11 @@ def _stored(pool: Pool, spans: Sequence[Span], layer: int) -> torch.Tensor:
         (span.block_table[at // size], at % size) for span in spans for at in range(span.start, span.end)
     ]
     blocks, offsets = upload(places, pool.device).T
-    return pool.gather(layer, blocks, torch.float32)[torch.arange(len(blocks), device=pool.device), offsets]
+    # `pool.gather` would copy a whole block for each token, when little of the device's memory is left.
+    data = pool.data[:, layer][blocks, offsets]
+    if pool.scales is None:
+        return data
+    return dequantize(data, pool.scales[:, layer][blocks, offsets], torch.float32)
 
 
 def _require(error: torch.Tensor, tolerance: float, what: str, shape: PassShape) -> None:
