@@ -192,7 +192,9 @@ async def test_what_is_wrong_with_an_engine_is_named(
         # Blocks that never come are waited for to the end.
         findings = await doctor(url, wait=2 if expected and expected[0] == "failure" else 10)
         await sidecar.close()
-    assert [each for each in summary(findings) if each[1] != "tenants"] == ([expected] if expected else [])
+    # A server that neither names its release nor counts its hits cannot show that it honours a salt.
+    is_salt_unknown = engine.get("reports_cached") is False and engine.get("dialect") == "openai"
+    assert summary(findings) == ([expected] if expected else []) + [("warning", "tenants")] * is_salt_unknown
     assert words in json.dumps(findings)
 
 

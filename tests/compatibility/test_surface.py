@@ -7,20 +7,21 @@ from tests.compatibility.release import RELEASES
 RELEASED = RELEASES["53528f5"]
 # Defaults that CHANGELOG.md says have changed, or that now apply only where no value is given.
 CHANGED_DEFAULTS = {
-    "--drain-timeout": ("router", "serve", "worker"),
-    "--router-queue-size": ("router", "serve", "simulate"),
-    "--router-queue-timeout-secs": ("router", "serve", "simulate"),
-    "--max-num-seqs": ("serve", "worker"),
-    "--engine-seeds": ("doctor", "router", "serve"),
+    f"{command} {flag} defaults to {old}": f"{command} {flag} defaults to {new}"
+    for flag, old, new, commands in (
+        ("--drain-timeout", "25.0", "600.0", ("router",)),
+        ("--router-queue-size", "1024", "nothing", ("router", "serve", "simulate")),
+        ("--router-queue-timeout-secs", "60.0", "nothing", ("router", "serve", "simulate")),
+        ("--max-num-seqs", "256", "nothing", ("serve", "worker")),
+        ("--engine-seeds", "needed", "never", ("doctor", "router", "serve")),
+    )
+    for command in commands
 }
 
 
 def check(file_name, facts):
     promised, facts = (RELEASED / file_name).read_text().splitlines(), set(facts)
-    changed = tuple(
-        f"{each} {flag} defaults" for flag, commands in CHANGED_DEFAULTS.items() for each in commands
-    )
-    broken = [fact for fact in promised if fact not in facts and not fact.startswith(changed)]
+    broken = [fact for fact in promised if CHANGED_DEFAULTS.get(fact, fact) not in facts]
     assert promised
     assert not broken, "Users of the release depend on these:\n" + "\n".join(broken)
 

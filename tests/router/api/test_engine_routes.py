@@ -127,7 +127,7 @@ async def test_a_tenant_has_a_salt_or_is_refused_on_every_route_and_none_control
     for path, api in APIS.items():
         if not api.takes_form and (await site.post(path, api.example, headers=A)).status == 403:
             refused.add(path)
-    assert all(json.loads(each.raw)["cache_salt"] for each in engine.requests)
+    assert engine.requests and all(json.loads(each.raw)["cache_salt"] for each in engine.requests)
     assert refused == {
         *("/cohere/v2/chat", "/v1/decisions", "/v1/systemone", "/invocations", "/vertex_generate"),
         *("/api/chat", "/api/generate"),

@@ -67,7 +67,9 @@ async def test_a_tenants_media_is_inline_or_on_an_allowed_host(make_site, keys, 
     assert not engine.requests and not engine.tokenizations
     for url in allowed:
         for path, body in requests_with(url):
+            sent = len(engine.requests) + len(engine.tokenizations)
             assert b"media_not_allowed" not in (await site.post(path, body, headers=A)).body
+            assert len(engine.requests) + len(engine.tokenizations) > sent, body
 
 
 async def test_an_escaped_key_is_found_too(make_site, keys):
