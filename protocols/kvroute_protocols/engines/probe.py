@@ -140,9 +140,12 @@ class Probe:
         """Return the generation routes on which nothing shows that the engine honours `cache_salt`."""
         if is_known_release:
             return ()
-        if self._unsalted_paths is None:
-            self._unsalted_paths = unsalted_paths(await self._poll_object("/openapi.json"))
-        return self._unsalted_paths
+        if self._unsalted_paths is not None:
+            return self._unsalted_paths
+        paths = unsalted_paths(document := await self._poll_object("/openapi.json"))
+        # What a failure gives is not kept, since the failure may pass.
+        self._unsalted_paths = paths if document else None
+        return paths
 
 
 def _steady_entries(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -86,7 +86,7 @@ class Placer:
             believed = np.maximum(running, spans_at(guessed, num_rows, rows)) if guessed else running
             cached = np.maximum(indexed, np.minimum(believed, reusable))
         if table.has_shortened_hits:
-            cached = self._shorten_hits(prompt, rows, cached)
+            cached = self.shorten_hits(prompt, rows, cached)
         if not self.settings.router_track_active_blocks:
             added[:] = 0
         elif self.settings.router_assume_kv_reuse:
@@ -112,11 +112,13 @@ class Placer:
             sharing_prompts=self._count_sharers(prompt, rows, cached),
         )
 
-    def _shorten_hits(self, prompt: Prompt, rows: Ints, matched: Ints) -> Ints:
+    def shorten_hits(
+        self, prompt: Prompt, rows: Ints, matched: Ints, *, only_confirmed: bool = False
+    ) -> Ints:
         """Return the blocks of each match that the worker can use.
 
         A hybrid model's hit ends only where it has kept its windows and states: where its events say, and at
-        the end of a prompt that it has been sent since.
+        the end of a prompt that it has been sent since, unless `only_confirmed`.
         """
         table = self.table
         indexed: Spans = []
@@ -124,8 +126,9 @@ class Placer:
         guessed: Spans = []
         for (_, block_size, _), ids in prompt.chains.items():
             indexed += self.index.match_ends(ids[: (prompt.num_tokens - 1) // block_size * ID_BYTES])
-            in_flight += self.ledger.in_flight.match_ends(ids)
-            guessed += self.unconfirmed.trie.match_ends(ids)
+            if not only_confirmed:
+                in_flight += self.ledger.in_flight.match_ends(ids)
+                guessed += self.unconfirmed.trie.match_ends(ids)
         ends = spans_at(indexed, len(self.index.digests), table.index_slot[rows])
         for spans in (in_flight, guessed):
             ends = np.maximum(ends, spans_at(spans, len(table.by_row), rows))

@@ -163,9 +163,8 @@ class DecisionCapture:
         spans = [span for ids in prompt.chains.values() for span in index.match(ids)[0]]
         held = spans_at(spans, len(index.digests), table.index_slot[rows])
         if table.has_shortened_hits:
-            ends = [span for ids in prompt.chains.values() for span in index.match_ends(ids)]
-            usable = spans_at(ends, len(index.digests), table.index_slot[rows])
-            held = np.where(table.is_hybrid[rows], usable, held)
+            held = np.minimum(held, (prompt.num_tokens - 1) // table.block_size[rows])
+            held = self._placer.shorten_hits(prompt, rows, held, only_confirmed=True)
         first = (-held).argsort(kind="stable")[:MAX_SHOWN_WORKERS]
         shown = []
         for row, blocks in zip(rows[first].tolist(), held[first].tolist(), strict=True):

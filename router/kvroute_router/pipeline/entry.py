@@ -130,14 +130,15 @@ class Pipeline:
             own.forget_values()
             if candidate.name is not None:
                 own.set("model", candidate.name)
-            return self._forward(self._catalog.get(candidate.model.name), api, own, caller)
+            model = self._catalog.get(candidate.model.name)
+            return self._forward(model, api, own, caller, has_fallback=candidate is not candidates[-1])
 
         is_about_model = candidates[0].is_unlisted and api.previous_id(body) is None
         not_found = self.names.not_found(name, caller.models) if is_about_model else None
         return FirstToServe(await forward(candidates[0]), candidates[1:], forward, not_found)
 
     async def _forward(
-        self, model: ServedModel, api: Api, body: Body, caller: Caller
+        self, model: ServedModel, api: Api, body: Body, caller: Caller, *, has_fallback: bool = False
     ) -> AbstractAsyncContextManager[Relay]:
         is_logged = self.metering.log is not None
         if is_logged or caller.tokens_per_minute is not None:
@@ -145,8 +146,11 @@ class Pipeline:
         forwarded = await self.outside.reader.read(model, api, body, caller)
         if not (api.runs_model and (is_logged or caller.tenant)):
             return self.outside.forward(model, forwarded)
-        carrier, num_choices = partial(self.outside.forward, model, forwarded), body.get("n", _CHOICES) or 1
-        return self.metering.metered(model, api, caller, [forwarded.request], num_choices, carrier)
+        carrier = partial(self.outside.forward, model, forwarded)
+        num_choices = api.options_in(body).get("n", _CHOICES) or 1
+        return self.metering.metered(
+            model, api, caller, [forwarded.request], num_choices, carrier, has_fallback=has_fallback
+        )
 
     async def deltas(self, path: str, fields: Json, caller: Caller) -> AsyncGenerator[Delta]:
         """Yield a request's deltas. Any failure is a RequestError, and closing this cancels."""

@@ -39,8 +39,13 @@ class Metering:
         prompts: Sequence[TokenRequest],
         num_choices: int,
         new_answer: Callable[[], _Answer],
+        *,
+        has_fallback: bool = False,
     ) -> AsyncIterator[_Answer]:
-        """Enter the answer to a call with these prompts, or raise a 429 if its tenant has no tokens left."""
+        """Enter the answer to a call with these prompts, or raise a 429 if its tenant has no tokens left.
+
+        With `has_fallback`, a 404 sends the call on to another model, whose record will be the call's.
+        """
         tenant, limit, reserved, expected = caller.tenant, caller.tokens_per_minute, 0, 0
         if limit is not None:
             reserved = sum([await self._uncached_tokens(model, request) for request in prompts])
@@ -69,8 +74,9 @@ class Metering:
                 self.rates.spend(
                     tenant, limit, record.prompt_tokens - record.cached_tokens + output - reserved
                 )
-            for listener in self.listeners:
-                listener(record)
+            if not (has_fallback and isinstance(answer, ForwardCarrier) and answer.status == 404):
+                for listener in self.listeners:
+                    listener(record)
 
     async def _uncached_tokens(self, model: ServedModel, request: TokenRequest) -> int:
         with suppress(RequestError):

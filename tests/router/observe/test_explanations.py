@@ -124,6 +124,18 @@ async def test_a_prefix_on_a_worker_that_was_passed_over_is_elsewhere_with_the_r
 
 
 @in_virtual_fleet
+async def test_a_worker_that_is_left_out_is_credited_only_with_the_blocks_that_it_would_reuse(fleet):
+    router = await fleet.add_router()
+    holder, _ = await fleet.add_mock_workers(2)
+    await fleet.ask(tokens(100), worker_id=holder.id)
+    router.controls.cordon(holder.id, True)
+    table = router.placer.table
+    table.dropped_blocks[:], table.has_shortened_hits = 1, True
+    record = await explained(fleet, tokens(100))
+    assert record["filtered"] == [{"worker": holder.id, "cached_tokens": 80, "reason": "cordoned"}]
+
+
+@in_virtual_fleet
 async def test_causes_are_those_of_the_moment_of_placement(fleet):
     router = await fleet.add_router()
     first, second, third = await fleet.add_mock_workers(3, num_blocks=32)

@@ -2,6 +2,7 @@ import asyncio
 import random
 
 import pytest
+from aiohttp import web
 
 from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_router.errors import RequestError
@@ -124,6 +125,30 @@ async def test_open_requests_are_reserved_and_then_settled_by_the_engines_count(
         served = [told.usage for told in await asyncio.gather(*tasks) if told.status == 200]
         left = (await site.http.get("/v1/models", headers={"x-api-key": "sk-a"})).headers
         assert int(left["x-ratelimit-remaining-tokens"]) == 1000 - sum(p - c + o for p, c, o in served)
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "prompt_field", "limit_field"),
+    [
+        ("vllm", "/inference/v1/generate", "token_ids", "max_tokens"),
+        ("sglang", "/generate", "input_ids", "max_new_tokens"),
+    ],
+)
+async def test_each_choice_is_reserved_on_the_engines_own_routes(
+    tmp_path, keys, kind, path, prompt_field, limit_field
+):
+    async with open_site(tmp_path, api_keys=keys(a="tokens_per_minute = 1000")) as site:
+        [engine] = await site.serve(1, kind)
+        headers, left = {"x-api-key": "sk-a"}, []
+
+        async def note_what_is_left(request, body):
+            left.append((await site.http.get("/v1/models", headers=headers)).headers)
+            return web.json_response({})
+
+        engine.script = note_what_is_left
+        body = {prompt_field: [1] * 10, "sampling_params": {limit_field: 20, "n": 8}}
+        await site.post(path, body, headers=headers)
+        assert int(left[0]["x-ratelimit-remaining-tokens"]) == 1000 - 10 - 8 * 20
 
 
 async def test_a_request_that_the_engine_refuses_costs_nothing(tmp_path, keys):

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import WSServerHandshakeError, web
 
 from tests.support.engine_site import open_site
-from tests.support.teams import PATHS, Conversation
+from tests.support.teams import PATHS, Conversation, read_log
 from tests.support.waiting import eventually
 
 
@@ -49,6 +49,17 @@ async def test_an_adapter_that_has_moved_since_the_last_poll_is_found(tmp_path, 
         first.adapters, second.adapters = {}, first.adapters
         assert (await ask(site, "lora", "sk-a")).model == "lora"
         assert len({json.loads(each.raw)["cache_salt"] for each in first.requests + second.requests}) == 1
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("lazy", "ok"), ("nowhere", "error")])
+async def test_a_call_that_tries_several_models_has_one_line_of_usage(tmp_path, name, outcome):
+    async with open_site(tmp_path, usage_log=str(log := tmp_path / "usage.jsonl")) as site:
+        [first], [second] = await site.serve(model="a"), await site.serve(model="b")
+        check_names(first)
+        check_names(second, resolvable=["lazy"])
+        await ask(site, name)
+        assert first.requests and second.requests
+    assert [line["outcome"] for line in read_log(log)] == [outcome]
 
 
 async def test_a_name_that_a_resolver_loads_is_served_but_not_to_a_tenant(tmp_path, keys):

@@ -102,6 +102,15 @@ async def test_routes_without_a_salt_are_named_at_the_start(
     assert caplog.text.count("tenants would share its cache") == bool(unsalted)
 
 
+async def test_a_passing_failure_leaves_no_route_named_as_unsalted(site):
+    engine = await add_talkative_engine(site, "openai", pages={"/openapi.json": openapi(salted=ALL_PATHS)})
+    engine.failing["/openapi.json"] = 503
+    (rank,) = (await site.attach(engine)).workers
+    assert rank.card.unsalted_paths == ALL_PATHS
+    engine.failing.clear()
+    await eventually(lambda: rank.card.unsalted_paths == ())
+
+
 @pytest.mark.parametrize("has_cache", [True, False])
 async def test_sglangs_embeddings_have_no_salt_which_matters_if_they_are_cached(site, has_cache):
     facts = {"version": "1.0.1", "disable_radix_cache": not has_cache}

@@ -12,7 +12,15 @@ from kvroute_protocols.apis.events import ABORTED, Stage, StreamError
 class GenerateApi(Api):
     """Continues a text or token ids. Each of its events has the whole reply so far, and its counts."""
 
+    options_field = "sampling_params"
+    limit_fields = ("max_new_tokens",)
+    default_limit = 128
     summary_fields = ("meta_info",)
+
+    def set_limit(self, body: Body, limit: int) -> None:
+        # A list has each prompt's own options, which must not be replaced.
+        if body.get("sampling_params", list) is None:
+            super().set_limit(body, limit)
 
     def plain_prompts(self, body: Body) -> Sequence[str | list[int]]:
         return prompts_in(body, "input_ids") or prompts_in(body, "text")

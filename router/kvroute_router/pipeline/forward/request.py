@@ -122,10 +122,14 @@ class RequestReader:
 def _keep_within(context_length: int, api: Api, body: Body, prompt: PromptTokens) -> None:
     """Enforce --context-length, of which the engine knows nothing."""
     limit, room = api.limit_in(body), context_length - prompt.num_tokens
-    if (limit[1] if limit else bool(api.limit_fields)) > room:
-        reply = f" and the reply needs {limit[1] if limit else 'at least 1'}" * bool(api.limit_fields)
+    options = api.options_in(body)
+    # A limit of 0 asks only for the prompt's scores.
+    only_scores = any(options.get(name, int) == 0 for name in api.limit_fields)
+    is_open_ended = bool(api.limit_fields) and not (limit or only_scores)
+    if (limit[1] if limit else is_open_ended) > room:
+        reply = f" and the reply needs {limit[1] if limit else 'at least 1'}" * bool(limit or is_open_ended)
         raise too_long(context_length, f"the prompt has {prompt.num_tokens}{reply}")
-    if api.limit_fields and limit is None:
+    if is_open_ended:
         api.set_limit(body, min(room, api.default_limit or room))
 
 

@@ -55,6 +55,30 @@ async def test_the_routers_context_length_holds_on_an_engine(make_site, path):
     assert (sent.get("max_completion_tokens") or sent["max_tokens"]) == 7
 
 
+async def test_a_request_that_only_scores_its_prompt_is_given_no_reply_to_make(make_site):
+    site = await make_site(context_length=100)
+    [engine] = await site.serve()
+    engine.script = answer(200, b"{}")
+    for length in (10, 100):
+        reply = await site.post("/v1/completions", {"prompt": [1] * length, "max_tokens": 0, "echo": True})
+        assert (reply.status, json.loads(engine.requests[-1].raw)["max_tokens"]) == (200, 0)
+
+
+async def test_the_routers_context_length_holds_on_sglangs_own_route(make_site):
+    site = await make_site(context_length=100)
+    [engine] = await site.serve(1, "sglang")
+    engine.script = answer(200, b"{}")
+    body = {"input_ids": [1] * 90}
+    assert (await site.post("/generate", body | {"sampling_params": {"max_new_tokens": 11}})).status == 400
+    for given, sent in (
+        ({"top_k": 1}, {"top_k": 1, "max_new_tokens": 10}),
+        ({"max_new_tokens": 0}, {"max_new_tokens": 0}),
+        ([{"top_k": 1}], [{"top_k": 1}]),
+    ):
+        assert (await site.post("/generate", body | {"sampling_params": given})).status == 200
+        assert json.loads(engine.requests[-1].raw)["sampling_params"] == sent
+
+
 async def test_a_prompt_beyond_the_context_is_no_disagreement_of_tokenizers(site):
     await site.serve()
     for length in (300_000, 10, 11, 12):
