@@ -100,7 +100,7 @@ class Scene:
         for number, prompt in enumerate(prompts):
             if number == filling:
                 began = time.thread_time()
-            in_flight.append(await leases.acquire(model, request, prompt))
+            in_flight.append(leases.take(leases.decide(model, request, prompt)))
             in_flight[-1].on_tokens(1, asyncio.get_running_loop().time() + 0.02)
             if number >= filling:
                 in_flight.pop(0).release()

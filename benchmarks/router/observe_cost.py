@@ -37,7 +37,8 @@ async def serve(router: Router, request_id: str, prompt: bytes) -> tuple[float, 
     request = TokenRequest(request_id=request_id, prompt=prompt, arrived_at_s=now)
     trace = RequestTrace(request=request, model="m", received_at_s=now, placed_at_s=now, first_token_at_s=now)
     started_s = perf_counter()
-    lease = await router.leases.place(model, trace)
+    # Nothing waits here, so no carrier is needed.
+    lease = await router.leases.place(model, trace, None)
     placed_s = perf_counter()
     trace.decision, trace.cached_tokens, trace.output_tokens, trace.outcome = lease.decision, 0, 100, "ok"
     trace.ended_at_s = now
