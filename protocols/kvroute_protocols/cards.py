@@ -80,14 +80,19 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Up to SHORT_PROMPT_TOKENS, a prompt does not wait there for one of over LONG_PROMPT_TOKENS.
     short_prompts_pass: bool = False
     role: Role = "agg"
+    # It serves only what a prefill worker has prefilled, as SGLang's decode servers do.
+    cannot_prefill: bool = False
     # The component and endpoint of the worker's dyn:// address.
     component: str = "backend"
     endpoint: str = "generate"
     runtime_data: dict[str, Any] = {}
     # host:port where peers fetch KV blocks; empty if they cannot.
     transfer_address: str = ""
-    # Blocks move only between workers that agree on this (engine, dtype, shape).
+    # Blocks move only between workers that agree on this (engine, dtype, shape). For an outside engine it is
+    # the kind of transfer, such as "nixl", and empty if it has none.
     kv_layout: str = ""
+    # Where an SGLang prefill server meets decode servers, on the host of its URL.
+    bootstrap_port: Size = 0
     # How the torch engine computes: "cuda" or "plain".
     backend: str = ""
     # Set for an outside engine, which gets the client's own request over HTTP.
@@ -129,6 +134,9 @@ def engine_name(url: str, pod: str | None) -> str:
 
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
     """Return whether `destination` can fetch KV blocks from `source` and use them."""
+    if source.engine_url:
+        # An outside engine moves a request's own blocks, so it needs no prefix cache for that.
+        return bool(source.kv_layout) and _block_kind(source) == _block_kind(destination)
     both_cache = source.prefix_caching and destination.prefix_caching
     # A transfer carries no windows or states.
     both_cache &= not (source.is_hybrid or destination.is_hybrid)
@@ -136,4 +144,5 @@ def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
 
 
 def _block_kind(card: WorkerCard) -> tuple[object, ...]:
-    return card.model.name, card.model.weights, card.engine, card.kv_layout, card.block_size
+    model = card.model
+    return model.name, model.weights, card.engine, card.engine_version, card.kv_layout, card.block_size

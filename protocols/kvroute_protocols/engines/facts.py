@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kvroute_protocols.cards import EngineWarning
+from kvroute_protocols.cards import EngineWarning, Role
 
 GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 # The values at which a sampling parameter has no effect.
@@ -49,6 +49,11 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     context_length: int | None = None
     tokenizer: str | None = None
     version: str = ""
+    # The role that it states by itself, which beats any flag of ours; and the rest as on a card.
+    role: Role | None = None
+    cannot_prefill: bool = False
+    kv_layout: str = ""
+    bootstrap_port: int = 0
 
     @property
     def are_missing(self) -> bool:
