@@ -134,13 +134,21 @@ def engine_name(url: str, pod: str | None) -> str:
 
 def can_transfer(source: WorkerCard, destination: WorkerCard) -> bool:
     """Return whether `destination` can fetch KV blocks from `source` and use them."""
-    if source.engine_url:
-        # An outside engine moves a request's own blocks, so it needs no prefix cache for that.
-        return bool(source.kv_layout) and _block_kind(source) == _block_kind(destination)
     both_cache = source.prefix_caching and destination.prefix_caching
     # A transfer carries no windows or states.
     both_cache &= not (source.is_hybrid or destination.is_hybrid)
     return bool(source.transfer_address) and both_cache and _block_kind(source) == _block_kind(destination)
+
+
+def split_group(card: WorkerCard) -> tuple[object, ...] | None:
+    """Return what a prefill and a decode worker must share to split a request, or None if this one cannot."""
+    if card.engine_url:
+        # An outside engine moves all that a request has, with or without a prefix cache.
+        return _block_kind(card) if card.kv_layout else None
+    # Our own workers move cached blocks, and no windows or states.
+    if not card.prefix_caching or card.is_hybrid or (card.role == "prefill" and not card.transfer_address):
+        return None
+    return _block_kind(card)
 
 
 def _block_kind(card: WorkerCard) -> tuple[object, ...]:

@@ -52,6 +52,10 @@ class Description:
             # `rank` counts over all servers of a data-parallel group, and a request only within its own.
             data_parallel_rank=list(facts.ranks).index(rank) if len(facts.ranks) > 1 else None,
             engine_version=facts.version,
+            role=facts.role or card.role,
+            cannot_prefill=facts.cannot_prefill,
+            kv_layout=facts.kv_layout,
+            bootstrap_port=facts.bootstrap_port,
         )
 
     def with_changes(self, card: WorkerCard, weights: str, adapter_key: Callable[[str], str]) -> WorkerCard:
