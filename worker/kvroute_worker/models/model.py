@@ -38,6 +38,7 @@ class LocalModel(msgspec.Struct, frozen=True, kw_only=True):
     folder: Path
     card: ModelCard
     files: TextFiles
+    generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
 
 
@@ -78,8 +79,13 @@ def load_model(
         vocab_size=config.get("vocab_size") or 0,
         weights=digest,
     )
+    generation_config = _read_json(folder / "generation_config.json")
     return LocalModel(
-        folder=folder, card=card, files=files, eos_token_ids=_eos_token_ids(folder, config, tokenizer_config)
+        folder=folder,
+        card=card,
+        files=files,
+        generation_config=generation_config,
+        eos_token_ids=_eos_token_ids(folder, config, generation_config, tokenizer_config),
     )
 
 
@@ -183,9 +189,11 @@ def _read_templates(folder: Path, configured: str | list[dict[str, str]] | None)
     return {entry["name"]: entry["template"] for entry in configured or ()}
 
 
-def _eos_token_ids(folder: Path, config: dict[str, Any], tokenizer_config: dict[str, Any]) -> frozenset[int]:
+def _eos_token_ids(
+    folder: Path, config: dict[str, Any], generation_config: dict[str, Any], tokenizer_config: dict[str, Any]
+) -> frozenset[int]:
     """Return the end tokens of the generation config and the tokenizer; often only one has them all."""
-    stated = _read_json(folder / "generation_config.json").get("eos_token_id")
+    stated = generation_config.get("eos_token_id")
     if stated is None:
         stated = config.get("eos_token_id")
     ids = {stated} if isinstance(stated, int) else set(stated or ())

@@ -1,7 +1,6 @@
 """Finds an engine's tokenizer, which it does not hand out. Without one, only precision is lost."""
 
 import asyncio
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -62,15 +61,13 @@ class Tokenizers:
             try:
                 # The engine states the context length, so any will do here.
                 model = load_model(name, weights=False, context_length=1)
-                path = model.folder / "generation_config.json"
-                generation_config = json.loads(path.read_bytes()) if path.is_file() else {}
             # These are someone else's files, in whatever state.
             except Exception as error:
                 problems.append(str(error))
             else:
                 templates = {"default": self._template} if self._template else model.files.chat_templates
                 files = replace(model.files, chat_templates=templates)
-                return ModelFiles(files, files.digest(), generation_config)
+                return ModelFiles(files, files.digest(), model.generation_config)
         logger.warning(
             "No tokenizer for %r, so its prompts are matched by their text. %s",
             served_name,
