@@ -363,6 +363,12 @@ async def test_a_url_may_end_as_clients_have_it(site):
         ],
         ({"engine_url": ("http://user:pw@127.0.0.1:1",)}, "password"),
         ({"engine_url": ("http://127.0.0.1:1", "http://127.0.0.1:1/")}, "twice"),
+        ({"prefill_url": ("http://127.0.0.1:1/v1",)}, "twice"),
+        ({"prefill_url": ("a:8000",)}, "--prefill-url: .* not an HTTP address"),
+        ({"prefill_discovery": ("a:8000",)}, "Cannot use --prefill-discovery"),
+        ({"prefill_discovery": ("file:a",), "engine_discovery": ("file:a",)}, "in both"),
+        ({"prefill_url": ("http://127.0.0.1:2",), "engine": "openai"}, "--prefill-url does nothing"),
+        ({"disaggregation_mode": "prefill"}, "in --prefill-url"),
         ({"engine_events": ("5557",)}, "not a ZeroMQ endpoint"),
         ({"engine_events": ("tcp://127.0.0.1:1", "tcp://127.0.0.1:2")}, "one for each"),
         (

@@ -16,7 +16,8 @@ _ONLY_FOR = {
     "echo_delay_ms": "echo",
     **dict.fromkeys(("engine_url", "engine_discovery", "chat_template"), " or ".join(ENGINES)),
     **dict.fromkeys(
-        ("engine_events", "engine_replay"), " or ".join(name for name in ENGINES if ENGINES[name].events)
+        ("engine_events", "engine_replay", "prefill_url", "prefill_discovery"),
+        " or ".join(name for name in ENGINES if ENGINES[name].events),
     ),
 }
 # All that a sidecar reads. The rest is for the engine's own flags to say.
@@ -24,6 +25,7 @@ _SIDECAR_SETTINGS = {
     *("engine", "engine_url", "engine_api_key", "engine_events", "engine_replay", "model", "chat_template"),
     *("context_length", "block_size", "num_gpu_blocks", "max_num_batched_tokens", "worker_id"),
     *("model_name", "heartbeat_interval_s", "drain_timeout_s", "engine_discovery", "max_num_seqs"),
+    *("prefill_url", "prefill_discovery"),
 }
 
 
@@ -44,6 +46,11 @@ def check_settings(settings: WorkerSettings) -> None:
                 f"Remove it, or use --engine {engine}."
             )
     if settings.engine in ENGINES:
+        if settings.disaggregation_mode != "agg":
+            raise UserError(
+                f"--disaggregation-mode does nothing with the {settings.engine} engine. Remove it, and give "
+                "the engines that prefill in --prefill-url or --prefill-discovery."
+            )
         for name in settings.__struct_fields__:
             if name not in _SIDECAR_SETTINGS and getattr(settings, name) != getattr(defaults, name):
                 raise UserError(

@@ -54,12 +54,18 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
             "k8s:NAMESPACE/SERVICE:PORT. Repeatable."
         ),
     ] = ()
+    prefill_url: Annotated[
+        tuple[str, ...], option("Like --engine-url, for a server that is set apart to prefill. Repeatable.")
+    ] = ()
+    prefill_discovery: Annotated[
+        tuple[str, ...], option("Like --engine-discovery, for such servers. Repeatable.")
+    ] = ()
     engine_api_key: Annotated[str, option("Key that those servers ask for.")] | None = None
     engine_events: Annotated[
         tuple[str, ...],
         option(
-            "ZeroMQ endpoint of an engine's cache events, if it does not say: one for each --engine-url, or "
-            "one like tcp://*:5557 for that port on every engine's host."
+            "ZeroMQ endpoint of an engine's cache events, if it does not say: one for each --engine-url and "
+            "then each --prefill-url, or one like tcp://*:5557 for that port on every engine's host."
         ),
     ] = ()
     engine_replay: Annotated[

@@ -13,18 +13,24 @@ class EngineFlags:
     """Checks the flags that name engines and their event endpoints. Raises UserError for bad ones."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        try:
-            self._urls = urls = [clean_url(url) for url in settings.engine_url]
-        except ValueError as error:
-            raise UserError(f"--engine-url: {error}.") from None
-        if not urls and not settings.engine_discovery:
+        self.engines = [
+            *_read_urls(settings.engine_url, "--engine-url", is_prefill=False),
+            *_read_urls(settings.prefill_url, "--prefill-url", is_prefill=True),
+        ]
+        self._urls = urls = [engine.url for engine in self.engines]
+        self._discovers = bool(settings.engine_discovery or settings.prefill_discovery)
+        if not urls and not self._discovers:
             raise UserError(
                 f"--engine {settings.engine} needs a running server. Give it in --engine-url, "
                 "or say where to find it in --engine-discovery."
             )
         if repeated := [url for url in urls if urls.count(url) > 1]:
-            raise UserError(f"--engine-url {repeated[0]} is given twice. Give each engine once.")
-        if settings.engine_discovery and settings.worker_id is not None:
+            raise UserError(f"The engine {repeated[0]} is given twice. Give each engine once, in one role.")
+        if both := set(settings.engine_discovery) & set(settings.prefill_discovery):
+            raise UserError(
+                f"{min(both)} is given in both --engine-discovery and --prefill-discovery. Give it in one."
+            )
+        if self._discovers and settings.worker_id is not None:
             raise UserError("Discovered engines have no order for --worker-id to count in. Remove it.")
         key = settings.engine_api_key or ""
         if not (key.isascii() and key.isprintable()):
@@ -36,10 +42,9 @@ class EngineFlags:
         self._settings = settings
         self._check_endpoints(settings.engine_events, "--engine-events")
         self._check_endpoints(settings.engine_replay, "--engine-replay")
-        self.engines = [Engine(url) for url in urls]
 
     def position(self, url: str) -> int:
-        """Return an engine's place among the --engine-url flags. Discovered engines are all at 0."""
+        """Return an engine's place among those given by URL. Discovered engines are all at 0."""
         return self._urls.index(url) if url in self._urls else 0
 
     def event_source(self, url: str) -> EventSource | None:
@@ -57,13 +62,21 @@ class EngineFlags:
                 raise UserError(f"{flag} {endpoint} is given twice. Give each engine's own.")
         if not endpoints or (len(endpoints) == 1 and endpoints[0].startswith(_ON_EVERY_HOST)):
             return
-        if self._settings.engine_discovery:
+        if self._discovers:
             raise UserError(
-                f"With --engine-discovery, give one {flag} like tcp://*:5557, for that port on every "
+                f"With discovered engines, give one {flag} like tcp://*:5557, for that port on every "
                 "engine's host."
             )
         if len(endpoints) != len(self._urls):
             raise UserError(
                 f"There are {len(self._urls)} engines and {len(endpoints)} of {flag}. Give one for each "
-                "--engine-url, in their order, or one like tcp://*:5557 for that port on every engine's host."
+                "--engine-url and then each --prefill-url, in their order, or one like tcp://*:5557 for that "
+                "port on every engine's host."
             )
+
+
+def _read_urls(urls: tuple[str, ...], flag: str, *, is_prefill: bool) -> list[Engine]:
+    try:
+        return [Engine(clean_url(url), is_prefill=is_prefill) for url in urls]
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}.") from None

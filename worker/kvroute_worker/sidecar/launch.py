@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -41,6 +42,7 @@ class Sidecars:
     def __init__(self, settings: WorkerSettings, card: WorkerCard, bus: Bus) -> None:
         self._flags = EngineFlags(settings)
         self._watches = [Watch(name) for name in dict.fromkeys(settings.engine_discovery)]
+        self._watches += [Watch(name, is_prefill=True) for name in dict.fromkeys(settings.prefill_discovery)]
         self._tokenizers = Tokenizers(settings.model, settings.chat_template)
         self._others = OtherSidecars(bus, card.namespace)
         self._settings, self._card, self._bus = settings, card, bus
@@ -51,7 +53,7 @@ class Sidecars:
         self._changes: dict[str, asyncio.Task[None]] = {}
         self._draining: set[Sidecar] = set()
         self._unready_since: dict[Engine, float] = {}
-        self._hit_tokens: dict[Engine, int] = {}
+        self._hit_tokens: dict[Watch, dict[Engine, int]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._has_reported = False
 
@@ -71,8 +73,8 @@ class Sidecars:
         for watch in self._watches:
             self._tasks.append(self._spawn(watch.run(self._follow_lists)))
             if isinstance(watch.source, KubernetesSource):
-                period_s = _DELETION_COST_BEATS * interval_s
-                writing = write_deletion_costs(watch.source, self._tokens_at_stake, period_s)
+                at_stake = partial(self._tokens_at_stake, watch)
+                writing = write_deletion_costs(watch.source, at_stake, _DELETION_COST_BEATS * interval_s)
                 self._tasks.append(self._spawn(writing))
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LIST_WAIT_S):
@@ -108,9 +110,14 @@ class Sidecars:
 
     def _follow_lists(self) -> None:
         listings = [watch.listing for watch in self._watches]
-        found = [*self._flags.engines, *(engine for each in listings for engine in each.ready)]
-        # Of two entries for one address, the one that knows its Pod holds.
-        by_url = {engine.url: engine for engine in sorted(found, key=lambda engine: engine.pod_uid)}
+        found = [*self._flags.engines, *(engine for watch in self._watches for engine in watch.ready)]
+        # Of two entries for one address, the one that knows its Pod holds. A Service of all engines may
+        # include those that prefill, so one entry in that role is enough.
+        prefills = {engine.url for engine in found if engine.is_prefill}
+        by_url = {
+            engine.url: replace(engine, is_prefill=engine.url in prefills)
+            for engine in sorted(found, key=lambda engine: engine.pod_uid)
+        }
         unready = [engine for each in listings for engine in each.unready if engine.url not in by_url]
         self._unready_since = {engine: self._unready_since.get(engine, time.time()) for engine in unready}
         self._keep_only(by_url.values())
@@ -134,6 +141,8 @@ class Sidecars:
 
     def _make_sidecar(self, engine: Engine) -> Sidecar:
         card = replace(self._card, engine_url=engine.url, pod=engine.pod, pod_uid=engine.pod_uid)
+        if engine.is_prefill:
+            card = replace(card, role="prefill")
         position, source = self._flags.position(engine.url), self._flags.event_source(engine.url)
         return Sidecar(self._settings, position, card, source, self._tokenizers, self._others, self._bus)
 
@@ -193,12 +202,13 @@ class Sidecars:
             self._bus.publish(Subjects(self._card.namespace).sidecars, encode(report))
         self._has_reported = bool(down or failing)
 
-    def _tokens_at_stake(self) -> dict[Engine, int]:
-        """Return, by engine, the tokens that its requests hold and that have hit since the last call."""
-        before, self._hit_tokens, stakes = self._hit_tokens, {}, {}
-        for engine, sidecar in self._running.items():
+    def _tokens_at_stake(self, watch: Watch) -> dict[Engine, int]:
+        """Return, for a source's engines, the tokens that requests hold and that hit since the last call."""
+        before, self._hit_tokens[watch], stakes = self._hit_tokens.get(watch, {}), {}, {}
+        for engine in self._running.keys() & watch.ready:
+            sidecar = self._running[engine]
             ranks = list(sidecar.ranks.values())
-            self._hit_tokens[engine] = hits = sum(rank.load.hit_tokens for rank in ranks)
+            self._hit_tokens[watch][engine] = hits = sum(rank.load.hit_tokens for rank in ranks)
             if any(rank.stands_by for rank in ranks):
                 continue
             if sidecar.problem:

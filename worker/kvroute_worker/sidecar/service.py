@@ -291,7 +291,8 @@ class Sidecar:
         """Return an id that is the same after any restart in one Pod, so that stored responses are found."""
         settings = self._settings
         if settings.worker_id is not None:
-            number = settings.worker_id + self._position + rank * len(settings.engine_url)
+            num_engines = len(settings.engine_url) + len(settings.prefill_url)
+            number = settings.worker_id + self._position + rank * num_engines
         else:
             name = f"{self._card.namespace} {self.url}{self._card.pod_uid} {rank}".encode(errors="replace")
             number = int.from_bytes(blake2b(name, digest_size=8).digest())

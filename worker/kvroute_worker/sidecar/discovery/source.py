@@ -17,6 +17,8 @@ class Engine(msgspec.Struct, frozen=True):
     url: str
     pod: str = ""
     pod_uid: str = ""
+    # It was given in --prefill-url, or found by a --prefill-discovery.
+    is_prefill: bool = False
 
 
 class Listing(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""One `--engine-discovery`: its latest list, which stands while its source fails."""
+"""One `--engine-discovery` or `--prefill-discovery`: its latest list, which stands while its source fails."""
 
 import asyncio
 import logging
@@ -6,11 +6,13 @@ import re
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from kvroute_protocols.errors import UserError
 from kvroute_worker.sidecar.discovery.dns import DnsSource
 from kvroute_worker.sidecar.discovery.file import FileSource
 from kvroute_worker.sidecar.discovery.kubernetes import KubernetesSource
-from kvroute_worker.sidecar.discovery.source import Listing, Source, SourceError
+from kvroute_worker.sidecar.discovery.source import Engine, Listing, Source, SourceError
 
 RETRY_S = 1.0
 MAX_ENGINES = 1024
@@ -22,16 +24,24 @@ logger = logging.getLogger(__name__)
 
 
 class Watch:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    """Follows one source of engines. Raises UserError for one that cannot be used."""
+
+    def __init__(self, name: str, *, is_prefill: bool = False) -> None:
+        self.name, self._is_prefill = name, is_prefill
         try:
             self.source = _open_source(name)
         except SourceError as error:
-            raise UserError(f"Cannot use --engine-discovery {name}: {error}.") from None
+            flag = "--prefill-discovery" if is_prefill else "--engine-discovery"
+            raise UserError(f"Cannot use {flag} {name}: {error}.") from None
         self.listing = Listing()
         # Why the source fails, and since when by the wall clock.
         self.problem, self.problem_since = "", 0.0
         self.has_tried = asyncio.Event()
+
+    @property
+    def ready(self) -> list[Engine]:
+        """The engines that may get requests, in the role that this source gives them."""
+        return [replace(engine, is_prefill=self._is_prefill) for engine in self.listing.ready]
 
     async def run(self, on_change: Callable[[], None]) -> None:
         while True:
