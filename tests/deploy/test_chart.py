@@ -26,6 +26,9 @@ def test_the_chart_has_the_packages_version_and_the_same_alerts_as_compose():
         ("engine.service=vllm", "engine"),
         ("engines.service=ml/vllm", "service"),
         ("engines.kind=tgi", "kind"),
+        ("engines.prefill.service=prefill", "engines that decode"),
+        ("engines.service=vllm,engines.prefill.service=vllm", "another Service"),
+        ("engines.service=a,engines.prefill.service=b,engines.kind=openai", "vllm or sglang"),
         ("router.replicas=two", "replicas"),
         ("aliases.coder.v1=-1", "aliases"),
         ("aliases.coder.v1=0", "weight above 0"),
@@ -196,3 +199,18 @@ def test_the_engines_policy_keeps_their_event_ports_from_everyone_else():
         ("ours", {}, []),
     ):
         assert [port for port in (8000, 5557) if admits(policy, namespace, labels, port)] == ports
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(("port", "used"), [("", 8000), (8100, 8100)])
+def test_a_second_service_holds_the_engines_that_prefill_and_routers_reach_them(port, used):
+    objects = render(
+        engines={"service": "decode", "namespace": "ml", "prefill": {"service": "prefill", "port": port}},
+        networkPolicy={"engines": {"podLabels": {"app": "vllm"}}},
+    )
+    settings = settings_of(pod_of(objects, "sidecar")).worker
+    assert settings.engine_discovery == ("k8s:ml/decode:8000",)
+    assert settings.prefill_discovery == (f"k8s:ml/prefill:{used}",)
+    [policy] = [each for (kind, _), each in objects.items() if kind == "NetworkPolicy"]
+    router = pod_of(objects, "router")["metadata"]["labels"]
+    assert {each for each in (8000, 8100, 5557) if admits(policy, "ours", router, each)} == {8000, used}

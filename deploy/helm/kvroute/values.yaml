@@ -18,6 +18,10 @@ engines:
   namespace: ""
   # The port of the Pods themselves, or its name in the Service.
   port: 8000
+  # A second Service in that namespace, of engines that are set apart to prefill. Its port is the above if empty.
+  prefill:
+    service: ""
+    port: ""
   # vllm, sglang or openai.
   kind: vllm
   # A Secret whose entry api-key holds the key that the engines ask for.
@@ -159,6 +163,7 @@ networkPolicy:
   scrapers: []
   # The engines' event ports carry every prompt and ask for no key. With the labels of the engines' Pods, only
   # the sidecars and those Pods reach them, whatever `enabled` says. The routers and `clients` reach engines.port.
+  # With engines.prefill, the labels must fit the Pods of both Services, which send each other KV blocks.
   engines:
     podLabels: {}
     clients: []

@@ -58,6 +58,11 @@ spec:
 {{- with dig "engines" "podLabels" dict $policy }}
 {{- $_ := required "networkPolicy.engines is for the Pods of engines.service, so set that." $.Values.engines.service }}
 {{- $port := int $.Values.engines.port | default "" | required "networkPolicy.engines needs engines.port as a number." }}
+{{- $ports := list (dict "port" $port) }}
+{{- with dig "prefill" "port" "" $.Values.engines }}
+{{- $own := int . | default "" | required "networkPolicy.engines needs engines.prefill.port as a number." }}
+{{- $ports = append $ports (dict "port" $own) | uniq }}
+{{- end }}
 {{- $ours := dict "matchLabels" (dict "kubernetes.io/metadata.name" $.Release.Namespace) }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -67,7 +72,7 @@ spec:
   podSelector: {matchLabels: {{ toJson . }}}
   policyTypes: [Ingress]
   ingress:
-    # On any port, since an engine may choose those of its events, and of its ranks on other Pods.
+    # On any port, since an engine may choose those of its events, its transfers and its ranks on other Pods.
     - from:
         - podSelector: {matchLabels: {{ toJson . }}}
         - namespaceSelector: {{ toJson $ours }}
@@ -82,5 +87,5 @@ spec:
         {{- range $policy.engines.clients }}
         - {{ toJson . }}
         {{- end }}
-      ports: [{port: {{ $port }}}]
+      ports: {{ toJson $ports }}
 {{- end }}

@@ -1,3 +1,10 @@
+{{- $prefill := dig "prefill" "service" "" .Values.engines }}
+{{- if and $prefill (or (not .Values.engines.service) (eq $prefill .Values.engines.service)) }}
+{{- fail "engines.prefill.service needs another Service in engines.service, of the engines that decode." }}
+{{- end }}
+{{- if and $prefill (eq .Values.engines.kind "openai") }}
+{{- fail "engines.prefill.service needs an engines.kind of vllm or sglang." }}
+{{- end }}
 {{- if .Values.engines.service }}
 {{- $engines := .Values.engines }}
 {{- $namespace := include "kvroute.enginesNamespace" . }}
@@ -5,6 +12,9 @@
 {{- $args := list "worker" (printf "--engine=%s" $engines.kind)
       (printf "--engine-discovery=k8s:%s/%s:%v" $namespace $engines.service $engines.port)
       "--worker-metrics-host=::" "--worker-metrics-port=9400" (printf "--drain-timeout=%d" (int .Values.sidecar.drainTimeout)) }}
+{{- if $prefill }}
+{{- $args = append $args (printf "--prefill-discovery=k8s:%s/%s:%v" $namespace $prefill ($engines.prefill.port | default $engines.port)) }}
+{{- end }}
 {{- include "kvroute.deployment" (dict "root" . "component" "sidecar" "values" .Values.sidecar "image" .Values.image.router
       "args" $args "env" list "port" 9400 "drainSeconds" .Values.sidecar.drainTimeout "hasToken" true) }}
 ---
