@@ -90,7 +90,9 @@ class ModelNames:
 
     def listed(self, allowed: Allowed) -> dict[str, list[ServedModel]]:
         """Return the names that a key can use, each with the served models that answer to it."""
-        served = {model.name: model for model in self._catalog.served() if is_allowed(model.name, allowed)}
+        # Clients wait for a model to be listed, and then expect it to answer.
+        loaded = (model for model in self._catalog.served() if not model.is_loading)
+        served = {model.name: model for model in loaded if is_allowed(model.name, allowed)}
         names = {name: [model] for name, model in served.items()}
         for name, shares in (self.file.current() if self.file else _NO_ALIASES).named.items():
             targets = sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True)

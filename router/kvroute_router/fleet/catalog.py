@@ -110,6 +110,12 @@ class ServedModel:
         return None if (tokenizer := self.tokenizer) is None else tokenizer.text
 
     @property
+    def is_loading(self) -> bool:
+        """Whether requests need a tokenizer that is still on its way from a worker."""
+        tokenizer = None if self.outside else self.tokenizer
+        return tokenizer is not None and tokenizer.text is None and tokenizer.error is None
+
+    @property
     def ready(self) -> bool:
         return len(self.eligible.decode_rows) > 0 and (self.outside or self.text is not None)
 
