@@ -8,6 +8,12 @@ from kvroute_protocols.apis.messages import MESSAGES
 from kvroute_protocols.apis.responses import RESPONSES
 
 
+class ChatBatchApi(Api):
+    """Continues several chats in one call, on vLLM."""
+
+    limit_fields = CHAT.limit_fields
+
+
 class TextToolApi(Api):
     """Prepares a prompt or reads a reply as the engine would, without running the model."""
 
@@ -32,7 +38,9 @@ _SCORING = {"query": EXAMPLE_TEXT, "items": ["Paris", "Rome"], "label_token_ids"
 _QUESTIONS: Json = {"questions": {}}
 
 PASSED_ON = (
-    Api(f"{CHAT.path}/batch", "Continue several chats", {"messages": [EXAMPLE_MESSAGES], "max_tokens": 16}),
+    ChatBatchApi(
+        f"{CHAT.path}/batch", "Continue several chats", {"messages": [EXAMPLE_MESSAGES], "max_tokens": 16}
+    ),
     Api("/generative_scoring", "Score items by the likelihood of labels", _SCORING),
     Api("/encode", "Embed text, in SGLang's format", _TEXT),
     *(

@@ -151,6 +151,22 @@ async def test_each_choice_is_reserved_on_the_engines_own_routes(
         assert int(left[0]["x-ratelimit-remaining-tokens"]) == 1000 - 10 - 8 * 20
 
 
+async def test_a_batch_of_chats_reserves_output(tmp_path, keys):
+    async with open_site(tmp_path, api_keys=keys(a="tokens_per_minute = 1000")) as site:
+        [engine] = await site.serve()
+        headers, left = {"x-api-key": "sk-a"}, []
+
+        async def note_what_is_left(request, body):
+            left.append((await site.http.get("/v1/models", headers=headers)).headers)
+            return web.json_response({"usage": {"prompt_tokens": 1, "completion_tokens": 0}})
+
+        engine.script = note_what_is_left
+        body = {"messages": [[{"role": "user", "content": "hi"}]], "max_tokens": 60}
+        await site.post("/v1/chat/completions/batch", body, headers=headers)
+        reserved = 1000 - int(left[0]["x-ratelimit-remaining-tokens"])
+        assert reserved == site.traces[-1].request.num_prompt_tokens + 60
+
+
 async def test_a_request_that_the_engine_refuses_costs_nothing(tmp_path, keys):
     async with open_site(tmp_path, api_keys=keys(a="tokens_per_minute = 100")) as site:
         [engine] = await site.serve()

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import msgspec
+
 from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.completions import EXAMPLE_TEXT, prompts_in
@@ -17,9 +19,16 @@ class GenerateApi(Api):
     default_limit = 128
     summary_fields = ("meta_info",)
 
+    def options_in(self, body: Body) -> Body:
+        # A list has each prompt's own options. The first prompt stands for the request.
+        if listed := body.get("sampling_params", list[Json]):
+            return Body(msgspec.json.encode(listed[0]))
+        return super().options_in(body)
+
     def set_limit(self, body: Body, limit: int) -> None:
-        # A list has each prompt's own options, which must not be replaced.
-        if body.get("sampling_params", list) is None:
+        if listed := body.get("sampling_params", list[Json]):
+            body.set("sampling_params", [each | {"max_new_tokens": limit} for each in listed])
+        else:
             super().set_limit(body, limit)
 
     def plain_prompts(self, body: Body) -> Sequence[str | list[int]]:

@@ -69,11 +69,12 @@ async def test_the_routers_context_length_holds_on_sglangs_own_route(make_site):
     [engine] = await site.serve(1, "sglang")
     engine.script = answer(200, b"{}")
     body = {"input_ids": [1] * 90}
-    assert (await site.post("/generate", body | {"sampling_params": {"max_new_tokens": 11}})).status == 400
+    for too_long in ({"max_new_tokens": 11}, [{"max_new_tokens": 11}]):
+        assert (await site.post("/generate", body | {"sampling_params": too_long})).status == 400
     for given, sent in (
         ({"top_k": 1}, {"top_k": 1, "max_new_tokens": 10}),
         ({"max_new_tokens": 0}, {"max_new_tokens": 0}),
-        ([{"top_k": 1}], [{"top_k": 1}]),
+        ([{"top_k": 1}], [{"top_k": 1, "max_new_tokens": 10}]),
     ):
         assert (await site.post("/generate", body | {"sampling_params": given})).status == 200
         assert json.loads(engine.requests[-1].raw)["sampling_params"] == sent
