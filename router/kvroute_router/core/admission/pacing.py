@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from kvroute_protocols.cards import SHORT_PROMPT_TOKENS
+from kvroute_router.core.admission.batch_slots import BatchSlots
 from kvroute_router.core.admission.concurrency import ConcurrencyLimit
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.admission.rules import BacklogRule
@@ -46,6 +47,7 @@ class Pacing(BacklogRule):
     def __init__(self, placer: Placer) -> None:
         super().__init__(placer)
         self._concurrency = ConcurrencyLimit(placer.table)
+        self._batch_slots = BatchSlots(placer.table)
         # By row: the tokens that its batch has room for, and a prefill that is to have a step to itself.
         self._batches: dict[int, int] = {}
         self._alone: dict[int, Booking] = {}
@@ -85,8 +87,7 @@ class Pacing(BacklogRule):
         may_pass = not is_batch and waiter.prompt.num_tokens <= SHORT_PROMPT_TOKENS
         passes: Flags | bool = self._takes_short_prompts()[rows] if may_pass else False
         if is_batch:
-            limit = table.max_requests_for_batch[rows]
-            has_slot = table.requests[rows] < limit
+            limit, has_slot = table.max_requests_for_batch[rows], self._batch_slots.has_slot(rows, now)
         else:
             limit, has_slot = table.max_requests[rows], _has_slot(table, rows)
         if is_owed:
@@ -123,7 +124,9 @@ class Pacing(BacklogRule):
         return flags & (batches < 1)
 
     def on_booked(self, booking: Booking, waited_s: float, *, alone: bool) -> None:
-        if booking.prompt.priority != "batch":
+        if booking.prompt.priority == "batch":
+            self._batch_slots.on_booked(booking)
+        else:
             self._concurrency.on_booked(booking, waited_s)
         row = booking.worker.row
         if booking.prompt.num_tokens <= SHORT_PROMPT_TOKENS and self._takes_short_prompts()[row]:
