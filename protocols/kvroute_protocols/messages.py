@@ -41,6 +41,13 @@ class Load(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     copy_token_s: Seconds = 0.0
 
 
+class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
+    """An operator's order to cordon or release a worker. Of two for one worker, the greater holds."""
+
+    time: Seconds
+    cordoned: bool
+
+
 class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     """A worker's card, state and load, sent at every interval and at each change of state."""
 
@@ -60,6 +67,8 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     digest: int = 0
     # Routers with requests here; each answers with a RouterHeartbeat.
     routers: list[int] = []
+    # The latest that a router has asked it to keep.
+    cordon: Cordon | None = None
     # Why the events do not describe the whole cache, and what would put that right.
     approximate_reason: str = ""
     approximate_remedy: str = ""
@@ -241,6 +250,12 @@ class Grant(Message, tag="Grant", kw_only=True):
     ttl_s: float
 
 
+class KeepCordon(Message, tag="KeepCordon", kw_only=True):
+    """Repeat this order in every heartbeat, so that it outlives the routers that know of it."""
+
+    cordon: Cordon
+
+
 class EngineInquiry(Message, tag="EngineInquiry", kw_only=True):
     """A router's answer to a sidecar's heartbeat, while the sidecar drains or its engine seems stuck."""
 
@@ -320,6 +335,7 @@ ToWorker = (
     | FilesRequest
     | Pin
     | Grant
+    | KeepCordon
     | EngineInquiry
     | PromptSent
 )

@@ -57,6 +57,8 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
     streamed: bool = False
     # This is None if the call was refused before its key was accepted.
     caller: Caller | None = None
+    # The first piece of its reply, which has the reply's own id.
+    opening: bytes = b""
 
     @property
     def outcome(self) -> CallOutcome:

@@ -12,10 +12,12 @@ from kvroute_protocols.cards import TextFiles, WorkerCard
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.messages import (
     Cancel,
+    Cordon,
     FilesRequest,
     Generate,
     Grant,
     Heartbeat,
+    KeepCordon,
     Load,
     Pin,
     RouterHeartbeat,
@@ -87,6 +89,7 @@ class Worker:
         self._network = network if card.prefix_caching else None
         self._sends_blocks = sends_blocks
         self._counters = Counters()
+        self._cordon: Cordon | None = None
         intake = Intake(card, self.scheduler, max_waiting, max_waiting_tokens)
         self._streams = Streams(engine, self.scheduler, self._announcer, bus, self._counters, intake)
         self._runner = self._streams.runner
@@ -206,13 +209,15 @@ class Worker:
                 self._pins.add(message.ids, message.ttl_s)
             case Grant():
                 self._source.grant(message)
+            case KeepCordon():
+                self._cordon = message.cordon
             case SnapshotRequest() | FilesRequest():
                 self._announcer.answer(message)
 
     def _report(self, heartbeat: Heartbeat) -> None:
         self._streams.cancel_orphans()
         heartbeat.load, heartbeat.progress = self.load, self._runner.steps
-        heartbeat.routers = self._streams.attempts.routers
+        heartbeat.routers, heartbeat.cordon = self._streams.attempts.routers, self._cordon
 
     def _leave(self) -> None:
         if self._announcer.state != "gone":
