@@ -24,10 +24,9 @@ from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Sampling
 from kvroute_router.core.admission.line import Placed, Waiter
 from kvroute_router.core.admission.queue import Queue
-from kvroute_router.core.load.booking import Booking, Prompt
+from kvroute_router.core.load.booking import Booking, Prompt, SplitOptions
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
-from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.timing import MockTiming
@@ -79,6 +78,11 @@ class Simulation:
         self._speedup = speedup
         self._request_s = timing.sped_up(timing.request_ms / 1000)
         self._prefill_rows, self._decode_rows = np.split(np.arange(fleet.workers), [fleet.prefill_workers])
+        self._split = None
+        if fleet.prefill_workers:
+            self._split = SplitOptions(
+                prefill_rows=lambda: self._prefill_rows, min_tokens=fleet.min_remote_prefill_tokens
+            )
         self._queue = Queue(self.placer)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
@@ -146,6 +150,7 @@ class Simulation:
             num_tokens=request.input_length,
             chains={(MODEL, size, ""): ids},
             priority=request.priority,
+            split=self._split,
         )
         sequence = TraceSequence(
             number, ids, request.input_length, Sampling(max_tokens=request.output_length)
@@ -201,16 +206,11 @@ class Simulation:
         self._ended.append(result)
 
     def _launch(self, leg: _Leg, decision: Decision) -> None:
-        booking, placer = leg.booking, self.placer
+        booking = leg.booking
         leg.result.worker = str(decision.worker.id)
-        rows = prefill_rows(booking, self._prefill_rows, placer.table, self._fleet.min_remote_prefill_tokens)
-        if len(rows):
-            remote = placer.choose(prompt := prefill_prompt(booking), rows, self._now)
-            assert isinstance(remote, Decision)
-            sequence = TraceSequence(0, booking.ids, prompt.num_tokens, Sampling(max_tokens=1))
-            remote_booking = placer.ledger.book(remote.worker, prompt, remote.cached_tokens, self._now)
-            placer.ledger.waive_prefill(booking)
-            self._start(_Leg(sequence, remote_booking, leg.result, decode=leg))
+        if booking.prefill_leg is not None:
+            sequence = TraceSequence(0, booking.ids, booking.prompt.num_tokens, Sampling(max_tokens=1))
+            self._start(_Leg(sequence, booking.prefill_leg, leg.result, decode=leg))
         elif decision.pull_from is not None:
             self._fetch(leg, self.workers[decision.pull_from.id], decision.cached_tokens)
         elif self._request_s:

@@ -10,7 +10,7 @@ from kvroute_protocols.blocks import ID_BYTES
 from kvroute_router.core.index.chains import Flags, Floats, Ints, Spans, spans_at
 from kvroute_router.core.index.tree import PrefixIndex
 from kvroute_router.core.index.unconfirmed import UnconfirmedPrefixes
-from kvroute_router.core.load.booking import Prompt
+from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.core.load.workers import Worker, WorkerTable
 from kvroute_router.core.policy.base import Policy
@@ -18,6 +18,7 @@ from kvroute_router.core.policy.baselines import Affinity, Dynamo, LeastLoaded, 
 from kvroute_router.core.policy.decision import COPY_COST, Candidates, Decision, Refusal
 from kvroute_router.core.policy.latency import Latency
 from kvroute_router.core.policy.peer_pull import offer_peer
+from kvroute_router.core.policy.split import Splitter
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import NO_THRESHOLDS, BusyThresholds, PlacementSettings
 
@@ -43,6 +44,7 @@ class Placer:
             settings.router_max_tree_size, settings.router_prune_target_ratio
         )
         self.ledger = Ledger(settings, self.table, self.unconfirmed)
+        self.splitter = Splitter(self, self.ledger, weights)
         self.set_policy(settings.router_mode if settings.router_mode in POLICIES else settings.policy)
 
     def set_policy(self, name: str) -> None:
@@ -161,13 +163,32 @@ class Placer:
         if busy is not None and busy.all():
             return Refusal("busy")
         candidates = self.survey(prompt, rows, now)
-        peer = offer_peer(candidates, self.table) if self.settings.router_peer_pull else None
-        terms = self.policy.terms(candidates)
-        costs = functools.reduce(np.add, terms.values())
         if saturated is not None:
             busy = np.zeros_like(saturated) if busy is None else busy
             most_cached = candidates.cached_tokens.max(where=~(saturated | busy), initial=-1)
             busy |= saturated & (candidates.cached_tokens <= most_cached)
+        if prompt.split is not None:
+            return self.splitter.decide(candidates, busy, prompt.split)
+        return self.cheapest(candidates, busy, may_pull=True)
+
+    def book(self, decision: Decision, now: float) -> Booking:
+        """Book a request where it was placed, and with it the prefill leg if it was split."""
+        prefill = decision.split.prefill if decision.split else None
+        return self.ledger.book(
+            decision.worker,
+            decision.candidates.prompt,
+            decision.cached_tokens,
+            now,
+            is_split=prefill is not None,
+            prefill_leg=self.book(prefill, now) if prefill else None,
+        )
+
+    def cheapest(self, candidates: Candidates, busy: Flags | None, *, may_pull: bool = False) -> Decision:
+        """Return the policy's choice among the candidates that are not busy. There must be one."""
+        rows, now = candidates.rows, candidates.now_s
+        peer = offer_peer(candidates, self.table) if may_pull and self.settings.router_peer_pull else None
+        terms = self.policy.terms(candidates)
+        costs = functools.reduce(np.add, terms.values())
         if busy is None:
             position = self._pick(costs, rows)
         else:

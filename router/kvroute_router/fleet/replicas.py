@@ -88,8 +88,14 @@ class Replicas:
                     priority=booked.priority,
                 )
                 cached_tokens = min(booked.cached_tokens, booked.prompt_tokens)
-                booking = self._placer.ledger.book(member.worker, prompt, cached_tokens, now, own=False)
-                peer.bookings[booked.number] = booking
+                peer.bookings[booked.number] = self._placer.ledger.book(
+                    member.worker,
+                    prompt,
+                    cached_tokens,
+                    now,
+                    own=False,
+                    is_split=0 < cached_tokens == booked.prompt_tokens,
+                )
         if any(number not in peer.bookings and number not in peer.unbooked for number in news.live or ()):
             self._pending().resend.append(news.router)
         if news.booked:
@@ -139,7 +145,8 @@ class Replicas:
             prompt.model,
             booking.ids,
             prompt.num_tokens,
-            booking.cached_tokens,
+            # Only a worker whose prefill another does has no token at all to compute.
+            prompt.num_tokens - booking.prefill_tokens,
             prompt.opaque,
             prompt.priority,
         )

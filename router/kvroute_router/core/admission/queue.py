@@ -299,7 +299,8 @@ class Queue:
         """Take a waiter out of a line in which it has had its turn."""
         if booking is not None:
             reply_tokens = self._placer.policy.reply_tokens(waiter.prompt)
-            line.charge(waiter.lane, booking.prefill_tokens + round(REPLY_TOKEN_WEIGHT * reply_tokens))
+            prefill_tokens = (booking.prefill_leg or booking).prefill_tokens
+            line.charge(waiter.lane, prefill_tokens + round(REPLY_TOKEN_WEIGHT * reply_tokens))
         line.remove(waiter)
         if line is self.lines["compute"] and (flood := self._flood_of(waiter.lane)):
             flood.on_served(waiter.tenant)
@@ -324,7 +325,7 @@ class Queue:
         if isinstance(decision, Refusal):
             waiter.deliver(decision)
         else:
-            booking = self._ledger.book(decision.worker, waiter.prompt, decision.cached_tokens, now)
+            booking = self._placer.book(decision, now)
             waiter.deliver(Placed(decision, booking))
         self._forget(waiter)
         return booking

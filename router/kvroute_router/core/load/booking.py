@@ -1,9 +1,12 @@
 """A prompt as the core sees it, and its load on a worker."""
 
+from collections.abc import Callable
+
 import msgspec
 
-from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.cards import LONG_PROMPT_TOKENS, WorkerCard
 from kvroute_protocols.priority import PriorityClass
+from kvroute_router.core.index.chains import Ints
 from kvroute_router.core.index.prompt_trie import Path
 from kvroute_router.core.load.pauses import Pause
 from kvroute_router.core.load.workers import Worker
@@ -21,6 +24,21 @@ def weights_key(card: WorkerCard, model: str) -> tuple[str, ...]:
     return card.model.name, card.model.weights, card.engine, card.adapters.get(model, "")
 
 
+class SplitOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Which workers could do a request's prefill for another, and how free the choice is."""
+
+    # Asked again at each try, since workers come and go while a request waits.
+    prefill_rows: Callable[[], Ints]
+    # A prompt with fewer uncached tokens is served in place. At 0, it is split whenever it can be.
+    min_tokens: int
+    # Without a prefill worker the request is refused.
+    is_required: bool = False
+    # An attempt has failed, and the plainest way is the likeliest to work.
+    is_retry: bool = False
+    # A sentence on why this request cannot be split. It overrides `is_required`.
+    obstacle: str = ""
+
+
 class Prompt(msgspec.Struct, kw_only=True):
     """A request's length and block ids, which is all that placement knows of it."""
 
@@ -33,6 +51,8 @@ class Prompt(msgspec.Struct, kw_only=True):
     # What the client said, if anything: its limit, and its estimate.
     max_output_tokens: int | None = None
     expected_output_tokens: int | None = None
+    # None in a fleet where every worker does its own prefill.
+    split: SplitOptions | None = None
 
     def ids_for(self, worker: Worker) -> bytes:
         return self.chains.get(chain_key(worker.card, self.model), b"")
@@ -77,6 +97,11 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     is_prefill_counted: bool = False
     # The requests that the worker had then. If they filled its slots, this one's times include a wait.
     requests_before: int
+    # Another worker does the prefill, so `prefill_tokens` is 0. If this router placed it, that one's booking.
+    is_split: bool = False
+    prefill_leg: "Booking | None" = None
+    # Its handle among the prompts whose blocks have yet to come from a prefill worker.
+    awaited: Path | None = None
     # False for a replica's request, whose timing this router does not see.
     own: bool = True
     # False when tokens are not seen as they are made, as in an outside engine's reply that is not streamed.
@@ -92,3 +117,12 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     is_cancelled: bool = False
     released: bool = False
     released_at_s: float = 0.0
+
+    @property
+    def is_long_prefill(self) -> bool:
+        return self.prompt.num_tokens > LONG_PROMPT_TOKENS and not self.is_split
+
+    @property
+    def sent_at_s(self) -> float:
+        """When its worker could begin: at its placement, or when its prefill worker was done."""
+        return max(self.booked_at_s, self.prefill_leg.released_at_s if self.prefill_leg else 0.0)

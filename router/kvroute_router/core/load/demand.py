@@ -40,6 +40,8 @@ class Needed(msgspec.Struct, frozen=True, kw_only=True):
     workers: float = 1.0
     for_compute: float = 0.0
     for_cache: float = 0.0
+    # None without prefill workers. With them, the figures above count only the workers that decode.
+    prefill_workers: float | None = None
 
 
 class Demand:

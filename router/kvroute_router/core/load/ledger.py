@@ -6,12 +6,13 @@ import math
 from collections import deque
 
 from kvroute_protocols.blocks import ID_BYTES
-from kvroute_protocols.cards import LONG_PROMPT_TOKENS, WorkerCard
+from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.messages import Load
 from kvroute_router.core.index.prompt_trie import PromptTrie
 from kvroute_router.core.index.unconfirmed import UnconfirmedPrefixes
 from kvroute_router.core.load.booking import Booking, Prompt
 from kvroute_router.core.load.deadlines import TokenDeadlines
+from kvroute_router.core.load.handovers import Handovers
 from kvroute_router.core.load.sessions import Sessions
 from kvroute_router.core.load.slots import SlotEstimate
 from kvroute_router.core.load.speeds import Speeds
@@ -41,7 +42,10 @@ class Ledger:
         self.unconfirmed = unconfirmed
         self.speeds = Speeds(table)
         self.deadlines = TokenDeadlines((settings.target_tpot_ms or 0.0) / 1000)
+        self.handovers = Handovers(table)
         self.in_flight = PromptTrie()
+        # Those of them that another worker prefills, so that their blocks are not there yet.
+        self.awaited = PromptTrie()
         self.sessions, self.batch_sessions = Sessions(table), Sessions(table, is_batch=True)
         self.tracks_sessions = False
         # By row. Dictionaries as ordered sets, so that a seeded run repeats.
@@ -72,6 +76,7 @@ class Ledger:
         del self.bookings[worker.row]
         self.unconfirmed.forget(worker.row)
         self.speeds.remove_worker(worker)
+        self.handovers.remove_worker(worker)
         self.table.remove(worker)
 
     def sessions_of(self, prompt: Prompt) -> Sessions:
@@ -82,8 +87,17 @@ class Ledger:
         self.batch_sessions.expire(now)
 
     def book(
-        self, worker: Worker, prompt: Prompt, cached_tokens: int, now: float, own: bool = True
+        self,
+        worker: Worker,
+        prompt: Prompt,
+        cached_tokens: int,
+        now: float,
+        own: bool = True,
+        *,
+        is_split: bool = False,
+        prefill_leg: Booking | None = None,
     ) -> Booking:
+        """Add a request to a worker's load. With `is_split` it takes room and a slot, but no prefill."""
         table, row, ids = self.table, worker.row, prompt.ids_for(worker)
         path, distinct_blocks = self.in_flight.add(row, ids)
         booking = Booking(
@@ -93,25 +107,31 @@ class Ledger:
             path=path,
             booked_at_s=now,
             cached_tokens=cached_tokens,
-            prefill_tokens=prompt.num_tokens - cached_tokens,
+            prefill_tokens=0 if is_split else prompt.num_tokens - cached_tokens,
             prefilled_before=worker.prefilled_tokens,
             requests_before=len(self.bookings[row]),
             own=own,
+            is_split=is_split,
+            prefill_leg=prefill_leg,
+            awaited=self.awaited.add(row, ids)[0] if is_split else None,
         )
         self.bookings[row][booking] = None
-        self.latest_ids.append(ids)
+        # A prefill leg is no prompt of its own, and has no reply that could fall behind.
+        if decodes := worker.card.role != "prefill":
+            self.latest_ids.append(ids)
         if prompt.priority == "batch":
             table.batch_requests[row] += 1
-        else:
-            self.deadlines.watch(booking, now + self.speeds.predict_ttft_s(row, booking.prefill_tokens, now))
-        if not table.prefill_tokens[row]:
+        elif decodes:
+            ttft_s = self.speeds.predict_ttft_s(row, booking.prefill_tokens, now)
+            self.deadlines.watch(booking, now + max(ttft_s, self._handover_left_s(booking, now)))
+        if not (table.prefill_tokens[row] or is_split):
             table.prefill_since_s[row] = now
-        table.add_turnover(worker, booking.prefill_tokens)
+        table.add_turnover(worker, prompt.num_tokens - cached_tokens)
         table.requests[row] += 1
         if not own:
             table.replica_requests[row] += 1
         table.prefilling_requests[row] += 1
-        if prompt.num_tokens > LONG_PROMPT_TOKENS:
+        if booking.is_long_prefill:
             table.long_prefills[row] += 1
         table.prefill_tokens[row] += booking.prefill_tokens
         table.prompt_blocks[row] += self._counted_blocks(ids, distinct_blocks)
@@ -136,9 +156,8 @@ class Ledger:
         if booking.timed and not booking.released:
             booking.timed = False
             row = booking.worker.row
-            due_s = (
-                now + self.speeds.prefill_left_s(row, now) + _UNSEEN_STEPS * self.table.idle_step_s.item(row)
-            )
+            left_s = max(self.speeds.prefill_left_s(row, now), self._handover_left_s(booking, now))
+            due_s = now + left_s + _UNSEEN_STEPS * self.table.idle_step_s.item(row)
             heapq.heappush(self._untimed, (due_s, next(self._serial), booking))
 
     def end_unseen_prefills(self, now: float) -> None:
@@ -175,17 +194,19 @@ class Ledger:
         self._count_prefill(booking)
         # It waited for every prefill there since it was booked, or was stalled by it.
         tokens = worker.prefilled_tokens - booking.prefilled_before
-        tokens += 0 if cached_tokens is None else booking.cached_tokens - cached_tokens
+        if cached_tokens is not None and not booking.is_split:
+            tokens += booking.cached_tokens - cached_tokens
         if self._found_a_slot(booking):
-            self.speeds.on_whole_reply(
-                worker.row, max(1, tokens), output_tokens, now - booking.booked_at_s, now
-            )
+            elapsed_s = now - booking.sent_at_s
+            self.speeds.on_whole_reply(worker.row, max(1, tokens), output_tokens, elapsed_s, now)
 
     def release(self, booking: Booking, now: float, seq: int = 0) -> None:
         """End a booking. Its prompt counts as cached until the index has the event batch `seq`."""
         if booking.released:
             return
         booking.released, booking.released_at_s = True, now
+        if booking.prefill_leg is not None:
+            self.release(booking.prefill_leg, now)
         table, worker, row, ids = self.table, booking.worker, booking.worker.row, booking.ids
         if booking.first_token_at_s is None:
             self._end_prefill(booking)
@@ -264,14 +285,24 @@ class Ledger:
         elif booking.prefill_tokens and self._found_a_slot(booking):
             elapsed_s = now - max(booking.booked_at_s, table.prefill_since_s.item(row))
             self.speeds.on_prefill(row, booking.prefill_tokens, elapsed_s, now)
+        elif booking.prefill_leg is not None and self._found_a_slot(booking):
+            self.handovers.on_first_token(booking, self.speeds.predict_ttft_s(row, 0, now), now)
         if booking.timed:
             self._count_prefill(booking)
         if seen:
             prefill_s = booking.prefill_tokens * table.prefill_token_s.item(row)
-            table.last_wait_s[row] = now - booking.booked_at_s - prefill_s
+            table.last_wait_s[row] = now - booking.sent_at_s - prefill_s
         if booking.prefill_tokens:
             table.prefill_since_s[row] = now
         self._end_prefill(booking)
+
+    def _handover_left_s(self, booking: Booking, now: float) -> float:
+        """Return the seconds until the blocks of a request that has just been split will have come."""
+        if (leg := booking.prefill_leg) is None:
+            return 0.0
+        moved_tokens = booking.prompt.num_tokens - booking.cached_tokens
+        transfer_s = moved_tokens * self.handovers.token_s(booking.worker.row, now)
+        return transfer_s + (0.0 if leg.released else self.speeds.prefill_left_s(leg.worker.row, now))
 
     def _found_a_slot(self, booking: Booking) -> bool:
         """Return whether a request could start at once, so that its times tell the worker's speeds."""
@@ -301,7 +332,9 @@ class Ledger:
 
     def _end_prefill(self, booking: Booking) -> None:
         self.table.prefilling_requests[booking.worker.row] -= 1
-        if booking.prompt.num_tokens > LONG_PROMPT_TOKENS:
+        if booking.awaited is not None:
+            self.awaited.remove(booking.worker.row, booking.awaited)
+        if booking.is_long_prefill:
             self.table.long_prefills[booking.worker.row] -= 1
         self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
         if not self.table.prefilling_requests[booking.worker.row]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.cards import WorkerCard, split_group
 from kvroute_router.core.index.chains import Floats, Ints
 from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.index.tree import PrefixIndex
@@ -52,6 +52,9 @@ class WorkerTable:
     short_prompts_pass: Ints
     is_hybrid: Ints
     dropped_blocks: Ints
+    cannot_prefill: Ints
+    # A prefill worker can hand over to the workers that have the same number here, unless that is 0.
+    split_group: Ints
     # What is booked, by this router and its replicas.
     requests: Ints
     replica_requests: Ints
@@ -84,6 +87,9 @@ class WorkerTable:
     idle_step_s: Floats
     # What fetching one token's KV from a peer has taken there lately; 0 if unknown.
     copy_token_s: Floats
+    # The same as this router has timed it, for workers that do not say, and until when that is believed.
+    handover_token_s: Floats
+    handover_until_s: Floats
     # Load that reached the worker without passing a router.
     outside_requests: Ints
     outside_waiting: Ints
@@ -133,6 +139,8 @@ class WorkerTable:
         self.short_prompts_pass[row] = card.short_prompts_pass
         self.is_hybrid[row], self.dropped_blocks[row] = card.is_hybrid, card.dropped_blocks
         self.has_shortened_hits = bool(self.is_hybrid.any() or self.dropped_blocks.any())
+        self.cannot_prefill[row] = card.cannot_prefill
+        self.split_group[row] = 0 if (group := split_group(card)) is None else hash(group) or 1
 
     def set_slots(self, worker: Worker, learned: float = math.inf, for_batch: int | None = None) -> None:
         """Set how many requests a worker runs at once. `for_batch` is for a limit that is not certain."""

@@ -39,6 +39,52 @@ class Candidates(msgspec.Struct, kw_only=True):
     sharing_prompts: int
 
 
+SplitReason = Literal[
+    "worth_it",
+    "required",
+    "decode_only",
+    "short",
+    "prefill_queue",
+    "slow_transfer",
+    "cached_in_place",
+    "slow_prefill",
+    "busy_decoder",
+    "no_prefill_worker",
+    "retry",
+    "unsplittable",
+]
+_SPLIT_MESSAGES: dict[SplitReason, str] = {
+    "worth_it": "It was split, since that was not clearly worse than a prefill where it decodes.",
+    "required": "It was split, since the router's settings or the request call for that.",
+    "decode_only": "It was split, since its worker cannot prefill.",
+    "short": "It was not split, since its worker lacked less than --min-remote-prefill-tokens of it.",
+    "prefill_queue": "It was not split, since it would have waited too long for a prefill worker.",
+    "slow_transfer": "It was not split, since moving its blocks would have taken too long.",
+    "cached_in_place": "It was not split, since its worker had much more of it than the prefill workers.",
+    "slow_prefill": "It was not split, since the prefill workers compute much more slowly than its worker.",
+    "busy_decoder": "It was not split, since the workers that could have taken its blocks were too busy.",
+    "no_prefill_worker": "It was not split, since no prefill worker could hand it to a worker that was free.",
+    "retry": "It was not split, since an earlier attempt had failed.",
+    "unsplittable": "It cannot be split.",
+}
+
+
+class Split(msgspec.Struct, frozen=True):
+    """Whether another worker does a request's prefill, and why."""
+
+    reason: SplitReason
+    # The choice of that worker. None if the request is served in place.
+    prefill: "Decision | None" = None
+    # What the two ways would cost, if they were compared.
+    in_place_s: float | None = None
+    split_s: float | None = None
+    obstacle: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{_SPLIT_MESSAGES[self.reason]} {self.obstacle}".rstrip()
+
+
 class Decision(msgspec.Struct, kw_only=True):
     """The chosen worker, with the costs that led to it."""
 
@@ -54,9 +100,19 @@ class Decision(msgspec.Struct, kw_only=True):
     predicted_ttft_s: float
     # A peer whose longer prefix the worker should fetch. `cached_tokens` then counts it.
     pull_from: Worker | None = None
+    # None unless the prompt came with `SplitOptions`. `worker` is the one that decodes.
+    split: Split | None = None
 
 
 class Refusal(msgspec.Struct, frozen=True):
     """The answer for a request that gets no worker."""
 
-    reason: Literal["no_workers", "busy", "queue_full", "queue_timeout", "overloaded", "shutting_down"]
+    reason: Literal[
+        "no_workers",
+        "no_prefill_workers",
+        "busy",
+        "queue_full",
+        "queue_timeout",
+        "overloaded",
+        "shutting_down",
+    ]

@@ -1,0 +1,44 @@
+"""Learns how long a prompt's blocks take to get from a prefill worker to the worker that decodes it."""
+
+import statistics
+from collections import deque
+
+from kvroute_router.core.load.booking import Booking
+from kvroute_router.core.load.workers import Worker, WorkerTable
+
+# The median of a worker's latest transfers counts, once there are a few: a pair's first includes a handshake.
+LATEST_SAMPLES, LEAST_SAMPLES = 5, 3
+# A smaller transfer is mostly overhead.
+LEAST_TOKENS = 1024
+# A link that looked slow is no longer used, and so no longer timed. It is tried again after this time.
+BELIEVED_S = 60.0
+
+
+class Handovers:
+    """Times transfers from the end of the prefill leg to the first token, for workers that report none."""
+
+    def __init__(self, table: WorkerTable) -> None:
+        self._table = table
+        self._samples: dict[Worker, deque[float]] = {}
+
+    def token_s(self, row: int, now: float) -> float:
+        """Return the seconds that a worker takes to fetch one token's KV, or 0 if that is unknown."""
+        table = self._table
+        timed_s = table.handover_token_s.item(row) if now < table.handover_until_s.item(row) else 0.0
+        return float(table.copy_token_s.item(row) or timed_s)
+
+    def on_first_token(self, booking: Booking, steps_s: float, now: float) -> None:
+        """Learn from a split request, whose first token took `steps_s` besides the transfer."""
+        table, worker, leg = self._table, booking.worker, booking.prefill_leg
+        row, moved_tokens = worker.row, booking.prompt.num_tokens - booking.cached_tokens
+        was_stalled = table.prefill_tokens.item(row) or table.prefill_since_s.item(row) > booking.sent_at_s
+        if leg is None or not leg.released or moved_tokens < LEAST_TOKENS or was_stalled:
+            return
+        samples = self._samples.setdefault(worker, deque(maxlen=LATEST_SAMPLES))
+        samples.append(max(0.0, now - booking.sent_at_s - steps_s) / moved_tokens)
+        if len(samples) >= LEAST_SAMPLES:
+            table.handover_token_s[row] = statistics.median(samples)
+            table.handover_until_s[row] = now + BELIEVED_S
+
+    def remove_worker(self, worker: Worker) -> None:
+        self._samples.pop(worker, None)
