@@ -67,6 +67,7 @@ class RequestMetrics:
         counter("moved", own, "moved_requests", "Requests that another worker finished.")
         counter("continued", own, "continued_streams", "Begun replies that went on elsewhere.", "way")
         counter("unmovable", own, "unmovable_streams", "Begun replies that could not.", "reason")
+        counter("removed", own, "removed_blocks", "Blocks that workers have dropped from their caches.")
         counter("waits", own, "waits", "Requests that waited in the router.", "reason", "outcome")
         counter("waited", own, "waited_seconds", "The time that they waited.", "reason")
         counter("priorities", own, "priority_requests", "Requests that have ended.", "priority")
@@ -91,7 +92,7 @@ class RequestMetrics:
         self._models.add(model)
         for histogram in self._histograms:
             histogram.start((model,))
-        for name in ("output_tokens", "placed", "hits", "moved"):
+        for name in ("output_tokens", "placed", "hits", "moved", "removed"):
             self._counts[name][model,] = 0
         for name, labels in _STARTING_LABELS.items():
             self._counts[name].update({(model, label): 0 for label in labels})
@@ -138,6 +139,9 @@ class RequestMetrics:
         self._output.observe(key, trace.output_tokens)
         if trace.cached_tokens is not None:
             self._cached.observe(key, trace.cached_tokens)
+
+    def add_removed_blocks(self, model: str, count: int) -> None:
+        self._counts["removed"][model if model in self._models else _OTHER_MODELS,] += count
 
     def add_usage(self, usage: UsageRecord) -> None:
         """Count a tenant's tokens. The usage log has the same records, so their sums agree."""

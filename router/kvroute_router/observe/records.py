@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import re
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -13,6 +14,10 @@ from kvroute_router.observe.explanation import Summary, summarize_refusal
 from kvroute_router.observe.placement import Placement
 
 MAX_REFUSALS = 1024
+
+# Every API's reply names itself before anything else that has an id.
+_REPLY_ID = re.compile(rb'"id": ?"([\w.:-]{1,200})"')
+_REPLY_ID_WITHIN_BYTES = 2048
 
 
 class Record(msgspec.Struct, gc=False):
@@ -31,10 +36,18 @@ class Records:
         self._max_placed = max_placed
         self._placed: OrderedDict[str, Record] = OrderedDict()
         self._refused: OrderedDict[str, Record] = OrderedDict()
+        self._ids_by_reply: OrderedDict[str, str] = OrderedDict()
 
     def add(self, record: Record) -> None:
         self._refused.pop(record.summary.id, None)
         _keep(self._placed, record, self._max_placed)
+
+    def note_reply(self, call: Call) -> None:
+        """Let a call's record be found by its reply's own id too, which is often all that a client logs."""
+        if found := _REPLY_ID.search(call.opening, 0, _REPLY_ID_WITHIN_BYTES):
+            self._ids_by_reply[found[1].decode()] = call.request_id
+            if len(self._ids_by_reply) > self._max_placed:
+                self._ids_by_reply.popitem(last=False)
 
     def of_call(self, call: Call) -> Summary | None:
         """Return the summary of a call's first choice, if the call got as far as having one."""
@@ -49,7 +62,8 @@ class Records:
 
     def find(self, request_id: str) -> Record | None:
         """Return the latest record with this id. Clients may use an id more than once."""
-        return self._refused.get(request_id) or self._placed.get(request_id)
+        found = self._refused.get(request_id) or self._placed.get(request_id)
+        return found or self._placed.get(self._ids_by_reply.get(request_id, ""))
 
     def recent(self, count: int) -> list[Summary]:
         kept = (reversed(each.values()) for each in (self._placed, self._refused))
