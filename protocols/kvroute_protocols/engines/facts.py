@@ -105,6 +105,7 @@ class RankLoad(msgspec.Struct, kw_only=True):
     # Totals since the engine started. `queried_tokens` is None if it does not count them.
     queried_tokens: int | None = None
     hit_tokens: int = 0
+    preemptions: int = 0
     # Some count that grows as the engine works.
     steps: int = 0
 

@@ -30,6 +30,7 @@ _COUNTS = {
     "vllm:num_requests_waiting": "waiting",
     "vllm:prefix_cache_queries_total": "queried_tokens",
     "vllm:prefix_cache_hits_total": "hit_tokens",
+    "vllm:num_preemptions_total": "preemptions",
     "vllm:iteration_tokens_total_count": "steps",
 }
 # The second is its name in older releases.
