@@ -22,7 +22,7 @@ from kvroute_router.text.model import TextModel
 MAX_SHAPES = 4096
 RETRY_S = 5.0
 HIDDEN_CHATS = "The engine writes this model's chats in a way that its /tokenize does not show."
-_OTHER_TOKENS = (
+OTHER_TOKENS = (
     "It does not give the tokens for a prompt that the other engines of its model give.",
     "Give it their engine, tokenizer and chat template, or a served name of its own.",
 )
@@ -133,7 +133,7 @@ class ModelEngines:
         if usual.plain is None:
             doubt = _NO_TOKENS if self.lacks_tokenizer else None
         elif (fingerprint.plain, fingerprint.plain_chat) != (usual.plain, usual.plain_chat):
-            doubt = _OTHER_TOKENS
+            doubt = OTHER_TOKENS
         elif self.detected.hides_chats and not self.renders:
             doubt = HIDDEN_CHATS, RENDER_REMEDY
         if doubt is not None and doubt != member.token_doubt:
