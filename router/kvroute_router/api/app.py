@@ -151,6 +151,7 @@ class App(FastAPI):
                     code=exchange.error_code,
                     streamed=exchange.is_event_stream,
                     caller=caller,
+                    opening=exchange.first_piece,
                 )
                 self._monitor.on_answered(call)
         # FastAPI takes the prefix off again, and puts it in the links of /docs.

@@ -46,7 +46,7 @@ class Exchange:
         self.is_whole = False
         self._keep_alive: KeepAlive | None = None
         self._fit: Callable[[bytes], bytes] | None = None
-        self._first_piece = self._last_piece = b""
+        self.first_piece = self._last_piece = b""
         self._receive = receive
         self._send = send
         self._connection: ClientConnection = scope["state"]["connection"]
@@ -127,14 +127,14 @@ class Exchange:
     def _kept(self) -> KeepAlive:
         if self._keep_alive is None:
             reply_id, model = self.caller.reply_id or f"resp_{self.request_id}", self.caller.model
-            self._keep_alive = self._api().keep_alive(reply_id, model, self._first_piece, self._last_piece)
+            self._keep_alive = self._api().keep_alive(reply_id, model, self.first_piece, self._last_piece)
             self._fit = self._keep_alive.fit
         return self._keep_alive
 
     def _noted(self, data: bytes) -> bytes:
         """Return a piece of the reply as the client gets it, and note it for `_watch`."""
         if data:
-            self._first_piece, self._last_piece = self._first_piece or data, data
+            self.first_piece, self._last_piece = self.first_piece or data, data
         return self._fit(data) if self._fit else data
 
     async def start(self, status: int, headers: HeaderList) -> None:
@@ -161,7 +161,7 @@ class Exchange:
         """Write straight to the socket, which is allowed only if `can_write_now`."""
         if data and self._chunked is not None:
             # This is `_noted`, without the cost of a call for each token.
-            self._first_piece, self._last_piece = self._first_piece or data, data
+            self.first_piece, self._last_piece = self.first_piece or data, data
             if self._fit and not (data := self._fit(data)):
                 return
             self._chunked.write(b"%x\r\n%b\r\n" % (len(data), data))
@@ -171,7 +171,7 @@ class Exchange:
         return self._send({"type": "http.response.body", "body": self._noted(data), "more_body": True})
 
     def end(self, data: bytes = b"") -> Awaitable[None]:
-        self._ended = True
+        self._ended, self.first_piece = True, self.first_piece or data
         return self._send({"type": "http.response.body", "body": self._fit(data) if self._fit else data})
 
     async def reply_json(self, value: object, headers: HeaderList = (), status: int = 200) -> None:

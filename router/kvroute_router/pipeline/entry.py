@@ -185,7 +185,7 @@ class Pipeline:
             api.fill_defaults(body, msgspec.structs.asdict(self.template))
         caller.is_streamed = body.get("stream") is True
         given = body.require("model", _MODEL_NAME)
-        name = asked = given or self._default_model or self._only_model(caller)
+        name = asked = caller.asked_model = given or self._default_model or self._only_model(caller)
         if self.names.file is None and caller.models is None:
             return name, body
         shares, conversations = self.names.targets(asked, caller.models), self.names.conversations

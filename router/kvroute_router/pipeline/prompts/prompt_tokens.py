@@ -20,6 +20,8 @@ class PromptTokens(msgspec.Struct, kw_only=True):
     note: str = ""
     # False if the request has a list of several prompts.
     is_single: bool = True
+    # The tokens tell one image from another, and so are not the engine's own ids.
+    has_media: bool = False
     message_ends: Callable[[int], list[int]] | None = None
     # Makes the converter that turned the request into a chat.
     new_converter: Callable[[], Converter] | None = None

@@ -46,6 +46,8 @@ class Caller(msgspec.Struct, kw_only=True):
     memory: Share | None = None
     # Set by the Pipeline, for metrics: a served model's name, never an unknown one.
     model: str = ""
+    # The name in its body, served or not. It is the client's text, so it is never a label.
+    asked_model: str = ""
     # The name that it asked for, if that is an alias.
     alias: str | None = None
     # As in a TokenRequest.
@@ -82,6 +84,7 @@ class Caller(msgspec.Struct, kw_only=True):
         return {
             "tenant": self.tenant,
             "priority_class": "batch" if service_tier == "flex" else self.priority_class,
+            "is_streamed": self.is_streamed,
             "memory": self.memory,
             "has_other_version": self.has_other_version,
             "traceparent": self.traceparent,

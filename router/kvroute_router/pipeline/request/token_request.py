@@ -37,6 +37,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     tenant: str = ""
     # From the key, unless the request has lowered it.
     priority_class: PriorityClass = "normal"
+    # Its client sees tokens as they are made, and not only the whole reply.
+    is_streamed: bool = False
     # From `derive_salt`.
     salt: str = ""
     # False for a request that only counts or lists tokens.

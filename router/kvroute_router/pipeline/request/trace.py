@@ -42,6 +42,8 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     # Attempts made again after a lost message, or because a worker turned the request away.
     retries: int = 0
     continuations: list[ResumeMethod] = []
+    # It has left `worker_id`, and no other worker has it yet.
+    is_between_workers: bool = False
     # Why a reply that had begun could not move.
     unmovable: str | None = None
     outcome: Outcome | None = None
