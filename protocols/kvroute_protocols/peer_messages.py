@@ -4,7 +4,8 @@ import msgspec
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import Size
-from kvroute_protocols.messages import Message, Seconds
+from kvroute_protocols.messages import Cordon as Cordon
+from kvroute_protocols.messages import Message
 from kvroute_protocols.priority import PriorityClass
 
 
@@ -52,13 +53,6 @@ class ExplainReply(Message, tag="Answer", kw_only=True):
     router: int
     number: int
     json: bytes
-
-
-class Cordon(msgspec.Struct, frozen=True, order=True, array_like=True):
-    """Of two for one worker, the greater holds."""
-
-    time: Seconds
-    cordoned: bool
 
 
 class Cordons(Message, tag="Cordons", kw_only=True):

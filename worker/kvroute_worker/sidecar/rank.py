@@ -17,9 +17,11 @@ from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.engines.facts import RankFacts, RankLoad
 from kvroute_protocols.engines.probe import ProbeError
 from kvroute_protocols.messages import (
+    Cordon,
     EngineInquiry,
     FilesRequest,
     Heartbeat,
+    KeepCordon,
     Load,
     PromptSent,
     SnapshotRequest,
@@ -82,6 +84,7 @@ class Rank:
         self._files: TextFiles | None = None
         self._announcer: Announcer | None = None
         self._epoch = 0
+        self._cordon: Cordon | None = None
         self._logged_reason = ""
         self._reader: Reader[ToWorker] = Reader(ToWorker, self._on_message)
         self._unsubscribe: Unsubscribe | None = None
@@ -238,6 +241,8 @@ class Rank:
         match message:
             case SnapshotRequest() | FilesRequest() if self._announcer is not None:
                 self._announcer.answer(message)
+            case KeepCordon():
+                self._cordon = message.cordon
             case PromptSent():
                 self.mirror.recent_prompts.add(message.prompt, message.salt)
             case EngineInquiry():
@@ -252,6 +257,7 @@ class Rank:
         heartbeat.sidecar, heartbeat.is_leaving = self._others.own_id, self._others.is_leaving
         heartbeat.load, heartbeat.progress, heartbeat.is_paused = self.load, self._progress, self.is_paused
         heartbeat.approximate_reason, heartbeat.approximate_remedy = found.reason, found.remedy
+        heartbeat.cordon = self._cordon
         heartbeat.trust_events, heartbeat.has_gap = found.trust_events, found.has_gap
         if heartbeat.state != "serving":
             return
