@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from kvroute_protocols.blocks import Tier
+from kvroute_protocols.blocks import TOKEN_BYTES, Tier, pack_tokens
 from kvroute_protocols.codec import UNREADABLE
+from kvroute_protocols.media import media_token
 
 # Signed, unsigned or a raw digest, by release and setting. Only ever compared.
 EngineHash = int | bytes
@@ -32,6 +33,16 @@ _POSITIONS = {
     "BlockRemoved": ("type", "block_hashes", "medium", "group_idx"),
     "AllBlocksCleared": ("type",),
 }
+
+
+class Content(msgspec.Struct, gc=False):
+    """What sets a store's blocks apart from all others with the same parent."""
+
+    # Packed, and with the first token of each image or other medium replaced by one that stands for it.
+    tokens: bytes
+    salt: str
+    # By a block's index, whatever else the engine tells it apart by, such as embeddings.
+    marks: dict[int, bytes]
 
 
 class _BlockEvent(msgspec.Struct, kw_only=True, tag=True):
@@ -77,22 +88,34 @@ class BlockStored(_BlockEvent, kw_only=True):
             return min(max(1, window - 1), WHOLE_PREFIX - 1)
         return WHOLE_PREFIX if kind in FULL_ATTENTION else 1 if kind == "mamba" else None
 
-    def salt_and_marks(self) -> tuple[str, list[bytes]]:
-        """Return the chain's salt, and for each block whatever else (media, embeddings) sets it apart.
+    def content(self) -> Content:
+        """Return what the blocks' ids depend on.
 
-        `extra_keys` lists all of these, unlabelled, after the adapter's name. The salt is in block 0.
+        `extra_keys` lists for each block, unlabelled: the adapter's name, its media as pairs of an identifier
+        and an offset, the salt (in a prompt's first block), and digests of embeddings.
         """
-        salt, marks = self.cache_salt or "", [b""] * len(self.block_hashes)
-        for index, keys in enumerate((self.extra_keys or [])[: len(marks)]):
-            if not keys:
-                continue
-            rest = keys[1:] if keys[0] == self.lora_name else keys[:]
-            if index == 0 and self.parent_block_hash is None:
-                texts = [key for key in rest if isinstance(key, str)]
-                if texts:
-                    rest.remove(salt := texts[-1])
-            marks[index] = msgspec.msgpack.encode(rest) if rest else b""
-        return salt, marks
+        tokens, salt = _pack(self.token_ids), self.cache_salt or ""
+        marks: dict[int, bytes] = {}
+        if not (self.extra_keys and any(self.extra_keys)):
+            return Content(tokens, salt, marks)
+        edited = bytearray(tokens)
+        for index, keys in enumerate(self.extra_keys[: len(self.block_hashes)]):
+            rest = []
+            for key in keys[1:] if keys and keys[0] == self.lora_name else keys or ():
+                match key:
+                    case [str(identifier), int(offset)]:
+                        # An item that began in an earlier block is already in the chain of ids.
+                        at = (index * self.block_size + offset) * TOKEN_BYTES
+                        if 0 <= offset < self.block_size and at < len(edited):
+                            edited[at : at + TOKEN_BYTES] = media_token(identifier)
+                    case _:
+                        rest.append(key)
+            is_first = index == 0 and self.parent_block_hash is None
+            if is_first and (texts := [key for key in rest if isinstance(key, str)]):
+                rest.remove(salt := texts[-1])
+            if rest:
+                marks[index] = msgspec.msgpack.encode(rest)
+        return Content(bytes(edited), salt, marks)
 
 
 class BlockRemoved(_BlockEvent):
@@ -159,3 +182,11 @@ class EventFormat:
         except msgspec.ValidationError:
             return None
         return event
+
+
+def _pack(token_ids: list[int | tuple[int, int]]) -> bytes:
+    try:
+        return pack_tokens(token_ids)  # type: ignore[arg-type]
+    except (TypeError, OverflowError):
+        # Pairs, or SGLang's stand-ins for media, which lie outside any vocabulary.
+        return pack_tokens((each if isinstance(each, int) else each[0]) % 2**32 for each in token_ids)

@@ -3,8 +3,9 @@ import random
 import msgspec
 import pytest
 
-from kvroute_protocols.blocks import Tier, hash_blocks, pack_tokens, root_id, split_ids
+from kvroute_protocols.blocks import Tier, hash_blocks, pack_tokens, root_id, split_ids, unpack_tokens
 from kvroute_protocols.engines import ENGINES
+from kvroute_protocols.media import media_token
 from kvroute_protocols.messages import Cleared, Stored
 from kvroute_worker.sidecar import mirror as mirror_module
 from kvroute_worker.sidecar import recent_prompts
@@ -109,6 +110,16 @@ def test_a_match_ends_at_an_image_and_two_images_stay_apart():
     for hashes, image in (([1, 2, 3], "cat"), ([1, 4, 5], "dog")):
         apply(mirror, stored(hashes, extra_keys=[["salt"], [[image, 3]], None]))
     assert (matched(mirror, salt="salt"), matched(mirror), len(blocks_in(mirror))) == (1, 0, 5)
+
+
+@pytest.mark.parametrize(("tier", "fields"), [(Tier.DEVICE, {}), (Tier.HOST, {"medium": "cpu"})])
+def test_an_image_stands_in_its_first_token_and_embeddings_match_no_prompt(tier, fields):
+    mirror, keys = Mirror("m", 16), [None, [["cat", 3]], [["cat", -13], ["dog", 15]], [b"embeddings"]]
+    apply(mirror, stored([1, 2, 3], extra_keys=keys[:3], **fields))
+    apply(mirror, stored([4], 3, TOKENS[48:], extra_keys=keys[3:], **fields))
+    prompt = TOKENS.copy()
+    prompt[19], prompt[47] = unpack_tokens(media_token("cat") + media_token("dog"))
+    assert (matched(mirror, prompt, tier=tier), matched(mirror, tier=tier)) == (3, 1)
 
 
 def test_eagles_token_pairs_and_ids_outside_any_vocabulary_are_read():

@@ -9,7 +9,7 @@ touches, and the rest are gone once the engine's pool has turned over.
 
 from collections import Counter
 
-from kvroute_protocols.blocks import NO_PARENT, TOKEN_BYTES, Tier, hash_blocks, pack_tokens, root_id
+from kvroute_protocols.blocks import NO_PARENT, TOKEN_BYTES, Tier, hash_blocks, root_id
 from kvroute_protocols.engines.events import (
     FULL_ATTENTION,
     AllBlocksCleared,
@@ -217,17 +217,17 @@ class Mirror:
             self.other_page_size = None if self.has_read_a_page else event.block_size
             return
         self.has_read_a_page, self.other_page_size = True, None
-        salt, marks = event.salt_and_marks()
+        content = event.content()
         if (previous := event.parent_block_hash) is None:
-            anchor, tail, parent, depth = self._root(event, salt), b"", NO_PARENT, 0
+            anchor, tail, parent, depth = self._root(event, content.salt), b"", NO_PARENT, 0
         elif before := self._pages.get(previous) or self._find_parent(event, previous, tier):
             anchor, tail, depth = before.anchor, before.tail, before.depth
             parent = before.parent if tail else anchor
         else:
             return
-        tokens, stride = _pack(event.token_ids), self._page_size * TOKEN_BYTES
+        tokens, stride = content.tokens, self._page_size * TOKEN_BYTES
         for index, engine_hash in enumerate(event.block_hashes):
-            anchor, depth = anchor + marks[index], depth + 1
+            anchor, depth = anchor + content.marks.get(index, b""), depth + 1
             tail += tokens[index * stride : (index + 1) * stride]
             if len(tail) == self.block_size * TOKEN_BYTES:
                 anchor, tail = hash_blocks(anchor, tail, self.block_size), b""
@@ -269,15 +269,15 @@ class Mirror:
         return bool(event.token_ids and event.block_hashes) and not (is_in_pages and event.is_ever_removed)
 
     def _store_chunks(self, event: BlockStored) -> None:
-        salt, marks = event.salt_and_marks()
-        tokens, count, before = _pack(event.token_ids), len(event.block_hashes), event.parent_block_hash
-        if any(marks) or (count > 1 and len(event.token_ids) != count * event.block_size):
+        content = event.content()
+        tokens, count, before = content.tokens, len(event.block_hashes), event.parent_block_hash
+        if content.marks or (count > 1 and len(event.token_ids) != count * event.block_size):
             return
         self.host_hides_removals |= not event.is_ever_removed
         stride = len(tokens) // count
         for index, name in enumerate(event.block_hashes):
             if before is None:
-                anchor, parent = self._root(event, salt), NO_PARENT
+                anchor, parent = self._root(event, content.salt), NO_PARENT
             elif last := self.chunks.last_block_of(before):
                 anchor = parent = last
             elif (page := self._pages.get(before)) and not page.tail:
@@ -312,11 +312,3 @@ class Mirror:
             page.device_copies += change
         if not page.tail:
             self.blocks.count(tier, page.anchor, page.parent, change)
-
-
-def _pack(token_ids: list[int | tuple[int, int]]) -> bytes:
-    try:
-        return pack_tokens(token_ids)  # type: ignore[arg-type]
-    except (TypeError, OverflowError):
-        # Pairs, or SGLang's stand-ins for media, which lie outside any vocabulary.
-        return pack_tokens((each if isinstance(each, int) else each[0]) % 2**32 for each in token_ids)
