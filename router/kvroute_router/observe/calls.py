@@ -10,6 +10,7 @@ from kvroute_router.pipeline.request.caller import Caller
 CallOutcome = Literal["success", "rejected", "error", "cancelled"]
 CALL_OUTCOMES: tuple[CallOutcome, ...] = get_args(CallOutcome)
 
+_MAX_NAME_CHARS = 128
 # By error code, as the end of a sentence. An error's own message may quote the client, so it is not kept.
 MEANINGS = {
     "no_workers": "no worker was ready",
@@ -70,6 +71,12 @@ class Call(msgspec.Struct, kw_only=True, gc=False):
     def model(self) -> str:
         """The name of the served model that it asked for, or an empty string."""
         return self.caller.model if self.caller else ""
+
+    @property
+    def unknown_model(self) -> str:
+        """The start of the name that it asked for, if no such model is served. It is the client's text."""
+        is_unknown = self.code in ("model_not_found", "model_not_allowed")
+        return self.caller.asked_model[:_MAX_NAME_CHARS] if self.caller and is_unknown else ""
 
     @property
     def tenant(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_right
+from typing import Literal
 
 import msgspec
 
@@ -18,19 +19,24 @@ _TRACEPARENT = re.compile(
 )
 
 
+# Served, but past the targets; left by a client that had waited too long; left at once, with nothing.
+Shortfall = Literal["slow", "gave_up", "left_early"]
+
+
 class Misses(msgspec.Struct, kw_only=True, gc=False):
     """A prompt's uncached tokens by cause, in the order in which they follow the cached ones."""
 
     stale: int
     elsewhere: int
     unusable: int = 0
+    disabled: int = 0
     evicted: int
     new: int
     tail: int
 
     @property
     def total(self) -> int:
-        return self.stale + self.elsewhere + self.unusable + self.evicted + self.new + self.tail
+        return sum(msgspec.structs.astuple(self))
 
 
 CAUSES = Misses.__struct_fields__
@@ -69,6 +75,9 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     error: str | None = None
     # The HTTP status that the client got, if it was refused or failed.
     status: int | None = None
+    streamed: bool = False
+    # How it let its client down, other than by an error.
+    shortfall: Shortfall | None = None
     # The worker that decoded last.
     worker: int | None = None
     prompt_tokens: int = 0
@@ -140,11 +149,14 @@ def attribute_misses(placement: Placement, prompt_tokens: int, cached_tokens: in
     held_end = min(cacheable, max(stale_end, held))
     unusable_end = min(cacheable, max(held_end, placement.unusable_until))
     evicted_end = max(unusable_end, placement.once_cached_tokens)
+    # A worker that keeps nothing has evicted nothing.
+    disabled = 0 if placement.prefix_caching else evicted_end - unusable_end
     return Misses(
         stale=stale_end - cached_tokens,
         elsewhere=held_end - stale_end,
         unusable=unusable_end - held_end,
-        evicted=evicted_end - unusable_end,
+        disabled=disabled,
+        evicted=evicted_end - unusable_end - disabled,
         new=cacheable - evicted_end,
         tail=prompt_tokens - cacheable,
     )
@@ -157,13 +169,18 @@ def summarize(
     request = trace.request
     prompt_tokens = request.num_prompt_tokens
     arrived_at_s = trace.received_at_s if request.arrived_at_s is None else request.arrived_at_s
-    # An opaque prompt is not counted in the engine's tokens, so the two counts cannot be compared.
-    reported = None if request.opaque else trace.cached_tokens
+    reported, counted = trace.cached_tokens, None
+    if request.opaque:
+        # It is not in the engine's tokens, so only the share of it that was cached can be compared.
+        counted = trace.prompt_tokens
+        reported = reported * prompt_tokens // counted if counted and reported is not None else None
     misses = match_end = None
     if placement is not None and (dry_run or trace.was_prefilled):
         cached = placement.predicted_cached_tokens if reported is None else min(reported, prompt_tokens)
         misses = attribute_misses(placement, prompt_tokens, cached)
         match_end = _match_end(request, misses, placement.block_size)
+        if counted and trace.cached_tokens is not None:
+            misses, prompt_tokens = _scaled(misses, max(0, counted - trace.cached_tokens)), counted
     return Summary(
         id=request.request_id,
         time=round(epoch_s + arrived_at_s, 3),
@@ -172,6 +189,7 @@ def summarize(
         priority=request.priority_class,
         outcome="dry_run" if dry_run else trace.outcome or ("running" if trace.decision else "waiting"),
         error=trace.error_code,
+        streamed=request.is_streamed,
         worker=trace.worker_id,
         prompt_tokens=prompt_tokens,
         output_tokens=trace.output_tokens,
@@ -200,7 +218,7 @@ def summarize_refusal(call: Call, ended_at: float, took_s: float) -> Summary:
     return Summary(
         id=call.request_id,
         time=round(ended_at - took_s, 3),
-        model=call.model,
+        model=call.model or call.unknown_model,
         tenant=call.tenant,
         outcome="error",
         error=call.reason,
@@ -228,6 +246,13 @@ def explain(summary: Summary, placement: Placement | None, router_id: int) -> Ex
         num_filtered=placement.num_filtered,
         filtered=placement.filtered,
     )
+
+
+def _scaled(misses: Misses, total: int) -> Misses:
+    """Return misses in the same proportions that add up to `total`. The tail takes what rounding leaves."""
+    scaled = {cause: getattr(misses, cause) * total // max(1, misses.total) for cause in CAUSES}
+    scaled["tail"] += total - sum(scaled.values())
+    return Misses(**scaled)
 
 
 def _match_end(request: TokenRequest, misses: Misses, block_size: int) -> MatchEnd:

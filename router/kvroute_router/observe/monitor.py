@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
 from prometheus_client import Metric
 
-from kvroute_protocols.blocks import ID_BYTES
+from kvroute_protocols.blocks import ID_BYTES, Run
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Message
 from kvroute_router.core.policy.decision import Decision
@@ -27,6 +28,7 @@ from kvroute_router.observe.placement import DecisionCapture, Placement
 from kvroute_router.observe.recorder import Recorder, Recording
 from kvroute_router.observe.records import Record, Records
 from kvroute_router.observe.remote_lookup import RemoteLookup
+from kvroute_router.observe.shortfall import shortfall_of
 from kvroute_router.observe.why import notes, why
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
@@ -62,7 +64,7 @@ class Monitor:
         self._uncaptured: list[RequestTrace] = []
         self.waiting = waiting
         self._unrecorded: list[tuple[RequestTrace, Placement | None]] = []
-        self._records = Records(settings.observe.explained_requests)
+        self.records = Records(settings.observe.explained_requests)
         self.departures = Departures(fleet)
         self.metrics = RequestMetrics(settings.observe.metrics_prefix)
         self.remote = RemoteLookup(fleet.router_id, publish, self._find_locally)
@@ -117,12 +119,13 @@ class Monitor:
         now = self._loop.time()
         if call.reason and call.request_id:
             self.catch_up()
-            if (summary := self._records.of_call(call)) is None:
-                self._records.add_refusal(call, now)
+            if (summary := self.records.of_call(call)) is None:
+                self.records.add_refusal(call, now)
             else:
                 # An engine's own error is passed on unread, and another choice's ends this one too.
                 call.code = call.code or summary.error
                 summary.outcome, summary.status, summary.error = "error", call.status, call.reason
+        self.records.note_reply(call)
         increments = count_call(call)
         self.metrics.add_call(call, increments)
         self.history.add_call(call, increments, now)
@@ -148,7 +151,7 @@ class Monitor:
     def recent(self, count: int) -> list[Summary]:
         """Return the requests that ended last, newest first."""
         self.catch_up()
-        return self._records.recent(count)
+        return self.records.recent(count)
 
     def explain_dry_run(self, request: TokenRequest, decision: Decision) -> Explanation:
         """Explain where a request would go, without recording anything."""
@@ -170,15 +173,19 @@ class Monitor:
             if trace.request.request_id == request_id:
                 summary = summarize(trace, placement, time.time() - self._loop.time())
                 return msgspec.json.encode(self._explain(summary, placement))
-        record = self._records.find(request_id)
+        record = self.records.find(request_id)
         return (
             None if record is None else msgspec.json.encode(self._explain(record.summary, record.placement))
         )
 
     def _on_worker(self, member: Member) -> None:
-        member.worker.sync.on_removed = lambda run: self._past.add(run.ids)
+        member.worker.sync.on_removed = partial(self._on_removed, member)
         for name in (member.card.model.name, *member.card.adapters):
             self.metrics.add_model(name)
+
+    def _on_removed(self, member: Member, run: Run) -> None:
+        self._past.add(run.ids)
+        self.metrics.add_removed_blocks(member.card.model.name, len(run.ids) // ID_BYTES)
 
     def _capture_placements(self) -> None:
         """Note the state of the fleet that explains each recent placement, before that state changes."""
@@ -205,7 +212,8 @@ class Monitor:
         """Turn an ended request into its record, metrics, spans and log line."""
         epoch_s = time.time() - self._loop.time()
         summary = summarize(trace, placement, epoch_s)
-        self._records.add(Record(summary, placement, trace.request.arrived_at_s))
+        summary.shortfall = shortfall_of(summary, self._settings.placement)
+        self.records.add(Record(summary, placement, trace.request.arrived_at_s))
         increments = count_request(summary)
         self.metrics.add_request(trace, summary, increments)
         self.history.add_request(summary, increments, trace.ended_at_s or 0.0)

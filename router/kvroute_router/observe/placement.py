@@ -71,6 +71,7 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
     # The longest prefix that a hybrid model holds in full attention, whether or not a hit can end there.
     unusable_until: int = 0
     hybrid_remedy: str | None = None
+    prefix_caching: bool = True
 
     def candidates(self) -> list[Candidate]:
         busy = [False] * len(self.workers) if self.busy is None else self.busy.tolist()
@@ -143,6 +144,7 @@ class DecisionCapture:
             cacheable_tokens=cacheable * block_size,
             unusable_until=unusable_until,
             hybrid_remedy=remedy,
+            prefix_caching=worker.card.prefix_caching,
         )
 
     def _id_at(self, row: int) -> int | None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from kvroute_router.observe.calls import meaning_of
-from kvroute_router.observe.explanation import Explanation, MatchEnd
-from kvroute_router.observe.wording import counted, duration
+from kvroute_router.observe.explanation import CAUSES, Explanation, MatchEnd
+from kvroute_router.observe.shortfall import allowed_ms
+from kvroute_router.observe.wording import counted, duration, quoted
 from kvroute_router.settings.placement import PlacementSettings
 
 # A cause of misses is worth the sentence from this share of the prompt on.
@@ -41,7 +42,8 @@ def why(record: Explanation, targets: PlacementSettings) -> str:
         case "running":
             return f"It is still running on worker {record.worker}, {_progress(record)}."
         case "cancelled":
-            return f"Its client left after {duration(record.duration_ms or 0)}, {_progress(record)}."
+            verb = "gave up" if record.shortfall == "gave_up" else "left"
+            return f"Its client {verb} after {duration(record.duration_ms or 0)}, {_progress(record)}."
         case "dry_run":
             return f"It would go to worker {record.worker}."
     return _slowness(record, targets) or _move(record) or _miss(record) or _success(record)
@@ -58,7 +60,7 @@ def notes(record: Explanation) -> Iterator[str]:
     if record.pulled_from is not None:
         yield f"The cached prefix was fetched from worker {record.pulled_from}."
     if record.estimated and record.outcome != "dry_run":
-        yield "The worker gave no count to compare with, so the causes follow the prediction."
+        yield "The worker gave no count of cached tokens, so the hit and the causes are estimates."
     if record.tokens_note:
         yield record.tokens_note
     for move in record.migrations:
@@ -82,6 +84,10 @@ def _failure(record: Explanation) -> str:
     else:
         when = ""
     cause = meaning_of(record.error or "invalid_request")
+    if record.error == "model_not_found" and record.model:
+        cause = f"the model {quoted(record.model)} is not served here"
+    elif record.status == 429 and record.tenant:
+        cause += f" (tenant {quoted(record.tenant)})"
     if record.unmovable:
         cause += f", and the reply could not move, since {_UNMOVABLE[record.unmovable]}"
     elif record.migrations:
@@ -103,6 +109,11 @@ def _slowness(record: Explanation, targets: PlacementSettings) -> str | None:
         others = sum(each.requests for each in record.candidates if each.worker == record.worker)
         pace = f"Its tokens came slowly, {duration(tpot_ms)} apart"
         return f"{pace}, on worker {record.worker}, which had {counted(others, 'other request')}."
+    if record.shortfall == "slow" and not record.migrations:
+        took = f"It took {duration(record.duration_ms or 0)} for {counted(record.output_tokens, 'token')}"
+        allowed = duration(allowed_ms(record.output_tokens - 1, targets))
+        waited = f", and {duration(record.queue_ms or 0)} of that in the router" if record.waited_for else ""
+        return f"{took} on worker {record.worker}{waited}. That is slow: the targets allow {allowed}."
     return None
 
 
@@ -134,7 +145,7 @@ def _move(record: Explanation) -> str | None:
 def _miss(record: Explanation) -> str | None:
     if (misses := record.misses) is None:
         return None
-    cause = max(("stale", "elsewhere", "unusable", "evicted", "new"), key=lambda name: getattr(misses, name))
+    cause = max((name for name in CAUSES if name != "tail"), key=lambda name: getattr(misses, name))
     if getattr(misses, cause) < _NOTABLE_SHARE * record.prompt_tokens:
         return None
     if cause == "elsewhere" and (other := record.elsewhere):
@@ -146,6 +157,8 @@ def _miss(record: Explanation) -> str | None:
     elif cause == "unusable":
         reason = "a worker held them, but not the model's windows or states at their end"
         reason += f". {record.hybrid_remedy.removesuffix('.')}" if record.hybrid_remedy else ""
+    elif cause == "disabled":
+        reason = f"prefix caching is off on worker {record.chosen}"
     elif cause == "evicted":
         reason = "they had been evicted since they were last used"
     else:
@@ -158,7 +171,8 @@ def _success(record: Explanation) -> str:
     if record.misses is None or not record.prompt_tokens:
         return f"Nothing went wrong: {took}."
     share = 1 - record.misses.total / record.prompt_tokens
-    return f"Nothing went wrong: {took}, with {share:.0%} of its prompt cached."
+    about = "an estimated " if record.estimated else ""
+    return f"Nothing went wrong: {took}, with {about}{share:.0%} of its prompt cached."
 
 
 def _position(end: MatchEnd) -> str:

@@ -169,6 +169,7 @@ async def test_causes_agree_with_reading_every_pool(fleet, seed):
             "stale": 0,
             "elsewhere": max(held) - record["cached_tokens"],
             "unusable": 0,
+            "disabled": 0,
             "evicted": known - max(held),
             "new": 4 * len(ids) - known,
             "tail": len(prompt) - 4 * len(ids),
