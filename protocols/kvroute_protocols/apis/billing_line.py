@@ -32,6 +32,8 @@ def remove_billing_line(body: Body) -> None:
         (("prompt", "text"), _clean_prompt),
     ):
         for name in body.fields.keys() & names:
+            if _MARK not in bytes(body.fields[name]):
+                continue
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
                 if (cleaned := clean(body.fields[name])) != body.fields[name]:
                     body.set(name, cleaned)

@@ -2,18 +2,23 @@
 
 import functools
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
 
+from kvroute_protocols.apis.parsed_list import ParsedList
 from kvroute_protocols.errors import RequestError
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
 _NULL, _FALSE = Raw(b"null"), Raw(b"false")
+# The lists that a conversation sends again with each turn, and the size from which reusing one pays.
+_REPEATED_LISTS = ("messages", "input", "tools", "system")
+_MIN_REUSED_BYTES = 4096
 _NAMED_FIELD = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
@@ -21,12 +26,15 @@ class Body:
     """A JSON object whose values stay as the client wrote them, and are decoded only when asked for."""
 
     content_type = "application/json"
+    # Decodes a long list, given its field's name and its JSON, with the help of the conversation's last turn.
+    parse_list: Callable[[str, bytes], ParsedList] | None = None
 
     def __init__(self, data: bytes) -> None:
         """Split `data` into fields, or raise RequestError if it is not a JSON object."""
         self.fields = decode_request(data, dict[str, Raw])
         self._data: bytes | None = data
         self._decoded: Json = {}
+        self._lists: dict[str, ParsedList | None] = {}
 
     def is_set(self, name: str) -> bool:
         """Return whether the field is there, and neither null nor false."""
@@ -46,20 +54,46 @@ class Body:
         return decode_request(self.fields[name], kind, within=name) if name in self.fields else None
 
     def values(self, names: Iterable[str]) -> Json:
-        """Return those of these fields that are given, each decoded only once. Do not change them."""
+        """Return those of these fields that are given, each decoded only once.
+
+        Do not change them, since other turns of the conversation may have the very same objects.
+        """
         decoded = self._decoded
         for name in (given := [name for name in names if self.fields.get(name, _NULL) != _NULL]):
             if name not in decoded:
-                decoded[name] = self.require(name, Any)
+                parsed = self._reused_list(name)
+                decoded[name] = parsed.items if parsed else self.require(name, Any)
         return {name: decoded[name] for name in given}
+
+    def map_items(self, name: str, func: Callable[[Any], T]) -> list[T]:
+        """Return `func` of each item of a field, if that is a list. Earlier turns' results are reused.
+
+        So `func` must depend on the item alone, and equal the function that those turns were given.
+        """
+        if parsed := self._reused_list(name):
+            return parsed.map(func)
+        items = self.values([name]).get(name)
+        return list(map(func, items)) if isinstance(items, list) else []
+
+    def _reused_list(self, name: str) -> ParsedList | None:
+        """Return the field as a list that later turns can build on, if it is long and well formed."""
+        if len(raw := self.fields.get(name, _NULL)) < _MIN_REUSED_BYTES or name not in _REPEATED_LISTS:
+            return None
+        if name not in self._lists:
+            self._lists[name] = None
+            # Decoding it afresh will say what is wrong with it, if anything.
+            with suppress(msgspec.DecodeError, ValueError, RecursionError):
+                self._lists[name] = self.parse_list(name, bytes(raw)) if self.parse_list else None
+        return self._lists[name]
 
     def forget_values(self) -> None:
         """Free what `values` has decoded, which takes several times the memory of the body."""
-        self._decoded = {}
+        self._decoded, self._lists = {}, {}
 
     def set(self, name: str, value: object) -> None:
         self.fields[name], self._data = Raw(msgspec.json.encode(value)), None
         self._decoded.pop(name, None)
+        self._lists.pop(name, None)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in self.fields.keys() & names:
@@ -78,6 +112,10 @@ class Body:
 
     def decode(self, kind: type[T]) -> T:
         """Return the whole body as a `kind`, or raise a RequestError that names the faulty field."""
+        if any(map(self._reused_list, _REPEATED_LISTS)):
+            # The lists are checked without being decoded again. A fault is left for the decoder to name.
+            with suppress(msgspec.ValidationError, RequestError):
+                return msgspec.convert(self.values(self.fields), kind, str_keys=True)
         if _NULL not in self.fields.values():
             return decode_request(self.encode(), kind)
         # Clients send null for features that they do not use, including ones that we do not have.

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 
 import msgspec
 
-from kvroute_protocols.apis.body import Body, Json, decode_request
+from kvroute_protocols.apis.body import Body, Json, decode_request, invalid_field
 from kvroute_protocols.apis.prompt_format import ContentError, PromptFormat
 from kvroute_protocols.apis.schema import ChatRequest
 from kvroute_protocols.apis.sse import MISSHAPEN
@@ -71,8 +71,15 @@ class Converter:
             raise RequestError(400, f"A message, item or tool {fault}.", code="invalid_value") from None
         # These clients add fields every month, and refusing one would lock out every user who upgrades.
         unknown = chat.keys() - ChatRequest.__struct_fields__
-        known = msgspec.json.encode({name: value for name, value in chat.items() if name not in unknown})
-        return decode_request(known, ChatRequest), sorted(self.left_out.union(filter(body.is_set, unknown)))
+        known = {name: value for name, value in chat.items() if name not in unknown}
+        # These are the bulk of it, and need no round trip through JSON to be checked.
+        conversation = {name: known.pop(name) for name in ("messages", "tools") if name in known}
+        options = decode_request(msgspec.json.encode(known), Json)
+        try:
+            request = msgspec.convert(options | conversation, ChatRequest, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise invalid_field(error) from None
+        return request, sorted(self.left_out.union(filter(body.is_set, unknown)))
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

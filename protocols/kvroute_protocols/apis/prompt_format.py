@@ -23,11 +23,10 @@ class Chat(msgspec.Struct, kw_only=True):
     # Otherwise `developer` becomes `system` for a template that does not know it.
     keeps_roles: bool = False
 
-    def is_plain(self) -> bool:
-        """Return whether it has only roles and their texts."""
-        roles = ("system", "user", "assistant")
-        messages_are = all(len(each) == 2 and each.get("role") in roles for each in self.messages)
-        return messages_are and not self.tools and not self.variables
+    def beside_texts(self) -> list[object]:
+        """Return all but the messages' texts: what a template may have to write out piece by piece."""
+        extras = [{**each, "content": ""} for each in self.messages if len(each) > 2]
+        return [self.tools, self.variables, extras]
 
 
 class PromptFormat(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,7 +11,8 @@ MAX_ELEMENTS = 1_200_000
 # About what each takes as a Python object.
 _CONTAINER_BYTES, _ELEMENT_BYTES = 128, 64
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}:,"))
+_QUOTE, _BACKSLASH = b'"\\'
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
@@ -36,11 +37,7 @@ class JsonLimits:
     def feed(self, chunk: bytes) -> None:
         if not chunk:
             return
-        chunk = chunk[self._escaped :].replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._escaped = chunk.endswith(b"\\")
-        parts = chunk.translate(None, _NOT_STRUCTURE).split(b'"')
-        structure = b"".join(parts[self._in_string :: 2])
-        self._in_string ^= len(parts) % 2 == 0
+        structure = self._outside_strings(chunk[self._escaped :]).translate(None, _NOT_STRUCTURE)
         opened, closed = (sum(map(structure.count, marks)) for marks in (b"[{", b"]}"))
         room = MAX_DEPTH - self._depth
         self._depth += opened - closed
@@ -57,3 +54,20 @@ class JsonLimits:
                 f"or over {MAX_ELEMENTS:,} elements.",
                 code="body_too_large",
             )
+
+    def _outside_strings(self, chunk: bytes) -> bytes:
+        """Return what is not inside a string. Text is passed over at the speed of a search for quotes."""
+        codes = np.frombuffer(chunk, np.uint8)
+        quotes = np.flatnonzero(codes == _QUOTE)
+        escaped = (codes[quotes - 1] == _BACKSLASH) & (quotes > 0)
+        # A backslash may itself be escaped. That is rare before a quote, and removing such pairs is slow.
+        is_in_doubt = chunk.endswith(b"\\") or (codes[quotes[escaped] - 2] == _BACKSLASH).any()
+        if is_in_doubt and b"\\\\" in chunk:
+            return self._outside_strings(chunk.replace(b"\\\\", b""))
+        self._escaped = chunk.endswith(b"\\")
+        edges = np.concatenate(([0], quotes[~escaped], [len(chunk)]))
+        starts, ends = edges[self._in_string : -1 : 2], edges[self._in_string + 1 :: 2]
+        self._in_string ^= len(edges) % 2 == 1
+        lengths = ends - starts
+        offsets = np.repeat(ends - lengths.cumsum(), lengths)
+        return bytes(codes[offsets + np.arange(len(offsets))])

@@ -13,6 +13,7 @@ from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.billing_line import remove_billing_line
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.delta import Delta
+from kvroute_protocols.apis.parsed_list import ParsedList
 from kvroute_protocols.apis.schema import Name
 from kvroute_protocols.apis.stream_usage import ask_for_usage
 from kvroute_router.aliases.file import Shares
@@ -34,6 +35,7 @@ from kvroute_router.pipeline.tokens.prepare import Plan
 from kvroute_router.pipeline.tokens.reply import Reply
 from kvroute_router.pipeline.unlisted import Candidate, FirstToServe, UnlistedNames
 from kvroute_router.settings.router import RouterSettings
+from kvroute_router.text.turn_cache import TurnCache
 
 _MODEL_NAME = Name | None
 _CHOICES = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
@@ -180,6 +182,10 @@ class Pipeline:
     def _read(self, api: Api, data: bytes, caller: Caller, *, is_dry_run: bool = False) -> tuple[str, Body]:
         """Parse the body, and return the name of the model that is to serve it."""
         body = api.read_body(data, caller.headers)
+        caller.turns = self.memory.turns
+        # Users who share a tenant may still be kept apart by their salts.
+        scope = caller.tenant, bytes(body.fields.get("cache_salt", b""))
+        body.parse_list = partial(_parse_list, caller.turns, scope)
         remove_billing_line(body)
         if self.template is not None:
             api.fill_defaults(body, msgspec.structs.asdict(self.template))
@@ -228,6 +234,16 @@ class Pipeline:
         # This comes before `get`, so that a known model's 503s are counted under its name.
         caller.model = name
         return self._catalog.get(name)
+
+
+def _parse_list(turns: TurnCache, scope: tuple[str, bytes], name: str, data: bytes) -> ParsedList:
+    """Decode a body's long list, but for the items that the conversation's last turn also began with."""
+    match = turns.find(key := (name, *scope), data)
+    parsed = ParsedList(data, match.value, match.length)
+    # A lone question is seldom continued.
+    if len(parsed.items) > 2:
+        turns.keep(key, data, parsed, parsed.size_bytes + len(scope[1]), match)
+    return parsed
 
 
 async def _deltas_of(api: Api, answer: object) -> AsyncIterator[Delta]:

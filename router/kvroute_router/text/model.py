@@ -1,11 +1,11 @@
 """Everything that a router does with one model's text files."""
 
 import asyncio
-from bisect import bisect_left
+import sys
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -15,10 +15,12 @@ from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text.detokenizer import ByteLevelDetokenizer, Detokenizer, Pieces, WindowDetokenizer
+from kvroute_router.text.encoded import EncodedText
 from kvroute_router.text.heap import trim_heap
-from kvroute_router.text.segments import SegmentCache
+from kvroute_router.text.segments import CACHE_BYTES, SegmentCache
 from kvroute_router.text.template import ChatTemplates
 from kvroute_router.text.tokenizer import AddedToken, Tokenizer
+from kvroute_router.text.turn_cache import NO_MATCH, TurnCache
 from kvroute_router.text.windows import (
     LONG_PROMPT_THREADS,
     WINDOW_CHARS,
@@ -31,6 +33,7 @@ from kvroute_router.text.windows import (
 _INLINE_TOKENIZE_CHARS = 4096
 _INLINE_RENDER_CHARS = 256 * 1024
 _INLINE_MESSAGES = 128
+_INLINE_RENDER_S = 0.003
 _SHORT_CACHE_BYTES = 2 * 2**20
 # Prose and code have about four. A text with more than this for each token of the context is not read at all.
 _MAX_CHARS_PER_TOKEN = 32
@@ -49,52 +52,11 @@ class ChatPrompt(msgspec.Struct):
     message_ends: Callable[[int], list[int]]
 
 
-def _message_ends(
-    chat: Chat, text: str, segments: list[str], segment_tokens: list[bytes], after_token: int = 0
-) -> list[int]:
-    """Return the token at which each message ends, or 0 for one that ends at or before `after_token`.
-
-    The search runs backwards and stops there, so it seldom reads more than a conversation's new turn. An end
-    is exact where the template closes a message with an added token, and in proportion otherwise.
-    """
-    char_ends = list(accumulate(map(len, segments)))
-    byte_ends = list(accumulate(map(len, segment_tokens)))
-    ends, limit = [0] * len(chat.messages), len(text)
-    # The messages from this one on have their ends. One that is not found ends with the one before it.
-    first_done = len(ends)
-    # Searching all the rest for every message that a template rewrites would be quadratic.
-    misses_left = 32
-    for index in reversed(range(len(ends))):
-        content = chat.messages[index]["content"].strip()
-        # Templates may drop a message's start (its reasoning), or have only its tool calls to show.
-        # A long needle would make `rfind` quadratic.
-        needle = content[-32:] or _last_call_name(chat.messages[index])[-32:]
-        start = 0 if misses_left > 0 else max(0, limit - len(content) - 256)
-        if not needle or (found := text.rfind(needle, start, limit)) < 0:
-            misses_left -= bool(needle)
-            continue
-        position = found + len(needle)
-        limit = position - len(content) if content and text.endswith(content, 0, position) else found
-        at = bisect_left(char_ends, position)
-        share_left = (char_ends[at] - position) / len(segments[at])
-        end = round((byte_ends[at] - share_left * len(segment_tokens[at])) / TOKEN_BYTES)
-        if end <= after_token:
-            break
-        ends[index:first_done], first_done = [end] * (first_done - index), index
-    return ends
-
-
-def _last_call_name(message: dict[str, Any]) -> str:
-    match message.get("tool_calls"):
-        case [*_, {"function": {"name": str(name)}}]:
-            return name
-    return ""
-
-
 class TextModel:
     """A model's tokenizer and templates. The constructor blocks, and raises if they cannot be loaded."""
 
-    def __init__(self, files: TextFiles) -> None:
+    def __init__(self, files: TextFiles, cache_bytes: int = CACHE_BYTES) -> None:
+        """Load the files, and give the cache of tokenized segments this much room."""
         config = msgspec.json.decode(files.tokenizer_config_json.decode("utf-8-sig"), type=dict[str, Any])
         configured = msgspec.convert(
             config.get("added_tokens_decoder") or {}, dict[int, AddedToken], str_keys=True
@@ -106,7 +68,12 @@ class TextModel:
         self.templates = ChatTemplates(files.chat_templates or _configured_templates(config), named)
         self.pieces = Pieces(self.tokenizer)
         self.markup = markup = "\n".join([self.templates.source, *named.values()])
-        self._segments = SegmentCache(self.tokenizer, markup)
+        self.cache_bytes = cache_bytes
+        self._segments = SegmentCache(self.tokenizer, markup, cache_bytes)
+        # It stands for this tokenizer in the turn cache, which must not keep the tokenizer itself alive.
+        self._turn_scope = object()
+        # How many messages and tools the template has lately rendered in _INLINE_RENDER_S.
+        self._quick_items = 0
         # Apart, so that one-off questions, which are cheap to tokenize again, push out no conversation.
         self._short_segments = SegmentCache(self.tokenizer, markup, _SHORT_CACHE_BYTES)
         self._special = {
@@ -140,46 +107,77 @@ class TextModel:
         return self.tokenizer.with_special_tokens(ids) if add_special_tokens else ids
 
     async def encode_chat(
-        self, chat: Chat, executor: Executor | None, *, salt: str = "", limit: int | None = None
+        self,
+        chat: Chat,
+        executor: Executor | None,
+        *,
+        salt: str = "",
+        limit: int | None = None,
+        turns: TurnCache | None = None,
     ) -> ChatPrompt:
-        """Render and tokenize a chat. It may raise TemplateError, or PromptTooLongError beyond `limit`."""
-        run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
-        text = await self.render(chat, executor, limit)
-        cache = self._short_segments if len(text) <= _INLINE_TOKENIZE_CHARS else self._segments
-        if is_long := len(text) > _INLINE_RENDER_CHARS:
-            _check_chars(len(text), limit)
-            segments = await run(threads, cache.split, text, limit)
-            new_chars = await run(threads, cache.uncached_chars, segments, salt)
-        else:
-            segments = cache.split(text)
-            new_chars = cache.uncached_chars(segments, salt) if cache is self._segments else 0
-        if new_chars > WINDOW_CHARS:
-            encoded = await self._encode_in_turns(segments, salt, executor, limit)
-        elif is_long or new_chars > _INLINE_TOKENIZE_CHARS or len(segments) > 4 * _INLINE_MESSAGES:
-            encoded = await run(threads if is_long else executor, cache.encode, segments, salt)
-        else:
-            encoded = cache.encode(segments, salt)
-        ends: Callable[[int], list[int]] = partial(_message_ends, chat, text, segments, encoded)
+        """Render and tokenize a chat. It may raise TemplateError, or PromptTooLongError beyond `limit`.
+
+        Text that the chat's last turn also began with keeps the ids that it had there, if `turns` has it.
+        """
+        text, scope = await self.render(chat, executor, limit), (self._turn_scope, salt)
+        _check_chars(len(text), limit)
+        match = turns.find(scope, text) if turns else NO_MATCH
+        encoded = match.value.up_to(match.length - self._segments.cut_chars) if match.entry else EncodedText()
+        encoded.extend(*await self._encode_segments(text, encoded.num_chars, salt, executor, limit))
+        # A lone question is seldom continued, and its segments are cached if it is.
+        if turns and self._segments.cut_chars and len(chat.messages) > 2:
+            turns.keep(scope, text, encoded, sys.getsizeof(text) + encoded.size_bytes, match)
+        ends: Callable[[int], list[int]] = partial(encoded.message_ends, chat, text)
         if len(text) > _KEPT_CHARS:
-            all_ends = await run(threads, ends, 0)
-            return ChatPrompt(b"".join(encoded), text, lambda _: all_ends)
-        return ChatPrompt(b"".join(encoded), text, ends)
+            all_ends = await asyncio.get_running_loop().run_in_executor(
+                executor or LONG_PROMPT_THREADS, ends, 0
+            )
+            return ChatPrompt(encoded.tokens, text, lambda _: all_ends)
+        return ChatPrompt(encoded.tokens, text, ends)
+
+    async def _encode_segments(
+        self, text: str, start: int, salt: str, executor: Executor | None, limit: int | None
+    ) -> tuple[list[str], list[bytes]]:
+        """Return the segments of the text from `start` on, and their ids."""
+        run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
+        cache = self._short_segments if len(text) <= _INLINE_TOKENIZE_CHARS else self._segments
+        if is_long := len(text) - start > _INLINE_RENDER_CHARS:
+            segments = await run(threads, cache.split, text[start:], limit)
+            found = await run(threads, cache.find, segments, salt)
+        else:
+            found = cache.find(segments := cache.split(text[start:]), salt)
+        new_chars = sum([len(segment) for segment, ids in zip(segments, found, strict=True) if not ids])
+        if new_chars > WINDOW_CHARS:
+            return segments, await self._encode_in_turns(segments, salt, executor, limit)
+        if new_chars > _INLINE_TOKENIZE_CHARS or len(segments) > 4 * _INLINE_MESSAGES:
+            return segments, await run(threads if is_long else executor, cache.encode, segments, salt, found)
+        return segments, cache.encode(segments, salt, found)
 
     async def render(self, chat: Chat, executor: Executor | None, limit: int | None = None) -> str:
-        """Apply the chat template, in a thread if the chat is large."""
+        """Apply the chat template, in a thread if that would hold up the event loop."""
         chars = sum([len(message["content"]) for message in chat.messages])
-        if chars > _INLINE_RENDER_CHARS or (
-            not chat.is_plain() and len(msgspec.json.encode(chat)) > _INLINE_RENDER_CHARS
-        ):
+        num_items = len(chat.messages) + len(chat.tools or ())
+        if chars > _KEPT_CHARS or len(msgspec.json.encode(chat.beside_texts())) > _INLINE_RENDER_CHARS:
             _check_chars(chars, limit)
             executor = executor or LONG_PROMPT_THREADS
-        elif len(chat.messages) + len(chat.tools or ()) <= _INLINE_MESSAGES:
+        elif num_items <= _INLINE_MESSAGES:
             return self.templates.render(chat)
-        return await asyncio.get_running_loop().run_in_executor(executor, self.templates.render, chat)
+        elif num_items <= self._quick_items:
+            return self._render_timed(chat, num_items)
+        return await asyncio.get_running_loop().run_in_executor(executor, self._render_timed, chat, num_items)
+
+    def _render_timed(self, chat: Chat, num_items: int) -> str:
+        """Render a large chat, and note how large a one this template gets through quickly."""
+        started_s = time.thread_time()
+        text = self.templates.render(chat)
+        speed = _INLINE_RENDER_S / max(time.thread_time() - started_s, 1e-6)
+        # Some templates are quadratic, so no more than a doubling is taken on trust.
+        self._quick_items = int(num_items * min(2, speed))
+        return text
 
     def as_rebuilt(self) -> "TextModel | None":
         """Load the tokenizer as transformers may rebuild it, or return None if it would not. This blocks."""
-        return TextModel(self._rebuilt_files) if self._rebuilt_files else None
+        return TextModel(self._rebuilt_files, self.cache_bytes) if self._rebuilt_files else None
 
     def detokenizer(self, context: Sequence[int] = (), shown: Collection[str] = ()) -> Detokenizer:
         """Return a decoder for text that follows `context`. It hides special tokens not in `shown`."""
@@ -200,11 +198,10 @@ class TextModel:
             check_tokens(size_bytes, limit)
             if len(batch[0]) <= WINDOW_CHARS:
                 found = await run(executor or LONG_PROMPT_THREADS, cache.encode, batch, salt)
-            elif ids := cache.find(key := (salt, batch[0])):
-                found = [ids]
-            else:
+            elif not any(found := await run(executor or LONG_PROMPT_THREADS, cache.find, batch, salt)):
                 left = None if limit is None else limit - size_bytes // TOKEN_BYTES
-                found = [cache.keep(key, await encode_in_windows(self.tokenizer, batch[0], executor, left))]
+                ids = await encode_in_windows(self.tokenizer, batch[0], executor, left)
+                found = [await run(executor or LONG_PROMPT_THREADS, cache.keep, batch[0], salt, ids)]
             encoded += found
             size_bytes += sum(map(len, found))
         return encoded

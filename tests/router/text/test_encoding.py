@@ -45,11 +45,11 @@ def test_a_real_tokenizer_is_cut_at_its_chat_markup_without_changing_ids(smol):
 def test_the_cache_is_bounded_and_keeps_salts_apart(smol):
     cache = SegmentCache(smol.tokenizer, smol.templates.source, capacity_bytes=10_000)
     cache.encode(["secret"], "a")
-    assert (cache.uncached_chars(["secret"], "a"), cache.uncached_chars(["secret"], "b")) == (0, 6)
+    assert cache.find(["secret"], "a") + cache.find(["secret"], "b") == [smol.tokenizer.encode("secret"), b""]
     for number in range(200):
         cache.encode([f"filler {number}", "often"], "a")
     assert 9_000 < cache.size_bytes <= 10_000
-    assert (cache.uncached_chars(["secret"], "a"), cache.uncached_chars(["often"], "a")) == (6, 0)
+    assert cache.find(["secret", "often"], "a") == [b"", smol.tokenizer.encode("often")]
 
 
 async def test_saved_truncation_and_padding_are_ignored_and_bos_is_added_once(sentencepiece_json):

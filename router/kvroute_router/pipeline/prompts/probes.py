@@ -65,7 +65,7 @@ async def detect_format(
     if fingerprint.plain is None:
         return DetectedFormat(engine=engine, prompt_format=found)
     agreeing = text and await _agreeing_tokenizer(text, fingerprint, executor)
-    segments = SegmentCache(text.tokenizer, text.markup) if text and not agreeing else None
+    segments = SegmentCache(text.tokenizer, text.markup, text.cache_bytes) if text and not agreeing else None
     if agreeing:
         found = await _with_right_joining(found, agreeing, fingerprint, executor)
     detected = DetectedFormat(engine=engine, prompt_format=found, text=agreeing, segments=segments)

@@ -106,7 +106,11 @@ class PromptTokenizer:
         try:
             if self.is_chat:
                 made = await text.encode_chat(
-                    self._template_input(text), self._executor, salt=self._salt, limit=limit
+                    self._template_input(text),
+                    self._executor,
+                    salt=self._salt,
+                    limit=limit,
+                    turns=self._caller.turns,
                 )
                 # A converted chat's messages are not the client's.
                 tokens, ends = made.tokens, made.message_ends if self._chat is self._request else None

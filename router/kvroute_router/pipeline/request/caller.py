@@ -12,6 +12,7 @@ from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request.memory import Share
+from kvroute_router.text.turn_cache import TurnCache
 
 _NO_NVEXT, _NO_HINTS = Nvext(), AgentHints()
 
@@ -44,6 +45,8 @@ class Caller(msgspec.Struct, kw_only=True):
     has_key: bool = False
     # The request's part of the router's memory, if it came over HTTP.
     memory: Share | None = None
+    # Set by the Pipeline: where the last turn of its conversation may be.
+    turns: TurnCache | None = None
     # Set by the Pipeline, for metrics: a served model's name, never an unknown one.
     model: str = ""
     # The name in its body, served or not. It is the client's text, so it is never a label.
@@ -86,6 +89,7 @@ class Caller(msgspec.Struct, kw_only=True):
             "priority_class": "batch" if service_tier == "flex" else self.priority_class,
             "is_streamed": self.is_streamed,
             "memory": self.memory,
+            "turns": self.turns,
             "has_other_version": self.has_other_version,
             "traceparent": self.traceparent,
             "arrived_at_s": self.arrived_at_s,

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from kvroute_router.errors import RequestError, unavailable
+from kvroute_router.text.turn_cache import TurnCache
 
 # A body up to this size never waits, and needs no turn to be parsed.
 SMALL_BODY_BYTES = 64 * 1024
@@ -23,6 +24,8 @@ NEW_TEXT_WAIT_S = 120.0
 # A connection that waits holds what has already been read from it, up to about 400 KiB.
 MAX_WAITING_BODIES = 256
 MAX_DEFAULT_BYTES = 4 * 2**30
+# Caches take at most half as much again as the requests. Segments, which save the most, get theirs first.
+_CACHES_SHARE, _MAX_SEGMENT_CACHE_BYTES = 1 / 2, 512 * 2**20
 
 # An open request holds its body, the strings in it, the rendered prompt, that prompt's segments and its ids,
 # and one emoji makes a string take four bytes for each character. Of a long prompt, less is kept.
@@ -152,6 +155,9 @@ class RequestMemory:
         third_bytes = total_bytes // processes // 3
         self.held = Budget(2 * third_bytes, refusal, MAX_WAITING_BODIES)
         self.preparing = Budget(third_bytes, refusal)
+        cache_bytes = int(total_bytes * _CACHES_SHARE) // processes
+        self.segment_cache_bytes = min(cache_bytes // 2, _MAX_SEGMENT_CACHE_BYTES)
+        self.turns = TurnCache(cache_bytes - self.segment_cache_bytes)
         cores = max(2, (os.cpu_count() or 1) // processes)
         too_much = (
             "Long prompts are arriving faster than the router's limit of tokenizing. Try again shortly."

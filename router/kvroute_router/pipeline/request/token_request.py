@@ -10,6 +10,7 @@ from kvroute_protocols.messages import Sampling
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.load.booking import ChainKey
 from kvroute_router.pipeline.request.memory import Share
+from kvroute_router.text.turn_cache import TurnCache
 
 # The opaque prompt of a forwarded request that computes and caches nothing, such as one to count tokens.
 NO_PROMPT = bytes(TOKEN_BYTES)
@@ -17,10 +18,17 @@ NO_PROMPT = bytes(TOKEN_BYTES)
 TokenSource = Literal["router", "engine", "unchecked", "estimate"]
 
 
-class SharedPrompt(msgspec.Struct):
-    """What the choices of one long prompt have in common, so that it is hashed and sent only once."""
+class HashedPrompt(msgspec.Struct):
+    """The block ids that these tokens and this salt were found to have, so that they are hashed only once."""
 
+    tokens: bytes = b""
+    salt: str = ""
     chains: dict[ChainKey, bytes] = {}
+
+
+class SharedPrompt(msgspec.Struct):
+    """What the choices of one long prompt have in common, so that it is sent only once."""
+
     # By worker: the latest attempt that was sent there with this prompt.
     attempts: dict[int, int] = {}
 
@@ -32,6 +40,9 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     # Packed token ids, at least one.
     prompt: bytes
     shared: SharedPrompt | None = None
+    hashed: HashedPrompt = msgspec.field(default_factory=HashedPrompt)
+    # Where the block ids of its conversation's last turn may be.
+    turns: TurnCache | None = None
     # `seed` is used as it is: draw one if the client gave none.
     sampling: Sampling = Sampling()
     tenant: str = ""
@@ -52,6 +63,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     bypasses_cache: bool = False
     worker_id: int | None = None
     prefill_worker_id: int | None = None
+    # A sentence on why its prefill and its decoding cannot be on two engines, if they cannot.
+    split_obstacle: str = ""
     # Its order within one of our own workers, where a lower number goes first.
     priority: int = 0
     latency_sensitivity_s: float = 0.0

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from kvroute_router.core.admission.line import Waiter
-from kvroute_router.core.policy.decision import Decision
+from kvroute_router.core.policy.decision import Decision, Split
 from kvroute_router.pipeline.request.token_request import TokenRequest
 
 Outcome = Literal["ok", "cancelled", "error"]
@@ -31,6 +31,10 @@ class RequestTrace(msgspec.Struct, kw_only=True, eq=False):
     decision: Decision | None = None
     worker_id: int | None = None
     prefill_worker_id: int | None = None
+    # Whether the attempt that did the prefill was split, and why. None in a fleet that never splits.
+    split: Split | None = None
+    # Split attempts that failed before the decode worker had the blocks.
+    failed_splits: int = 0
     predicted_cached_tokens: int = 0
     # The worker's own count; None if it gave none.
     cached_tokens: int | None = None

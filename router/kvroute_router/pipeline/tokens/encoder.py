@@ -14,6 +14,7 @@ from kvroute_router.errors import RequestError, too_long
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.text.model import ChatPrompt, TextModel
 from kvroute_router.text.template import TemplateError
+from kvroute_router.text.turn_cache import TurnCache
 from kvroute_router.text.windows import PromptTooLongError
 
 _FORMAT = PromptFormat()
@@ -49,16 +50,16 @@ class PromptEncoder:
         self._executor = executor
         self._limit = limit or self.card.context_length
 
-    async def chat(self, chat: Chat, salt: str) -> ChatPrompt:
+    async def chat(self, chat: Chat, salt: str, turns: TurnCache | None) -> ChatPrompt:
         try:
             return await self._checked(
-                self.text.encode_chat(chat, self._executor, salt=salt, limit=self._limit)
+                self.text.encode_chat(chat, self._executor, salt=salt, limit=self._limit, turns=turns)
             )
         except RequestError as error:
             if error.code != "chat_template" or (merged := with_one_system(chat.messages)) == chat.messages:
                 raise
         # Many templates allow only one system message, at the start, and agents send more.
-        return await self.chat(msgspec.structs.replace(chat, messages=merged), salt)
+        return await self.chat(msgspec.structs.replace(chat, messages=merged), salt, turns)
 
     async def plain(self, prompt: str, *, add_special_tokens: bool = True) -> bytes:
         return await self._checked(

@@ -73,7 +73,9 @@ class OwnWorkers(msgspec.Struct):
         if api.converter is not None:
             chat, _ = api.generation(body, ())
             assert isinstance(chat, ChatRequest)
-            return api.count_reply(len((await encoder.chat(chat_of(chat), salt)).tokens) // TOKEN_BYTES)
+            return api.count_reply(
+                len((await encoder.chat(chat_of(chat), salt, caller.turns)).tokens) // TOKEN_BYTES
+            )
         if api.schema not in (TokenizeRequest, DetokenizeRequest):
             raise _unsupported(model, api)
         request: TokenizeRequest | DetokenizeRequest = body.decode(api.schema)
@@ -91,7 +93,7 @@ class OwnWorkers(msgspec.Struct):
                 400, "A chat's special tokens come from its template.", param="add_special_tokens"
             )
         else:
-            ids = (await encoder.chat(chat_of(request), salt)).tokens
+            ids = (await encoder.chat(chat_of(request), salt, caller.turns)).tokens
         tokens = unpack_tokens(ids)
         return {"count": len(tokens), "max_model_len": encoder.card.context_length, "tokens": tokens}
 

@@ -13,7 +13,7 @@ from kvroute_protocols.messages import Sampling
 from kvroute_router.errors import RequestError, too_long
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.request.caller import Caller, first_given
-from kvroute_router.pipeline.request.token_request import SharedPrompt, TokenRequest
+from kvroute_router.pipeline.request.token_request import HashedPrompt, SharedPrompt, TokenRequest
 from kvroute_router.pipeline.tokens.choice import Choice
 from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
 from kvroute_router.pipeline.tokens.encoder import PromptEncoder, chat_of, prompts_of
@@ -78,7 +78,7 @@ async def prepare(
     elif nvext.use_raw_prompt:
         prompts = [await encoder.plain("".join(message["content"] for message in chat_of(request).messages))]
     else:
-        chat_prompt = await encoder.chat(chat_of(request), salt)
+        chat_prompt = await encoder.chat(chat_of(request), salt, caller.turns)
         prompts = [chat_prompt.tokens]
 
     if echo:
@@ -95,12 +95,14 @@ async def prepare(
             source = given[number] if given else None
             echoed = source if isinstance(source, str) else text.tokenizer.decode(unpack_tokens(prompt))
         shared = SharedPrompt() if (request.n or 1) > 1 and len(prompt) >= _MIN_SHARED_BYTES else None
+        hashed = HashedPrompt()
         for sample in range(request.n or 1):
             index = len(choices)
             token_request = TokenRequest(
                 request_id=f"{caller.request_id}-{index}" if index else caller.request_id,
                 prompt=prompt,
                 shared=shared,
+                hashed=hashed,
                 sampling=msgspec.structs.replace(sampling, seed=(seed + sample) % 2**63),
                 salt=salt,
                 message_ends=chat_prompt.message_ends if chat_prompt else None,
