@@ -18,6 +18,7 @@ Size = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 BlockSize = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS = 65_536, 2048
+USUAL_KV_LEASE_S = 30.0
 
 
 class TextFiles(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,8 +81,9 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Up to SHORT_PROMPT_TOKENS, a prompt does not wait there for one of over LONG_PROMPT_TOKENS.
     short_prompts_pass: bool = False
     role: Role = "agg"
-    # It serves only what a prefill worker has prefilled, as SGLang's decode servers do.
+    # It can do only one leg of a split request, as SGLang's decode and prefill servers can.
     cannot_prefill: bool = False
+    cannot_decode: bool = False
     # The component and endpoint of the worker's dyn:// address.
     component: str = "backend"
     endpoint: str = "generate"
@@ -93,6 +95,8 @@ class WorkerCard(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kv_layout: str = ""
     # Where an SGLang prefill server meets decode servers, on the host of its URL.
     bootstrap_port: Size = 0
+    # How long a vLLM prefill engine keeps a request's blocks for the decode engine.
+    kv_lease_s: Annotated[float, msgspec.Meta(ge=1, le=2**20)] = USUAL_KV_LEASE_S
     # How the torch engine computes: "cuda" or "plain".
     backend: str = ""
     # Set for an outside engine, which gets the client's own request over HTTP.

@@ -11,6 +11,7 @@ from kvroute_protocols.apis.prompt_format import PromptFormat
 from kvroute_protocols.apis.tokenize import TOKENIZE
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines.events import EventFormat
+from kvroute_protocols.engines.handshake import Handshake
 from kvroute_protocols.engines.probe import Probe
 
 # Sends a GET for a path to one engine, and returns the status and the body. The status is 0 for no answer.
@@ -50,6 +51,8 @@ class Engine:
     # How a sidecar asks the engine about itself, and how it reads its cache events, if it has any.
     probe: type[Probe] = Probe
     events: EventFormat | None = None
+    # How it splits a request between a prefill and a decode engine, if it can.
+    handshake: Handshake | None = None
     # Whether it refuses a `model` that it does not have. Otherwise its base model may answer to any name.
     checks_model_name = False
     # Further headers for every request.

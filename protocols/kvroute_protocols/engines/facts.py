@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kvroute_protocols.cards import EngineWarning, Role
+from kvroute_protocols.cards import USUAL_KV_LEASE_S, EngineWarning, Role
 
 GENERATION_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
 # The values at which a sampling parameter has no effect.
@@ -52,6 +52,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     # The role that it states by itself, which beats any flag of ours; and the rest as on a card.
     role: Role | None = None
     cannot_prefill: bool = False
+    cannot_decode: bool = False
     kv_layout: str = ""
     bootstrap_port: int = 0
 
@@ -74,6 +75,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     drops_last_page: bool | None = False
     unsalted_paths: tuple[str, ...] = GENERATION_PATHS
     warnings: tuple[EngineWarning, ...] = ()
+    kv_lease_s: float = USUAL_KV_LEASE_S
 
     def sampling_defaults(self, generation_config: dict[str, Any]) -> dict[str, float]:
         """Return the parameters that change a reply whose request does not set them."""

@@ -54,6 +54,7 @@ class Description:
             engine_version=facts.version,
             role=facts.role or card.role,
             cannot_prefill=facts.cannot_prefill,
+            cannot_decode=facts.cannot_decode,
             kv_layout=facts.kv_layout,
             bootstrap_port=facts.bootstrap_port,
         )
@@ -81,4 +82,5 @@ class Description:
             ignores_seeds=options.ignores_seeds,
             unsalted_paths=options.unsalted_paths,
             warnings=options.warnings,
+            kv_lease_s=options.kv_lease_s,
         )

@@ -15,6 +15,7 @@ from kvroute_protocols.apis.responses.converter import ResponsesConverter
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines.base import NO_ABILITIES, Abilities, Engine, Get, Query
 from kvroute_protocols.engines.sglang.events import SglangEvents
+from kvroute_protocols.engines.sglang.handshake import BootstrapHandshake
 from kvroute_protocols.engines.sglang.probe import SglangProbe
 from kvroute_protocols.engines.sglang.prompts import SglangFormat, SglangMessages, SglangResponses
 from kvroute_protocols.engines.token_ids import ASK_FOR_IDS
@@ -36,6 +37,7 @@ class Sglang(Engine):
     title = "SGLang"
     probe = SglangProbe
     events = SglangEvents()
+    handshake = BootstrapHandshake()
     output_only_options = (*Engine.output_only_options, "repetition_penalty")
     # It aborts every request whose id starts with that of one that hangs up. The rank is ours to choose.
     removed_fields = frozenset({"rid", "routed_dp_rank", "data_parallel_rank"})

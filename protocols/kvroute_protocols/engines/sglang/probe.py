@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from kvroute_protocols.cards import Role
 from kvroute_protocols.engines.facts import (
     EventSource,
     Facts,
@@ -35,6 +36,7 @@ _MODEL_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty
 _POOLING_PATHS = ("/v1/embeddings", "/v2/embed", "/classify", "/v1/classify", "/v1/score", "/v1/rerank")
 # The oldest release that was seen to honour `cache_salt` on all four APIs.
 _SALTED_RELEASE = (1, 0, 1)
+_ROLES: dict[str, Role] = {"null": "agg", "prefill": "prefill", "decode": "decode"}
 
 
 class _RankLoad(msgspec.Struct):
@@ -73,6 +75,10 @@ class SglangProbe(Probe):
         source = _source(info.get("kv_events_config"), events)
         num_ranks = min(positive(events.get("dp_size")) or positive(info.get("dp_size")) or 1, MAX_RANKS)
         tokenizer = info.get("tokenizer_path") or info.get("model_path")
+        role = _ROLES.get(text_of(info.get("disaggregation_mode")))
+        is_apart = role in ("prefill", "decode")
+        # The back end over TCP has this name only until its server has started.
+        backend = text_of(info.get("disaggregation_transfer_backend")).removesuffix("_tcp") or "unstated"
         return Facts(
             ranks={
                 rank: RankFacts(
@@ -89,6 +95,12 @@ class SglangProbe(Probe):
             max_num_batched_tokens=positive(info.get("chunked_prefill_size")),
             tokenizer=tokenizer if isinstance(tokenizer, str) else None,
             version=text_of(info.get("version")),
+            role=role,
+            cannot_prefill=role == "decode",
+            cannot_decode=role == "prefill",
+            kv_layout=backend if is_apart else "",
+            bootstrap_port=min(positive(info.get("disaggregation_bootstrap_port")) or 8998, 2**16 - 1)
+            * is_apart,
         )
 
     async def options(self, facts: Facts) -> ServerOptions:

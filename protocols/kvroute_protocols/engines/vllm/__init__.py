@@ -17,6 +17,7 @@ from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines.base import NO_ABILITIES, Abilities, Engine, Get, Query
 from kvroute_protocols.engines.token_ids import ASK_FOR_IDS
 from kvroute_protocols.engines.vllm.events import VllmEvents
+from kvroute_protocols.engines.vllm.handshake import NixlHandshake
 from kvroute_protocols.engines.vllm.probe import VllmProbe
 from kvroute_protocols.engines.vllm.prompts import VllmFormat, VllmMessages, VllmResponses
 from kvroute_protocols.errors import RequestError
@@ -40,6 +41,7 @@ class Vllm(Engine):
     title = "vLLM"
     probe = VllmProbe
     events = VllmEvents()
+    handshake = NixlHandshake()
     checks_model_name = True
     tenant_removed_fields = frozenset({"priority", "request_id", "session_id"})
     # These name another machine, another request's blocks or media, or code. Releases add more of each.

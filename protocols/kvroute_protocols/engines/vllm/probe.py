@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from kvroute_protocols.cards import EngineWarning
+from kvroute_protocols.cards import USUAL_KV_LEASE_S, EngineWarning
 from kvroute_protocols.engines.facts import (
     Facts,
     Health,
@@ -39,6 +39,7 @@ _STARTED = "process_start_time_seconds"
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
 # The methods of speculative decoding that need the hidden state before a hit's end.
 _EAGLE_METHODS = ("eagle", "eagle3", "mtp", "dflash", "dspark")
+_CACHE_CONFIG, _TRANSFERS = "vllm:cache_config_info", "vllm:nixl_bytes_transferred_sum"
 _SLEEP_STATE = "vllm:engine_sleep_state"
 # What vLLM takes from a model's generation_config.json.
 _MODEL_SAMPLING = (
@@ -47,6 +48,7 @@ _MODEL_SAMPLING = (
 )
 # The oldest release that was seen to honour `cache_salt` on all four APIs.
 _SALTED_RELEASE = (0, 32, 0)
+_LONGEST_LEASE_S = 3600
 _ABORTS_ON_STOP = EngineWarning(
     "Its shutdown timeout is 0, so it aborts its open requests when it is told to stop.",
     "Start vLLM with a --shutdown-timeout that covers your longest reply.",
@@ -64,7 +66,8 @@ class VllmProbe(Probe):
         self._config: dict[str, Any] = {}
 
     async def describe(self) -> Facts:
-        configs = {_rank(each): each.labels for each in await self._get_metrics("vllm:cache_config_info")}
+        samples = await self._get_metrics(_CACHE_CONFIG, _TRANSFERS)
+        configs = {_rank(each): each.labels for each in samples if each.name == _CACHE_CONFIG}
         sources = await self._get_json("/kv_event_sources", dict[int, dict[str, Any]]) or {}
         numbers = sorted(configs or sources or [0])[:MAX_RANKS]
         ranks = {}
@@ -86,7 +89,9 @@ class VllmProbe(Probe):
                 shared_pages=positive(num_blocks - 1),
             )
         version = dig(await self._get_json("/version", dict[str, Any]), "version")
-        return Facts(ranks=ranks, version=text_of(version))
+        # Only its metrics show a connector. Engines that do not are paired with each other, on trust.
+        has_nixl = any(each.name == _TRANSFERS for each in samples)
+        return Facts(ranks=ranks, version=text_of(version), kv_layout="nixl" if has_nixl else "unstated")
 
     async def options(self, facts: Facts) -> ServerOptions:
         # /server_info and /weight_info exist only with VLLM_SERVER_DEV_MODE=1.
@@ -100,7 +105,9 @@ class VllmProbe(Probe):
             speculation, "disable_eagle_block_drop"
         )
         is_salted = is_at_least(facts.version, _SALTED_RELEASE)
+        lease_s = dig(config, "kv_transfer_config", "kv_connector_extra_config", "kv_lease_duration")
         return ServerOptions(
+            kv_lease_s=min(positive(lease_s) or USUAL_KV_LEASE_S, _LONGEST_LEASE_S),
             weights_version=weights_version(
                 dig(model, "revision"), await self._poll_field("/weight_info", "weight_version")
             ),

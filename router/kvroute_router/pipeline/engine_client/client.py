@@ -14,6 +14,7 @@ from kvroute_protocols.apis.sse import EventBuffer
 from kvroute_router.core.retry import FailureKind
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
+from kvroute_router.pipeline.engine_client.liveness import Liveness
 from kvroute_router.pipeline.engine_client.tap import Tap, TappedConnector
 from kvroute_router.settings.router import RouterSettings
 
@@ -167,6 +168,7 @@ class EngineClient:
         self.key = settings.engines.engine_api_key
         # Open calls, by the engine's URL.
         self.calls: dict[str, set[Call]] = {}
+        self.liveness = Liveness(lambda: self.session)
         self._stall_timeout_s = settings.stall_timeout
         self._session: aiohttp.ClientSession | None = None
         self._watches: dict[str, asyncio.Task[None]] = {}
@@ -214,6 +216,7 @@ class EngineClient:
         for watch in self._watches.values():
             watch.cancel()
         await asyncio.gather(*self._watches.values(), return_exceptions=True)
+        await self.liveness.close()
         if self._session is not None:
             await self._session.close()
 

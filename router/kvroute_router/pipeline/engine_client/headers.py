@@ -1,5 +1,7 @@
 """Which headers pass from a client to an outside engine, and back."""
 
+import re
+
 from kvroute_protocols.engines import ENGINES
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.engine_client.client import Call
@@ -24,6 +26,9 @@ _NOT_TO_ENGINE = {
     *b"host content-length content-type expect accept-encoding x-data-parallel-rank".split(),
     *b"content-encoding http2-settings origin".split(),
 }
+_HANDSHAKE_HEADERS = re.compile(
+    b"|".join(filter(None, (each.handshake and each.handshake.client_headers for each in ENGINES.values())))
+)
 # Engines take priorities, ids and cache peers from headers, and add more in most releases.
 _FROM_TENANTS = frozenset(
     b"accept accept-language user-agent anthropic-version anthropic-beta openai-beta "
@@ -48,6 +53,7 @@ def to_engine(
         (name.decode("latin-1"), value.decode(errors="replace"))
         for name, value in caller.headers
         if (name not in _NOT_TO_ENGINE if is_admin else name in _FROM_TENANTS)
+        and not _HANDSHAKE_HEADERS.fullmatch(name)
     ]
     headers += [("content-type", content_type), ("x-request-id", caller.request_id)]
     headers += key_headers(caller, engine_key)

@@ -8,6 +8,7 @@ from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.forward.carrier import ForwardCarrier
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.doubts import Doubts
 from kvroute_router.pipeline.forward.request import ForwardedRequest, RequestReader
 from kvroute_router.pipeline.forward.stored_responses import StoredResponseCall, StoredResponses
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
@@ -24,6 +25,7 @@ class OutsideEngines(msgspec.Struct):
     responses: StoredResponses
     confirmations: Confirmations
     tokens: EngineTokens
+    doubts: Doubts | None = None
 
     def forward(self, model: ServedModel, forwarded: ForwardedRequest) -> ForwardCarrier:
         """Return the request's carrier. Entering it places the request."""

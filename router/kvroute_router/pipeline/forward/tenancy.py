@@ -34,6 +34,9 @@ class Confinement:
             # They are written as we have read them, so that no repeated key can carry another value.
             for name, value in body.values(_NESTED_OPTIONS).items():
                 body.set(name, value)
+        for engine in self._engines:
+            if engine.handshake is not None:
+                engine.handshake.remove_client_fields(body)
 
     def _check(self, options: Json) -> None:
         for name, value in options.items():

@@ -1,0 +1,38 @@
+"""SGLang's handshake: both servers get the request at once, and meet in a numbered room on the prefill one.
+
+Nothing checks that they have the same prompt. Two prompts in one room give wrong text with the status 200.
+"""
+
+import random
+from urllib.parse import urlsplit
+
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.completions import COMPLETIONS
+from kvroute_protocols.apis.generate import GENERATE
+from kvroute_protocols.apis.messages import MESSAGES
+from kvroute_protocols.apis.responses import RESPONSES
+from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.engines.handshake import Handshake
+
+
+class BootstrapHandshake(Handshake):
+    """Gives both legs the prefill server's address, and a room that nothing else has."""
+
+    apis = (CHAT, COMPLETIONS, MESSAGES, RESPONSES, GENERATE)
+    is_simultaneous = True
+    client_headers = rb"x-override-(bootstrap|disagg|routed)-.*"
+
+    def invitation(self, prefill: WorkerCard, rng: random.Random) -> Json:
+        fields = {
+            "bootstrap_host": urlsplit(prefill.engine_url).hostname,
+            "bootstrap_port": prefill.bootstrap_port,
+            # Room 0 is for health checks. A list of prompts takes the next rooms too, within 63 bits.
+            "bootstrap_room": 1 + rng.getrandbits(62),
+        }
+        rank = prefill.data_parallel_rank
+        # Otherwise the room's number would choose the rank.
+        return fields if rank is None else fields | {"disagg_prefill_dp_rank": rank}
+
+    def remove_client_fields(self, body: Body) -> None:
+        body.remove([name for name in body.fields if name.startswith(("bootstrap_", "disagg_"))])

@@ -1,0 +1,102 @@
+"""vLLM's handshake with NixlConnector: the prefill engine's reply names blocks that the decode engine reads.
+
+Nothing checks that they still hold the prompt. A handle that is used late, twice or for another prompt gives
+wrong text with the status 200.
+"""
+
+import random
+import re
+
+import msgspec
+
+from kvroute_protocols.apis.base import Api
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.apis.chat import CHAT
+from kvroute_protocols.apis.completions import COMPLETIONS
+from kvroute_protocols.apis.messages import MESSAGES
+from kvroute_protocols.apis.responses import RESPONSES
+from kvroute_protocols.cards import WorkerCard
+from kvroute_protocols.engines.handshake import Handshake
+from kvroute_protocols.engines.parsing import dig, parse_json
+
+_FIELD = "kv_transfer_params"
+_HANDSHAKE_KEYS = re.compile(r"(do_|_)?remote_.*|(tp|dcp|pp)_size|transfer_(mode|id)")
+_SCORES = "It asks for the prompt's own scores or text, which the decode engine does not compute."
+_TRUNCATES = "It may be truncated, and each leg would cut it in another place."
+_OBSTACLES = {
+    "echo": _SCORES,
+    "prompt_logprobs": _SCORES,
+    "use_beam_search": "A beam search makes many requests of it, and a transfer serves only one.",
+    "prompt_embeds": "It has embeddings for a prompt.",
+    "truncate_prompt_tokens": _TRUNCATES,
+}
+# vLLM runs these itself, and would send the handle again with each further turn.
+_SERVER_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
+# Media that is given by its address, in OpenAI's forms and in Anthropic's.
+_MEDIA_ADDRESSES = (
+    re.compile(rb'_url"\s*:\s*(?:\{[^{}]{0,200}?"url"\s*:\s*)?"(?!data:)'),
+    re.compile(rb'"url"\s*[,}]'),
+)
+
+
+class _Tool(msgspec.Struct):
+    type: str = ""
+
+
+class _Reply(msgspec.Struct):
+    kv_transfer_params: Json
+
+
+class NixlHandshake(Handshake):
+    """Asks the prefill engine for one token, and passes the object in its reply on whole."""
+
+    apis = (CHAT, COMPLETIONS, MESSAGES, RESPONSES)
+
+    def obstacle(self, api: Api, body: Body) -> str:
+        if obstacle := super().obstacle(api, body):
+            return obstacle
+        if len(api.plain_prompts(body)) > 1:
+            return "It has a list of prompts, and a transfer serves only one."
+        if name := next(filter(body.is_set, _OBSTACLES), None):
+            return _OBSTACLES[name]
+        if api is RESPONSES and body.get("truncation") == "auto":
+            return _TRUNCATES
+        if api is RESPONSES and any(t.type in _SERVER_TOOLS for t in body.get("tools", list[_Tool]) or ()):
+            return "The engine may run its tools itself, and a transfer serves only one turn."
+        turns = body.fields.get("input" if api is RESPONSES else "messages", b"")
+        if any(pattern.search(memoryview(turns)) for pattern in _MEDIA_ADDRESSES):
+            return "Each leg would fetch its media, and they might not get the same."
+        return ""
+
+    def invitation(self, prefill: WorkerCard, rng: random.Random) -> Json:
+        return {_FIELD: {"do_remote_decode": True}}
+
+    def prefill_request(self, api: Api, fields: Json) -> Json:
+        request = super().prefill_request(api, fields)
+        # Another limit would win over ours, and a least length would be refused.
+        for name in (*api.limit_fields, "min_tokens", "return_token_ids"):
+            request.pop(name, None)
+        return request | {api.limit_fields[-1]: 1}
+
+    def handle_in(self, reply: bytes) -> Json | None:
+        handle = found.kv_transfer_params if (found := parse_json(reply, _Reply)) else {}
+        # A handle without blocks fails an assertion in the decode engine's core.
+        is_usable = handle.get("do_remote_prefill") and handle.get("remote_block_ids")
+        return {_FIELD: handle} if is_usable and handle.get("transfer_mode", "pull") == "pull" else None
+
+    def remove_client_fields(self, body: Body) -> None:
+        if given := body.get(_FIELD, Json):
+            body.set(_FIELD, _without_handshake(given))
+        # vLLM copies both of these into the place where the connector looks.
+        if _FIELD in (extra := body.get("vllm_xargs", Json) or {}):
+            del extra[_FIELD]
+            body.set("vllm_xargs", extra)
+        options = body.get("sampling_params", Json)
+        if isinstance(given := dig(options, "extra_args", _FIELD), dict):
+            options["extra_args"][_FIELD] = _without_handshake(given)
+            body.set("sampling_params", options)
+
+
+def _without_handshake(params: Json) -> Json:
+    """Return what is left for other uses, such as another connector's options."""
+    return {name: value for name, value in params.items() if not _HANDSHAKE_KEYS.fullmatch(name)}
