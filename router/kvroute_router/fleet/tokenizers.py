@@ -8,6 +8,7 @@ from kvroute_protocols.cards import TextFiles
 from kvroute_protocols.messages import FilesRequest
 from kvroute_router.fleet.member import Member
 from kvroute_router.text.model import TextModel
+from kvroute_router.text.segments import CACHE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,14 @@ class Tokenizer:
 class Tokenizers:
     """Asks the workers that have a tokenizer's files, in turn, until one of them sends the files."""
 
-    def __init__(self, router_id: int, members: dict[int, Member], executor: Executor | None) -> None:
+    def __init__(
+        self,
+        router_id: int,
+        members: dict[int, Member],
+        executor: Executor | None,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
+        self._cache_bytes = cache_bytes
         self._router_id = router_id
         self._members = members
         self._executor = executor
@@ -65,7 +73,8 @@ class Tokenizers:
                 tokenizer.text = loaded.result()
 
         tokenizer.loading = True
-        asyncio.get_running_loop().run_in_executor(self._executor, TextModel, files).add_done_callback(finish)
+        run = asyncio.get_running_loop().run_in_executor
+        run(self._executor, TextModel, files, self._cache_bytes).add_done_callback(finish)
 
     def _ask_for_files(self, digest: str, tokenizer: Tokenizer, now: float) -> None:
         holders = [each for each in self._members.values() if each.card.model.files_digest == digest]

@@ -28,7 +28,7 @@ class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, msgspec.Meta(ge=16)] | None,
         option(
             "Memory for the bodies of all open requests, in MiB; --processes share it. By default half of "
-            "what the container or the machine has, up to 4096."
+            "what the container or the machine has, up to 4096. Caches of turns may take half as much."
         ),
     ] = None
     cors_origin: Annotated[
