@@ -59,7 +59,6 @@ class Rig:
 
 
 def worked_example(**settings):
-    """As in docs/routing.md."""
     rig = Rig(**settings)
     rig.cache(0, 8000)
     rig.book(0, 40_000)
