@@ -2,17 +2,14 @@
 
 import logging
 from collections import Counter
-from functools import cached_property
 
-import numpy as np
 from msgspec.structs import replace
 
-from kvroute_protocols.cards import ModelCard, WorkerCard
+from kvroute_protocols.cards import ModelCard
 from kvroute_router.core.admission.queue import Queue
-from kvroute_router.core.index.chains import Ints
-from kvroute_router.core.load.booking import ChainKey, chain_key, weights_key
 from kvroute_router.core.placer import Placer
 from kvroute_router.errors import unavailable
+from kvroute_router.fleet.eligible import EligibleWorkers
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.tokenizers import Tokenizer, Tokenizers
@@ -23,38 +20,6 @@ from kvroute_router.text.model import TextModel
 MAX_IDLE_MODELS = 32
 
 logger = logging.getLogger(__name__)
-
-
-class EligibleWorkers:
-    """What placement needs to know of a model's workers. Made anew after any of them changes."""
-
-    def __init__(self, name: str, members: list[Member]) -> None:
-        self._name = name
-        self._members = members
-
-    @cached_property
-    def chain_keys(self) -> list[ChainKey]:
-        return sorted({chain_key(member.card, self._name) for member in self._members})
-
-    @cached_property
-    def decode_rows(self) -> Ints:
-        return _usable_rows([member for member in self._members if member.card.role != "prefill"])
-
-    def decode_rows_like(self, card: WorkerCard | None) -> Ints:
-        """Return the workers that may go on with a reply that was begun under `card`, if it has begun."""
-        if card is None:
-            return self.decode_rows
-        key = weights_key(card, self._name)
-        alike = [each for each in self._members if weights_key(each.card, self._name) == key]
-        return _usable_rows([each for each in alike if each.card.role != "prefill"])
-
-    @cached_property
-    def prefill_rows(self) -> Ints:
-        return _usable_rows([member for member in self._members if member.card.role == "prefill"])
-
-    @cached_property
-    def context_length(self) -> int:
-        return max((member.card.model.context_length for member in self._members), default=0)
 
 
 class ServedModel:
@@ -117,7 +82,7 @@ class ServedModel:
 
     @property
     def ready(self) -> bool:
-        return len(self.eligible.decode_rows) > 0 and (self.outside or self.text is not None)
+        return self.eligible.can_serve and (self.outside or self.text is not None)
 
     def refresh(self, tokenizers: Tokenizers) -> None:
         digests = Counter(member.card.model.files_digest for member in self.members.values())
@@ -223,12 +188,3 @@ class Catalog:
 def _group_key(member: Member) -> str:
     # An outside engine tokenizes for itself, so a difference there costs only precision.
     return "outside" if member.card.engine_url else member.card.model.files_digest
-
-
-def _usable_rows(members: list[Member]) -> Ints:
-    # A plain proxy would still try an outside engine that only looks hung.
-    is_outside = any(member.card.engine_url for member in members)
-    for state in ("serving", "sidelined", "paused", "stalled") if is_outside else ("serving", "sidelined"):
-        if rows := sorted(member.worker.row for member in members if member.state == state):
-            return np.array(rows, np.int64)
-    return np.zeros(0, np.int64)
