@@ -23,22 +23,24 @@ class Said(NamedTuple):
 def history_in(body: Body, max_messages: int) -> list[Said]:
     """Return the system prompt and the first messages. A malformed request raises one of MISSHAPEN."""
     said = [
-        Said("system", _words(body.get(name))) for name in ("system", "instructions") if body.is_set(name)
+        Said("system", words_of(body.get(name))) for name in ("system", "instructions") if body.is_set(name)
     ]
     given = body.get("messages" if "messages" in body.fields else "input", str | list[msgspec.Raw]) or []
     if isinstance(given, str):
-        return [*said, Said("user", _words(given))]
+        return [*said, Said("user", words_of(given))]
     messages = map(msgspec.json.decode, given[:max_messages])
-    return said + [Said(_speaker_of(message), _words(message)) for message in messages]
+    return said + [Said(speaker_of(message), words_of(message)) for message in messages]
 
 
-def _speaker_of(message: dict[str, Any]) -> Speaker:
+def speaker_of(message: dict[str, Any]) -> Speaker:
+    """Return who wrote a message or an item."""
     kind = message.get("type") or ""
     is_output_item = kind == "reasoning" or kind.endswith("_call")
     return "model" if is_output_item else _SPEAKERS.get(message.get("role", ""), "user")
 
 
-def _words(value: object) -> bytes:
+def words_of(value: object) -> bytes:
+    """Return the strings in a JSON value, joined in an order that does not depend on that of its keys."""
     return "".join(_strings(value)).encode()
 
 
