@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from kvroute_protocols.bus import Bus, Unsubscribe
 from kvroute_protocols.codec import Reader, encode
+from kvroute_protocols.doubted_blocks import BlocksDoubted
 from kvroute_protocols.messages import (
     MAX_PROCESS_ID,
     EventBatch,
@@ -57,6 +58,7 @@ from kvroute_router.observe.monitor import Monitor
 from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.doubts import Doubts
 from kvroute_router.pipeline.forward.outside_engines import OutsideEngines
 from kvroute_router.pipeline.forward.request import RequestReader
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
@@ -112,7 +114,8 @@ class Router:
 
         self.placer = placer = Placer(settings.placement, random.Random(rng.getrandbits(64)))
         self.membership = membership = Membership(settings, bus, placer)
-        self.tokenizers = Tokenizers(self.id, membership.members, executor)
+        memory = RequestMemory(settings.http.request_memory_mb, siblings.processes)
+        self.tokenizers = Tokenizers(self.id, membership.members, executor, memory.segment_cache_bytes)
         self.catalog = catalog = Catalog(membership, placer, self.tokenizers)
         self.indexer = Indexer(self.id, membership, placer, settings.router_event_threads)
         self.dispatch = Dispatch(self.id, membership, bus)
@@ -160,9 +163,14 @@ class Router:
             Lifecycle, leases=self.leases, membership=membership, limits=limits, observer=self.monitor
         )
         own = OwnWorkers(settings, lifecycle, self.dispatch, OwnResponses(turns, tell_peers), rng, executor)
+<<<<<<< ours
         reader = RequestReader(settings, responses, tokens)
         outside = OutsideEngines(reader, lifecycle, client, responses, confirmations, tokens)
+=======
+        reader, doubts = RequestReader(settings, responses, tokens), Doubts(placer, client, tell_peers)
+        outside = OutsideEngines(reader, lifecycle, client, responses, confirmations, tokens, doubts)
         memory = RequestMemory(settings.http.request_memory_mb, siblings.processes)
+>>>>>>> theirs
         self.pipeline = Pipeline(settings, catalog, self.names, metering, self.leases, own, outside, memory)
         membership.on_join.append(self._check_block_size)
 
@@ -204,7 +212,7 @@ class Router:
         await self._listen(
             peers.operations, ExplainRequest | ExplainReply | Cordons | PolicySwitch, self._on_operation
         )
-        await self._listen(peers.responses, ResponseStored | TurnStored, self._on_stored)
+        await self._listen(peers.responses, ResponseStored | TurnStored | BlocksDoubted, self._on_stored)
         if self.names.file is not None:
             conversations = self.names.conversations
             await self._listen(peers.versions, VersionsChosen | VersionsWanted, conversations.on_message)
@@ -263,9 +271,11 @@ class Router:
         else:
             self.indexer.on_snapshot(message, asyncio.get_running_loop().time())
 
-    def _on_stored(self, message: ResponseStored | TurnStored) -> None:
+    def _on_stored(self, message: ResponseStored | TurnStored | BlocksDoubted) -> None:
         if isinstance(message, TurnStored):
             self.pipeline.own.responses.on_news(message)
+        elif isinstance(message, BlocksDoubted):
+            self.pipeline.outside.doubts.on_news(message)
         else:
             self.pipeline.outside.responses.on_news(message)
 
@@ -285,6 +295,7 @@ class Router:
         if self.durable is None or not self.durable.catching_up:
             self.indexer.on_tick(now)
         self.tokenizers.on_tick(now)
+        self.pipeline.memory.turns.on_tick(now)
         if self.names.file is not None:
             # So that a bad edit is reported at once, and not only when a request comes.
             self.names.file.current()
