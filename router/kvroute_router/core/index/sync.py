@@ -48,6 +48,8 @@ class IndexSync:
         self.seq = 0
         self.resyncing = False
         self.gaps = self.digest_mismatches = self.snapshots = self.batches_applied = 0
+        # How many blocks its events have removed, for estimates that go by how far the pool has turned over.
+        self.evicted_blocks = 0
         # Told of every run that leaves the worker's pool.
         self.on_removed: Callable[[Run], None] | None = None
         self._waiting: dict[int, list[BlockEvent]] = {}
@@ -179,10 +181,13 @@ class IndexSync:
             elif isinstance(event, Removed):
                 for run in _slices(event.run):
                     self._index.remove(self.slot, run)
-                    if self.on_removed is not None and run.tier is not Tier.HIT_END:
-                        self.on_removed(run)
+                    if run.tier is not Tier.HIT_END:
+                        self.evicted_blocks += len(run.ids) // ID_BYTES
+                        if self.on_removed is not None:
+                            self.on_removed(run)
                     yield _cost(run)
             else:
+                self.evicted_blocks += self._index.block_counts.item(self.slot)
                 self._move_to(self._index.open_slot())
         self.seq += 1
         self.batches_applied += 1
