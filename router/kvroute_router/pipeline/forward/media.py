@@ -5,8 +5,10 @@ Engines tell media by a part's keys and not by its type, on any route, so the wh
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -41,69 +43,91 @@ def confine_media(body: Body, caller: Caller, allowed_domains: Collection[str]) 
     if not (caller.has_key or allowed_domains):
         return
     # Without a list, an admin may name any source, as everyone may without keys.
-    search = _Search(
-        caller.tenant, allowed_domains if allowed_domains or not caller.may_name_workers else None
-    )
+    domains = frozenset(allowed_domains) if allowed_domains or not caller.may_name_workers else None
     for name, value in body.values(body.fields.keys() - _OPAQUE_KEYS).items():
-        search.is_changed, holder = False, {name: value}
-        search.visit(holder, is_part=False)
-        if search.is_changed:
-            body.set(name, holder[name])
+        search = _Search(caller.tenant, domains)
+        if isinstance(value, list) and name not in _SOURCE_KEYS:
+            changed = body.map_items(name, _ConfineItem(search, name))
+            if any(changed):
+                body.set(name, [new[0] if new else item for new, item in zip(changed, value, strict=True)])
+        elif (confined := search.confined({name: value}, is_part=False)[name]) is not value:
+            body.set(name, confined)
 
 
-class _Search:
-    """Goes through decoded JSON, and changes it in place."""
+@dataclass(frozen=True)
+class _ConfineItem:
+    """Returns a list's item in a tuple if it had to change. Equal ones share what they found in old turns."""
 
-    def __init__(self, tenant: str, allowed_domains: Collection[str] | None) -> None:
-        self._tenant, self._allowed_domains = tenant, allowed_domains
-        self.is_changed = False
+    search: "_Search"
+    key: str
 
-    def visit(self, holder: Json, *, is_part: bool) -> None:
+    def __call__(self, item: Any) -> tuple[Any, ...]:
+        (confined,) = self.search.confined_list([item], are_parts=self.key in _PART_KEYS)
+        return () if confined is item else (confined,)
+
+
+class _Search(NamedTuple):
+    """Goes through decoded JSON. What has to change is copied, and all else stays the same object."""
+
+    tenant: str
+    allowed_domains: frozenset[str] | None
+
+    def confined(self, holder: Json, *, is_part: bool) -> Json:
+        changes = {}
         for key, value in holder.items():
             # On vLLM's token route, a part has its source directly under `url`.
             if key in _SOURCE_KEYS or (key == "url" and is_part and str(holder.get("type")) in _SOURCE_KEYS):
-                holder[key] = self._checked_source(key, value)
-            elif key == "uuid" and is_part and value is not None and self._tenant:
+                new = self._checked_source(key, value)
+            elif key == "uuid" and is_part and value is not None and self.tenant:
                 # vLLM caches media under this id, whatever the salt, and takes it for a content hash.
-                holder[key] = blake2b(msgspec.json.encode([self._tenant, value]), digest_size=16).hexdigest()
-                self.is_changed = True
+                new = blake2b(msgspec.json.encode([self.tenant, value]), digest_size=16).hexdigest()
             elif isinstance(value, list) and key not in _OPAQUE_KEYS:
-                self._visit_list(value, are_parts=key in _PART_KEYS)
+                new = self.confined_list(value, are_parts=key in _PART_KEYS)
             # A part's `input` is a tool call's arguments.
             elif isinstance(value, dict) and key not in _OPAQUE_KEYS and not (is_part and key == "input"):
-                self.visit(value, is_part=key in _PART_KEYS)
+                new = self.confined(value, is_part=key in _PART_KEYS)
+            else:
+                continue
+            if new is not value:
+                changes[key] = new
+        return holder | changes if changes else holder
 
-    def _visit_list(self, items: list[Any], *, are_parts: bool) -> None:
-        for item in items:
-            if isinstance(item, dict):
-                self.visit(item, is_part=are_parts)
-            elif isinstance(item, list):
-                self._visit_list(item, are_parts=are_parts)
+    def confined_list(self, items: list[Any], *, are_parts: bool) -> list[Any]:
+        confined = [
+            self.confined(item, is_part=are_parts)
+            if isinstance(item, dict)
+            else self.confined_list(item, are_parts=are_parts)
+            if isinstance(item, list)
+            else item
+            for item in items
+        ]
+        return items if all(map(is_, confined, items)) else confined
 
     def _checked_source(self, key: str, source: Any) -> Any:
         if isinstance(source, list):
-            return [self._checked_source(key, each) for each in source]
+            checked = [self._checked_source(key, each) for each in source]
+            return source if all(map(is_, checked, source)) else checked
         if isinstance(source, dict):
             # SGLang can be set to trust this, and caches the image under it.
-            if self._tenant and source.pop("content_hash", None) is not None:
-                self.is_changed = True
+            if self.tenant and source.get("content_hash") is not None:
+                source = {name: each for name, each in source.items() if name != "content_hash"}
             if "url" in source:
-                source["url"] = self._checked_source("url", source["url"])
-            elif key.endswith("_data") and self._allowed_domains is not None:
+                if (url := self._checked_source("url", source["url"])) is not source["url"]:
+                    source = source | {"url": url}
+            elif key.endswith("_data") and self.allowed_domains is not None:
                 raise _refusal(key, "must be a data: URL")
-            self.visit(source, is_part=False)
+            return self.confined(source, is_part=False)
         # A plain string under `source` only credits a document.
-        elif isinstance(source, str) and source and key != "source":
+        if isinstance(source, str) and source and key != "source":
             return self._checked_url(key, source)
         return source
 
     def _checked_url(self, key: str, url: str) -> str:
-        domains = self._allowed_domains
+        domains = self.allowed_domains
         if domains is None or url.startswith("data:"):
             return url
         if _BASE64.fullmatch(url):
             # SGLang takes bare base64, but would first try it as a path.
-            self.is_changed = True
             return f"data:application/octet-stream;base64,{url}"
         if (found := _URL.fullmatch(url)) and ("*" in domains or found[1].lower().strip("[]") in domains):
             return url
