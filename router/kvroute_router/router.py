@@ -163,14 +163,8 @@ class Router:
             Lifecycle, leases=self.leases, membership=membership, limits=limits, observer=self.monitor
         )
         own = OwnWorkers(settings, lifecycle, self.dispatch, OwnResponses(turns, tell_peers), rng, executor)
-<<<<<<< ours
-        reader = RequestReader(settings, responses, tokens)
-        outside = OutsideEngines(reader, lifecycle, client, responses, confirmations, tokens)
-=======
         reader, doubts = RequestReader(settings, responses, tokens), Doubts(placer, client, tell_peers)
         outside = OutsideEngines(reader, lifecycle, client, responses, confirmations, tokens, doubts)
-        memory = RequestMemory(settings.http.request_memory_mb, siblings.processes)
->>>>>>> theirs
         self.pipeline = Pipeline(settings, catalog, self.names, metering, self.leases, own, outside, memory)
         membership.on_join.append(self._check_block_size)
 
