@@ -16,7 +16,7 @@ from collections import Counter
 
 import aiohttp
 
-from tests.stress import fleet, loads
+from tests.stress import fleet, loads, mass_events
 from tests.stress.bystanders import bystanders, idle_ttft_s
 from tests.support.metrics import Scrape
 
@@ -155,7 +155,7 @@ async def run(options):
     missed, flags = [], ["--processes", options.processes]
     print(_HEADING)
     for carrier in [options.carrier] if options.carrier else fleet.CARRIERS:
-        if not set(options.scenarios) - {"overload"}:
+        if not set(options.scenarios) & {*SCENARIOS, "sizes"}:
             break
         with fleet.workers(carrier) as (processes, worker):
             for name in [each for each in options.scenarios if each in SCENARIOS]:
@@ -167,11 +167,15 @@ async def run(options):
                 each for each in SIZES if "sizes" in options.scenarios and carrier in SIZES[each][2]
             ]:
                 missed += [f"{carrier}: {each}" for each in await grow(processes, carrier, name, flags)]
+    for name in [each for each in options.scenarios if each in mass_events.EVENTS]:
+        seen = await mass_events.measure(name)
+        missed += [f"{name}: a stream paused"] * (seen.longest_pause_s > MAX_PAUSE_S)
+        missed += [f"{name}: {each}" for each in seen.failures[:1]]
     return missed
 
 
 def main():
-    names = [*SCENARIOS, "sizes", "overload"]
+    names = [*SCENARIOS, "sizes", *mass_events.EVENTS, "overload"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
