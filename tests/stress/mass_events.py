@@ -1,8 +1,8 @@
 """Events that touch very many requests at once, while the streams of another model are watched.
 
 `moves` kills the engines under half of 300 streams with prompts of 127,000 tokens. `leavers` kills a client
-that has 8,000 requests in line, as a proxy that restarts would. Each crowd is a process of its own. If a stream is lost, the
-wait for all of them to go on fails.
+that has 8,000 requests in line, as a proxy that restarts would. Each crowd is a process of its own. If a
+stream is lost, the wait for all of them to go on fails.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Spreads the work of a mass event over many turns of the event loop, so that open streams go on meanwhile."""
+"""Spreads a mass event over many turns of the event loop, so that open streams go on meanwhile."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Turnstile:
-    """Lets `per_turn` callers pass in each turn of the loop, in order. Each open request waits at most once."""
+    """Lets `per_turn` callers pass in each turn, in order. Its line is as long as requests are open."""
 
     def __init__(self, per_turn: int) -> None:
         self._per_turn = per_turn
