@@ -1,0 +1,195 @@
+"""The parts of a request that make up its prompt, under the names that its client knows them by."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
+from zlib import crc32
+
+import msgspec
+
+from kvroute_protocols.apis.base import Api
+from kvroute_protocols.apis.body import Body
+from kvroute_protocols.apis.conversion import Turn
+from kvroute_protocols.apis.history import Speaker, speaker_of, words_of
+from kvroute_protocols.errors import RequestError
+
+# The place of a prompt that is one text, and that of the turns which the server has stored.
+PLAIN_PLACE, STORED_PLACE = "prompt", "previous_response_id"
+NEEDLE_BYTES = 32
+MAX_PARTS = 8192
+_LARGE_BODY_BYTES, _MAX_OBJECTS = 2**20, 50_000
+_TEXT_KEYS = ("content", "text", "output", "refusal")
+# An image counts for this much, however long its encoding is.
+_MAX_OTHER_BYTES = 4096
+
+
+class Part(NamedTuple):
+    """What is needed to compare a message or a tool with another, and to find it in a rendered prompt."""
+
+    speaker: Speaker | Literal["tool"]
+    digest: int
+    # It is found by how its text begins and ends. For a tool, or a call with no text, these are its name.
+    opening: bytes = b""
+    ending: bytes = b""
+    # The size of that text, and of what follows it: calls, or the rest of a tool.
+    text_bytes: int = 0
+    later_bytes: int = 0
+    # What it has besides, such as images or reasoning, which a template may or may not show.
+    other_bytes: int = 0
+    # A tool's digest that changes with the order of its keys, as `digest` does not.
+    spelling: int = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return self.text_bytes + self.later_bytes
+
+
+class Outline:
+    """Lists a prompt's parts in the usual order: the system prompt, the tools, and the other messages."""
+
+    def __init__(self, api: Api, body: Body, earlier: Sequence[Turn] = ()) -> None:
+        """Read a request that follows the `earlier` stored turns. Those are read only on demand."""
+        self.is_plain = api.converter is None
+        self._body, self._earlier = body, earlier
+        self._field = "messages" if "messages" in body.fields else "input"
+        self._system_field = "system" if self._field == "messages" else "instructions"
+        self._has_system = body.is_set(self._system_field)
+        self._messages = body.map_items(self._field, _message_part)
+        self._tools = body.map_items("tools", _tool_part)
+        self._is_one_text = not self._messages and body.is_set(self._field)
+        if self._is_one_text:
+            self._messages = [_message_part({"content": body.get(self._field, str)})]
+
+    @property
+    def num_messages(self) -> int:
+        """The length of the client's own list."""
+        return len(self._messages)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        messages, before = self._conversation, self.tools.start
+        return messages[:before] + self._tools + messages[before:]
+
+    @cached_property
+    def tools(self) -> range:
+        """The indexes of the tools among the parts."""
+        start = sum(1 for _ in takewhile(lambda part: part.speaker == "system", self._conversation))
+        return range(start, start + len(self._tools))
+
+    @cached_property
+    def first_reply(self) -> int:
+        """The index of the first part that the model wrote, or else the number of parts."""
+        replies = (index for index, part in enumerate(self.parts) if part.speaker == "model")
+        return next(replies, len(self.parts))
+
+    def message_number(self, index: int) -> int | None:
+        """Return where a part is in the client's list of messages, or None if it is not in that list."""
+        number = self._position(index) - (len(self._conversation) - len(self._messages))
+        return None if index in self.tools or number < 0 else number
+
+    def place(self, index: int) -> str:
+        """Return the client's name for a part, such as `system`, `tools[2]` or `messages[5]`."""
+        if index in self.tools:
+            return f"tools[{index - self.tools.start}]"
+        if (number := self.message_number(index)) is not None:
+            return self._field if self._is_one_text else f"{self._field}[{number}]"
+        return self._system_field if self._has_system and index == 0 else STORED_PLACE
+
+    def text(self, index: int) -> bytes:
+        """Return the text of a part that is not a tool. This may read the whole body."""
+        if (number := self.message_number(index)) is None:
+            return _text_of(self._unlisted[self._position(index)])
+        if self._is_one_text:
+            return _text_of(self._body.get(self._field))
+        return _text_of(msgspec.json.decode(self._raw_messages[number]))
+
+    def _position(self, index: int) -> int:
+        return index if index < self.tools.start else index - len(self.tools)
+
+    @cached_property
+    def _raw_messages(self) -> list[msgspec.Raw]:
+        return self._body.get(self._field, list[msgspec.Raw]) or []
+
+    @cached_property
+    def _unlisted(self) -> list[Any]:
+        """The messages that come before the client's list: a field's system prompt, and stored turns."""
+        messages: list[Any] = []
+        if self._has_system:
+            messages.append({"role": "system", "content": self._body.get(self._system_field)})
+        for items in (msgspec.json.decode(each) for t in self._earlier for each in (t.input, t.output)):
+            messages += items if isinstance(items, list) else [{"content": items}]
+        return messages
+
+    @cached_property
+    def _conversation(self) -> list[Part]:
+        return [*map(_message_part, self._unlisted), *self._messages]
+
+
+def outline_of(api: Api, body: Body, earlier: Sequence[Turn] = ()) -> Outline | None:
+    """Return a request's outline, or None if it cannot be read, or would hold the event loop for long."""
+    is_large = sum(map(len, body.fields.values())) > _LARGE_BODY_BYTES
+    if is_large and api.converter and body.encode().count(b"{") > _MAX_OBJECTS:
+        return None
+    with suppress(RequestError):
+        lists = body.values(("messages", "input", "tools")).values()
+        if sum(len(each) for each in lists if isinstance(each, list)) <= MAX_PARTS:
+            return Outline(api, body, earlier)
+    return None
+
+
+def _message_part(message: Any) -> Part:
+    """Describe a message or an item of any API. A malformed one, which is the engine's to judge, is empty."""
+    try:
+        speaker = speaker_of(message)
+        if len(message) == 2 and "role" in message and isinstance(content := message.get("content"), str):
+            text = content.encode().strip()
+            return Part(speaker, crc32(text), text[:NEEDLE_BYTES], text[-NEEDLE_BYTES:], len(text))
+        texts, words, calls = list(_texts_in(message)), words_of(message).strip(), list(_calls_in(message))
+    except (AttributeError, TypeError, RecursionError):
+        return Part("user", 0)
+    # Templates put what they please between two texts, so no needle reaches from one into the next.
+    shown = [stripped for each in texts if (stripped := each.strip())] or [name for name, _ in calls]
+    text_bytes = len(b"".join(texts).strip())
+    call_bytes = sum(len(name) + size for name, size in calls)
+    other_bytes = min(max(0, len(words) - text_bytes - call_bytes), _MAX_OTHER_BYTES)
+    if calls and not text_bytes:
+        text_bytes, call_bytes = call_bytes - calls[-1][1], calls[-1][1]
+    opening, ending = (shown[0][:NEEDLE_BYTES], shown[-1][-NEEDLE_BYTES:]) if shown else (b"", b"")
+    return Part(speaker, crc32(words), opening, ending, text_bytes, call_bytes, other_bytes)
+
+
+def _tool_part(tool: Any) -> Part:
+    if not isinstance(tool, dict):
+        return Part("tool", 0)
+    # Clients move the cache mark to whichever tool is last.
+    shown = {key: value for key, value in tool.items() if key != "cache_control"}
+    function = tool["function"] if isinstance(tool.get("function"), dict) else tool
+    name, written = str(function.get("name", ""))[:64].encode(), msgspec.json.encode(shown)
+    digest = crc32(msgspec.json.encode(shown, order="sorted"))
+    return Part("tool", digest, name, name, len(name), len(written) - len(name), spelling=crc32(written))
+
+
+def _text_of(message: Any) -> bytes:
+    return b"".join(_texts_in(message)).strip()
+
+
+def _texts_in(value: Any) -> Iterator[bytes]:
+    if isinstance(value, str):
+        yield value.encode()
+    elif isinstance(value, list):
+        for each in value:
+            yield from _texts_in(each)
+    elif isinstance(value, dict):
+        for key in _TEXT_KEYS:
+            yield from _texts_in(value.get(key))
+
+
+def _calls_in(message: dict[str, Any]) -> Iterator[tuple[bytes, int]]:
+    """Yield the name of each tool that a message calls, and the size of the call's arguments."""
+    blocks = content if isinstance(content := message.get("content"), list) else ()
+    for call in (message, *blocks, *(each.get("function") or {} for each in message.get("tool_calls") or ())):
+        if "name" in call and (arguments := call.get("arguments", call.get("input"))) is not None:
+            written = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments)
+            yield call["name"].encode(), len(written)
