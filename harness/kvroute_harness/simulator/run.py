@@ -42,12 +42,15 @@ GAVE_UP = "timeout"
 
 
 class _Leg(msgspec.Struct, eq=False):
-    """A request on one worker. A leg on a prefill worker names the one that follows it."""
+    """A request on one worker. The two legs of a split request name each other."""
 
     sequence: Sequence
     booking: Booking
     result: RequestResult
     decode: "_Leg | None" = None
+    prefill: "_Leg | None" = None
+    # What a prefill worker keeps for the decoder to read.
+    held_blocks: list[int] = []
 
 
 class Simulation:
@@ -198,8 +201,10 @@ class Simulation:
             if leg := self._legs.get(sequence):
                 leg.booking.is_cancelled = True
                 self.placer.ledger.release(leg.booking, self._now)
-                self._cancelled[worker := self.workers[leg.booking.worker.id]].append(sequence)
-                self._wake(worker)
+                self._free_held_blocks(leg.prefill)
+                for each in filter(None, (leg, leg.prefill)):
+                    self._cancelled[worker := self._worker_of(each)].append(each.sequence)
+                    self._wake(worker)
 
     def _refuse(self, result: RequestResult, reason: str) -> None:
         result.error, result.ended_at_s = reason, self._now
@@ -208,18 +213,24 @@ class Simulation:
     def _launch(self, leg: _Leg, decision: Decision) -> None:
         booking = leg.booking
         leg.result.worker = str(decision.worker.id)
+        self._legs[leg.sequence] = leg
         if booking.prefill_leg is not None:
             sequence = TraceSequence(0, booking.ids, booking.prompt.num_tokens, Sampling(max_tokens=1))
-            self._start(_Leg(sequence, booking.prefill_leg, leg.result, decode=leg))
+            leg.prefill = self._legs[sequence] = _Leg(sequence, booking.prefill_leg, leg.result, decode=leg)
+            self._send(leg.prefill)
         elif decision.pull_from is not None:
-            self._fetch(leg, self.workers[decision.pull_from.id], decision.cached_tokens)
-        elif self._request_s:
+            self._pull(leg, self.workers[decision.pull_from.id], decision.cached_tokens)
+        else:
+            self._send(leg)
+
+    def _send(self, leg: _Leg) -> None:
+        if self._request_s:
             self._at(self._now + self._request_s, partial(self._start, leg))
         else:
             self._start(leg)
 
-    def _fetch(self, leg: _Leg, source: SimulatedWorker, tokens: int) -> None:
-        worker, size = self.workers[leg.booking.worker.id], self._workload.block_size
+    def _pull(self, leg: _Leg, source: SimulatedWorker, tokens: int) -> None:
+        worker, size = self._worker_of(leg), self._workload.block_size
         ids = leg.sequence.block_ids[: tokens // size]
         ids = ids[: source.scheduler.cache.match(ids)]
 
@@ -227,14 +238,34 @@ class Simulation:
             self._fetched[worker].append((leg, ids))
             self._wake(worker)
 
-        missing_tokens = (len(ids) - worker.scheduler.cache.match(ids)) * size
-        self._at(self._now + missing_tokens * self._fleet.token_copy_s, on_fetched)
+        self._at(worker.fetch(source, ids, len(ids) * size, self._now), on_fetched)
+
+    def _hand_over(self, prefill: _Leg, decode: _Leg) -> None:
+        """Move a prefilled prompt to its decoder. The prefill worker keeps the blocks until that has them."""
+        source, ids = self._worker_of(prefill), prefill.sequence.block_ids
+        ids = ids[: decode.sequence.num_prompt_tokens // self._workload.block_size]
+        prefill.held_blocks = source.scheduler.cache.acquire(ids[: source.scheduler.cache.match(ids)])
+        tokens, sent_s = decode.sequence.num_prompt_tokens, self._now + self._request_s
+        self._at(self._worker_of(decode).fetch(source, ids, tokens, sent_s), partial(self._start, decode))
+
+    def _free_held_blocks(self, prefill: _Leg | None) -> None:
+        if prefill is not None and prefill.held_blocks:
+            worker = self._worker_of(prefill)
+            worker.scheduler.cache.release(prefill.held_blocks)
+            prefill.held_blocks = []
+            if worker.scheduler.waiting:
+                self._wake(worker)
 
     def _start(self, leg: _Leg) -> None:
-        worker = self.workers[leg.booking.worker.id]
-        self._legs[leg.sequence] = leg
-        worker.scheduler.add(leg.sequence)
-        self._wake(worker)
+        if not leg.result.error:
+            worker = self._worker_of(leg)
+            worker.scheduler.add(leg.sequence)
+            if leg.prefill is not None:
+                worker.scheduler.received.add(leg.sequence)
+            self._wake(worker)
+
+    def _worker_of(self, leg: _Leg) -> SimulatedWorker:
+        return self.workers[leg.booking.worker.id]
 
     def _wake(self, worker: SimulatedWorker) -> None:
         if not worker.awake:
@@ -260,7 +291,7 @@ class Simulation:
             if leg.result.error:
                 continue
             if sequence.num_output_tokens == 1 or sequence.finish:
-                self._on_first_or_last_token(leg, worker)
+                self._on_first_or_last_token(leg)
                 freed = True
             else:
                 self._on_tokens(leg.booking, 1, now)
@@ -278,9 +309,12 @@ class Simulation:
             self._start(leg)
         if scheduler.running or scheduler.waiting:
             worker.coasting_s = worker.coast(now)
-            self._plan(worker, worker.coasting_s[-1] if worker.coasting_s else now + worker.begin_step())
-        else:
-            worker.awake = False
+            end_s = worker.coasting_s[-1] if worker.coasting_s else now + worker.begin_step()
+            # Otherwise it has no room until a decoder has read what it holds.
+            if scheduler.running:
+                self._plan(worker, end_s)
+                return
+        worker.awake = False
 
     def _report_coasting(self, *workers: SimulatedWorker) -> None:
         """Tell the router of the tokens of skipped steps. Call this before it decides anything."""
@@ -299,13 +333,14 @@ class Simulation:
         if booking.timed:
             self.placer.ledger.on_tokens(booking, count, now)
 
-    def _on_first_or_last_token(self, leg: _Leg, worker: SimulatedWorker) -> None:
+    def _on_first_or_last_token(self, leg: _Leg) -> None:
         sequence, result = leg.sequence, leg.result
         self._on_tokens(leg.booking, 1, self._now)
         if result.cached_tokens is None:
             result.cached_tokens = sequence.cached_tokens
         if leg.decode is None and result.first_token_at_s is None:
             result.first_token_at_s = self._now
+            self._free_held_blocks(leg.prefill)
         if not sequence.finish:
             return
         del self._legs[sequence]
@@ -314,7 +349,7 @@ class Simulation:
         )
         self.placer.ledger.release(leg.booking, self._now)
         if leg.decode is not None:
-            self._fetch(leg.decode, worker, sequence.num_prompt_tokens - 1)
+            self._hand_over(leg, leg.decode)
         else:
             result.ended_at_s, result.output_tokens = self._now, sequence.num_output_tokens
             self._ended.append(result)

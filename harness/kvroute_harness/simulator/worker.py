@@ -3,11 +3,12 @@
 from msgspec.structs import replace
 
 from kvroute_harness.simulator.fleet import FleetSpec
+from kvroute_harness.simulator.receiving import ReceivingScheduler
 from kvroute_protocols.cards import ModelCard, WorkerCard
 from kvroute_protocols.messages import Load
 from kvroute_router.core.placer import Placer
 from kvroute_worker.engines.timing import MockTiming
-from kvroute_worker.scheduling.scheduler import ScheduledStep, Scheduler, SchedulerConfig
+from kvroute_worker.scheduling.scheduler import ScheduledStep, SchedulerConfig
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import Sampled
 
@@ -27,12 +28,15 @@ class SimulatedWorker:
         card = _card(fleet, block_size, number)
         stated = replace(card, max_num_seqs=None) if card.engine_url else card
         self.record = placer.ledger.add_worker(number, stated)
-        self.scheduler = Scheduler(SchedulerConfig.from_card(card, _WATERMARK, chunked_prefill=True))
+        self.scheduler = ReceivingScheduler(SchedulerConfig.from_card(card, _WATERMARK, chunked_prefill=True))
         # From the moment that it has work until it has none.
         self.awake = False
         # The ends of the steps that it is coasting through, and a count that outdates its pending event.
         self.coasting_s: list[float] = []
         self.plan = 0
+        # When its link will have sent, and received, the transfers that it has been given.
+        self.sends_until_s = self.receives_until_s = 0.0
+        self._token_copy_s = fleet.token_copy_s
         self._report_at_s = 0.0
         # As in vLLM, the count of waiting requests leaves out those that came during the step.
         self._left_waiting = 0
@@ -91,6 +95,13 @@ class SimulatedWorker:
             self._placer.ledger.on_outside_load(self.record, load, now)
             if self.record.card.engine_url:
                 self._placer.ledger.learn_slots(self.record, load, is_new=True, now=now)
+
+    def fetch(self, source: "SimulatedWorker", ids: list[bytes], tokens: int, now: float) -> float:
+        """Return when what it lacks of a prompt's first tokens will have come. Transfers take turns."""
+        missing_tokens = max(0, tokens - self.scheduler.cache.match(ids) * self._block_size)
+        start_s = max(now, source.sends_until_s, self.receives_until_s)
+        source.sends_until_s = self.receives_until_s = start_s + missing_tokens * self._token_copy_s
+        return self.receives_until_s
 
     def import_blocks(self, ids: list[bytes]) -> None:
         """Cache a prompt's leading blocks as fetched from a peer, if there is room. Only between steps."""
