@@ -19,6 +19,7 @@ from kvroute_router.core.policy.decision import COPY_COST, Candidates, Decision,
 from kvroute_router.core.policy.latency import Latency
 from kvroute_router.core.policy.peer_pull import offer_peer
 from kvroute_router.core.policy.split import Splitter
+from kvroute_router.core.policy.split_costs import SplitCosts
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import NO_THRESHOLDS, BusyThresholds, PlacementSettings
 
@@ -44,7 +45,8 @@ class Placer:
             settings.router_max_tree_size, settings.router_prune_target_ratio
         )
         self.ledger = Ledger(settings, self.table, self.unconfirmed)
-        self.splitter = Splitter(self, self.ledger, weights)
+        latency = Latency(settings, weights, self.table, self.ledger.deadlines, rng)
+        self.splitter = Splitter(self, self.ledger, SplitCosts(self.ledger, latency))
         self.set_policy(settings.router_mode if settings.router_mode in POLICIES else settings.policy)
 
     def set_policy(self, name: str) -> None:
@@ -159,6 +161,9 @@ class Placer:
         self.ledger.end_unseen_prefills(now)
         if not len(rows):
             return Refusal("no_workers")
+        if saturated is None:
+            # Otherwise the queue has done so.
+            rows = self.splitter.usable(prompt, rows)
         busy = None if thresholds == NO_THRESHOLDS else self.busy(rows, thresholds)
         if busy is not None and busy.all():
             return Refusal("busy")
@@ -174,7 +179,7 @@ class Placer:
     def book(self, decision: Decision, now: float) -> Booking:
         """Book a request where it was placed, and with it the prefill leg if it was split."""
         prefill = decision.split.prefill if decision.split else None
-        return self.ledger.book(
+        booking = self.ledger.book(
             decision.worker,
             decision.candidates.prompt,
             decision.cached_tokens,
@@ -182,6 +187,8 @@ class Placer:
             is_split=prefill is not None,
             prefill_leg=self.book(prefill, now) if prefill else None,
         )
+        booking.is_overflow = decision.split is not None and decision.split.reason == "prefill_queue"
+        return booking
 
     def cheapest(self, candidates: Candidates, busy: Flags | None, *, may_pull: bool = False) -> Decision:
         """Return the policy's choice among the candidates that are not busy. There must be one."""

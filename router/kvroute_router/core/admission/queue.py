@@ -4,6 +4,7 @@ import itertools
 import math
 
 from kvroute_protocols.priority import PriorityClass
+from kvroute_router.core.admission import split_rule
 from kvroute_router.core.admission.flood import Flood
 from kvroute_router.core.admission.line import RANKS, Lane, Line, Placed, Waiter, WaitReason
 from kvroute_router.core.admission.pacing import Pacing, backlogged, has_space
@@ -76,6 +77,7 @@ class Queue:
     def workers_for_now(self, prompt: Prompt, rows: Ints, thresholds: BusyThresholds, now: float) -> Ints:
         """Return those of `rows` on which a request may be placed at once. If none, `submit` it."""
         self._ledger.end_unseen_prefills(now)
+        rows = self._placer.splitter.usable(prompt, rows)
         if self._waiters["normal"] or self._waiters["high"] or self._must_wait(prompt, rows, now):
             return rows[:0]
         if not self._placer.admits:
@@ -94,7 +96,7 @@ class Queue:
 
     def submit(self, waiter: Waiter, now: float) -> None:
         """Place a request, refuse it or put it in line. Its answer goes to `waiter.deliver`."""
-        prompt, rows, waiter.since_s = waiter.prompt, waiter.rows(), self._vacated.take(waiter)
+        prompt, rows, waiter.since_s = waiter.prompt, self._rows(waiter), self._vacated.take(waiter)
         self._ledger.end_unseen_prefills(now)
         if self._placer.admits:
             waiter.session = self._ledger.sessions_of(prompt).open(prompt, now)
@@ -153,7 +155,7 @@ class Queue:
     def _release_for_cache(self, now: float) -> None:
         line = self.lines["cache"]
         for waiter in list(itertools.islice(line, LOOKAHEAD)):
-            if self._sits_out_outage(waiter, rows := waiter.rows(), now):
+            if self._sits_out_outage(waiter, rows := self._rows(waiter), now):
                 continue
             if len(self._not_busy(rows, waiter.thresholds)) and self._used_patience(waiter, now) < 1:
                 rows = self._with_room(waiter, rows, now)
@@ -193,7 +195,7 @@ class Queue:
 
     def _try_to_release(self, waiter: Waiter, now: float) -> bool:
         """Return whether the waiter has left the line for compute."""
-        line, rows, lane = self.lines["compute"], waiter.rows(), waiter.lane
+        line, rows, lane = self.lines["compute"], self._rows(waiter), waiter.lane
         is_owed, closed = line.is_owed(lane), None
         if self._sits_out_outage(waiter, rows, now):
             return False
@@ -208,18 +210,19 @@ class Queue:
                 self._grant(line, waiter, None)
                 self._enter("cache", waiter, Lane(lane.priority, lane.tenant, lane.model))
                 return True
-            elif (closed := ~self._rule.ready_workers(rows, waiter, is_owed, now)).all():
+            elif (closed := ~self._ready(waiter, rows, is_owed, now)).all():
                 return False
         if booking := self._place(waiter, rows, now, closed):
             alone = is_owed and any(each.tenant != lane.tenant for each in line.lanes)
-            self._rule.on_booked(booking, now - waiter.arrived_at_s, alone=alone and lane.priority != "batch")
+            for leg in filter(None, (booking, booking.prefill_leg)):
+                self._rule.on_booked(leg, now - waiter.arrived_at_s, alone=alone and lane.priority != "batch")
         self._grant(line, waiter, booking)
         return True
 
     def _rows_for_batch(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
         """Return the workers that have both compute and cache to spare, and note which of them is lacking."""
         waiter.reason = "compute"
-        if len(rows := rows[self._rule.ready_workers(rows, waiter, False, now)]) and self._placer.admits:
+        if len(rows := rows[self._ready(waiter, rows, False, now)]) and self._placer.admits:
             waiter.reason = "cache"
             rows = rows_for_batch(self._ledger, waiter, rows, self._placer.policy.reply_tokens(waiter.prompt))
             if len(rows := self._with_room(waiter, rows, now)):
@@ -238,7 +241,15 @@ class Queue:
 
     def _must_wait(self, prompt: Prompt, rows: Ints, now: float) -> bool:
         is_held_back = prompt.priority == "batch" and (self._placer.admits or len(self) > 0)
-        return is_held_back or now < self.suspended_until_s or self.rule.is_backlogged(rows, now)
+        if is_held_back or now < self.suspended_until_s:
+            return True
+        return split_rule.is_backlogged(self.rule, self._placer.splitter, prompt, rows, now)
+
+    def _ready(self, waiter: Waiter, rows: Ints, is_owed: bool, now: float) -> Flags:
+        return split_rule.ready_workers(self._rule, self._placer.splitter, waiter, rows, is_owed, now)
+
+    def _rows(self, waiter: Waiter) -> Ints:
+        return self._placer.splitter.usable(waiter.prompt, waiter.rows())
 
     def _sits_out_outage(self, waiter: Waiter, rows: Ints, now: float) -> bool:
         if len(rows):

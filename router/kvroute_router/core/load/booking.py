@@ -100,6 +100,8 @@ class Booking(msgspec.Struct, kw_only=True, eq=False):
     # Another worker does the prefill, so `prefill_tokens` is 0. If this router placed it, that one's booking.
     is_split: bool = False
     prefill_leg: "Booking | None" = None
+    # It would have been split, but for the prefill workers' queue.
+    is_overflow: bool = False
     # Its handle among the prompts whose blocks have yet to come from a prefill worker.
     awaited: Path | None = None
     # False for a replica's request, whose timing this router does not see.

@@ -50,22 +50,34 @@ class Demand:
     def __init__(self, table: WorkerTable, target_tpot_ms: float | None) -> None:
         self._table = table
         self._target_step_s = (target_tpot_ms or math.inf) / 1000
-        self._prefilled_tokens: dict[Worker, int] = {}
+        # Each worker's running totals: what it has prefilled, and its overflow.
+        self._totals: dict[Worker, tuple[int, int]] = {}
         self._sampled_at_s = -math.inf
         # From 0, so that a router which has just started does not order workers on its first noisy second.
         self._means = np.zeros(4)
+        # Tokens a second: on the prefill workers, on the others, and the overflow among the latter.
+        self._token_rates = np.zeros(3)
+        self._prefill_backlog = 0.0
         self.needed = Needed()
 
     def sample(self, workers: list[Worker], queues: list[Waiting], now: float) -> None:
         """Update `needed`. With no workers the last answer stands, since the traffic may still be there."""
         elapsed_s, self._sampled_at_s = now - self._sampled_at_s, now
-        totals = {worker: worker.interactive_prefilled_tokens for worker in workers}
-        before, self._prefilled_tokens = self._prefilled_tokens, totals
-        if not workers or not 0 < elapsed_s < math.inf:
+        totals = {each: (each.interactive_prefilled_tokens, each.overflow_tokens) for each in workers}
+        before, self._totals = self._totals, totals
+        decodes = np.array([worker.card.role != "prefill" for worker in workers])
+        if not decodes.any() or not 0 < elapsed_s < math.inf:
             return
         table, rows = self._table, np.array([worker.row for worker in workers])
-        prefilled = np.array([total - before.get(worker, total) for worker, total in totals.items()])
+        added = np.subtract(list(totals.values()), [before.get(each, totals[each]) for each in workers])
+        prefilled, overflow = added.T
         waiting = Waiting(*map(sum, zip(*queues, strict=True)))
+        kept, prefill_workers = math.exp(-elapsed_s / SMOOTHING_S), None
+        if not decodes.all():
+            tokens = prefilled[~decodes].sum(), prefilled[decodes].sum(), overflow.sum()
+            self._token_rates = kept * self._token_rates + (1 - kept) * np.array(tokens) / elapsed_s
+            prefill_workers, waiting = self._for_prefill_workers(rows[~decodes], waiting, kept)
+            rows, prefilled = rows[decodes], prefilled[decodes]
         requests = (table.requests + table.outside_requests - table.batch_requests)[rows]
         slots = table.max_num_seqs[rows]
         # Slots that are being gathered are as good as taken.
@@ -79,7 +91,6 @@ class Demand:
             requests.sum() + waiting.requests,
             self._for_cache(rows, waiting),
         )
-        kept = math.exp(-elapsed_s / SMOOTHING_S)
         self._means = kept * self._means + (1 - kept) * np.array(reading)
         time, batches, open_requests, cache = (self._means / TARGET_SHARE).tolist()
         # No request is served faster by a second worker.
@@ -88,7 +99,22 @@ class Demand:
             workers=round(max(1.0, compute, cache), 2),
             for_compute=round(compute, 2),
             for_cache=round(cache, 2),
+            prefill_workers=prefill_workers,
         )
+
+    def _for_prefill_workers(self, rows: Ints, waiting: Waiting, kept: float) -> tuple[float, Waiting]:
+        """Return how many prefill workers are needed, and what of the waiting work is left to the others.
+
+        The overflow counts for both roles: the others must do it until there are more prefill workers.
+        """
+        table = self._table
+        remote, local, overflow = self._token_rates.tolist()
+        left_tokens = round(waiting.prefill_tokens * local / (remote + local)) if local else 0
+        booked_tokens = float(table.prefill_tokens[rows] @ self._interactive_share(rows))
+        backlog = (booked_tokens + waiting.prefill_tokens - left_tokens) / CATCH_UP_S
+        self._prefill_backlog = kept * self._prefill_backlog + (1 - kept) * backlog
+        busy = (remote + overflow + self._prefill_backlog) * float(table.prefill_token_s[rows].mean())
+        return round(max(1.0, busy / TARGET_SHARE), 2), waiting._replace(prefill_tokens=left_tokens)
 
     def _for_compute(self, rows: Ints, requests: Ints, prefilled_per_s: Floats, waiting: Waiting) -> float:
         table = self._table

@@ -329,6 +329,7 @@ class Ledger:
             booking.worker.prefilled_tokens += booking.prefill_tokens
             if booking.prompt.priority != "batch":
                 booking.worker.interactive_prefilled_tokens += booking.prefill_tokens
+                booking.worker.overflow_tokens += booking.prefill_tokens * booking.is_overflow
 
     def _end_prefill(self, booking: Booking) -> None:
         self.table.prefilling_requests[booking.worker.row] -= 1

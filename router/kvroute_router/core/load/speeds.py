@@ -31,7 +31,7 @@ _FORGOTTEN_SAMPLES = 1e-9
 # A sample counts as at most this many times what was expected: it may have waited for memory, or missed.
 _OUTLIER = 4.0
 # Besides its prefill, a first token waits for half a running step and for its own.
-_STEPS_TO_FIRST_TOKEN = 1.5
+STEPS_TO_FIRST_TOKEN = 1.5
 # A prefill of fewer tokens is mostly overhead, so it counts by the square of its share of this.
 _FULL_SAMPLE_TOKENS = 1024
 # The router's loop counts as stalled if its ticks are further apart than this.
@@ -141,7 +141,7 @@ class Speeds:
             return
         step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
         # Never all of it, since the step may still be a default that is far too long.
-        prefill_s = max(elapsed_s - _STEPS_TO_FIRST_TOKEN * step_s, elapsed_s / 4)
+        prefill_s = max(elapsed_s - STEPS_TO_FIRST_TOKEN * step_s, elapsed_s / 4)
         weight = min(1.0, tokens / _FULL_SAMPLE_TOKENS) ** 2
         sample = _Sums(weight * prefill_s, weight * tokens, weight)
         self._by_row[row][0].add(row, sample, weight * step_s, now, self._table.prefill_token_s)
@@ -160,7 +160,7 @@ class Speeds:
         prefill_s = tokens * self._table.prefill_token_s.item(row)
         step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
         scale = elapsed_s / (prefill_s + steps * step_s)
-        self.on_prefill(row, tokens, scale * prefill_s + _STEPS_TO_FIRST_TOKEN * step_s, now)
+        self.on_prefill(row, tokens, scale * prefill_s + STEPS_TO_FIRST_TOKEN * step_s, now)
         self.on_decode(row, steps, scale * steps * step_s, now)
 
     def prefill_left_s(self, row: int, now: float) -> float:
@@ -172,7 +172,7 @@ class Speeds:
         table = self._table
         token_s, queued_s = table.prefill_token_s.item(row), self.prefill_left_s(row, now)
         step_s = table.idle_step_s.item(row) * self._step_factor(row)
-        return queued_s + uncached_tokens * token_s + _STEPS_TO_FIRST_TOKEN * step_s
+        return queued_s + uncached_tokens * token_s + STEPS_TO_FIRST_TOKEN * step_s
 
     def _was_stalled(self, elapsed_s: float, now: float) -> bool:
         # The tokens that have waited may be read before the tick that would tell of the stall.

@@ -30,6 +30,8 @@ class Worker:
         self.tokens_until_sample = 0
         # Running totals: of all requests, and of those that are not batch work.
         self.prefilled_tokens = self.interactive_prefilled_tokens = 0
+        # The part of the latter that it did because the prefill workers were too busy.
+        self.overflow_tokens = 0
 
 
 class WorkerTable:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from kvroute_router.core.index.chains import Flags, Floats, Ints
 from kvroute_router.core.load.booking import Prompt
@@ -38,6 +39,12 @@ class Candidates(msgspec.Struct, kw_only=True):
     # How many of the latest prompts start with the longest cached prefix.
     sharing_prompts: int
 
+    def only(self, position: int) -> "Candidates":
+        """Return the same survey with just one of the workers."""
+        fields = msgspec.structs.asdict(self).items()
+        one = {name: each[position : position + 1] for name, each in fields if isinstance(each, np.ndarray)}
+        return msgspec.structs.replace(self, **one)
+
 
 SplitReason = Literal[
     "worth_it",
@@ -61,7 +68,7 @@ _SPLIT_MESSAGES: dict[SplitReason, str] = {
     "prefill_queue": "It was not split, since it would have waited too long for a prefill worker.",
     "slow_transfer": "It was not split, since moving its blocks would have taken too long.",
     "cached_in_place": "It was not split, since its worker had much more of it than the prefill workers.",
-    "slow_prefill": "It was not split, since the prefill workers compute much more slowly than its worker.",
+    "slow_prefill": "It was not split, since the prefill workers have lately been slower than its worker.",
     "busy_decoder": "It was not split, since the workers that could have taken its blocks were too busy.",
     "no_prefill_worker": "It was not split, since no prefill worker could hand it to a worker that was free.",
     "retry": "It was not split, since an earlier attempt had failed.",

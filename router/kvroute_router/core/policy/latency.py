@@ -30,7 +30,7 @@ class Latency(Policy):
         used, added = c.active_blocks / num_blocks, c.added_blocks / num_blocks
         step_s = idle_step_s * step_factor(used, c.requests)
         new_step_s = step_s + idle_step_s * added_step_factor(added, 1)
-        queued_s = self._wait_s(c, token_s, step_s, used + added)
+        queued_s = self.wait_s(c, token_s, step_s, used + added)
         prefill_s = c.work_tokens * token_s
         ttft_s = queued_s + prefill_s
         fastest_s = token_s.item(token_s.argmin())
@@ -63,7 +63,7 @@ class Latency(Policy):
             terms["others' pace"] = weights.miss_tokens * settings.target_tpot_ms / 1000 * misses
         return terms
 
-    def _wait_s(self, c: Candidates, token_s: Floats, step_s: Floats, pool_share: Floats) -> Floats:
+    def wait_s(self, c: Candidates, token_s: Floats, step_s: Floats, pool_share: Floats) -> Floats:
         """Return the seconds until this prompt's prefill can begin."""
         table, weights = self.table, self.weights
         queued_s = wait_s(c.prefill_tokens * token_s, c.now_s - table.prefill_since_s[c.rows])

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from kvroute_router.core.index.chains import Flags, Ints, spans_at
 from kvroute_router.core.load.booking import Prompt, SplitOptions
 from kvroute_router.core.load.ledger import Ledger
-from kvroute_router.core.policy.decision import Candidates, Decision, Refusal, Split, SplitReason
+from kvroute_router.core.policy.decision import Candidates, Decision, Refusal, Split
 from kvroute_router.core.policy.split_costs import SplitCosts
-from kvroute_router.core.policy.weights import Weights
 
 
 class Chooser(Protocol):
@@ -27,9 +26,9 @@ class Chooser(Protocol):
 class Splitter:
     """Places the prompts that come with `SplitOptions`."""
 
-    def __init__(self, chooser: Chooser, ledger: Ledger, weights: Weights) -> None:
+    def __init__(self, chooser: Chooser, ledger: Ledger, costs: SplitCosts) -> None:
         self._chooser, self._ledger, self._table = chooser, ledger, ledger.table
-        self._costs = SplitCosts(ledger, weights)
+        self._costs = costs
 
     def decide(self, c: Candidates, busy: Flags | None, options: SplitOptions) -> Decision | Refusal:
         """Return the worker that decodes, with the verdict on its prefill in `split`."""
@@ -38,8 +37,7 @@ class Splitter:
         if options.obstacle:
             in_place = self._in_place(c, busy | decode_only)
             return _with(in_place, Split("unsplittable", obstacle=options.obstacle), busy)
-        is_wanted = options.is_required or not (options.min_tokens or options.is_retry)
-        if is_wanted and (pair := self._pair(c, busy, options)):
+        if _is_wanted(options) and (pair := self._pair(c, busy, options)):
             return _with(pair[0], Split("required", pair[1]), busy)
         if options.is_required:
             return Refusal("no_prefill_workers")
@@ -52,18 +50,29 @@ class Splitter:
         # A short prompt is split only to reach a worker that could not have it otherwise.
         if not (pair := self._pair(c, busy | ~decode_only if is_short else busy, options)):
             return _with(in_place, Split("short" if is_short else "no_prefill_worker"), busy)
-        verdict = self.compare(in_place, *pair, is_short=is_short)
+        verdict = self._costs.compare(in_place, *pair, is_short=is_short)
         return _with(pair[0] if verdict.prefill else in_place, verdict, busy)
 
-    def compare(self, in_place: Decision, decode: Decision, prefill: Decision, *, is_short: bool) -> Split:
-        """Split a long prompt unless that is clearly worse, and a short one only if it is clearly better."""
-        costs = self._costs
-        in_place_s, split_s = costs.in_place_s(in_place), costs.split_s(decode, prefill)
-        reason: SplitReason
-        if split_s <= in_place_s + (-costs.margin_s if is_short else costs.margin_s):
-            return Split("decode_only" if is_short else "worth_it", prefill, in_place_s, split_s)
-        reason = "short" if is_short else costs.worst_part(in_place, decode, prefill)
-        return Split(reason, None, in_place_s, split_s)
+    def usable(self, prompt: Prompt, rows: Ints) -> Ints:
+        """Return `rows` without the workers that need a prefill worker and have none.
+
+        If that is all of them they stay, so that the request is refused for that reason.
+        """
+        if (options := prompt.split) is None:
+            return rows
+        table = self._table
+        is_stuck = (table.cannot_prefill[rows] > 0) | (options.is_required and not options.obstacle)
+        if is_stuck.any():
+            groups = table.split_group[rows]
+            for group in set(table.split_group[self.prefill_rows(prompt, rows)].tolist()):
+                is_stuck &= groups != group
+        return rows if is_stuck.all() else rows[~is_stuck]
+
+    def dependent(self, prompt: Prompt, rows: Ints) -> Flags:
+        """Return on which of these workers the prompt would be split, however long it had to wait."""
+        is_wanted = prompt.split is not None and _is_wanted(prompt.split)
+        flags: Flags = (self._table.cannot_prefill[rows] > 0) | is_wanted
+        return flags
 
     def prefill_rows(self, prompt: Prompt, decode_rows: Ints) -> Ints:
         """Return the prefill workers that could hand this prompt to one of `decode_rows`."""
@@ -105,8 +114,13 @@ class Splitter:
         if left_out.all():
             return None
         decode = chooser.cheapest(replace(c, work_tokens=np.zeros_like(c.work_tokens)), left_out)
-        decode.predicted_ttft_s = self._costs.split_ttft_s(decode, prefill)
+        arrived_s = prefill.predicted_ttft_s + self._costs.transfer_s(decode)
+        decode.predicted_ttft_s = max(decode.predicted_ttft_s, arrived_s)
         return decode, prefill
+
+
+def _is_wanted(options: SplitOptions) -> bool:
+    return options.is_required or not (options.min_tokens or options.is_retry)
 
 
 def _with(decision: Decision | None, verdict: Split, busy: Flags) -> Decision | Refusal:
