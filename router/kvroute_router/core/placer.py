@@ -62,6 +62,9 @@ class Placer:
         """Apply what the worker's IndexSync has taken in, and return what is left of the budget."""
         left = worker.sync.advance(budget_blocks)
         self.unconfirmed.on_indexed(worker.row, worker.sync.seq)
+        if not worker.approximate:
+            held = self.index.block_counts.item(worker.sync.slot)
+            self.unconfirmed.on_evicted(worker.row, worker.sync.evicted_blocks, held)
         return left
 
     def survey(self, prompt: Prompt, rows: Ints, now: float) -> Candidates:

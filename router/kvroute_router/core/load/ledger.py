@@ -137,7 +137,7 @@ class Ledger:
         table.prompt_blocks[row] += self._counted_blocks(ids, distinct_blocks)
         table.last_booking[row] = next(self._serial)
         worker.peak_requests = max(worker.peak_requests, len(self.bookings[row]))
-        if worker.approximate or prompt.opaque:
+        if worker.approximate:
             self.unconfirmed.remember(row, ids, now + self.settings.router_ttl_secs)
         if self.tracks_sessions:
             self.sessions_of(prompt).on_booked(booking, now)
@@ -227,6 +227,9 @@ class Ledger:
         table.output_milliblocks[row] -= booking.output_milliblocks
         if seq > worker.sync.seq and self.settings.follows_events:
             self.unconfirmed.await_events(row, ids, seq)
+        if booking.prompt.opaque and not (worker.approximate or worker.gone):
+            # Only now do its blocks join the worker's order of eviction. Until now it was in flight.
+            self.unconfirmed.remember(row, ids, now + self.settings.router_ttl_secs)
 
     def on_outside_load(self, worker: Worker, load: Load, now: float) -> None:
         """Take in an engine's own counts. What exceeds our bookings reached it by another way."""
