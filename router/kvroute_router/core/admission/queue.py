@@ -4,7 +4,6 @@ import itertools
 import math
 
 from kvroute_protocols.priority import PriorityClass
-from kvroute_router.core.admission import split_rule
 from kvroute_router.core.admission.flood import Flood
 from kvroute_router.core.admission.line import RANKS, Lane, Line, Placed, Waiter, WaitReason
 from kvroute_router.core.admission.pacing import Pacing, backlogged, has_space
@@ -210,7 +209,7 @@ class Queue:
                 self._grant(line, waiter, None)
                 self._enter("cache", waiter, Lane(lane.priority, lane.tenant, lane.model))
                 return True
-            elif (closed := ~self._ready(waiter, rows, is_owed, now)).all():
+            elif (closed := ~self._rule.ready_for_both_legs(rows, waiter, is_owed, now)).all():
                 return False
         if booking := self._place(waiter, rows, now, closed):
             alone = is_owed and any(each.tenant != lane.tenant for each in line.lanes)
@@ -222,7 +221,10 @@ class Queue:
     def _rows_for_batch(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
         """Return the workers that have both compute and cache to spare, and note which of them is lacking."""
         waiter.reason = "compute"
-        if len(rows := rows[self._ready(waiter, rows, False, now)]) and self._placer.admits:
+        if (
+            len(rows := rows[self._rule.ready_for_both_legs(rows, waiter, False, now)])
+            and self._placer.admits
+        ):
             waiter.reason = "cache"
             rows = rows_for_batch(self._ledger, waiter, rows, self._placer.policy.reply_tokens(waiter.prompt))
             if len(rows := self._with_room(waiter, rows, now)):
@@ -241,12 +243,7 @@ class Queue:
 
     def _must_wait(self, prompt: Prompt, rows: Ints, now: float) -> bool:
         is_held_back = prompt.priority == "batch" and (self._placer.admits or len(self) > 0)
-        if is_held_back or now < self.suspended_until_s:
-            return True
-        return split_rule.is_backlogged(self.rule, self._placer.splitter, prompt, rows, now)
-
-    def _ready(self, waiter: Waiter, rows: Ints, is_owed: bool, now: float) -> Flags:
-        return split_rule.ready_workers(self._rule, self._placer.splitter, waiter, rows, is_owed, now)
+        return is_held_back or now < self.suspended_until_s or self.rule.holds_back(prompt, rows, now)
 
     def _rows(self, waiter: Waiter) -> Ints:
         return self._placer.splitter.usable(waiter.prompt, waiter.rows())

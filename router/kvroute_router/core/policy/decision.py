@@ -3,7 +3,6 @@
 from typing import Literal
 
 import msgspec
-import numpy as np
 
 from kvroute_router.core.index.chains import Flags, Floats, Ints
 from kvroute_router.core.load.booking import Prompt
@@ -38,12 +37,6 @@ class Candidates(msgspec.Struct, kw_only=True):
     added_blocks: Ints
     # How many of the latest prompts start with the longest cached prefix.
     sharing_prompts: int
-
-    def only(self, position: int) -> "Candidates":
-        """Return the same survey with just one of the workers."""
-        fields = msgspec.structs.asdict(self).items()
-        one = {name: each[position : position + 1] for name, each in fields if isinstance(each, np.ndarray)}
-        return msgspec.structs.replace(self, **one)
 
 
 SplitReason = Literal[

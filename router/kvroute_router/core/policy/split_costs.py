@@ -59,14 +59,12 @@ class SplitCosts:
         return moved_tokens * self._ledger.handovers.token_s(decode.worker.row, decode.candidates.now_s)
 
     def _leg(self, decision: Decision) -> _Leg:
-        c, table, row = decision.candidates.only(decision.position), self._table, decision.worker.row
-        token_s, pool_share = (
-            table.prefill_token_s[c.rows],
-            (c.active_blocks + c.added_blocks) / table.num_blocks[row],
-        )
-        step_s = table.idle_step_s.item(row) * step_factor(pool_share, c.requests + 1)
-        wait_s = self._latency.wait_s(c, token_s, step_s, pool_share)
-        return _Leg(decision, wait_s.item(), token_s.item(), (c.work_tokens * token_s).item(), step_s.item())
+        c, table, at = decision.candidates, self._table, decision.position
+        pool_shares = (c.active_blocks + c.added_blocks) / table.num_blocks[c.rows]
+        tokens_s = table.prefill_token_s[c.rows]
+        steps_s = table.idle_step_s[c.rows] * step_factor(pool_shares, c.requests + 1)
+        wait_s, token_s = self._latency.wait_s(c, tokens_s, steps_s, pool_shares).item(at), tokens_s.item(at)
+        return _Leg(decision, wait_s, token_s, c.work_tokens.item(at) * token_s, steps_s.item(at))
 
     def _split_ttft_s(self, decoder: _Leg, remote: _Leg) -> float:
         # The decoder works off its own queue meanwhile.
