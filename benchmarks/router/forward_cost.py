@@ -5,77 +5,32 @@
     python -m benchmarks.router.forward_cost --baseline COMMIT    # against an earlier commit of kvroute
 
 DIR is the folder given to dynamo-peer.sh, for its tokenizer. The engines are stand-ins that stream a token
-every 7 ms and publish no events. kvroute's figure includes its sidecars, which run in the same process.
-A bare proxy on the same HTTP libraries shows how much of the cost is theirs.
+every 7 ms. kvroute's figure includes its sidecars, which run in the same process.
+With --bare, a proxy on the same HTTP libraries shows how much of the cost is theirs.
 """
 
 import asyncio
-import json
 import sys
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from aiohttp import web
-
-from benchmarks.router.front_cost import MODEL, beside, compare, make_parser
-from benchmarks.router.front_load import WORKLOADS
+from benchmarks.router.front_cost import beside, compare, make_parser
+from benchmarks.router.front_load import USUAL
+from benchmarks.router.quick_engine import QuickEngine
 from tests.support.nats_server import free_port
 from tests.support.processes import KVROUTE, Deployment
-from tests.support.stand_in_engine import StandInEngine
-from tests.support.stand_in_prompts import load_tokenizer
 from tests.support.waiting import eventually
 
-NUM_ENGINES, TOKEN_INTERVAL_S = 4, 0.007
-# A million tokens. With less room than the workloads need, kvroute would make requests wait for it.
-POOL = {"page_size": 16, "num_pages": 65536}
-
-
-def event(**fields):
-    head = {
-        "id": "chatcmpl-0123456789abcdef",
-        "object": "chat.completion.chunk",
-        "created": 0,
-        "model": MODEL,
-    }
-    return f"data: {json.dumps(head | fields)}\n\n".encode()
-
-
-def token(**fields):
-    choice = {"index": 0, "delta": {"content": " ok"}, "logprobs": None, "finish_reason": None}
-    return event(choices=[choice | fields])
-
-
-TOKEN, TOKEN_WITH_ID = token(), token(token_ids=[1234])
-
-
-async def stream_tokens(request, body):
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(request)
-    # kvroute asks for the ids, so that it could continue the stream, and must then take them out again.
-    has_ids = body.get("return_token_ids")
-    echo = {"prompt_token_ids": [1234] * (request.content_length // 3)} if has_ids else {}
-    opening = {"index": 0, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-    await response.write(event(choices=[opening], **echo))
-    for _ in range(body["max_tokens"]):
-        await asyncio.sleep(TOKEN_INTERVAL_S)
-        await response.write(TOKEN_WITH_ID if has_ids else TOKEN)
-    # Counting would take most of the machine, and a wrong count would make kvroute doubt its own tokens.
-    usage = {"prompt_tokens": 0, "completion_tokens": body["max_tokens"]}
-    await response.write_eof(event(choices=[], usage=usage) + b"data: [DONE]\n\n")
-    return response
+NUM_ENGINES = 4
 
 
 @asynccontextmanager
-async def fronted_by(start, model_folder, folder):
-    # Here, since transformers cannot be imported by two threads at once.
-    load_tokenizer("vllm", str(model_folder))
+async def fronted_by(start, model_folder, folder, **options):
     async with AsyncExitStack() as stack:
-        options = {"root": str(model_folder), "events": False, **POOL}
-        engines = [StandInEngine("vllm", **options) for _ in range(NUM_ENGINES)]
-        for engine in engines:
-            await stack.enter_async_context(engine)
-            engine.script = stream_tokens
+        engines = [
+            await stack.enter_async_context(QuickEngine(model_folder, **options)) for _ in range(NUM_ENGINES)
+        ]
         deployment = stack.enter_context(Deployment(folder))
         router, routes_to = start(deployment, [engine.url for engine in engines])
 
@@ -131,6 +86,9 @@ def main():
     parser = make_parser(__doc__)
     parser.add_argument("gateway", nargs="?")
     parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure against the gateway")
+    parser.add_argument("--events", action="store_true", help="have the engines publish cache events")
+    parser.add_argument("--bare", action="store_true", help="also measure the bare proxy")
+    parser.add_argument("--together", action="store_true", help="run the sides at once, on a noisy machine")
     args = parser.parse_args()
     with ExitStack() as stack:
         if args.baseline:
@@ -139,13 +97,18 @@ def main():
         elif args.gateway:
             starts = {
                 "kvroute": partial(kvroute, args.program),
-                "bare proxy": bare_proxy,
+                **({"bare proxy": bare_proxy} if args.bare else {}),
                 "gateway": partial(gateway, args.gateway),
             }
         else:
             parser.error("name the gateway's program after the folder")
-        sides = {name: partial(fronted_by, start, args.peer / "model") for name, start in starts.items()}
-        asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs, together=bool(args.baseline)))
+        sides = {
+            name: partial(fronted_by, start, args.peer / "model", events=args.events)
+            for name, start in starts.items()
+        }
+        asyncio.run(
+            compare(sides, args.workload or USUAL, args.runs, together=args.together or bool(args.baseline))
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.router.front_load import WORKLOADS, Workload, measure
+from benchmarks.router.front_load import USUAL, WORKLOADS, Workload, measure
 from tests.compatibility import release
 from tests.support.long_tokenizer import download
 from tests.support.nats_server import NatsServer, free_port
@@ -136,7 +136,7 @@ def main():
         with beside(args.baseline) as (peer, programs):
             start = partial(kvroute, peer=peer, counts_nats=False)
             sides = {name: partial(start, program=program) for name, program in programs.items()}
-            asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs, together=True))
+            asyncio.run(compare(sides, args.workload or USUAL, args.runs, together=True))
         return
     if any(name.startswith(("eth", "en", "wl")) for _, name in socket.if_nameindex()):
         parser.error("run this in a network namespace of its own, as --help shows")
@@ -144,7 +144,7 @@ def main():
     if args.also:
         sides["also"] = lambda folder: kvroute(folder, args.peer, args.also)
     sides["dynamo"] = lambda folder: dynamo(folder, args.peer)
-    asyncio.run(compare(sides, args.workload or list(WORKLOADS), args.runs))
+    asyncio.run(compare(sides, args.workload or USUAL, args.runs))
 
 
 if __name__ == "__main__":

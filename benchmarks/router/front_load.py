@@ -1,13 +1,13 @@
 """Chat workloads, and the CPU that the given processes spend on them, measured from outside."""
 
 import asyncio
-import json
 import random
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
+import msgspec
 import psutil
 
 _PROSE = "the of and to in is for with cache block router worker request prefix token stream"
@@ -24,13 +24,23 @@ class Workload:
     first_words: int
     later_words: int
     output_tokens: int
+    # Messages that each conversation already has. A client's conversations then take turns.
+    history_messages: int = 0
+    # The first turns, which are not counted.
+    warm_turns: int = 0
+    api: str = "chat"
 
 
+LONG = Workload(4, 1, 33, 3000, 150, 150, 4, history_messages=400, warm_turns=3)
 WORKLOADS = {
     "short": Workload(32, 40, 1, 0, 40, 0, 16),
     "agent": Workload(16, 2, 10, 2000, 1800, 150, 64),
     "stream": Workload(128, 1, 1, 0, 40, 0, 800),
+    "long": LONG,
+    "long-messages": replace(LONG, api="messages"),
+    "long-responses": replace(LONG, api="responses"),
 }
+USUAL = ["short", "agent", "stream", "long"]
 
 
 def text(rng: random.Random, words: int) -> str:
@@ -46,58 +56,84 @@ def cpu_seconds(pids: list[int]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in tree(pids))
 
 
-async def ask(session: aiohttp.ClientSession, body: dict) -> tuple[str, dict, float]:
-    """The reply, its usage, and the seconds to its first text."""
+def request_for(api: str, model: str, messages: list[dict], tokens: int) -> tuple[str, dict]:
+    """The path and the body of a streamed request."""
+    body = {"model": model, "ignore_eos": True, "stream": True}
+    if api == "chat":
+        options = {"max_tokens": tokens, "stream_options": {"include_usage": True}}
+        return "/v1/chat/completions", {**body, "messages": messages, **options}
+    if api == "responses":
+        # SGLang's gateway refuses it here.
+        del body["ignore_eos"]
+        return "/v1/responses", {**body, "input": messages, "max_output_tokens": tokens, "store": False}
+    system = [each["content"] for each in messages[:1] if each["role"] == "system"]
+    body |= {"system": "".join(system), "messages": messages[len(system) :], "max_tokens": tokens}
+    return "/v1/messages", body
+
+
+async def ask(session: aiohttp.ClientSession, path: str, body: dict, tokens: int) -> tuple[str, int, float]:
+    """The reply, the length of its prompt, and the seconds to its first text."""
     start, first, parts, usage = time.perf_counter(), 0.0, [], {}
-    async with session.post("/v1/chat/completions", json=body) as response:
+    async with session.post(path, json=body) as response:
         if response.status != 200:
             raise RuntimeError(f"HTTP {response.status}: {await response.text()}")
         async for line in response.content:
             if line.startswith(b"data: {"):
-                chunk = json.loads(line[6:])
-                usage = chunk.get("usage") or usage
-                for choice in chunk["choices"]:
-                    if content := choice["delta"].get("content"):
-                        first = first or time.perf_counter() - start
-                        parts.append(content)
-    if usage.get("completion_tokens") != body["max_tokens"]:
-        raise RuntimeError(f"asked for {body['max_tokens']} tokens, got usage {usage}")
-    return "".join(parts), usage, first
+                event = msgspec.json.decode(line[6:])
+                usage |= event.get("response", event.get("message", event)).get("usage") or {}
+                if content := _text_in(event):
+                    first = first or time.perf_counter() - start
+                    parts.append(content)
+    if usage.get("completion_tokens", usage.get("output_tokens")) != tokens:
+        raise RuntimeError(f"asked for {tokens} tokens, got usage {usage}")
+    counts = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
+    return "".join(parts), sum(usage.get(name) or 0 for name in counts), first
+
+
+def _text_in(event: dict) -> str | None:
+    delta = (event.get("choices") or [event])[0].get("delta") or {}
+    return delta if isinstance(delta, str) else delta.get("content") or delta.get("text")
 
 
 async def measure(url: str, model: str, pids: list[int], load: Workload, seed: int) -> dict:
     system = text(random.Random(seed), load.system_words)
-    results: list[tuple[dict, float]] = []
+    results: list[tuple[int, float]] = []
+    warm = asyncio.Barrier(load.clients)
 
-    async def client(session: aiohttp.ClientSession, number: int) -> None:
-        rng = random.Random(f"{seed}/{number}")
-        for _ in range(load.conversations):
-            messages = [{"role": "system", "content": system}] if system else []
+    def begin(rng: random.Random) -> list[dict]:
+        roles = ("user", "assistant") * (load.history_messages // 2)
+        history = [{"role": role, "content": text(rng, 110)} for role in roles]
+        return [{"role": "system", "content": system}] * bool(system) + history
+
+    async def take_turn(rng: random.Random, messages: list[dict], turn: int) -> None:
+        words = load.later_words if turn else load.first_words
+        messages.append({"role": "user", "content": text(rng, words)})
+        request = request_for(load.api, model, messages, load.output_tokens)
+        reply, prompt_tokens, ttft = await ask(session, *request, load.output_tokens)
+        messages.append({"role": "assistant", "content": reply})
+        results.append((prompt_tokens, ttft))
+
+    async def client(number: int) -> None:
+        nonlocal before, start
+        rng = random.Random(f"{seed}/{number}/{load.api}")
+        at_once = load.conversations if load.history_messages else 1
+        for _ in range(load.conversations // at_once):
+            conversations = [begin(rng) for _ in range(at_once)]
             for turn in range(load.turns):
-                words = load.later_words if turn else load.first_words
-                messages.append({"role": "user", "content": text(rng, words)})
-                reply, usage, ttft = await ask(
-                    session,
-                    {
-                        "model": model,
-                        "messages": messages,
-                        "max_tokens": load.output_tokens,
-                        "ignore_eos": True,
-                        "stream": True,
-                        "stream_options": {"include_usage": True},
-                    },
-                )
-                messages.append({"role": "assistant", "content": reply})
-                results.append((usage, ttft))
+                if turn and turn == load.warm_turns and await warm.wait() == 0:
+                    results.clear()
+                    before, start = cpu_seconds(pids), time.perf_counter()
+                for messages in conversations:
+                    await take_turn(rng, messages, turn)
 
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
         before, start = cpu_seconds(pids), time.perf_counter()
-        async with asyncio.timeout(180):
-            await asyncio.gather(*(client(session, n) for n in range(load.clients)))
+        async with asyncio.timeout(600):
+            await asyncio.gather(*map(client, range(load.clients)))
         cpu, wall = cpu_seconds(pids) - before, time.perf_counter() - start
     return {
         "requests": len(results),
-        "prompt_tokens": round(statistics.mean(usage["prompt_tokens"] for usage, _ in results)),
+        "prompt_tokens": round(statistics.mean(tokens for tokens, _ in results)),
         "cpu_ms_per_request": round(1e3 * cpu / len(results), 2),
         "cpu_us_per_token": round(1e6 * cpu / len(results) / load.output_tokens, 1),
         "median_ttft_ms": round(1e3 * statistics.median(ttft for _, ttft in results), 1),

@@ -24,7 +24,10 @@ from tests.support.long_tokenizer import download
 from tests.support.metrics import Scrape
 
 # The two values of each option that are compared, and the workloads that it is measured on by default.
-OPTIONS = {"admission": (("on", "off"), ["short", "agent"]), "processes": ((2, 1), list(WORKLOADS))}
+OPTIONS = {
+    "admission": (("on", "off"), ["short", "agent"]),
+    "processes": ((2, 1), ["short", "agent", "stream"]),
+}
 
 
 @asynccontextmanager

@@ -5,6 +5,7 @@ import random
 
 import msgspec
 import pytest
+from aiohttp import web
 from msgspec.structs import replace
 
 from kvroute_protocols.apis import APIS
@@ -195,6 +196,24 @@ async def test_only_what_is_new_is_worked_on_and_only_for_the_same_tenant_and_sa
         later = await cost(chat_body(101), "a")
         # The last message of the turn before is read again, since a comma now follows it.
         assert later["decoded"] == 2 and max(later["tokenized"], later["hashed"]) < 130
+
+
+async def test_a_tenants_media_ids_are_replaced_once_however_often_they_are_sent(tmp_path):
+    (keys := tmp_path / "keys.toml").write_text('[[keys]]\nkey = "key-a"\ntenant = "a"\n')
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}, "uuid": "mine"}
+    messages = [{"role": "user", "content": [image]}, *json.loads(chat_body(50))["messages"]]
+    async with open_site(tmp_path, api_keys=str(keys)) as site:
+        (engine,) = await site.serve()
+        seen = []
+
+        async def note(request, body):
+            seen.append(body["messages"][0]["content"][0]["uuid"])
+            return web.json_response({})
+
+        engine.script = note
+        for count in (49, 50, 51):
+            await site.post(CHAT, {"messages": messages[:count]}, headers={"authorization": "Bearer key-a"})
+    assert len(seen) == 3 and len(set(seen)) == 1 and seen[0] != "mine"
 
 
 def test_a_list_that_is_decoded_from_an_earlier_one_equals_a_fresh_decode():
