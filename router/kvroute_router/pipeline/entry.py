@@ -13,6 +13,7 @@ from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.billing_line import remove_billing_line
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.delta import Delta
+from kvroute_protocols.apis.outline import outline_of
 from kvroute_protocols.apis.parsed_list import ParsedList
 from kvroute_protocols.apis.schema import Name
 from kvroute_protocols.apis.stream_usage import ask_for_usage
@@ -190,6 +191,10 @@ class Pipeline:
         if self.template is not None:
             api.fill_defaults(body, msgspec.structs.asdict(self.template))
         caller.is_streamed = body.get("stream") is True
+        if api.writer is not None:
+            previous = api.previous_id(body)
+            stored = self.own.responses.turns.find(previous, caller.tenant) if previous else None
+            caller.outline = outline_of(api, body, stored.turns if stored else ())
         given = body.require("model", _MODEL_NAME)
         name = asked = caller.asked_model = given or self._default_model or self._only_model(caller)
         if self.names.file is None and caller.models is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from kvroute_protocols.apis.outline import Outline
 from kvroute_protocols.apis.schema import AgentHints, Nvext
 from kvroute_protocols.blocks import derive_salt
 from kvroute_protocols.priority import PriorityClass
@@ -57,6 +58,7 @@ class Caller(msgspec.Struct, kw_only=True):
     has_other_version: Callable[[], bool] | None = None
     # Set by the Pipeline once it has read the body.
     is_streamed: bool = False
+    outline: Outline | None = None
     # The id that its reply will have, for a stream that must open before the reply has begun.
     reply_id: str = ""
     # The Pipeline has asked for a stream's usage, which the client has not and so must not see.
@@ -89,6 +91,7 @@ class Caller(msgspec.Struct, kw_only=True):
             "priority_class": "batch" if service_tier == "flex" else self.priority_class,
             "is_streamed": self.is_streamed,
             "memory": self.memory,
+            "outline": self.outline,
             "turns": self.turns,
             "has_other_version": self.has_other_version,
             "traceparent": self.traceparent,

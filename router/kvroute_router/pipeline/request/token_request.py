@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from kvroute_protocols.apis.outline import Outline
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.messages import Sampling
 from kvroute_protocols.priority import PriorityClass
@@ -79,6 +80,8 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     has_other_version: Callable[[], bool] | None = None
     # By the loop's clock, before tokenizing.
     arrived_at_s: float | None = None
+    # The parts of the request as its client wrote them, on the APIs that continue a prompt.
+    outline: Outline | None = None
     # For a chat, gives the token at which each message ends, or 0 if that is not after the token given.
     message_ends: Callable[[int], list[int]] | None = None
 
