@@ -13,11 +13,15 @@ class Subjects:
         self.events = f"{self._base}.events"
         # Reports of engines that are down.
         self.sidecars = f"{self._base}.sidecars"
+        # Between sidecars: which engines each can follow.
+        self.shares = f"{self._base}.shares"
         self.routers = f"{self._base}.routers"
         self.responses = f"{self.routers}.responses"
         # The version of a model that each conversation is on, and the tokens that tenants spend.
         self.versions = f"{self.routers}.versions"
         self.rates = f"{self.routers}.rates"
+        # Digests of prompts, for the report of wasted prefill.
+        self.sketches = f"{self.routers}.sketches"
         # Between routers too: record look-ups, cordons and policy switches.
         self.operations = f"{self._base}.operations"
 
