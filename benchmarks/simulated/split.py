@@ -9,9 +9,11 @@ admission, and the model of transfers.
 
 import argparse
 import statistics
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
+
+from msgspec.structs import replace
 
 from kvroute_harness.simulator.experiment import Experiment
 from kvroute_harness.simulator.fleet import FleetSpec
@@ -34,13 +36,17 @@ def split_whatever_it_costs(costs, in_place, decode, prefill, *, is_short):
     return Split("required", prefill)
 
 
-def capacity(workload, prefill_workers, rule, start):
+@contextmanager
+def rule_in_force(rule, workload, prefill_workers):
+    """Yield an experiment that splits by this rule."""
     fleet = FleetSpec(prefill_workers=prefill_workers, min_remote_prefill_tokens=RULES[rule])
-    experiment = Experiment(
-        workload=workload, fleet=fleet, speedup=start, timing=load_timing("h200-llama-8b")
-    )
     with nullcontext() if rule == "ours" else patch.object(SplitCosts, "compare", split_whatever_it_costs):
-        return experiment.find_capacity(stride=1.0199).summary.capacity
+        yield Experiment(workload=workload, fleet=fleet, timing=load_timing("h200-llama-8b"))
+
+
+def capacity(workload, prefill_workers, rule, start):
+    with rule_in_force(rule, workload, prefill_workers) as experiment:
+        return replace(experiment, speedup=start).find_capacity(stride=1.0199).summary.capacity
 
 
 def main():

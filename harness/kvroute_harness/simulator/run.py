@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from hashlib import blake2b
 
 import msgspec
 import numpy as np
@@ -16,10 +15,10 @@ import numpy as np
 from kvroute_harness.agents import PAUSE_AFTER_ERROR_S, start_agents
 from kvroute_harness.measures import RequestResult
 from kvroute_harness.settings import AgentSettings
+from kvroute_harness.simulator.block_ids import block_ids
 from kvroute_harness.simulator.fleet import FleetSpec
 from kvroute_harness.simulator.worker import MODEL, SimulatedWorker
 from kvroute_harness.workload import TraceRequest, Workload
-from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.messages import Sampling
 from kvroute_router.core.admission.line import Placed, Waiter
@@ -147,7 +146,7 @@ class Simulation:
             self._refuse(result, TOO_LONG)
             return
         # The router is not told how long the reply will be.
-        ids = _block_ids(request, size, number)
+        ids = block_ids(request, size, number)
         prompt = Prompt(
             model=MODEL,
             num_tokens=request.input_length,
@@ -238,7 +237,8 @@ class Simulation:
             self._fetched[worker].append((leg, ids))
             self._wake(worker)
 
-        self._at(worker.fetch(source, ids, len(ids) * size, self._now), on_fetched)
+        missing_tokens = (len(ids) - worker.scheduler.cache.match(ids)) * size
+        self._at(self._now + missing_tokens * self._fleet.token_copy_s, on_fetched)
 
     def _hand_over(self, prefill: _Leg, decode: _Leg) -> None:
         """Move a prefilled prompt to its decoder. The prefill worker keeps the blocks until that has them."""
@@ -246,7 +246,7 @@ class Simulation:
         ids = ids[: decode.sequence.num_prompt_tokens // self._workload.block_size]
         prefill.held_blocks = source.scheduler.cache.acquire(ids[: source.scheduler.cache.match(ids)])
         tokens, sent_s = decode.sequence.num_prompt_tokens, self._now + self._request_s
-        self._at(self._worker_of(decode).fetch(source, ids, tokens, sent_s), partial(self._start, decode))
+        self._at(self._worker_of(decode).receive(source, ids, tokens, sent_s), partial(self._start, decode))
 
     def _free_held_blocks(self, prefill: _Leg | None) -> None:
         if prefill is not None and prefill.held_blocks:
@@ -353,14 +353,3 @@ class Simulation:
         else:
             result.ended_at_s, result.output_tokens = self._now, sequence.num_output_tokens
             self._ended.append(result)
-
-
-def _block_ids(request: TraceRequest, block_size: int, number: int) -> bytes:
-    num_blocks = request.input_length // block_size
-    names = [b"%d" % hash_id for hash_id in request.hash_ids[:num_blocks]]
-    names += [b"request %d" % number] * (num_blocks - len(names))
-    ids, parent = [], bytes(ID_BYTES)
-    for name in names:
-        parent = blake2b(parent + name, digest_size=ID_BYTES).digest()
-        ids.append(parent)
-    return b"".join(ids)

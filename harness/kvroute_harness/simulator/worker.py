@@ -96,8 +96,8 @@ class SimulatedWorker:
             if self.record.card.engine_url:
                 self._placer.ledger.learn_slots(self.record, load, is_new=True, now=now)
 
-    def fetch(self, source: "SimulatedWorker", ids: list[bytes], tokens: int, now: float) -> float:
-        """Return when what it lacks of a prompt's first tokens will have come. Transfers take turns."""
+    def receive(self, source: "SimulatedWorker", ids: list[bytes], tokens: int, now: float) -> float:
+        """Return when what it lacks of a prefilled prompt will have come. Transfers take turns."""
         missing_tokens = max(0, tokens - self.scheduler.cache.match(ids) * self._block_size)
         start_s = max(now, source.sends_until_s, self.receives_until_s)
         source.sends_until_s = self.receives_until_s = start_s + missing_tokens * self._token_copy_s

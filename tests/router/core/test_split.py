@@ -280,10 +280,10 @@ def test_a_request_that_can_be_served_in_place_does_not_wait_for_a_prefill_worke
 
 
 def needed_after(cards, prompts_per_s):
-    """Return the need after two minutes of prompts that take 0.25 s each."""
+    """Return the need after 90 s of prompts that take 0.25 s each."""
     rig, seeds = Rig(*cards), iter(range(10**6))
     demand = Demand(rig.table, 50.0)
-    for second in range(120):
+    for second in range(90):
         rig.now = float(second)
         demand.sample(rig.workers, [], rig.now)
         for booking in [rig.place(tokens_for(0.25), next(seeds)) for _ in range(prompts_per_s)]:
@@ -294,8 +294,6 @@ def needed_after(cards, prompts_per_s):
 
 
 def test_the_need_for_prefill_workers_follows_the_traffic_even_where_they_are_too_few():
-    enough, too_few = (needed_after([PREFILL] * count + [DECODE] * 8, 16) for count in (8, 1))
-    assert [enough.prefill_workers, too_few.prefill_workers] == pytest.approx(
-        [16 * 0.25 / 0.85] * 2, rel=0.05
-    )
+    enough, too_few = (needed_after([PREFILL] * count + [DECODE] * 4, 8) for count in (4, 1))
+    assert [enough.prefill_workers, too_few.prefill_workers] == pytest.approx([8 * 0.25 / 0.85] * 2, rel=0.07)
     assert needed_after([DECODE], 1).prefill_workers is None

@@ -4,6 +4,7 @@ import statistics
 from collections import deque
 
 from kvroute_router.core.load.booking import Booking
+from kvroute_router.core.load.speeds import Speeds
 from kvroute_router.core.load.workers import Worker, WorkerTable
 
 # The median of a worker's latest transfers counts, once there are a few: a pair's first includes a handshake.
@@ -17,8 +18,8 @@ BELIEVED_S = 60.0
 class Handovers:
     """Times transfers from the end of the prefill leg to the first token, for workers that report none."""
 
-    def __init__(self, table: WorkerTable) -> None:
-        self._table = table
+    def __init__(self, table: WorkerTable, speeds: Speeds) -> None:
+        self._table, self._speeds = table, speeds
         self._samples: dict[Worker, deque[float]] = {}
 
     def token_s(self, row: int, now: float) -> float:
@@ -27,13 +28,23 @@ class Handovers:
         timed_s = table.handover_token_s.item(row) if now < table.handover_until_s.item(row) else 0.0
         return float(table.copy_token_s.item(row) or timed_s)
 
-    def on_first_token(self, booking: Booking, steps_s: float, now: float) -> None:
-        """Learn from a split request, whose first token took `steps_s` besides the transfer."""
+    def left_s(self, booking: Booking, now: float) -> float:
+        """Return the seconds until the blocks of a request that has just been split will have come."""
+        if (leg := booking.prefill_leg) is None:
+            return 0.0
+        transfer_s = (booking.prompt.num_tokens - booking.cached_tokens) * self.token_s(
+            booking.worker.row, now
+        )
+        return transfer_s + (0.0 if leg.released else self._speeds.prefill_left_s(leg.worker.row, now))
+
+    def on_first_token(self, booking: Booking, now: float) -> None:
+        """Learn from a split request, unless it may have waited for a prefill where it decodes."""
         table, worker, leg = self._table, booking.worker, booking.prefill_leg
         row, moved_tokens = worker.row, booking.prompt.num_tokens - booking.cached_tokens
         was_stalled = table.prefill_tokens.item(row) or table.prefill_since_s.item(row) > booking.sent_at_s
         if leg is None or not leg.released or moved_tokens < LEAST_TOKENS or was_stalled:
             return
+        steps_s = self._speeds.predict_ttft_s(row, 0, now)
         samples = self._samples.setdefault(worker, deque(maxlen=LATEST_SAMPLES))
         samples.append(max(0.0, now - booking.sent_at_s - steps_s) / moved_tokens)
         if len(samples) >= LEAST_SAMPLES:

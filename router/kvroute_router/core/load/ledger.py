@@ -42,7 +42,7 @@ class Ledger:
         self.unconfirmed = unconfirmed
         self.speeds = Speeds(table)
         self.deadlines = TokenDeadlines((settings.target_tpot_ms or 0.0) / 1000)
-        self.handovers = Handovers(table)
+        self.handovers = Handovers(table, self.speeds)
         self.in_flight = PromptTrie()
         # Those of them that another worker prefills, so that their blocks are not there yet.
         self.awaited = PromptTrie()
@@ -123,7 +123,7 @@ class Ledger:
             table.batch_requests[row] += 1
         elif decodes:
             ttft_s = self.speeds.predict_ttft_s(row, booking.prefill_tokens, now)
-            self.deadlines.watch(booking, now + max(ttft_s, self._handover_left_s(booking, now)))
+            self.deadlines.watch(booking, now + max(ttft_s, self.handovers.left_s(booking, now)))
         if not (table.prefill_tokens[row] or is_split):
             table.prefill_since_s[row] = now
         table.add_turnover(worker, prompt.num_tokens - cached_tokens)
@@ -156,7 +156,7 @@ class Ledger:
         if booking.timed and not booking.released:
             booking.timed = False
             row = booking.worker.row
-            left_s = max(self.speeds.prefill_left_s(row, now), self._handover_left_s(booking, now))
+            left_s = max(self.speeds.prefill_left_s(row, now), self.handovers.left_s(booking, now))
             due_s = now + left_s + _UNSEEN_STEPS * self.table.idle_step_s.item(row)
             heapq.heappush(self._untimed, (due_s, next(self._serial), booking))
 
@@ -289,7 +289,7 @@ class Ledger:
             elapsed_s = now - max(booking.booked_at_s, table.prefill_since_s.item(row))
             self.speeds.on_prefill(row, booking.prefill_tokens, elapsed_s, now)
         elif booking.prefill_leg is not None and self._found_a_slot(booking):
-            self.handovers.on_first_token(booking, self.speeds.predict_ttft_s(row, 0, now), now)
+            self.handovers.on_first_token(booking, now)
         if booking.timed:
             self._count_prefill(booking)
         if seen:
@@ -298,14 +298,6 @@ class Ledger:
         if booking.prefill_tokens:
             table.prefill_since_s[row] = now
         self._end_prefill(booking)
-
-    def _handover_left_s(self, booking: Booking, now: float) -> float:
-        """Return the seconds until the blocks of a request that has just been split will have come."""
-        if (leg := booking.prefill_leg) is None:
-            return 0.0
-        moved_tokens = booking.prompt.num_tokens - booking.cached_tokens
-        transfer_s = moved_tokens * self.handovers.token_s(booking.worker.row, now)
-        return transfer_s + (0.0 if leg.released else self.speeds.prefill_left_s(leg.worker.row, now))
 
     def _found_a_slot(self, booking: Booking) -> bool:
         """Return whether a request could start at once, so that its times tell the worker's speeds."""

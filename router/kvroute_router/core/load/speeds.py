@@ -86,19 +86,27 @@ class _Rates:
     def _fade(self, now: float) -> None:
         kept = 0.5 ** ((now - self._refreshed_at_s) / HALF_LIFE_S)
         self._refreshed_at_s = now
-        for row, sums in self.by_row.items():
-            faded = _Sums(kept * sums.seconds, kept * sums.work, kept * sums.samples)
-            self.by_row[row] = faded if faded.samples > _FORGOTTEN_SAMPLES else _Sums()
+        for sums in self.by_row.values():
+            if not sums.samples:
+                continue
+            scale = kept if kept * sums.samples > _FORGOTTEN_SAMPLES else 0.0
+            sums.seconds, sums.work, sums.samples = (
+                scale * sums.seconds,
+                scale * sums.work,
+                scale * sums.samples,
+            )
 
     def _publish(self, column: Floats) -> None:
         # The median by work done, so that in a fleet of two kinds of worker it is the speed of one kind.
         ranked = sorted((sums.seconds / sums.work, sums.work) for sums in self.by_row.values() if sums.work)
         work = list(accumulate(work for _, work in ranked))
         self.fleet_s = ranked[bisect_left(work, work[-1] / 2)][0]
+        column[list(self.by_row)] = self.fleet_s
         for row, sums in self.by_row.items():
-            own_s = sums.seconds / sums.work if sums.work else self.fleet_s
-            differs = (abs(math.log(own_s / self.fleet_s)) - math.log(_SAME_SPEED)) * sums.samples > 1
-            column[row] = own_s if differs else self.fleet_s
+            if sums.work:
+                own_s = sums.seconds / sums.work
+                if (abs(math.log(own_s / self.fleet_s)) - math.log(_SAME_SPEED)) * sums.samples > 1:
+                    column[row] = own_s
 
 
 class Speeds:
