@@ -1,9 +1,10 @@
-"""Our rule for splitting against two fixed ones, and against no prefill workers: the table of docs/split.md.
+"""Our rule for splitting against two fixed ones: the figures of docs/split.md.
 
-python -m benchmarks.simulated.split FOLDER [--traces conversation synthetic agent]
+python -m benchmarks.simulated.split FOLDER/conversation.jsonl FOLDER/synthetic.jsonl
+python -m benchmarks.simulated.split FOLDER/agent.jsonl --speedup 0.3
 
-FOLDER holds the three traces. Each figure is the highest speed-up with 90% of requests in SLO, on 8 workers
-with the timing h200-llama-8b. The rules share everything but the verdict: the choice of each leg's worker,
+It finds the highest speed-up with 90% of requests in SLO, or with --speedup the share in SLO there, on 8
+workers with the timing h200-llama-8b. The rules share all but the verdict: the choice of each leg's worker,
 admission, and the model of transfers.
 """
 
@@ -24,11 +25,12 @@ from kvroute_worker.engines.timing import load_timing
 
 # Each rule's --min-remote-prefill-tokens.
 RULES = {"ours": FleetSpec().min_remote_prefill_tokens, "always": 0, "above 2,048": 2049}
-# Speed-ups, by trace and prefill workers, for each rule. They only say where a search starts.
+# Speed-ups, by trace and prefill workers, for our rule and for the others. Searches start there.
 STARTS = {
-    "conversation": {0: (3.97,), 2: (3.5, 1.2, 1.2), 4: (3.5, 3, 3)},
-    "synthetic": {0: (4.64,), 2: (4.3, 1, 1), 4: (4.3, 3, 3)},
-    "agent": {0: (0.648,), 2: (0.5, 0.1, 0.1), 4: (0.4, 0.3, 0.3)},
+    ("conversation", 2): (3.8, 0.95),
+    ("conversation", 4): (3.5, 2.4),
+    ("synthetic", 2): (4.4, 0.65),
+    ("synthetic", 4): (4.2, 2.2),
 }
 
 
@@ -44,30 +46,35 @@ def rule_in_force(rule, workload, prefill_workers):
         yield Experiment(workload=workload, fleet=fleet, timing=load_timing("h200-llama-8b"))
 
 
-def capacity(workload, prefill_workers, rule, start):
+def measure(rule, workload, prefill_workers, start, speedup):
     with rule_in_force(rule, workload, prefill_workers) as experiment:
+        if speedup:
+            return replace(experiment, speedup=speedup).run().summary.in_slo
         return replace(experiment, speedup=start).find_capacity(stride=1.0199).summary.capacity
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--traces", nargs="+", choices=STARTS, default=list(STARTS))
+    parser.add_argument("traces", nargs="+", type=Path)
+    parser.add_argument("--prefill-workers", nargs="+", type=int, default=[2, 4])
+    parser.add_argument("--speedup", type=float)
     options = parser.parse_args()
     ratios = []
     for trace in options.traces:
-        workload = load_workload(str(options.folder / f"{trace}.jsonl"))
-        for count, starts in STARTS[trace].items():
-            found = {
-                rule: capacity(workload, count, rule, start)
-                for rule, start in zip(RULES, starts, strict=False)
-            }
-            line = "  ".join(f"{rule} {each:5.3g}" for rule, each in found.items())
-            if count:
-                ratios.append(found.pop("ours") / max(found.values()))
-                line += f"  ours ÷ the better {ratios[-1]:.2f}"
-            print(f"{trace:13} {count} prefill workers  {line}", flush=True)
-    print(f"lowest {min(ratios):.2f}, geometric mean {statistics.geometric_mean(ratios):.2f}")
+        workload = load_workload(str(trace))
+        for count in options.prefill_workers:
+            label, found = f"{trace.stem}, {count} prefill workers:", {}
+            our_start, start = STARTS.get((trace.stem, count), (1.0, 1.0))
+            for rule in RULES:
+                begin = our_start if rule == "ours" else found.get("always") or start
+                found[rule] = measure(rule, workload, count, begin, options.speedup)
+                print(f"{label:36}{rule:14}{found[rule]:.3g}", flush=True)
+            ours, better = found.pop("ours"), max(found.values())
+            if ours and better:
+                ratios.append(ours / better)
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        print(f"Ours ÷ the better of the others: lowest {min(ratios):.2f}, geometric mean {mean:.2f}")
 
 
 if __name__ == "__main__":
