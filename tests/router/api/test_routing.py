@@ -98,6 +98,7 @@ async def test_busy_thresholds_change_at_once(serve):
         ({"active_decode_blocks_threshold": 2}, 400),
         ({"active_decode_blocks_threshold": "half"}, 422),
         ({"model": "gpt", "active_prefill_tokens_threshold": 1}, 404),
+        ({"model": "gpt"}, 404),
     ]:
         got, reply = await change(**fields)
         assert got == status and isinstance(reply["error"], str)

@@ -90,10 +90,10 @@ async def set_busy_threshold(
     given = {name: getattr(change, name) for name in BusyThresholds.__struct_fields__}
     given = {name: value for name, value in given.items() if value is not None}
     groups = [model for model in fleet.catalog.all_groups() if model.name == change.model]
-    if given and not groups:
+    if not groups:
         await exchange.reply_json({"error": f"The model {change.model[:200]!r} does not exist."}, status=404)
         return
-    thresholds = msgspec.structs.replace(groups[0].thresholds if groups else BusyThresholds(), **given)
+    thresholds = msgspec.structs.replace(groups[0].thresholds, **given)
     if given:
         await processes.set_thresholds(change.model, thresholds)
     await exchange.reply_json(_describe(change.model, thresholds))
