@@ -55,6 +55,8 @@ from kvroute_router.inputs.base import Input
 from kvroute_router.inputs.choose import open_input
 from kvroute_router.observe.fleet_metrics import FleetMetrics
 from kvroute_router.observe.monitor import Monitor
+from kvroute_router.observe.waste.finder import WasteFinder
+from kvroute_router.observe.waste.sketches import Sketch
 from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.pipeline.forward.confirmations import Confirmations
@@ -148,6 +150,7 @@ class Router:
             fleet_metrics,
             partial(self._publish, peers.operations),
             self.leases.waiting,
+            WasteFinder(self.id, partial(self._publish, peers.sketches), has_siblings=siblings.processes > 1),
         )
         teams = settings.teams
         conversations = Conversations(self.id, partial(self._publish, peers.versions))
@@ -207,6 +210,7 @@ class Router:
             peers.operations, ExplainRequest | ExplainReply | Cordons | PolicySwitch, self._on_operation
         )
         await self._listen(peers.responses, ResponseStored | TurnStored | BlocksDoubted, self._on_stored)
+        await self._listen(peers.sketches, Sketch, lambda sketch: self.monitor.waste.on_sketch(sketch, now()))
         if self.names.file is not None:
             conversations = self.names.conversations
             await self._listen(peers.versions, VersionsChosen | VersionsWanted, conversations.on_message)

@@ -30,7 +30,8 @@ class Part(NamedTuple):
 
     speaker: Speaker | Literal["tool"]
     digest: int
-    # It is found by how its text begins and ends. For a tool, or a call with no text, these are its name.
+    # It is found by how its text begins and ends. A call with no text has its name for both, and a tool has
+    # the start of its description and its name.
     opening: bytes = b""
     ending: bytes = b""
     # The size of that text, and of what follows it: calls, or the rest of a tool.
@@ -168,7 +169,8 @@ def _tool_part(tool: Any) -> Part:
     function = tool["function"] if isinstance(tool.get("function"), dict) else tool
     name, written = str(function.get("name", ""))[:64].encode(), msgspec.json.encode(shown)
     digest = crc32(msgspec.json.encode(shown, order="sorted"))
-    return Part("tool", digest, name, name, len(name), len(written) - len(name), spelling=crc32(written))
+    opening = str(function.get("description") or "").strip()[:NEEDLE_BYTES].encode()
+    return Part("tool", digest, opening, name, len(name), len(written) - len(name), spelling=crc32(written))
 
 
 def _text_of(message: Any) -> bytes:

@@ -1,17 +1,19 @@
 """What became of one request, and why each of its uncached tokens was not cached. No text is kept."""
 
 import re
-from bisect import bisect_right
 from typing import Literal
 
 import msgspec
 
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.admission.line import WaitReason
+from kvroute_router.core.policy.decision import Split, SplitReason
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.placement import Candidate, PassedOver, Placement
+from kvroute_router.observe.places import MatchEnd, locate_match_end
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.text.model import TextModel
 
 # Version, trace id, parent id and flags. Later versions may add fields; ids of zeros are invalid.
 _TRACEPARENT = re.compile(
@@ -42,23 +44,24 @@ class Misses(msgspec.Struct, kw_only=True, gc=False):
 CAUSES = Misses.__struct_fields__
 
 
-class MatchEnd(msgspec.Struct, gc=False):
-    """Where the prompt stops being like any earlier one, to the block."""
-
-    token: int
-    # Counted from 0. None if it is not a chat, or if all its messages matched.
-    message: int | None = None
-    # The first block that differs may reach into later messages, and the difference may be in those.
-    through_message: int | None = None
-    num_messages: int | None = None
-
-
 class Migration(msgspec.Struct, gc=False):
     """One move away from a worker, and how many tokens had been sent by then."""
 
     from_worker: int
     reason: str
     output_tokens: int
+
+
+class SplitChoice(msgspec.Struct, kw_only=True, gc=False):
+    """Whether another worker did a request's prefill, and why."""
+
+    # None if the request was served in place.
+    prefill_worker: int | None
+    reason: SplitReason
+    message: str
+    # What the two ways would cost, if they were compared.
+    in_place_ms: float | None
+    split_ms: float | None
 
 
 class Summary(msgspec.Struct, kw_only=True, gc=False):
@@ -101,6 +104,9 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     # How a reply that had begun went on after each move: by ids, restart or text. Or why it could not.
     continuations: list[str] = []
     unmovable: str | None = None
+    # None in a fleet that has no prefill workers.
+    split: SplitChoice | None = None
+    failed_splits: int = 0
     trace_id: str | None = None
     # Who made the prompt's tokens: router, engine, unchecked or estimate; and why, with what would help.
     tokens: str = "router"
@@ -163,9 +169,17 @@ def attribute_misses(placement: Placement, prompt_tokens: int, cached_tokens: in
 
 
 def summarize(
-    trace: RequestTrace, placement: Placement | None, epoch_s: float, *, dry_run: bool = False
+    trace: RequestTrace,
+    placement: Placement | None,
+    epoch_s: float,
+    text: TextModel | None = None,
+    *,
+    dry_run: bool = False,
 ) -> Summary:
-    """Summarize a request, ended or not. `epoch_s` is the Unix time at which the loop's clock read 0."""
+    """Summarize a request, ended or not. `epoch_s` is the Unix time at which the loop's clock read 0.
+
+    With its model's `text`, the end of its match can be placed exactly.
+    """
     request = trace.request
     prompt_tokens = request.num_prompt_tokens
     arrived_at_s = trace.received_at_s if request.arrived_at_s is None else request.arrived_at_s
@@ -174,11 +188,15 @@ def summarize(
         # It is not in the engine's tokens, so only the share of it that was cached can be compared.
         counted = trace.prompt_tokens
         reported = reported * prompt_tokens // counted if counted and reported is not None else None
+    is_running = trace.decision is not None and not trace.is_between_workers
     misses = match_end = None
     if placement is not None and (dry_run or trace.was_prefilled):
         cached = placement.predicted_cached_tokens if reported is None else min(reported, prompt_tokens)
         misses = attribute_misses(placement, prompt_tokens, cached)
-        match_end = _match_end(request, misses, placement.block_size)
+        new = range(prompt_tokens - misses.tail - misses.new, prompt_tokens - misses.tail)
+        # The engine's count says too little about where an estimated prompt's match ends.
+        new = placement.new_tokens if request.opaque else new
+        match_end = locate_match_end(request, text, new, placement.block_size)
         if counted and trace.cached_tokens is not None:
             misses, prompt_tokens = _scaled(misses, max(0, counted - trace.cached_tokens)), counted
     return Summary(
@@ -187,10 +205,10 @@ def summarize(
         model=trace.model,
         tenant=request.tenant,
         priority=request.priority_class,
-        outcome="dry_run" if dry_run else trace.outcome or ("running" if trace.decision else "waiting"),
+        outcome="dry_run" if dry_run else trace.outcome or ("running" if is_running else "waiting"),
         error=trace.error_code,
         streamed=request.is_streamed,
-        worker=trace.worker_id,
+        worker=None if trace.is_between_workers and not trace.outcome else trace.worker_id,
         prompt_tokens=prompt_tokens,
         output_tokens=trace.output_tokens,
         predicted_cached_tokens=None if placement is None else placement.predicted_cached_tokens,
@@ -207,6 +225,8 @@ def summarize(
         retries=trace.retries,
         continuations=list(trace.continuations),
         unmovable=trace.unmovable,
+        split=_split_choice(trace.split) if trace.split else None,
+        failed_splits=trace.failed_splits,
         trace_id=_trace_id(request),
         tokens=request.tokens,
         tokens_note=request.tokens_note or None,
@@ -255,15 +275,14 @@ def _scaled(misses: Misses, total: int) -> Misses:
     return Misses(**scaled)
 
 
-def _match_end(request: TokenRequest, misses: Misses, block_size: int) -> MatchEnd:
-    end = MatchEnd(request.num_prompt_tokens - misses.new - misses.tail)
-    if request.message_ends is not None:
-        ends = request.message_ends(end.token)
-        end.num_messages = len(ends)
-        if misses.new and ends and end.token < ends[-1]:
-            end.message = bisect_right(ends, end.token)
-            end.through_message = min(bisect_right(ends, end.token + block_size - 1), len(ends) - 1)
-    return end
+def _split_choice(split: Split) -> SplitChoice:
+    return SplitChoice(
+        prefill_worker=split.prefill.worker.id if split.prefill else None,
+        reason=split.reason,
+        message=split.message,
+        in_place_ms=_ms(0.0, split.in_place_s),
+        split_ms=_ms(0.0, split.split_s),
+    )
 
 
 def _trace_id(request: TokenRequest) -> str | None:

@@ -29,10 +29,12 @@ from kvroute_router.observe.recorder import Recorder, Recording
 from kvroute_router.observe.records import Record, Records
 from kvroute_router.observe.remote_lookup import RemoteLookup
 from kvroute_router.observe.shortfall import shortfall_of
+from kvroute_router.observe.waste.finder import WasteFinder, is_worth_remembering
 from kvroute_router.observe.why import notes, why
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
 from kvroute_router.settings.router import RouterSettings
+from kvroute_router.text.model import TextModel
 
 if TYPE_CHECKING:
     from kvroute_router.observe.spans import Spans
@@ -53,10 +55,11 @@ class Monitor:
         fleet_metrics: FleetMetrics,
         publish: Callable[[Message], None],
         waiting: Iterable[RequestTrace],
+        waste: WasteFinder,
     ) -> None:
         self._settings = settings
         self._router_id = fleet.router_id
-        self._fleet_metrics = fleet_metrics
+        self._fleet_metrics, self._catalog, self.waste = fleet_metrics, fleet.catalog, waste
         self._loop = asyncio.get_running_loop()
         self._past = PastBlocks(settings.observe.remembered_blocks)
         self._capture = DecisionCapture(fleet.placer, fleet.membership, fleet.catalog, self._past)
@@ -158,7 +161,8 @@ class Monitor:
         now, model = self._loop.time(), decision.candidates.prompt.model
         placement = self._capture.take(decision, request)
         trace = RequestTrace(request=request, model=model, received_at_s=now, worker_id=placement.worker)
-        summary = summarize(trace, placement, time.time() - now, dry_run=True)
+        trace.split = decision.split
+        summary = summarize(trace, placement, time.time() - now, self._text_of(trace), dry_run=True)
         return self._explain(summary, placement)
 
     def _explain(self, summary: Summary, placement: Placement | None) -> Explanation:
@@ -171,12 +175,16 @@ class Monitor:
         # A client may use an id again, and then the latest request has it.
         for trace, placement in reversed((dict.fromkeys(self.waiting) | self.running).items()):
             if trace.request.request_id == request_id:
-                summary = summarize(trace, placement, time.time() - self._loop.time())
+                summary = summarize(trace, placement, time.time() - self._loop.time(), self._text_of(trace))
                 return msgspec.json.encode(self._explain(summary, placement))
         record = self.records.find(request_id)
         return (
             None if record is None else msgspec.json.encode(self._explain(record.summary, record.placement))
         )
+
+    def _text_of(self, trace: RequestTrace) -> TextModel | None:
+        model = self._catalog.find(trace.model)
+        return model.text if model else None
 
     def _on_worker(self, member: Member) -> None:
         member.worker.sync.on_removed = partial(self._on_removed, member)
@@ -204,14 +212,17 @@ class Monitor:
             # No event reports the blocks of a worker that dies, is cleared or sends no events.
             hit_blocks = decision.cached_tokens // decision.worker.card.block_size
             self._past.add(decision.candidates.prompt.ids_for(decision.worker)[hit_blocks * ID_BYTES :])
-        self._unrecorded.append((trace, self.running.pop(trace, None)))
+        self._unrecorded.append((trace, placement := self.running.pop(trace, None)))
         if len(self._unrecorded) >= _BATCH_SIZE:
             self.catch_up()
+        elif placement and self.waste.has_peers and is_worth_remembering(placement.new_tokens):
+            # The conversation's next turn may go to another router, which should know this one by then.
+            self._loop.call_soon(self.catch_up)
 
     def _record(self, trace: RequestTrace, placement: Placement | None) -> None:
         """Turn an ended request into its record, metrics, spans and log line."""
         epoch_s = time.time() - self._loop.time()
-        summary = summarize(trace, placement, epoch_s)
+        summary = summarize(trace, placement, epoch_s, text := self._text_of(trace))
         summary.shortfall = shortfall_of(summary, self._settings.placement)
         self.records.add(Record(summary, placement, trace.request.arrived_at_s))
         increments = count_request(summary)
@@ -223,6 +234,8 @@ class Monitor:
         troubled = bool(trace.migrations) or (trace.outcome == "error" and placement is not None)
         if troubled or self._settings.observe.log_requests:
             _log(summary, logging.WARNING if troubled else logging.INFO, self._settings.observe.log_requests)
+        if placement is not None and summary.misses is not None:
+            self.waste.add(trace, placement, summary, text)
 
 
 def _log(summary: Summary, level: int, is_asked_for: bool) -> None:

@@ -73,6 +73,11 @@ class Placement(msgspec.Struct, kw_only=True, gc=False):
     hybrid_remedy: str | None = None
     prefix_caching: bool = True
 
+    @property
+    def new_tokens(self) -> range:
+        """The positions of the tokens that a cache could serve, and that no worker is known to have had."""
+        return range(self.once_cached_tokens, self.cacheable_tokens)
+
     def candidates(self) -> list[Candidate]:
         busy = [False] * len(self.workers) if self.busy is None else self.busy.tolist()
         terms = [dict(zip(self.term_names, values, strict=True)) for values in self.terms.T.tolist()]

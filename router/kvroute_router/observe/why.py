@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from kvroute_protocols.apis.outline import PLAIN_PLACE
 from kvroute_router.observe.calls import meaning_of
-from kvroute_router.observe.explanation import CAUSES, Explanation, MatchEnd
+from kvroute_router.observe.explanation import CAUSES, Explanation, SplitChoice
+from kvroute_router.observe.places import MatchEnd
 from kvroute_router.observe.shortfall import allowed_ms
 from kvroute_router.observe.wording import counted, duration, quoted
 from kvroute_router.settings.placement import PlacementSettings
@@ -37,6 +39,10 @@ def why(record: Explanation, targets: PlacementSettings) -> str:
     match record.outcome:
         case "error":
             return _failure(record)
+        case "waiting" if record.migrations:
+            move = record.migrations[-1]
+            left = f"It had to leave worker {move.from_worker} after {counted(move.output_tokens, 'token')}"
+            return f"{left}, and is waiting for another worker."
         case "waiting":
             return f"It is still in the router, waiting for {WAITS_FOR[record.waited_for]}."
         case "running":
@@ -53,8 +59,12 @@ def notes(record: Explanation) -> Iterator[str]:
     """Yield a sentence for each detail of a request that is worth knowing."""
     if record.priority == "batch":
         yield "It has batch priority, so it gets only the capacity that other requests leave."
-    if (end := record.match_end) and end.message is not None:
+    if (end := record.match_end) and end.place is not None:
         yield f"The prompt is new from {_position(end)}."
+    if record.split is not None:
+        yield _split(record.split, is_dry_run=record.outcome == "dry_run")
+    if record.failed_splits:
+        yield f"{counted(record.failed_splits, 'attempt')} to split it failed."
     if other := record.elsewhere:
         yield f"Worker {other.worker} had {other.cached_tokens:,} tokens, but {_passed_over(other.reason)}."
     if record.pulled_from is not None:
@@ -175,11 +185,22 @@ def _success(record: Explanation) -> str:
     return f"Nothing went wrong: {took}, with {about}{share:.0%} of its prompt cached."
 
 
+def _split(split: SplitChoice, *, is_dry_run: bool) -> str:
+    sentences = [f"If it were sent now: {split.message}" if is_dry_run else split.message]
+    if split.prefill_worker is not None:
+        sentences.append(f"Its prefill went to worker {split.prefill_worker}.")
+    if split.in_place_ms is not None and split.split_ms is not None:
+        in_place, apart = duration(split.in_place_ms), duration(split.split_ms)
+        sentences.append(f"The cost was put at {in_place} in place and {apart} split.")
+    return " ".join(sentences)
+
+
 def _position(end: MatchEnd) -> str:
-    if end.message is None:
+    if end.place in (None, PLAIN_PLACE):
         return f"token {end.token:,}"
-    through = "" if end.through_message == end.message else f" to messages[{end.through_message}]"
-    return f"token {end.token:,}, in messages[{end.message}]{through} of {end.num_messages}"
+    through = "" if end.through_place == end.place else f" to {end.through_place}"
+    count = "" if end.message is None or end.through_message is None else f" of {end.num_messages}"
+    return f"token {end.token:,}, {'probably ' * end.is_approximate}in {end.place}{through}{count}"
 
 
 def _passed_over(reason: str) -> str:

@@ -1,0 +1,1 @@
+"""Finds the prefill that tenants waste by changing a prompt before content that repeats."""
