@@ -67,6 +67,8 @@ class Response:
 class Engine:
     """With its sidecar."""
 
+    beat_s = 0.5
+
     def __init__(self, number, kind, bus, rng):
         self.id, self.url, self.responses = number, f"http://engine-{number}", {}
         self.writer = Writer(kind, byte_tokens, token_s=0.03, rng=rng)
@@ -80,15 +82,20 @@ class Engine:
         try:
             for beat in itertools.count():
                 progress = 1 + (beat if self.writer.stepping.is_set() else 0)
-                fields = {"epoch": self.epoch, "beat": beat, "interval_s": 0.5, "progress": progress}
+                fields = {"epoch": self.epoch, "beat": beat, "interval_s": self.beat_s, "progress": progress}
+                fields |= self.report()
                 if self.is_up:
                     heartbeat = Heartbeat(
                         worker=self.id, card=self._card, approximate_reason="No events.", **fields
                     )
                     self._bus.publish(SUBJECTS.heartbeats, encode(heartbeat))
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(self.beat_s)
         finally:
             await unsubscribe()
+
+    def report(self):
+        """Further fields of a heartbeat."""
+        return {}
 
     def cut(self):
         for response in self.responses:

@@ -12,6 +12,7 @@ from kvroute_protocols.apis.tokenize import TOKENIZE
 from kvroute_protocols.cards import WorkerCard
 from kvroute_protocols.engines.events import EventFormat
 from kvroute_protocols.engines.handshake import Handshake
+from kvroute_protocols.engines.images import ImageFormat
 from kvroute_protocols.engines.probe import Probe
 
 # Sends a GET for a path to one engine, and returns the status and the body. The status is 0 for no answer.
@@ -68,6 +69,8 @@ class Engine:
 
     # How it usually prepares a chat for the template, and converts other APIs' requests to chats.
     prompt_format = PromptFormat()
+    # Where it puts a conversation's images.
+    image_format = ImageFormat()
     converters: Mapping[type[Converter], type[Converter]] = {}
     # Whether it has a /tokenize in vLLM's form, and which fields of a plain prompt's request that heeds.
     can_tokenize = False

@@ -16,7 +16,7 @@ class Handshake:
     # with the handle from the prefill leg's reply.
     is_simultaneous = False
     # Matches the names of the headers in which a client could do the router's part.
-    client_headers: bytes | None = None
+    client_headers = b""
 
     def obstacle(self, api: Api, body: Body) -> str:
         """Return a sentence on why the request cannot be split, or nothing if it can."""

@@ -13,6 +13,8 @@ FailureKind = Literal[
     "overloaded",
     "missing",
     "transfer",
+    "handoff",
+    "refused",
     "gone",
     "unreachable",
     "reset",
@@ -24,6 +26,7 @@ FailureKind = Literal[
 Budget = Literal["retries", "moves", "time", "none"]
 # With "sideline", one failure is enough to rest every rank at the worker's URL.
 Blame = Literal["never", "now", "sideline", "if_another_succeeds"]
+Leg = Literal["prefill", "decode"]
 
 
 class AttemptFailure(msgspec.Struct, frozen=True):
@@ -33,6 +36,8 @@ class AttemptFailure(msgspec.Struct, frozen=True):
     message: str
     # An engine's own answer, which the client gets if no engine that is yet untried can take the request.
     has_answer: bool = False
+    # Whose failure it is, in a split attempt. By default it is the prefill worker's until that has answered.
+    leg: Leg | None = None
 
 
 class RetryLimits(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +74,9 @@ _RULES: dict[FailureKind, Rule] = {
     "overloaded": Rule("moves", reported_as="busy", is_refusal=True),
     "missing": Rule("none"),
     "transfer": Rule("moves"),
+    # The blocks did not get from one outside engine to the other; or one will not do its leg.
+    "handoff": Rule("moves", "if_another_succeeds", reported_as="transfer"),
+    "refused": Rule("moves", reported_as="transfer"),
     # It went silent, or its connection broke.
     "gone": Rule("moves", "now"),
     # No connection was made, so the request cannot be the cause.
@@ -82,6 +90,13 @@ _RULES: dict[FailureKind, Rule] = {
     # It reported an error. So would every worker, if the request is the cause.
     "engine": Rule("moves", "if_another_succeeds"),
 }
+
+
+def kind_of_status(status: int) -> FailureKind | None:
+    """Return the failure that an engine's HTTP status stands for, if another engine may do better."""
+    if status in (429, 503):
+        return "overloaded"
+    return "engine" if status in (500, 502, 504) else None
 
 
 class Verdict(msgspec.Struct, frozen=True, kw_only=True):

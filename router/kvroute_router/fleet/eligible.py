@@ -43,8 +43,6 @@ class EligibleWorkers:
             self._rows[key] = _usable_rows(decoders, list(filter(_is_spare, alike)) if spares else [])
         return self._rows[key]
 
-    decode_rows_like = rows
-
     def spare_rows(self, like: WorkerCard | None = None) -> Ints:
         """Return the prefill engines that can also serve a whole request."""
         return _usable_rows(list(filter(_is_spare, self._alike(like))))

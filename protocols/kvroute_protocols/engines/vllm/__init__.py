@@ -18,6 +18,7 @@ from kvroute_protocols.engines.base import NO_ABILITIES, Abilities, Engine, Get,
 from kvroute_protocols.engines.token_ids import ASK_FOR_IDS
 from kvroute_protocols.engines.vllm.events import VllmEvents
 from kvroute_protocols.engines.vllm.handshake import NixlHandshake
+from kvroute_protocols.engines.vllm.images import VllmImages
 from kvroute_protocols.engines.vllm.probe import VllmProbe
 from kvroute_protocols.engines.vllm.prompts import VllmFormat, VllmMessages, VllmResponses
 from kvroute_protocols.errors import RequestError
@@ -47,6 +48,7 @@ class Vllm(Engine):
     # These name another machine, another request's blocks or media, or code. Releases add more of each.
     admin_fields = r".*_transfer_params|kv_hints|logits_processors|features"
     prompt_format = VllmFormat()
+    image_format = VllmImages()
     converters = {MessagesConverter: VllmMessages, ResponsesConverter: VllmResponses}
     can_tokenize = True
     may_hide_chats = True

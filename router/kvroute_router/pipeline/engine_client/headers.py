@@ -27,7 +27,7 @@ _NOT_TO_ENGINE = {
     *b"content-encoding http2-settings origin".split(),
 }
 _HANDSHAKE_HEADERS = re.compile(
-    b"|".join(filter(None, (each.handshake and each.handshake.client_headers for each in ENGINES.values())))
+    b"|".join(each.handshake.client_headers for each in ENGINES.values() if each.handshake)
 )
 # Engines take priorities, ids and cache peers from headers, and add more in most releases.
 _FROM_TENANTS = frozenset(

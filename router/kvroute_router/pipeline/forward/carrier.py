@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.delta import Usage
@@ -16,13 +17,15 @@ from kvroute_protocols.apis.stream_usage import without_usage
 from kvroute_protocols.blocks import pack_tokens
 from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.messages import PromptSent
-from kvroute_router.core.retry import AttemptFailure, FailureKind
+from kvroute_router.core.retry import AttemptFailure, FailureKind, Leg, kind_of_status
 from kvroute_router.errors import RequestError
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
 from kvroute_router.pipeline.engine_client.headers import to_client, to_engine
 from kvroute_router.pipeline.forward.confirmations import Confirmations
+from kvroute_router.pipeline.forward.doubts import Doubts
+from kvroute_router.pipeline.forward.legs import LegError, Legs
 from kvroute_router.pipeline.forward.request import ForwardedRequest
 from kvroute_router.pipeline.forward.stored_responses import StoredResponses
 from kvroute_router.pipeline.lifecycle.carrier import Attempt, Unmovable
@@ -33,11 +36,6 @@ from kvroute_router.pipeline.resume.planner import Plan, Planner
 from kvroute_router.pipeline.resume.restart import DivergedError
 from kvroute_router.pipeline.resume.stream import ClientStream
 
-# Another engine may do better. If none does, the client gets the last one's answer as it is.
-_FAILURES: dict[int, FailureKind] = {
-    **dict.fromkeys((429, 503), "overloaded"),
-    **dict.fromkeys((500, 502, 504), "engine"),
-}
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([!#-\[\]-~]{1,256})"')
 _PARTLY_SENT = Unmovable("unreadable", "It is not a stream, and part of it has been sent.")
 
@@ -55,15 +53,21 @@ class ForwardCarrier(Relay):
         client: EngineClient,
         responses: StoredResponses,
         confirmations: Confirmations,
+        doubts: Doubts,
     ) -> None:
         self._model = model
         self._forwarded = forwarded
         self._client = client
         self._responses = responses
         self._confirmations = confirmations
+        self._doubts = doubts
         self.lifecycle = new_lifecycle(model, forwarded.request, self)
         self._attempt: Attempt | None = None
         self._call: Call | None = None
+        # Set while the attempt is a split one.
+        self._legs: Legs | None = None
+        # The attempt has a salt of its own, so its events say nothing of the prompt's tokens.
+        self._is_resalted = False
         self._woken = asyncio.Event()
         self._stream = ClientStream(forwarded.api)
         self._planner = Planner(forwarded.api, forwarded.body, forwarded.prompt, model.text, client.seeds)
@@ -103,7 +107,9 @@ class ForwardCarrier(Relay):
                     continue
                 pass_now = self._shortcut(attempt, outlet) if outlet else None
                 piece, is_last = await call.read(pass_now), call.ended
-            except EngineLostError as error:
+                if self._legs is not None:
+                    self._legs.check()
+            except (EngineLostError, LegError) as error:
                 if not stream.is_whole:
                     self._on_lost(attempt, error)
                     continue
@@ -115,6 +121,8 @@ class ForwardCarrier(Relay):
                 if self._forwarded.caller.hides_usage:
                     piece = without_usage(piece)
                 self.is_whole = stream.is_whole
+                if self._legs is not None and (stream.num_tokens or stream.is_whole):
+                    self._legs.settle()
                 if stream.num_tokens or self._is_behind:
                     self._on_tokens(attempt)
                 if not piece and (stream.failure or not is_last):
@@ -146,9 +154,11 @@ class ForwardCarrier(Relay):
         prompt.message_ends, prompt.recheck = None, prompt.recheck and (lambda is_certain: None)
 
     def abort(self) -> None:
-        call, self._call, self._attempt = self._call, None, None
+        call, legs, self._call, self._legs, self._attempt = self._call, self._legs, None, None, None
         if call is not None:
             call.close()
+        if legs is not None:
+            legs.close()
 
     def output_so_far(self) -> bytes | Unmovable:
         if self.status and not self._is_stream:
@@ -165,7 +175,7 @@ class ForwardCarrier(Relay):
         if forwarded.is_stored and forwarded.earlier is not None and trace.outcome == "ok":
             reply = forwarded.api.stored_part(self._stream.last_event)
             self._responses.keep_turn(trace.request.tenant, forwarded.earlier, forwarded.body, reply)
-        if attempt is not None and trace.was_prefilled:
+        if attempt is not None and trace.was_prefilled and not self._is_resalted:
             self._confirmations.on_served(forwarded.prompt, trace, attempt)
 
     async def _next_attempt(self) -> Attempt:
@@ -186,7 +196,9 @@ class ForwardCarrier(Relay):
         if not stream.has_output:
             plan = self._planner.first(member.card, self._client.rng)
         elif isinstance(following := self._next_plan(), Unmovable):
-            attempt.on_failed(AttemptFailure("diverged", "The next engine is set up in another way."))
+            attempt.on_failed(
+                AttemptFailure("diverged", "The next engine is set up in another way.", leg="decode")
+            )
             return None
         else:
             self._planner.adopt(plan := following, stream)
@@ -198,7 +210,14 @@ class ForwardCarrier(Relay):
         edits = plan.edits | engine.address_edits(plan.api, card, self._model.name)
         if member.heartbeat.has_gap:
             edits |= self._help_relearn(member, plan)
+        salt = self._doubts.salt_for(member, attempt.booking, forwarded.request.salt)
+        self._is_resalted = salt is not None
+        if salt is not None:
+            edits["cache_salt"] = salt
         call = self._call = Call(self._client, member)
+        if attempt.prefill_member is not None:
+            self._legs = Legs(attempt, call, self._client, self._doubts)
+            edits = await self._legs.open(plan, edits, forwarded.caller, self._model.name)
         headers = to_engine(forwarded.caller, member, self._client.key, plan.body.content_type)
         await call.send("POST", forwarded.caller.target(plan.api.path), headers, plan.body.encode(edits))
         return call
@@ -248,10 +267,8 @@ class ForwardCarrier(Relay):
             return False
         if not self.status:
             is_missing = call.status == 404 and self._forwarded.may_be_elsewhere
-            kind = "missing" if is_missing else _FAILURES.get(call.status)
-            if kind and attempt.on_failed(
-                AttemptFailure(kind, f"It answered {call.status}.", has_answer=True)
-            ):
+            kind = "missing" if is_missing else kind_of_status(call.status)
+            if self._on_answer(attempt, kind, f"It answered {call.status}.", has_answer=True):
                 return False
             is_reworded = call.status == 400 and self._forwarded.api.rewords_too_long
             if is_reworded and (refusal := error_in_reply(call.status, piece)).is_too_long:
@@ -286,10 +303,19 @@ class ForwardCarrier(Relay):
                 self._stored_on = member
                 self._responses.add(self._response_id, member.id, trace.request.tenant)
 
-    def _on_lost(self, attempt: Attempt, error: EngineLostError) -> None:
+    def _on_lost(self, attempt: Attempt, error: EngineLostError | LegError) -> None:
+        """Handle a broken connection, or the failure of a leg, which breaks the other's connection."""
+        if self._legs is not None and self._legs.error is not None:
+            error = self._legs.error
+        if isinstance(error, EngineLostError):
+            failure, answer = AttemptFailure(error.kind, str(error), leg="decode"), None
+        else:
+            answer = None if self._stream.has_output else error.answer
+            failure = replace(error.failure, has_answer=answer is not None)
         request_id, url = self._forwarded.request.request_id, attempt.member.card.engine_url
         logger.info("Request %s failed on %s. %s", request_id, url, error)
-        attempt.on_failed(AttemptFailure(error.kind, str(error)))
+        if not attempt.on_failed(failure) and answer is not None:
+            self._close(answer.for_client())
 
     def _on_stream_failure(self, attempt: Attempt, error: StreamError | DivergedError) -> None:
         """Handle a failure for which it is too late to pass on the engine's own status, or there is none."""
@@ -299,12 +325,26 @@ class ForwardCarrier(Relay):
             assert self._plan is not None and self._plan.method is not None
             self._planner.rule_out(self._plan.method)
             attempt.on_failed(
-                AttemptFailure("diverged", str(error) if isinstance(error, Exception) else error.message)
+                AttemptFailure(
+                    "diverged", str(error) if isinstance(error, Exception) else error.message, leg="decode"
+                )
             )
             return
-        kind = _FAILURES.get(error.status, "engine" if error.status >= 500 else None)
-        if not (kind and attempt.on_failed(AttemptFailure(kind, error.message, not self._stream.has_output))):
+        kind = kind_of_status(error.status) or ("engine" if error.status >= 500 else None)
+        if not self._on_answer(attempt, kind, error.message, has_answer=not self._stream.has_output):
             self._close(error.for_client())
+
+    def _on_answer(
+        self, attempt: Attempt, kind: FailureKind | None, message: str, *, has_answer: bool
+    ) -> bool:
+        """Report the engine's answer if it is a failure, and return whether the attempt is then over."""
+        leg: Leg = "decode"
+        if self._legs is not None and self._legs.are_open:
+            self._legs.settle()
+            if kind == "engine":
+                # This is all that a decode engine says when it cannot get the blocks.
+                kind, leg = "handoff", "prefill"
+        return kind is not None and attempt.on_failed(AttemptFailure(kind, message, has_answer, leg))
 
     def _close(self, error: RequestError | None = None, *, is_whole: bool = False) -> None:
         if self._attempt is not None:

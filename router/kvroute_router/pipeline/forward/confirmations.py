@@ -60,6 +60,8 @@ class Confirmations:
                 logger.warning("Request %s (%d such so far): %s", request_id, self.misread, SERVED_OTHERWISE)
         if agreement or not booking.prompt.opaque:
             self._look_for_events(booking, prompt if agreement else None)
+        if attempt.prefill_booking is not None and not booking.prompt.opaque:
+            self._look_for_events(attempt.prefill_booking, None)
 
     def _learn_count(self, prompt: PromptTokens, trace: RequestTrace, attempt: Attempt) -> None:
         """Remember a miscounted prompt at its true length, which its next turn will have too."""

@@ -25,12 +25,12 @@ class OutsideEngines(msgspec.Struct):
     responses: StoredResponses
     confirmations: Confirmations
     tokens: EngineTokens
-    doubts: Doubts | None = None
+    doubts: Doubts
 
     def forward(self, model: ServedModel, forwarded: ForwardedRequest) -> ForwardCarrier:
         """Return the request's carrier. Entering it places the request."""
         return ForwardCarrier(
-            model, forwarded, self.new_lifecycle, self.client, self.responses, self.confirmations
+            model, forwarded, self.new_lifecycle, self.client, self.responses, self.confirmations, self.doubts
         )
 
     def stored_response(

@@ -19,7 +19,7 @@ from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenRequest
 from kvroute_router.settings.router import RouterSettings
 
-_PLACEMENT_FIELDS = ("backend_instance_id", "decode_worker_id", "agent_hints")
+_PLACEMENT_FIELDS = ("backend_instance_id", "decode_worker_id", "prefill_worker_id", "agent_hints")
 
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
@@ -45,7 +45,7 @@ class RequestReader:
 
     def __init__(self, settings: RouterSettings, responses: StoredResponses, tokens: EngineTokens) -> None:
         self._responses, self._tokens = responses, tokens
-        self._context_length = settings.context_length
+        self._context_length, self._enforces_splits = settings.context_length, settings.enforce_disagg
         self._media_domains = frozenset(map(str.lower, settings.engines.allowed_media_domains))
         self._confinement = Confinement()
 
@@ -91,6 +91,7 @@ class RequestReader:
         loses_rank = not abilities.takes_rank and any(
             m.card.data_parallel_rank for m in model.members.values()
         )
+        may_split = model.eligible.has_roles or self._enforces_splits
         limit, options = api.limit_in(body), api.options_in(body)
         request = TokenRequest(
             request_id=caller.request_id,
@@ -103,6 +104,7 @@ class RequestReader:
             tokens_note=prompt.note,
             bypasses_cache=loses_rank or caller.is_model_unlisted or options.is_set("prompt_logprobs"),
             message_ends=prompt.message_ends,
+            split_obstacle=_split_obstacle(model, api, body) if may_split else "",
             **placement,
         )
         is_adapter = caller.is_model_unlisted or model.name != card.model.name
@@ -117,6 +119,11 @@ class RequestReader:
             earlier=earlier,
             is_timed=caller.is_streamed and prompt.is_single and (options.get("n", int) or 1) == 1,
         )
+
+
+def _split_obstacle(model: ServedModel, api: Api, body: Body) -> str:
+    engine = ENGINES[model.first_member.card.engine]
+    return engine.handshake.obstacle(api, body) if engine.handshake else "Its engines have no handshake."
 
 
 def _keep_within(context_length: int, api: Api, body: Body, prompt: PromptTokens) -> None:

@@ -30,9 +30,14 @@ class Attempt(Protocol):
     decision: Decision
     # The worker that prefills for `member`, until it has done so.
     prefill_member: Member | None
+    # Its booking, which stays here after that.
+    prefill_booking: Booking | None
 
-    def on_prefilled(self, cached_tokens: int | None, seq: int) -> None:
-        """Report that the prefill worker has the blocks, as of its event batch `seq`. A `send` follows."""
+    def on_prefilled(self, cached_tokens: int | None, seq: int, *, sends_again: bool = True) -> None:
+        """Report that the prefill worker has the blocks, as of its event batch `seq`.
+
+        With `sends_again`, a `send` follows, for the decode leg.
+        """
 
     def expect_no_tokens(self) -> None:
         """Report that the reply will come all at once."""

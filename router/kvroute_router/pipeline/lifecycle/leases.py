@@ -6,21 +6,18 @@ from concurrent.futures import Executor
 from time import perf_counter
 from typing import TypeVar
 
-import msgspec
-import numpy as np
+from msgspec.structs import replace
 
-from kvroute_protocols.cards import WorkerCard
 from kvroute_router.core.admission.line import Placed, Waiter
-from kvroute_router.core.index.chains import Ints
-from kvroute_router.core.load.booking import Prompt, weights_key
+from kvroute_router.core.load.booking import Prompt
 from kvroute_router.core.placer import Placer
 from kvroute_router.core.policy.decision import Decision, Refusal
-from kvroute_router.core.policy.remote_prefill import prefill_prompt, prefill_rows
-from kvroute_router.errors import RequestError, too_long, unavailable
+from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.fleet.catalog import Catalog, ServedModel
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.replicas import Replicas
 from kvroute_router.pipeline.lifecycle.carrier import Carrier
+from kvroute_router.pipeline.lifecycle.eligibility import Eligibility, PastAttempts
 from kvroute_router.pipeline.lifecycle.hashing import hash_prompt
 from kvroute_router.pipeline.lifecycle.queue_runner import QueueRunner, parked
 from kvroute_router.pipeline.request.token_request import TokenRequest
@@ -36,21 +33,13 @@ _Answer = TypeVar("_Answer")
 
 _REFUSALS = {
     "no_workers": "No worker is ready for this request.",
+    "no_prefill_workers": "This request needs a prefill worker, and none is ready for it.",
     "busy": "Every worker is over a busy threshold.",
     "queue_full": "The router's queue is full.",
     "queue_timeout": "No worker had room within the queue's time limit.",
     "overloaded": "Requests are arriving faster than the workers can serve them.",
     "shutting_down": "The router is shutting down.",
 }
-
-
-class PastAttempts(msgspec.Struct):
-    """What a request's failed attempts mean for the choice of its next worker."""
-
-    # The ids of the workers that are chosen again only if no other is left.
-    tried: set[int] = set()
-    # The card of the worker that began the reply. Only workers with the same weights may go on with it.
-    began_on: WorkerCard | None = None
 
 
 class Lease:
@@ -65,6 +54,9 @@ class Lease:
         leases.num_open += 1
         if leases.replicas is not None:
             leases.replicas.on_booked(self.booking)
+        split, leg = self.decision.split, self.booking.prefill_leg
+        # The lease on the worker that prefills for this one.
+        self.prefill = Lease(leases, Placed(split.prefill, leg)) if split and split.prefill and leg else None
 
     def on_tokens(self, count: int, now: float) -> None:
         first = self.booking.first_token_at_s is None
@@ -86,6 +78,8 @@ class Lease:
         if self._released:
             return
         self._released = True
+        if self.prefill is not None:
+            self.prefill.release()
         leases = self._leases
         leases.num_open -= 1
         leases.placer.ledger.release(self.booking, asyncio.get_running_loop().time(), seq)
@@ -106,8 +100,7 @@ class Leases:
         replicas: Replicas | None,
         executor: Executor | None,
     ) -> None:
-        self._settings = settings
-        self.enforces_disaggregation = settings.enforce_disagg
+        self.eligibility = Eligibility(settings, placer.table)
         self.placer = placer
         self.membership = membership
         self.replicas = replicas
@@ -138,10 +131,9 @@ class Leases:
         is_named = request.worker_id is not None or self.placer.settings.router_mode == "direct"
         if is_named or not request.runs_model:
             return self.take(self.decide(model, request, prompt))
-        rows, now = (
-            self._require_fitting(model, model.eligible.decode_rows, prompt),
-            asyncio.get_running_loop().time(),
-        )
+        eligibility, now = self.eligibility, asyncio.get_running_loop().time()
+        rows = eligibility.require_fitting(model, eligibility.rows(model, request), prompt)
+        prompt.split = eligibility.split_options(model, request)
         if len(rows := model.queue.workers_for_now(prompt, rows, model.thresholds, now)):
             return self.take(_decided(self.placer.choose(prompt, rows, now, model.thresholds)))
         return None
@@ -160,7 +152,7 @@ class Leases:
 
         waiter = Waiter(
             prompt=prompt,
-            rows=lambda: self._fitting(model, model.eligible.decode_rows, prompt),
+            rows=lambda: self.eligibility.fitting(model, self.eligibility.rows(model, request), prompt),
             deliver=deliver,
             arrived_at_s=loop.time(),
             tenant=request.tenant,
@@ -234,24 +226,20 @@ class Leases:
         With `past` this is a retry: other workers are preferred, and the busy thresholds no longer apply,
         since the request was already accepted.
         """
-        if request.worker_id is not None:
-            rows = self._named(model, request.worker_id, "backend_instance_id")
-            if past is not None and past.began_on is not None:
-                # It may have restarted with other weights.
-                key = weights_key(self.placer.table[rows.item()].card, model.name)
-                rows = rows if key == weights_key(past.began_on, model.name) else rows[:0]
-        elif self.placer.settings.router_mode == "direct":
+        if request.worker_id is None and self.placer.settings.router_mode == "direct":
             message = "This router is in direct mode: name a worker in nvext.backend_instance_id."
             raise RequestError(400, message, param="nvext.backend_instance_id", code="worker_required")
-        else:
-            rows = model.eligible.decode_rows_like(past.began_on if past else None)
-        rows, now = self._require_fitting(model, rows, prompt), asyncio.get_running_loop().time()
+        eligibility, now = self.eligibility, asyncio.get_running_loop().time()
+        rows = eligibility.require_fitting(model, eligibility.rows(model, request, past), prompt)
+        if (split := eligibility.split_options(model, request, past)) or prompt.split:
+            prompt = replace(prompt, split=split)
         if past is not None:
             # Workers often fail together, and a move to one that is about to time out would be wasted. An
             # outside engine is heard through its sidecar, and may well outlive that.
             heard = rows[self.membership.is_heard(rows, now)]
             rows = heard if len(heard) or not model.outside else rows
-            decision = self.placer.choose(prompt, self._untried(rows, past.tried), now)
+            fresh = eligibility.untried(rows, past.tried)
+            decision = self.placer.choose(prompt, fresh if len(fresh) else rows, now)
         else:
             decision = self.placer.choose(prompt, rows, now, model.thresholds)
         return _decided(decision)
@@ -264,71 +252,11 @@ class Leases:
             decision = self.decide(model, request, prompt, past)
         except RequestError:
             return None
-        return None if decision.worker.id in past.tried else decision
-
-    def take_prefill(
-        self, model: ServedModel, request: TokenRequest, decode: Lease, tried: Collection[int]
-    ) -> Lease | None:
-        """Book a worker to do the prefill for `decode`, if that is worth it or required."""
-        placer, rows = self.placer, model.eligible.prefill_rows
-        is_wanted = self.enforces_disaggregation or request.prefill_worker_id is not None
-        # After a failure the plainest way is the likeliest to work.
-        if not (is_wanted or (len(rows) and not tried)) or model.outside or request.sampling.prompt_logprobs:
-            return None
-        if request.prefill_worker_id is not None:
-            rows = self._named(model, request.prefill_worker_id, "prefill_worker_id")
-        min_tokens = 0 if is_wanted else self._settings.min_remote_prefill_tokens
-        rows = self._untried(prefill_rows(decode.booking, rows, placer.table, min_tokens), tried)
-        decision = placer.choose(prefill_prompt(decode.booking), rows, asyncio.get_running_loop().time())
-        if isinstance(decision, Decision):
-            placer.ledger.waive_prefill(decode.booking)
-            return self.take(decision)
-        if self.enforces_disaggregation:
-            raise unavailable(
-                "No prefill worker is ready, and the router enforces them.", "no_prefill_workers"
-            )
-        return None
+        legs = (decision, decision.split and decision.split.prefill)
+        return None if any(leg and leg.worker.id in past.tried for leg in legs) else decision
 
     def take(self, decision: Decision) -> Lease:
-        now = asyncio.get_running_loop().time()
-        booking = self.placer.ledger.book(
-            decision.worker, decision.candidates.prompt, decision.cached_tokens, now
-        )
-        return Lease(self, Placed(decision, booking))
-
-    def _named(self, model: ServedModel, worker_id: int, field: str) -> Ints:
-        member = model.members.get(worker_id)
-        if member is None:
-            message = f"No worker with the id {worker_id} serves {model.name!r}. /admin/workers lists them."
-            raise RequestError(404, message, param=f"nvext.{field}", code="worker_not_found")
-        return np.array([member.worker.row], np.int64)
-
-    def _untried(self, rows: Ints, tried: Collection[int]) -> Ints:
-        if not tried:
-            return rows
-        fresh: Ints = rows[[self.placer.table[row].id not in tried for row in rows.tolist()]]
-        return fresh if len(fresh) else rows
-
-    def _fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
-        limits = self.placer.table.max_tokens[rows]
-        fitting: Ints = rows[limits >= _tokens_needed(prompt)]
-        if len(fitting) or not model.outside or not len(rows):
-            return fitting
-        # An engine may shorten the reply, and refuse only a prompt or a limit that alone is too long.
-        # Beyond that our count may be off, so the longest engines are left to give their own answer.
-        at_least = max(prompt.num_tokens + 1, prompt.max_output_tokens or 0)
-        longest: Ints = rows[limits >= min(at_least, limits.max())]
-        return longest
-
-    def _require_fitting(self, model: ServedModel, rows: Ints, prompt: Prompt) -> Ints:
-        if len(fitting := self._fitting(model, rows, prompt)) or not len(rows):
-            return fitting
-        need = f"the request needs {_tokens_needed(prompt)}, {prompt.num_tokens} of them for the prompt"
-        raise too_long(int(self.placer.table.max_tokens[rows].max()), need)
-
-
-def _tokens_needed(prompt: Prompt) -> int:
-    return prompt.num_tokens + (prompt.max_output_tokens or 1)
+        return Lease(self, Placed(decision, self.placer.book(decision, asyncio.get_running_loop().time())))
 
 
 def _decided(answer: _Answer | Refusal) -> _Answer:

@@ -13,7 +13,8 @@ from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.pipeline.lifecycle.carrier import Carrier, Observer, Unmovable
-from kvroute_router.pipeline.lifecycle.leases import Lease, Leases, PastAttempts
+from kvroute_router.pipeline.lifecycle.eligibility import PastAttempts
+from kvroute_router.pipeline.lifecycle.leases import Lease, Leases
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, ResumeMethod
 
@@ -75,9 +76,12 @@ class Lifecycle:
                 attempt.booking.is_cancelled = True
             elif outcome == "ok" and attempt is not None:
                 attempt.lease.on_finished(trace.cached_tokens, trace.output_tokens, now)
-                attempt.member.on_success()
+                # Only now is it known that a prefill worker's blocks have arrived.
+                members = [each.member for each in (attempt.lease, attempt.lease.prefill) if each]
+                for member in members:
+                    member.on_success()
                 for suspect in self._suspects:
-                    if suspect is not attempt.member:
+                    if suspect not in members:
                         self._membership.blame(suspect, now)
             self._end_attempt()
             self._carrier.on_ended(trace, attempt)
@@ -90,29 +94,32 @@ class Lifecycle:
         trace = self.trace
         attempt = self._attempt = _Attempt(self, lease)
         trace.worker_id = lease.member.id
-        if not lease.member.worker.gone:
-            prefill = self._leases.take_prefill(self._model, trace.request, lease, self._past.tried)
-            attempt.prefill_lease, attempt.prefill_member = prefill, prefill.member if prefill else None
-            if trace.first_token_at_s is None:
-                trace.note_placement((prefill or lease).decision, self._loop.time())
-                self._observer.on_placed(trace)
+        trace.is_between_workers = False
+        if not lease.member.worker.gone and trace.first_token_at_s is None:
+            trace.note_placement((lease.prefill or lease).decision, self._loop.time())
+            trace.split = lease.decision.split
+            self._observer.on_placed(trace)
         self._send(attempt)
 
     def _send(self, attempt: "_Attempt") -> None:
         if attempt.member.worker.gone:
-            attempt.on_failed(AttemptFailure("gone", "The worker is gone."))
+            attempt.on_failed(AttemptFailure("gone", "The worker is gone.", leg="decode"))
         else:
             self._carrier.send(attempt)
 
     def _on_failed(self, attempt: "_Attempt", failure: AttemptFailure) -> bool:
-        trace, member, now = self.trace, attempt.prefill_member or attempt.member, self._loop.time()
+        trace, now, prefill = self.trace, self._loop.time(), attempt.lease.prefill
+        is_prefills = failure.leg == "prefill" if failure.leg else attempt.prefill_member is not None
+        member = prefill.member if prefill and is_prefills else attempt.member
+        if prefill is not None and not attempt.booking.output_tokens:
+            trace.failed_splits += 1
         verdict = after_failure(
             failure,
             trace.retries,
             len(trace.migrations),
             self._limits,
             has_begun=trace.output_tokens > 0,
-            has_fallback=attempt.prefill_member is not None and not self._leases.enforces_disaggregation,
+            has_fallback=is_prefills and self._leases.eligibility.can_do_without_prefill_workers(self._model),
         )
         if verdict.blame == "now":
             self._membership.blame(member, now)
@@ -160,6 +167,7 @@ class Lifecycle:
             self.trace.migrations.append((member.id, verdict.reason, self.trace.output_tokens))
         elif verdict.budget != "time":
             self.trace.retries += 1
+        self.trace.is_between_workers = True
         self._end_attempt()
 
     async def _move(self, prompt: Prompt, output: bytes, verdict: Verdict) -> None:
@@ -182,8 +190,6 @@ class Lifecycle:
         """Release the attempt's bookings, which cannot fail, and then stop its worker."""
         attempt, self._attempt = self._attempt, None
         if attempt is not None:
-            if attempt.prefill_lease is not None:
-                attempt.prefill_lease.release()
             attempt.lease.release(attempt.seq)
             self._carrier.abort()
 
@@ -199,22 +205,22 @@ class _Attempt:
         self._lifecycle = lifecycle
         self.lease = lease
         self.member, self.booking, self.decision = lease.member, lease.booking, lease.decision
-        self.prefill_lease: Lease | None = None
-        self.prefill_member: Member | None = None
+        self.prefill_member = lease.prefill.member if lease.prefill else None
+        self.prefill_booking = lease.prefill.booking if lease.prefill else None
         # The worker's event batch that has the blocks of all that it has reported.
         self.seq = 0
 
-    def on_prefilled(self, cached_tokens: int | None, seq: int) -> None:
-        lifecycle, prefill = self._lifecycle, self.prefill_lease
-        if lifecycle._attempt is not self or prefill is None:
+    def on_prefilled(self, cached_tokens: int | None, seq: int, *, sends_again: bool = True) -> None:
+        lifecycle, prefill = self._lifecycle, self.lease.prefill
+        if lifecycle._attempt is not self or prefill is None or self.prefill_member is None:
             return
-        if lifecycle.trace.first_token_at_s is None:
+        if lifecycle.trace.decision is prefill.decision:
             lifecycle.trace.cached_tokens = cached_tokens
         prefill.on_tokens(1, lifecycle._loop.time())
         prefill.release(seq)
-        prefill.member.on_success()
-        self.prefill_lease = self.prefill_member = None
-        lifecycle._send(self)
+        self.prefill_member = None
+        if sends_again:
+            lifecycle._send(self)
 
     def expect_no_tokens(self) -> None:
         self.lease.expect_no_tokens(self._lifecycle._loop.time())
@@ -240,8 +246,10 @@ class _Attempt:
     ) -> None:
         if self._lifecycle._attempt is self:
             trace = self._lifecycle.trace
-            trace.cached_tokens, trace.output_tokens = cached_tokens, output_tokens or trace.output_tokens
-            trace.prompt_tokens = prompt_tokens
+            trace.prompt_tokens, trace.output_tokens = prompt_tokens, output_tokens or trace.output_tokens
+            # The hit on record is the prefill worker's, with which a decode engine may mix its own.
+            if self.lease.prefill is None or (self.prefill_member and not self.member.card.prefix_caching):
+                trace.cached_tokens = cached_tokens
 
     def on_failed(self, failure: AttemptFailure) -> bool:
         return self._lifecycle._attempt is not self or self._lifecycle._on_failed(self, failure)

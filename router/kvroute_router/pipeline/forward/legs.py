@@ -1,0 +1,195 @@
+"""The prefill leg of a split attempt, and the watch over both legs until the decode engine has the blocks."""
+
+import asyncio
+import math
+from contextlib import suppress
+
+import msgspec
+
+from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.events import StreamError, error_in_reply
+from kvroute_protocols.apis.sse import MISSHAPEN
+from kvroute_protocols.blocks import reusable_blocks
+from kvroute_protocols.engines import ENGINES
+from kvroute_router.core.retry import AttemptFailure, FailureKind, Leg, kind_of_status
+from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
+from kvroute_router.pipeline.engine_client.headers import to_engine
+from kvroute_router.pipeline.engine_client.liveness import SILENCE_S
+from kvroute_router.pipeline.forward.doubts import Doubts
+from kvroute_router.pipeline.lifecycle.carrier import Attempt
+from kvroute_router.pipeline.prompts.engines import OTHER_TOKENS
+from kvroute_router.pipeline.request.caller import Caller
+from kvroute_router.pipeline.resume.planner import Plan
+
+# Shares of a handle's lease: it is sent only within the first, and must have been read within the second.
+SEND_SHARE, READ_SHARE = 1 / 3, 2 / 3
+_TICKS_PER_LEASE = 30
+# A sidecar's reading of an engine's counts is at most about this old.
+_READING_AGE_S = 2.0
+
+
+class LegError(Exception):
+    """A split attempt has failed. `answer` is the engine's own error, if it gave one."""
+
+    def __init__(self, failure: AttemptFailure, answer: StreamError | None = None) -> None:
+        super().__init__(failure.message)
+        self.failure, self.answer = failure, answer
+
+
+class Legs:
+    """One split attempt. Call `open` before the decode leg is sent, and always `close`."""
+
+    def __init__(self, attempt: Attempt, decode: Call, client: EngineClient, doubts: Doubts) -> None:
+        assert attempt.prefill_member is not None
+        self._attempt, self._client, self._doubts = attempt, client, doubts
+        self._prefill, self._decode = Call(client, attempt.prefill_member), decode
+        card = attempt.prefill_member.card
+        self._engine = ENGINES[card.engine]
+        assert self._engine.handshake is not None
+        self._handshake = self._engine.handshake
+        self._lease_s, self._tick_s = card.kv_lease_s, min(1.0, card.kv_lease_s / _TICKS_PER_LEASE)
+        self._loop = asyncio.get_running_loop()
+        self._opened_at_s = self._loop.time()
+        # The handle was not made before this, and may have been made at any time since.
+        self._made_after_s = self._answered_at_s = self._opened_at_s
+        self._handed_at_s = math.inf
+        # True until the decode engine is known to have the blocks, or to have given up on them.
+        self.are_open = True
+        self.error: LegError | None = None
+        self._task: asyncio.Task[Json | None] | None = None
+        self._timer = self._loop.call_later(self._tick_s, self._tick)
+
+    async def open(self, plan: Plan, edits: Json, caller: Caller, model: str) -> Json:
+        """Send the prefill leg, and return the decode leg's edits once that may follow. Raises LegError."""
+        prefill, decode = self._prefill.member, self._decode.member
+        if OTHER_TOKENS in (prefill.token_doubt, decode.token_doubt):
+            leg: Leg = "prefill" if prefill.token_doubt == OTHER_TOKENS else "decode"
+            self._fail("refused", "The two engines may not make the same tokens of the prompt.", leg)
+            self.check()
+        invitation = self._handshake.invitation(prefill.card, self._client.rng)
+        own = plan.edits | self._engine.address_edits(plan.api, prefill.card, model)
+        request = self._handshake.prefill_request(plan.api, plan.body.fields | _merged(plan, own, invitation))
+        sending = self._send_prefill(plan, msgspec.json.encode(request), caller)
+        if self._handshake.is_simultaneous:
+            self._task = asyncio.create_task(sending)
+            return _merged(plan, edits, invitation)
+        handle = await sending
+        if self._loop.time() > self._made_after_s + SEND_SHARE * self._lease_s:
+            self._fail("handoff", "Its blocks' lease may be near its end.")
+        self.check()
+        assert handle is not None
+        self._handed_at_s = self._loop.time()
+        return _merged(plan, edits, handle)
+
+    def check(self) -> None:
+        """Raise LegError if a leg has failed. Call it before anything of the decode leg's reply is used."""
+        self._check_deadline()
+        if self.error is not None:
+            raise self.error
+
+    def settle(self) -> None:
+        """Note that the decode engine has the blocks, or has answered that it will not take them."""
+        self.are_open = False
+        self._timer.cancel()
+
+    def close(self) -> None:
+        """End the prefill leg, which frees its blocks if it is still running."""
+        self.error = self.error or LegError(AttemptFailure("gone", "The attempt is over."))
+        is_abandoned = self.are_open and self._handed_at_s < math.inf
+        self.settle()
+        if self._task is not None:
+            self._task.cancel()
+        self._prefill.close()
+        if is_abandoned:
+            expires_at_s = self._made_after_s + self._lease_s
+            self._doubts.on_abandoned(self._decode.member, self._attempt.booking, expires_at_s)
+
+    async def _send_prefill(self, plan: Plan, request: bytes, caller: Caller) -> Json | None:
+        """Run the prefill leg, and return its handle if it has one. A failure is noted, and not raised."""
+        call, api = self._prefill, plan.api
+        try:
+            await call.send(
+                "POST", caller.target(api.path), to_engine(caller, call.member, self._client.key), request
+            )
+            reply = await call.read()
+        except EngineLostError as error:
+            self._fail(error.kind, f"Its prefill engine failed. {error}")
+            return None
+        finally:
+            call.close()
+        answer, usage = error_in_reply(call.status, reply) if call.status != 200 else None, None
+        with suppress(*MISSHAPEN):
+            summary = api.summary_of(reply)
+            answer, usage = answer or api.failure_in(summary), api.usage_in(summary)
+        handle = None if answer or self._handshake.is_simultaneous else self._handshake.handle_in(reply)
+        if answer is not None:
+            self._fail(kind_of_status(answer.status) or "refused", answer.message, answer=answer)
+        elif handle is None and not self._handshake.is_simultaneous:
+            self._fail("handoff", "Its prefill engine gave no blocks. It may lack a connector.")
+        elif self.error is None:
+            self._attempt.on_prefilled(usage.cached_tokens if usage else None, 0, sends_again=False)
+            if self._handshake.is_simultaneous:
+                # The prefill server answers only once the other has taken its blocks.
+                self._timer.cancel()
+        return handle
+
+    def _fail(
+        self, kind: FailureKind, message: str, leg: Leg = "prefill", answer: StreamError | None = None
+    ) -> None:
+        """Note the first failure, and wake whoever waits for a leg."""
+        if not self.are_open:
+            self._attempt.on_prefilled(None, 0, sends_again=False)
+        elif self.error is None:
+            self.error = LegError(AttemptFailure(kind, message, leg=leg), answer)
+            self._timer.cancel()
+            self._prefill.abort()
+            self._decode.abort()
+
+    def _check_deadline(self) -> None:
+        now = self._loop.time()
+        if (
+            self.are_open
+            and now >= self._handed_at_s
+            and now > self._made_after_s + READ_SHARE * self._lease_s
+        ):
+            self._fail("handoff", "Its blocks were not read in time.")
+
+    def _tick(self) -> None:
+        now = self._loop.time()
+        self._timer = self._loop.call_later(self._tick_s, self._tick)
+        self._check_deadline()
+        if self.error is None and self._has_read():
+            self.settle()
+            return
+        legs: tuple[tuple[Leg, Call], ...] = (("decode", self._decode), ("prefill", self._prefill))
+        for leg, call in legs:
+            signs = self._client.liveness.watch(call.member, self._tick_s)
+            if now - max(signs.not_silent_at_s, self._opened_at_s + self._tick_s) > SILENCE_S:
+                self._fail("gone", f"Its {leg} engine stopped answering.", leg)
+        if self._handed_at_s == math.inf:
+            # Had the handle been there when the server answered, it would have come by now, a tick later.
+            self._made_after_s, self._answered_at_s = (
+                self._answered_at_s,
+                max(self._answered_at_s, signs.answered_at_s),
+            )
+
+    def _has_read(self) -> bool:
+        """Return whether the decode engine shows that it has read the blocks, though it has sent no token."""
+        if self._handed_at_s == math.inf:
+            return False
+        member, booking = self._decode.member, self._attempt.booking
+        load, size = member.heartbeat.load, member.card.block_size
+        # vLLM counts a request as waiting until its blocks have come.
+        if member.progressed_at_s > self._handed_at_s + _READING_AGE_S and load.running and not load.waiting:
+            return True
+        whole_tokens = reusable_blocks(booking.prompt.num_tokens, size) * size
+        return booking.cached_tokens < whole_tokens <= self._doubts.indexed_tokens(booking)
+
+
+def _merged(plan: Plan, edits: Json, fields: Json) -> Json:
+    """Return the edits with the handshake's fields, each joined to any object that the request has there."""
+    merged = edits | fields
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            merged[name] = (edits.get(name) or plan.body.get(name, Json) or {}) | value
+    return merged
