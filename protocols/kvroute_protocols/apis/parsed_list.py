@@ -11,8 +11,9 @@ T = TypeVar("T")
 
 # No API takes more messages than this, and a longer list would hold the event loop while it is measured.
 MAX_ITEMS = 16384
-# About what the decoded form takes: for each byte of JSON, each object, and each array or further element.
-_PER_BYTE, _OBJECT_BYTES, _ELEMENT_BYTES = 2, 240, 40
+# About what the decoded form takes: for each byte of JSON (a string that is not ASCII may also keep its
+# UTF-8), each object, and each array or further element.
+_PER_BYTE, _OBJECT_BYTES, _ELEMENT_BYTES = 3, 240, 40
 # What a result of `map` is taken to need, with room for a few functions.
 _MAPPED_BYTES = 200
 

@@ -1,11 +1,11 @@
 """Everything that a router does with one model's text files."""
 
 import asyncio
-import sys
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -14,13 +14,15 @@ from msgspec.structs import replace
 from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.cards import TextFiles
+from kvroute_router.text.chat_prompt import ChatPrompt
+from kvroute_router.text.chat_turn import ChatTurn, packed_messages
 from kvroute_router.text.detokenizer import ByteLevelDetokenizer, Detokenizer, Pieces, WindowDetokenizer
-from kvroute_router.text.encoded import EncodedText
 from kvroute_router.text.heap import trim_heap
+from kvroute_router.text.message_loop import CannotResumeError, Checkpoint
 from kvroute_router.text.segments import CACHE_BYTES, SegmentCache
-from kvroute_router.text.template import ChatTemplates
+from kvroute_router.text.template import ChatTemplates, Rendering
 from kvroute_router.text.tokenizer import AddedToken, Tokenizer
-from kvroute_router.text.turn_cache import NO_MATCH, TurnCache
+from kvroute_router.text.turn_cache import MIN_LENGTH, NO_MATCH, TurnCache, common_length
 from kvroute_router.text.windows import (
     LONG_PROMPT_THREADS,
     WINDOW_CHARS,
@@ -33,23 +35,16 @@ from kvroute_router.text.windows import (
 _INLINE_TOKENIZE_CHARS = 4096
 _INLINE_RENDER_CHARS = 256 * 1024
 _INLINE_MESSAGES = 128
-_INLINE_RENDER_S = 0.003
+# A resumed template may still go over all the messages before its loop.
+_INLINE_RESUMED_MESSAGES = 2048
 _SHORT_CACHE_BYTES = 2 * 2**20
 # Prose and code have about four. A text with more than this for each token of the context is not read at all.
 _MAX_CHARS_PER_TOKEN = 32
 # Rendering holds the GIL while it copies, so beyond this size less is allowed for each token.
 _HUGE_CHARS, _HUGE_CHARS_PER_TOKEN = 2**23, 8
-# A longer text is not kept for as long as its request runs.
-_KEPT_CHARS = 2**20
-
-
-class ChatPrompt(msgspec.Struct):
-    """A rendered conversation, and its packed ids."""
-
-    tokens: bytes
-    text: str
-    # For each message, how many tokens lead up to the end of its text. Tokenizes nothing.
-    message_ends: Callable[[int], list[int]]
+# Comparing a longer chat with its last turn would hold the event loop.
+_MAX_KEPT_CHARS = 2**22
+_NO_TURN = ChatTurn(ChatPrompt(), [], 0, [])
 
 
 class TextModel:
@@ -72,8 +67,6 @@ class TextModel:
         self._segments = SegmentCache(self.tokenizer, markup, cache_bytes)
         # It stands for this tokenizer in the turn cache, which must not keep the tokenizer itself alive.
         self._turn_scope = object()
-        # How many messages and tools the template has lately rendered in _INLINE_RENDER_S.
-        self._quick_items = 0
         # Apart, so that one-off questions, which are cheap to tokenize again, push out no conversation.
         self._short_segments = SegmentCache(self.tokenizer, markup, _SHORT_CACHE_BYTES)
         self._special = {
@@ -117,35 +110,41 @@ class TextModel:
     ) -> ChatPrompt:
         """Render and tokenize a chat. It may raise TemplateError, or PromptTooLongError beyond `limit`.
 
-        Text that the chat's last turn also began with keeps the ids that it had there, if `turns` has it.
+        What the conversation's last turn also began with is not worked on again, if `turns` has that turn.
         """
-        text, scope = await self.render(chat, executor, limit), (self._turn_scope, salt)
-        _check_chars(len(text), limit)
-        match = turns.find(scope, text) if turns else NO_MATCH
-        encoded = match.value.up_to(match.length - self._segments.cut_chars) if match.entry else EncodedText()
-        encoded.extend(*await self._encode_segments(text, encoded.num_chars, salt, executor, limit))
+        chars, scope = _text_chars(chat), (self._turn_scope, salt, chat.keeps_roles, chat.tools is None)
         # A lone question is seldom continued, and its segments are cached if it is.
-        if turns and self._segments.cut_chars and len(chat.messages) > 2:
-            turns.keep(scope, text, encoded, sys.getsizeof(text) + encoded.size_bytes, match)
-        ends: Callable[[int], list[int]] = partial(encoded.message_ends, chat, text)
-        if len(text) > _KEPT_CHARS:
-            all_ends = await asyncio.get_running_loop().run_in_executor(
-                executor or LONG_PROMPT_THREADS, ends, 0
-            )
-            return ChatPrompt(encoded.tokens, text, lambda _: all_ends)
-        return ChatPrompt(encoded.tokens, text, ends)
+        is_kept = turns and self._segments.cut_chars and len(chat.messages) > 2 and chars <= _MAX_KEPT_CHARS
+        packed = packed_messages(chat.messages) if is_kept else b""
+        match = turns.find(scope, packed) if turns else NO_MATCH
+        last: ChatTurn = match.value or _NO_TURN
+        earlier = last.checkpoints_for(match.length) if len(packed) >= MIN_LENGTH else None
+        skipped, text, checkpoints = await self._render(chat, chars, earlier, executor, limit)
+        _check_chars(skipped + len(text), limit)
+
+        same_chars = skipped + common_length(last.prompt.text_from(skipped), text)
+        prompt = last.prompt.up_to(same_chars - self._segments.cut_chars)
+        if (start := prompt.num_chars) < skipped:
+            rest = last.prompt.text_from(start)[: skipped - start] + text
+        else:
+            rest = text[start - skipped :]
+        cache = self._short_segments if start + len(rest) <= _INLINE_TOKENIZE_CHARS else self._segments
+        prompt.extend(rest, *await self._encode_segments(cache, rest, salt, executor, limit))
+        if turns and earlier is not None:
+            turn = ChatTurn.of(chat.messages, packed, prompt, checkpoints)
+            turns.keep(scope, packed, turn, len(packed) + turn.size_bytes, match)
+        return prompt
 
     async def _encode_segments(
-        self, text: str, start: int, salt: str, executor: Executor | None, limit: int | None
+        self, cache: SegmentCache, text: str, salt: str, executor: Executor | None, limit: int | None
     ) -> tuple[list[str], list[bytes]]:
-        """Return the segments of the text from `start` on, and their ids."""
+        """Return the text's segments, and their ids."""
         run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
-        cache = self._short_segments if len(text) <= _INLINE_TOKENIZE_CHARS else self._segments
-        if is_long := len(text) - start > _INLINE_RENDER_CHARS:
-            segments = await run(threads, cache.split, text[start:], limit)
+        if is_long := len(text) > _INLINE_RENDER_CHARS:
+            segments = await run(threads, cache.split, text, limit)
             found = await run(threads, cache.find, segments, salt)
         else:
-            found = cache.find(segments := cache.split(text[start:]), salt)
+            found = cache.find(segments := cache.split(text), salt)
         new_chars = sum([len(segment) for segment, ids in zip(segments, found, strict=True) if not ids])
         if new_chars > WINDOW_CHARS:
             return segments, await self._encode_in_turns(segments, salt, executor, limit)
@@ -153,27 +152,31 @@ class TextModel:
             return segments, await run(threads if is_long else executor, cache.encode, segments, salt, found)
         return segments, cache.encode(segments, salt, found)
 
-    async def render(self, chat: Chat, executor: Executor | None, limit: int | None = None) -> str:
-        """Apply the chat template, in a thread if that would hold up the event loop."""
-        chars = sum([len(message["content"]) for message in chat.messages])
-        num_items = len(chat.messages) + len(chat.tools or ())
-        if chars > _KEPT_CHARS or len(msgspec.json.encode(chat.beside_texts())) > _INLINE_RENDER_CHARS:
+    async def render(self, chat: Chat, executor: Executor | None) -> str:
+        """Apply the chat template, in a thread if the chat is large."""
+        return (await self._render(chat, _text_chars(chat), None, executor, None)).text
+
+    async def _render(
+        self,
+        chat: Chat,
+        chars: int,
+        earlier: list[Checkpoint] | None,
+        executor: Executor | None,
+        limit: int | None,
+    ) -> Rendering:
+        """Apply the template to a chat whose texts have this many `chars`, resuming it if possible."""
+        render = partial(self.templates.render_turn, chat, earlier)
+        if earlier and len(chat.messages) <= _INLINE_RESUMED_MESSAGES:
+            new = replace(chat, messages=chat.messages[earlier[0].passes :])
+            if _is_quick(new, _text_chars(new)):
+                with suppress(CannotResumeError):
+                    return render(must_resume=True)
+        if _is_quick(chat, chars):
+            return render()
+        if chars > _INLINE_RENDER_CHARS or _is_bulky(chat):
             _check_chars(chars, limit)
             executor = executor or LONG_PROMPT_THREADS
-        elif num_items <= _INLINE_MESSAGES:
-            return self.templates.render(chat)
-        elif num_items <= self._quick_items:
-            return self._render_timed(chat, num_items)
-        return await asyncio.get_running_loop().run_in_executor(executor, self._render_timed, chat, num_items)
-
-    def _render_timed(self, chat: Chat, num_items: int) -> str:
-        """Render a large chat, and note how large a one this template gets through quickly."""
-        started_s = time.thread_time()
-        text = self.templates.render(chat)
-        speed = _INLINE_RENDER_S / max(time.thread_time() - started_s, 1e-6)
-        # Some templates are quadratic, so no more than a doubling is taken on trust.
-        self._quick_items = int(num_items * min(2, speed))
-        return text
+        return await asyncio.get_running_loop().run_in_executor(executor, render)
 
     def as_rebuilt(self) -> "TextModel | None":
         """Load the tokenizer as transformers may rebuild it, or return None if it would not. This blocks."""
@@ -205,6 +208,20 @@ class TextModel:
             encoded += found
             size_bytes += sum(map(len, found))
         return encoded
+
+
+def _text_chars(chat: Chat) -> int:
+    return sum(map(len, map(itemgetter("content"), chat.messages)))
+
+
+def _is_quick(chat: Chat, chars: int) -> bool:
+    """Return whether a chat with this much text is small enough to render on the event loop."""
+    num_items = len(chat.messages) + len(chat.tools or ())
+    return num_items <= _INLINE_MESSAGES and chars <= _INLINE_RENDER_CHARS and not _is_bulky(chat)
+
+
+def _is_bulky(chat: Chat) -> bool:
+    return len(msgspec.json.encode(chat.beside_texts())) > _INLINE_RENDER_CHARS
 
 
 def _batches(segments: list[str]) -> Iterator[list[str]]:

@@ -3,6 +3,8 @@
 from kvroute_router.text.scanner import Scanner
 
 THINK_TAGS = ("<think>", "</think>")
+# How much of a prompt's end shows whether it has opened the reasoning.
+PROMPT_END_CHARS = 64
 # By the names that engines give their reasoning parsers.
 REASONING_TAGS: dict[str, tuple[str, str] | None] = {
     "basic": THINK_TAGS,
@@ -21,7 +23,7 @@ class ReasoningSplitter:
         self._closing = Scanner(tags[1:])
         self._start = ""
         # Some templates write the opening tag for the model.
-        self._thinking = prompt[-64:].rstrip().endswith(self._opening)
+        self._thinking = prompt[-PROMPT_END_CHARS:].rstrip().endswith(self._opening)
         # From here on `feed` would pass all text through as the answer.
         self.finished = False
 

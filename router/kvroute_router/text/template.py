@@ -1,27 +1,31 @@
-"""A model's Jinja chat templates, run in a sandbox, in the dialect that transformers gives them."""
+"""A model's Jinja chat templates."""
 
-import json
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from contextlib import suppress
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.runtime
-import jinja2.sandbox
 import msgspec
 
 from kvroute_protocols.apis.prompt_format import Chat
+from kvroute_router.text.loop_analysis import make_resumable
+from kvroute_router.text.message_loop import RUN_VARIABLE, CannotResumeError, Checkpoint, MessageLoop
+from kvroute_router.text.sandbox import SANDBOX
 
 # JSON inside a string escapes the limits on a request body, so a chat's arguments have their own.
 _MAX_ARGUMENT_STRUCTURE = 500_000
-_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 class TemplateError(Exception):
     """The model has no usable chat template, or it refused this conversation."""
+
+
+class Rendering(NamedTuple):
+    """A chat's prompt, but for its first `skipped_chars`, which are those of the conversation's last turn."""
+
+    skipped_chars: int
+    text: str
+    checkpoints: list[Checkpoint]
 
 
 def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -48,55 +52,6 @@ def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any
     ]
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training, and means nothing when serving."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    # Jinja's own filter sorts keys and escapes HTML, which models were not trained on.
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, without two costs that dominate the rendering of a long chat."""
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Templates read these for every message, and the full check costs more than all the rest.
-        if type(obj) is jinja2.runtime.LoopContext and attr in _LOOP_POSITIONS:
-            return True
-        return super().is_safe_attribute(obj, attr, value)
-
-    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
-        """Return a plain dictionary, since Jinja copies its own ChainMap key by key for each rendering."""
-        return {**self.globals, **(d or {})}
-
-
-_SANDBOX = _Sandbox(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-)
-_SANDBOX.filters["tojson"] = _to_json
-_SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-
-
 class ChatTemplates:
     """A model's compiled templates: its default one, and perhaps one for chats with tools."""
 
@@ -109,7 +64,8 @@ class ChatTemplates:
         self._problem = "This model has no chat template. Use /v1/completions, or give the worker one."
         for name, source in sources.items():
             try:
-                self._compiled[name] = _SANDBOX.from_string(source)
+                make_resumable(tree := SANDBOX.parse(source))
+                self._compiled[name] = SANDBOX.from_string(tree)
             except jinja2.TemplateSyntaxError as error:
                 self._problem = (
                     f"This model's chat template is broken at line {error.lineno}: {error.message}"
@@ -117,6 +73,15 @@ class ChatTemplates:
 
     def render(self, chat: Chat) -> str:
         """Return the chat's prompt, or raise TemplateError."""
+        return self.render_turn(chat, None).text
+
+    def render_turn(
+        self, chat: Chat, earlier: list[Checkpoint] | None, *, must_resume: bool = False
+    ) -> Rendering:
+        """Render a chat from one of its last turn's checkpoints if possible, and take new ones unless None.
+
+        This may raise TemplateError, or with `must_resume` CannotResumeError.
+        """
         name = "tool_use" if chat.tools is not None and "tool_use" in self._compiled else "default"
         if name not in self._compiled:
             raise TemplateError(self._problem)
@@ -124,12 +89,18 @@ class ChatTemplates:
         if not (self.knows_developer or chat.keeps_roles):
             messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
         try:
-            return self._compiled[name].render(
-                {**self._special_tokens, "documents": None, **chat.variables},
-                messages=_with_parsed_arguments(messages),
+            loop = MessageLoop(messages := _with_parsed_arguments(messages), earlier, must_resume=must_resume)
+            variables = {**self._special_tokens, "documents": None, **chat.variables, RUN_VARIABLE: loop}
+            for piece in self._compiled[name].generate(
+                variables,
+                messages=messages,
                 tools=chat.tools,
                 add_generation_prompt=chat.add_generation_prompt,
-            )
+            ):
+                loop.pieces.append(piece)
+            return Rendering(loop.skipped_chars, "".join(loop.pieces), loop.checkpoints)
+        except CannotResumeError:
+            raise
         # A template is a program, and odd messages can make it fail in any way.
         except Exception as error:
             raise TemplateError(f"The model's chat template refused the request: {error!s:.300}") from error

@@ -89,15 +89,6 @@ async def test_a_missing_broken_or_escaping_template_fails_chats_only(sentencepi
     assert await model.encode_text("a", None)
 
 
-async def test_message_ends_point_at_the_token_that_closes_each_message(smol):
-    prompt = await smol.encode_chat(chat("same words", "数据 and more", "same words"), None)
-    ids = unpack_tokens(prompt.tokens)
-    closings = [at for at, token in enumerate(ids) if smol.tokenizer.spelling(token) == "<|im_end|>"]
-    # The first one closes the system prompt that the template supplies.
-    for after in range(len(ids)):
-        assert prompt.message_ends(after) == [at if at > after else 0 for at in closings[1:]]
-
-
 async def test_the_loop_keeps_turning_while_a_long_prompt_is_tokenized(smol):
     turns = 0
     with ThreadPoolExecutor(1) as executor:

@@ -64,5 +64,7 @@ async def test_a_text_that_changes_at_any_point_has_the_ids_of_a_whole_encode(sm
         texts += ["".join(rng.choices(words, k=6))] * rng.randrange(2)
         chat = Chat(messages=[{"role": "user", "content": text} for text in texts])
         prompt = await smol.encode_chat(chat, None, turns=cache)
-        assert prompt.tokens == smol.tokenizer.encode(prompt.text)
+        assert prompt.tokens == smol.tokenizer.encode(prompt.text) and prompt.text == smol.templates.render(
+            chat
+        )
     assert cache.size_bytes

@@ -73,7 +73,7 @@ async def test_a_chat_has_the_ids_of_a_whole_encode(smol, small_windows):
     rng = random.Random(1)
     for _ in range(20):
         prompt = await smol.encode_chat(chat(awkward_text(rng), "short", awkward_text(rng, 40)), None)
-        assert prompt.tokens == smol.tokenizer.encode(prompt.text) and len(prompt.message_ends(0)) == 3
+        assert prompt.tokens == smol.tokenizer.encode(prompt.text)
 
 
 @pytest.mark.skipif(not hasattr(tokenizers.Tokenizer, "train_from_iterator"), reason="It cannot train.")

@@ -25,7 +25,7 @@ NEW_TEXT_WAIT_S = 120.0
 MAX_WAITING_BODIES = 256
 MAX_DEFAULT_BYTES = 4 * 2**30
 # Caches take at most half as much again as the requests. Segments, which save the most, get theirs first.
-_CACHES_SHARE, _MAX_SEGMENT_CACHE_BYTES = 1 / 2, 512 * 2**20
+_CACHES_SHARE, _MAX_SEGMENT_CACHE_BYTES = 1 / 2, 384 * 2**20
 
 # An open request holds its body, the strings in it, the rendered prompt, that prompt's segments and its ids,
 # and one emoji makes a string take four bytes for each character. Of a long prompt, less is kept.

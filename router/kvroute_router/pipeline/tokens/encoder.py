@@ -12,7 +12,8 @@ from kvroute_protocols.apis.schema import MAX_CHOICES, ChatRequest, CompletionRe
 from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens
 from kvroute_router.errors import RequestError, too_long
 from kvroute_router.fleet.catalog import ServedModel
-from kvroute_router.text.model import ChatPrompt, TextModel
+from kvroute_router.text.chat_prompt import ChatPrompt
+from kvroute_router.text.model import TextModel
 from kvroute_router.text.template import TemplateError
 from kvroute_router.text.turn_cache import TurnCache
 from kvroute_router.text.windows import PromptTooLongError

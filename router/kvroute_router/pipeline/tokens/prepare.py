@@ -18,6 +18,7 @@ from kvroute_router.pipeline.tokens.choice import Choice
 from kvroute_router.pipeline.tokens.constraints import Constraints, chat_constraints, plain_constraints
 from kvroute_router.pipeline.tokens.encoder import PromptEncoder, chat_of, prompts_of
 from kvroute_router.pipeline.tokens.strict_calls import StrictCalls
+from kvroute_router.text.reasoning import PROMPT_END_CHARS
 
 # Dividing logits by less would overflow, and the draw is as good as greedy.
 _LOWEST_TEMPERATURE = 1e-5
@@ -87,6 +88,7 @@ async def prepare(
         stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop or ()) if stop
     ]
     seed = rng.getrandbits(63) if request.seed is None else request.seed
+    prompt_end = chat_prompt.text_from(-PROMPT_END_CHARS) if chat_prompt else ""
     choices: list[PlannedChoice] = []
     for number, prompt in enumerate(prompts):
         _check_length(len(prompt) // TOKEN_BYTES, sampling.max_tokens, encoder.card.context_length)
@@ -105,7 +107,6 @@ async def prepare(
                 hashed=hashed,
                 sampling=msgspec.structs.replace(sampling, seed=(seed + sample) % 2**63),
                 salt=salt,
-                message_ends=chat_prompt.message_ends if chat_prompt else None,
                 **placement,
             )
             # A chat's reply starts a new text, where a completion continues the prompt.
@@ -117,7 +118,7 @@ async def prepare(
                 stops=stops,
                 stop_ids=request.stop_token_ids or (),
                 min_tokens=sampling.min_tokens,
-                reasoning=new_splitter(chat_prompt.text if chat_prompt else "") if new_splitter else None,
+                reasoning=new_splitter(prompt_end) if new_splitter else None,
                 calls=new_parser() if new_parser else None,
                 strict_calls=StrictCalls(constraints.strict_schemas) if constraints.strict_schemas else None,
             )
