@@ -1,6 +1,7 @@
 """Everything that a router does with one model's text files."""
 
 import asyncio
+import re
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -44,6 +45,7 @@ _MAX_CHARS_PER_TOKEN = 32
 _HUGE_CHARS, _HUGE_CHARS_PER_TOKEN = 2**23, 8
 # Comparing a longer chat with its last turn would hold the event loop.
 _MAX_KEPT_CHARS = 2**22
+_REASONING_WORDS = re.compile("think|thought|reason|channel", re.IGNORECASE)
 _NO_TURN = ChatTurn(ChatPrompt(), [], 0, [])
 
 
@@ -79,6 +81,8 @@ class TextModel:
         # Whether its replies are in Harmony, the format of gpt-oss.
         added = {token.content for token in self.tokenizer.added_tokens.values()}
         self.is_harmony = added >= {"<|channel|>", "<|message|>"}
+        # Whether an engine may take part of a reply for reasoning, and remove its markers from the text.
+        self.may_reason = self.is_harmony or bool(_REASONING_WORDS.search("\n".join([markup, *added])))
         trim_heap()
 
     async def encode_text(

@@ -20,6 +20,8 @@ class PromptTokens(msgspec.Struct, kw_only=True):
     note: str = ""
     # False if the request has a list of several prompts.
     is_single: bool = True
+    # They are the engine's own answer, or ours for a shape on which it agrees, so it need not echo them.
+    is_known: bool = False
     # The tokens tell one image from another, and so are not the engine's own ids.
     has_media: bool = False
     message_ends: Callable[[int], list[int]] | None = None
