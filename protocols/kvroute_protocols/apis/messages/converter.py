@@ -15,6 +15,7 @@ _BLOCK_FIELDS = {
     *("type", "text", "thinking", "signature", "id", "name", "input", "tool", "tool_name"),
     *("tool_use_id", "content", "is_error", "cache_control", "citations"),
 }
+_TURN_BLOCKS = ("thinking", "tool_use", "tool_result")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
@@ -35,7 +36,8 @@ class MessagesConverter(Converter):
         self._messages: list[Json] = []
         for message in request["messages"]:
             role, content = message["role"], message["content"]
-            self._note_unknown(message, _MESSAGE_FIELDS, "message")
+            if len(message) > len(_MESSAGE_FIELDS):
+                self._note_unknown(message, _MESSAGE_FIELDS, "message")
             if role != "system" and isinstance(content, str):
                 self._messages.append({"role": role, "content": content})
             elif role != "system":
@@ -105,15 +107,16 @@ class MessagesConverter(Converter):
         texts: list[str] = []
         thoughts, calls = [], []
         for block in blocks:
+            if block["type"] not in _TURN_BLOCKS:
+                texts += self._texts([block])
+                continue
             self._note_unknown(block, _BLOCK_FIELDS, block["type"])
             if block["type"] == "thinking":
                 thoughts.append(block["thinking"])
             elif block["type"] == "tool_use":
                 calls.append(tool_call(block["id"], block["name"], json.dumps(block.get("input") or {})))
-            elif block["type"] == "tool_result":
-                self._add_tool_result(block, role, texts)
             else:
-                texts += self._texts([block])
+                self._add_tool_result(block, role, texts)
         turn: Json = {"role": role}
         if thoughts:
             thought = self._block_separator.join(thoughts)

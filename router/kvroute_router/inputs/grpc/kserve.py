@@ -11,6 +11,7 @@ from kvroute_protocols.apis.body import Json
 from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_protocols.apis.delta import Delta
 from kvroute_router.access.gate import Access
+from kvroute_router.access.keys import ApiKey
 from kvroute_router.errors import CLIENT_LEFT, RequestError
 from kvroute_router.fleet.status import FleetStatus
 from kvroute_router.inputs.grpc.kserve_messages import messages
@@ -75,14 +76,14 @@ class KServe:
         return messages.ServerMetadata(name="kvroute", version=version("kvroute"), extensions=extensions)
 
     async def _model_ready(self, request: Any, context: Any) -> Any:
-        async with self._guard(context):
-            model = self._pipeline.names.find(request.name, self._models_allowed(context))
+        async with self._guard(context) as key:
+            model = self._pipeline.names.find(request.name, key.models if key else None)
             ready = model is not None and model.ready and request.version in ("", _VERSION)
             return messages.Answer(yes=ready and self._fleet.ready)
 
     async def _model_metadata(self, request: Any, context: Any) -> Any:
-        async with self._guard(context):
-            self._check_model(request.name, request.version, context)
+        async with self._guard(context) as key:
+            self._check_model(request.name, request.version, key)
             return messages.ModelMetadata(
                 name=request.name,
                 versions=[_VERSION],
@@ -92,8 +93,8 @@ class KServe:
             )
 
     async def _model_config(self, request: Any, context: Any) -> Any:
-        async with self._guard(context):
-            self._check_model(request.name, request.version, context)
+        async with self._guard(context) as key:
+            self._check_model(request.name, request.version, key)
             inputs = [
                 {"name": name, "data_type": kind, "dims": [1], "optional": kind == "BOOL"}
                 for name, kind in _INPUTS.items()
@@ -103,21 +104,24 @@ class KServe:
             return messages.ModelConfig(config=config)
 
     async def _infer(self, request: Any, context: Any) -> Any:
-        async with self._guard(context):
+        async with self._guard(context) as key:
             if _read_inputs(request)[1]:
                 raise RequestError(400, "ModelInfer cannot stream. Call ModelStreamInfer.")
-            (response,) = [response async for response in self._complete(request, context)]
+            (response,) = [response async for response in self._complete(request, context, key)]
             return response
 
     async def _stream_infer(self, requests: AsyncIterator[Any], context: Any) -> None:
         """Serve a stream's requests one after another. An error ends the stream, with its status."""
-        async with self._guard(context):
+        async with self._guard(context) as key:
+            is_first = True
             async for request in requests:
-                async with aclosing(self._complete(request, context)) as responses:
+                # A stream may outlive its key.
+                key, is_first = key if is_first else self._access.authenticate(_headers(context)), False
+                async with aclosing(self._complete(request, context, key)) as responses:
                     async for response in responses:
                         await context.write(messages.StreamResponse(infer_response=response))
 
-    async def _complete(self, request: Any, context: Any) -> AsyncGenerator[Any]:
+    async def _complete(self, request: Any, context: Any, key: ApiKey | None) -> AsyncGenerator[Any]:
         prompt, streams = _read_inputs(request)
         body = _read_parameters(request) | {"prompt": prompt, "model": request.model_name or None}
         if template := self._pipeline.template:
@@ -125,10 +129,10 @@ class KServe:
             body.setdefault("temperature", template.temperature)
             body.setdefault("max_tokens", body.get("max_completion_tokens", template.max_completion_tokens))
         if request.model_version:
-            self._check_model(request.model_name, request.model_version, context)
+            self._check_model(request.model_name, request.model_version, key)
         headers = _headers(context) | ({b"x-request-id": request.id.encode()} if request.id else {})
         pieces, finish_reason = [], None
-        async with aclosing(self._deltas(body, headers)) as deltas:
+        async with aclosing(self._deltas(body, headers, key)) as deltas:
             async for delta in deltas:
                 pieces.append(delta.text)
                 finish_reason = delta.finish or finish_reason
@@ -136,13 +140,14 @@ class KServe:
                     yield _response(request, pieces.pop(), None)
         yield _response(request, "".join(pieces), finish_reason or "stop")
 
-    async def _deltas(self, body: Json, headers: dict[bytes, bytes]) -> AsyncGenerator[Delta]:
+    async def _deltas(
+        self, body: Json, headers: dict[bytes, bytes], key: ApiKey | None
+    ) -> AsyncGenerator[Delta]:
         """Yield a completion's pieces. It is limited and counted as a streamed one over HTTP is."""
         call = Call(
             request_id=request_id_in(headers), path=COMPLETIONS.path, status=CLIENT_LEFT, streamed=True
         )
         try:
-            key = self._access.authenticate(headers)
             caller = call.caller = self._access.caller(key, call.request_id, list(headers.items()))
             with self._access.open_request(key):
                 async with aclosing(self._pipeline.deltas(COMPLETIONS.path, body, caller)) as deltas:
@@ -155,21 +160,16 @@ class KServe:
         finally:
             self._monitor.on_answered(call)
 
-    def _models_allowed(self, context: Any) -> tuple[str, ...] | None:
-        key = self._access.authenticate(_headers(context))
-        return key.models if key else None
-
-    def _check_model(self, name: str, model_version: str, context: Any) -> None:
-        self._pipeline.names.get(name, self._models_allowed(context))
+    def _check_model(self, name: str, model_version: str, key: ApiKey | None) -> None:
+        self._pipeline.names.get(name, key.models if key else None)
         if model_version not in ("", _VERSION):
             raise RequestError(404, f"A model's only version is {_VERSION}.")
 
     @asynccontextmanager
-    async def _guard(self, context: Any) -> AsyncIterator[None]:
-        """Checks the caller's key, and turns a RequestError into the call's status."""
+    async def _guard(self, context: Any) -> AsyncIterator[ApiKey | None]:
+        """Yield the caller's key once it is checked, and turn a RequestError into the call's status."""
         try:
-            self._access.authenticate(_headers(context))
-            yield
+            yield self._access.authenticate(_headers(context))
         except RequestError as error:
             await context.abort(
                 _STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message[:1000]
