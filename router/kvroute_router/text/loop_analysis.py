@@ -23,7 +23,7 @@ def make_resumable(template: nodes.Template) -> None:
     loops = [each for each in outer if isinstance(each, nodes.For) and each.find(nodes.Output)]
     if (
         not loops
-        or template.find(_UNSUPPORTED)
+        or any(template.find_all(_UNSUPPORTED))
         # An inner macro has the variables of where it was defined, and a name defined twice could be either.
         or len(macros) != len(list(template.find_all(nodes.Macro)))
         or any(each.name == RUN_VARIABLE for each in template.find_all(nodes.Name))
@@ -91,6 +91,6 @@ def _name_of(node: nodes.Node) -> str:
     return node.name if isinstance(node, nodes.Name) else ""
 
 
-def _hook(name: str, *arguments: nodes.Expr) -> nodes.Filter:
+def _hook(name: str, *arguments: nodes.Node) -> nodes.Filter:
     """Return a call of one of MessageLoop's methods. It is a filter, which the sandbox calls directly."""
     return nodes.Filter(nodes.Name(RUN_VARIABLE, "load"), name, list(arguments), [], None, None)

@@ -74,7 +74,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
                 return value
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, func: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, func: Any, /, *args: Any, **options: Any) -> Any:
         if type(func) is BuiltinMethodType and func.__name__ in _SAFE_ATTRIBUTES.get(type(func.__self__), ()):
             for name in _CONTEXT_KEYWORDS:
                 options.pop(name, None)

@@ -37,7 +37,6 @@ def small_windows(monkeypatch):
     for module in (windows, model):
         monkeypatch.setattr(module, "WINDOW_CHARS", 64)
     monkeypatch.setattr(model, "_INLINE_TOKENIZE_CHARS", 8)
-    monkeypatch.setattr(model, "_KEPT_CHARS", 100)
 
 
 @pytest.fixture
