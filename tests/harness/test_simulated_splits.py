@@ -1,5 +1,9 @@
 """Splits in the simulator: times worked by hand, what a prefill worker holds, and our rule against others."""
 
+import asyncio
+import statistics
+from collections import Counter
+
 import pytest
 from msgspec.structs import replace
 
@@ -10,6 +14,9 @@ from kvroute_harness.sources import load_workload
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.timing import NO_TIME
 from tests.harness.test_simulator import CHAT, workload_of
+from tests.support.fleet import Fleet, tokens
+from tests.support.memory_network import MemoryNetwork
+from tests.support.virtual_time import on_virtual_time
 
 # A step takes 10 ms and 0.1 ms a token. A transfer takes 0.2 ms a token.
 TIMING = replace(NO_TIME, step_base_ms=10, step_token_ms=0.1)
@@ -63,3 +70,31 @@ def test_with_too_few_prefill_workers_our_rule_serves_far_more_than_a_threshold(
         assert replace(ours, speedup=1.5).run().summary.in_slo > 0.9
     with rule_in_force("above 2,048", workload, 2) as threshold:
         assert replace(threshold, speedup=0.75).run().summary.in_slo < 0.8
+
+
+@on_virtual_time
+async def test_it_agrees_with_a_running_fleet_whose_prefill_worker_is_too_small():
+    workload = load_workload("shared-prefix:requests=120,rate=12,prefix=0,input=6000,output=10")
+    simulation = Simulation(workload, FleetSpec(workers=3, prefill_workers=1), PlacementSettings())
+    simulated = list(simulation.run())
+    simulated_tokens = simulation.workers[0].record.prefilled_tokens
+
+    async def ask(number, request):
+        await asyncio.sleep(request.timestamp_ms / 1000)
+        return (await fleet.ask(tokens(request.input_length, number), request.output_length)).trace
+
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        options = {"block_size": 64, "num_blocks": 16_384, "network": MemoryNetwork()}
+        [prefill] = await fleet.add_mock_workers(role="prefill", **options)
+        await fleet.add_mock_workers(2, role="decode", **options)
+        traces = await asyncio.gather(*(ask(*each) for each in enumerate(workload.requests)))
+    commonest = Counter(each.split.reason for each in traces).most_common(2)
+    assert [reason for reason, _ in commonest] == ["worth_it", "prefill_queue"]
+    split_tokens = sum(
+        each.request.num_prompt_tokens for each in traces if each.prefill_worker_id == prefill.id
+    )
+    ttft_ms = 1000 * statistics.mean(each.first_token_at_s - each.received_at_s for each in traces)
+    assert simulated_tokens == pytest.approx(split_tokens, rel=0.1)
+    # As with vLLM, a simulated transfer starts at once. Our own workers send blocks only between two steps.
+    assert 0 < ttft_ms - statistics.mean(each.ttft_ms for each in simulated) < 150

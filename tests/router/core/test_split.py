@@ -1,5 +1,6 @@
 """Whether a request is split, what both legs book, and when it waits for a prefill worker."""
 
+import asyncio
 import random
 
 import numpy as np
@@ -17,6 +18,10 @@ from kvroute_router.core.placer import POLICIES, Placer
 from kvroute_router.core.policy.decision import Refusal
 from kvroute_router.settings.placement import BusyThresholds, PlacementSettings
 from tests.router.core.test_latency import BLOCK, CARD, prompt_of
+from tests.support.fleet import Fleet, read_all, tokens
+from tests.support.memory_network import MemoryNetwork
+from tests.support.virtual_time import on_virtual_time
+from tests.support.waiting import eventually
 
 PREFILL, DECODE = replace(CARD, role="prefill"), replace(CARD, role="decode")
 SGLANG = replace(CARD, engine="sglang", engine_url="http://engine", kv_layout="mooncake")
@@ -146,10 +151,9 @@ def test_slow_transfers_are_learned_from_first_tokens_and_tried_again_later():
 
     rig = Rig()
     # A pair's first transfer includes its handshake.
-    for seed, seconds in enumerate((5.0, 0.02, 0.02, 3.0)):
+    for seed, seconds in enumerate((5.0, 0.02, 3.0, 3.0, 3.0, 3.0, 3.0)):
+        assert rig.verdict(4000, seed=50)[0] == "worth_it"
         transfer(seed, seconds)
-        if seed < 3:
-            assert rig.verdict(4000, seed=50)[0] == "worth_it"
     assert rig.verdict(4000, seed=50)[0] == "slow_transfer"
     rig.now += BELIEVED_S
     assert rig.verdict(4000, seed=50)[0] == "worth_it"
@@ -297,3 +301,17 @@ def test_the_need_for_prefill_workers_follows_the_traffic_even_where_they_are_to
     enough, too_few = (needed_after([PREFILL] * count + [DECODE] * 4, 8) for count in (4, 1))
     assert [enough.prefill_workers, too_few.prefill_workers] == pytest.approx([8 * 0.25 / 0.85] * 2, rel=0.07)
     assert needed_after([DECODE], 1).prefill_workers is None
+
+
+@on_virtual_time
+async def test_another_router_books_a_splits_prefill_only_on_the_prefill_worker():
+    async with Fleet() as fleet:
+        first, second = [await fleet.add_router() for _ in range(2)]
+        network = MemoryNetwork()
+        roles = [await fleet.add_mock_workers(role=role, network=network) for role in ("prefill", "decode")]
+        await asyncio.sleep(1)
+        stream = await fleet.start(tokens(8000), 5, router=first)
+        await eventually(lambda: sum(each.active_requests for each in second.status.workers()) == 2)
+        booked = {each.id: each.active_prefill_tokens for each in second.status.workers()}
+        assert [booked[worker.id] for [worker] in roles] == [8000, 0]
+        await read_all(stream)

@@ -1,13 +1,13 @@
 """Learns how long a prompt's blocks take to get from a prefill worker to the worker that decodes it."""
 
-import statistics
 from collections import deque
 
 from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.load.speeds import Speeds
 from kvroute_router.core.load.workers import Worker, WorkerTable
 
-# The median of a worker's latest transfers counts, once there are a few: a pair's first includes a handshake.
+# The quickest of a worker's latest transfers counts, once there are a few. The rest of a sample is a
+# handshake or a wait for a step, which does not grow with the prompt.
 LATEST_SAMPLES, LEAST_SAMPLES = 5, 3
 # A smaller transfer is mostly overhead.
 LEAST_TOKENS = 1024
@@ -48,7 +48,7 @@ class Handovers:
         samples = self._samples.setdefault(worker, deque(maxlen=LATEST_SAMPLES))
         samples.append(max(0.0, now - booking.sent_at_s - steps_s) / moved_tokens)
         if len(samples) >= LEAST_SAMPLES:
-            table.handover_token_s[row] = statistics.median(samples)
+            table.handover_token_s[row] = min(samples)
             table.handover_until_s[row] = now + BELIEVED_S
 
     def remove_worker(self, worker: Worker) -> None:

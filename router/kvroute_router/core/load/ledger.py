@@ -145,12 +145,6 @@ class Ledger:
                 self.batch_sessions.trim(row)
         return booking
 
-    def waive_prefill(self, booking: Booking) -> None:
-        """Take a booking's prefill off its worker, since another worker will do it."""
-        if not booking.released:
-            self.table.prefill_tokens[booking.worker.row] -= booking.prefill_tokens
-            booking.prefill_tokens = 0
-
     def expect_no_tokens(self, booking: Booking, now: float) -> None:
         """Note that a reply will come all at once. Its prefill counts as done at the predicted time."""
         if booking.timed and not booking.released:
