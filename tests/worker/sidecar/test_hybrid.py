@@ -126,6 +126,17 @@ def test_the_usable_pool_is_what_next_turns_can_hit(layout, length, turns):
     assert cache.follower.mirror.usable_pages * 16 == pytest.approx(can_hit, rel=0.15)
 
 
+@pytest.mark.parametrize("layout", ["windows", "states"])
+@pytest.mark.parametrize("length", range(900, 2400, 200))
+def test_a_part_of_a_long_conversation_does_not_count_as_usable(layout, length):
+    cache, prompts = follow(LAYOUTS[layout], 400), [tokens(length, seed) for seed in range(9600 // length)]
+    for chat in prompts:
+        for turn in range(1, 4):
+            cache.serve(chat[: length * turn // 3])
+    can_hit, usable = sum(cache.hit([*chat, 1]) for chat in prompts), cache.follower.mirror.usable_pages * 16
+    assert usable == pytest.approx(can_hit, rel=0.15)
+
+
 def test_old_points_of_a_few_long_conversations_do_not_shrink_the_usable_pool():
     cache, prompts = follow(LAYOUTS["states"], 200), [tokens(900, seed) for seed in range(2)]
     for length in range(100, 900, 20):

@@ -3,6 +3,9 @@
 All groups draw their blocks from one pool, so that depends on the traffic: short conversations spend more of
 it on windows and states than long ones. The estimate scales what the present conversations take to the whole
 pool. It leaves out whatever is older than all of them, since that is evicted first and costs them nothing.
+
+A conversation hits only if its last point is there, and that is evicted before the rest of it. So in a pool
+that has room for two and a half conversations, the half is of no use except for the others to grow into.
 """
 
 import math
@@ -11,6 +14,9 @@ from kvroute_protocols.engines.events import WHOLE_PREFIX, EngineHash
 from kvroute_worker.sidecar.hit_ends import HitEnds
 from kvroute_worker.sidecar.pages import Pages
 
+# The share of a pool that the router's admission leaves for its conversations to grow into.
+_GROWTH_SHARE = 0.1
+
 
 def usable_pages(pages: Pages, ends: HitEnds, page_size: int, pool_blocks: int | None) -> int:
     """Return the estimate, or 0 while no hit is possible.
@@ -18,6 +24,7 @@ def usable_pages(pages: Pages, ends: HitEnds, page_size: int, pool_blocks: int |
     `pool_blocks` is None for a pool that is full. What it then holds is less than its size, by the blocks
     that running requests need besides.
     """
+    is_full = pool_blocks is None
     if pool_blocks is None:
         pool_blocks = sum(page.device_copies for page in pages.values())
         pool_blocks += sum(group.copies.total() for group in ends.groups.values())
@@ -47,7 +54,26 @@ def usable_pages(pages: Pages, ends: HitEnds, page_size: int, pool_blocks: int |
                 // page_size
             )
         blocks += covered * page_size / group.block_size
-    return round(pool_blocks * len(usable) / blocks)
+    estimate = round(pool_blocks * len(usable) / blocks)
+    # One conversation says nothing of what others will need. With many, a part of one does not matter.
+    if is_full and 1 < len(last_ends) < 1 / _GROWTH_SHARE:
+        whole = estimate - max(0, estimate - len(usable)) % _smallest_conversation(pages, last_ends)
+        return min(estimate, math.ceil(whole / (1 - _GROWTH_SHARE)))
+    return estimate
+
+
+def _smallest_conversation(pages: Pages, last_ends: list[EngineHash]) -> int:
+    """Return the fewest pages that one of these conversations adds to those before it."""
+    seen: set[EngineHash] = set()
+    sizes = []
+    name: EngineHash | None
+    for name in last_ends:
+        before = len(seen)
+        while name is not None and name in pages and name not in seen:
+            seen.add(name)
+            name = pages[name].previous
+        sizes.append(len(seen) - before)
+    return max(1, min(sizes))
 
 
 def _own_tokens(pages: Pages, ends: set[EngineHash], name: EngineHash, window: int, page_size: int) -> int:
