@@ -44,8 +44,7 @@ def _called(kind, **fields):
 
 
 _REFERENCE, _TEXT = {"type": "tool_reference", "tool_name": "later"}, {"type": "text", "text": "Found."}
-# Without a description, SGLang's /tokenize orders the keys otherwise than it serves them; see engines.md.
-_FUNCTION = {"name": "more", "description": "More.", "parameters": {"type": "object"}}
+_FUNCTION = {"name": "more", "parameters": {"type": "object"}}
 CASES = {
     **{
         f"recorded-{each['client'].split()[0]}-{each['note'].split()[0]}": (

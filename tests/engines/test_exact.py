@@ -14,7 +14,9 @@ from tests.support.any_engine import ask, cached_tokens, fresh_ids, fresh_text
 from tests.support.conversations import (
     APIS,
     AWKWARD,
+    CHAT,
     COMPLETIONS,
+    RESPONSES,
     billing_line,
     conversation,
     parts,
@@ -81,6 +83,29 @@ async def test_a_prompt_that_went_straight_to_the_engine_is_predicted(site, engi
     predicted, cached = await send(site, engine, path, body)
     assert predicted == cached > 200
     assert site.traces[-1].request.tokens == ("router" if earlier_requests else "engine")
+
+
+# SGLang's /tokenize writes the keys of each in another order than SGLang serves them.
+_FUNCTION = {"name": "more", "parameters": {"type": "object"}}
+_TOOLS_WITH_NULLS = {
+    "no description": (RESPONSES, _FUNCTION),
+    "no parameters": (RESPONSES, {"name": "more", "description": "More."}),
+    "deferred": (CHAT, {"function": _FUNCTION, "defer_loading": True}),
+    "a null": (CHAT, {"function": {"description": None, **_FUNCTION}}),
+}
+
+
+@pytest.mark.parametrize("case", _TOOLS_WITH_NULLS)
+async def test_a_function_that_lacks_a_field_is_predicted(site, engine, case):
+    await attach(site, engine)
+    path, tool = _TOOLS_WITH_NULLS[case]
+    body = conversation(path, fresh(), fresh(200)) | {"tools": [{"type": "function", **tool}]}
+    await ask(engine, path, body)
+    await events_arrive(site, engine)
+    for _ in range(3):
+        predicted, cached = await send(site, engine, path, body)
+        assert predicted == cached > 200
+    assert site.traces[-1].request.tokens == "router"
 
 
 @pytest.mark.parametrize("path", APIS)

@@ -19,6 +19,13 @@ CHATS = {
         "messages": [{"role": "system", "content": "A."}, USER, {"role": "developer", "content": "B."}, USER]
     },
     "billing": {"messages": [{"role": "system", "content": f"{BILLING}\nBe brief."}, USER]},
+    "tools with nulls": {
+        "tools": [
+            {"type": "function", "function": {"description": None, "name": "a", "parameters": SCHEMA}},
+            {"type": "function", "function": {"name": "b", "parameters": SCHEMA}, "defer_loading": True},
+        ],
+        "messages": [USER],
+    },
     "tools": {
         "tools": [{"type": "function", "function": {**TOOL, "parameters": SCHEMA}}],
         "messages": [

@@ -51,6 +51,8 @@ class Prompts:
             return self._preamble + self._of_chat(self._chat_of_messages(body))
         if path.startswith("/v1/responses"):
             return self._preamble + self._of_chat(self.chat_of_response(body, earlier))
+        if path == "/tokenize" and self.kind == "sglang" and body.get("tools"):
+            body = body | {"tools": list(map(_without_nulls, body["tools"]))}
         if "messages" in body:
             return self._preamble * (path != "/tokenize") + self._of_chat(body)
         prompt = next((body[name] for name in ("prompt", "input_ids", "text", "input") if body.get(name)), "")
@@ -245,6 +247,14 @@ class Prompts:
                     description += f"\n\nThe payload must conform to this {grammar['syntax']} grammar:\n"
                     description += grammar["definition"]
                 yield {"name": tool["name"], "description": description, "parameters": _FREE_TEXT}
+
+
+def _without_nulls(tool):
+    """SGLang's /tokenize reads a tool, writes it out without its nulls, and makes a chat request of that."""
+    function = dict(tool["function"])
+    if function.get("defer_loading") is None:
+        function["defer_loading"] = tool.get("defer_loading")
+    return tool | {"function": {name: value for name, value in function.items() if value is not None}}
 
 
 def _blocks(content):

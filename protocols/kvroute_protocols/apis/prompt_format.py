@@ -58,6 +58,10 @@ class PromptFormat(msgspec.Struct, frozen=True, kw_only=True):
             variables=template_variables(chat),
         )
 
+    def as_tokenized(self, chat: Json) -> Json:
+        """Return the chat whose tokens the server's /tokenize gives for this one. It should be the same."""
+        return chat
+
     def _reasoning_fields(self) -> tuple[str, ...]:
         # Each family of templates has its own name for an earlier turn's reasoning.
         return "reasoning_content", "reasoning", "thinking"

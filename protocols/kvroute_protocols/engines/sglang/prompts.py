@@ -25,6 +25,17 @@ class SglangFormat(PromptFormat, frozen=True, kw_only=True):
         made.add_generation_prompt = made.keeps_roles = True
         return made
 
+    def as_tokenized(self, chat: Json) -> Json:
+        # Its /tokenize reads the request twice. In between it drops a function's nulls, which then come back
+        # last, and gives the function its tool's `defer_loading`, which so comes before them.
+        tools = chat.get("tools") or ()
+        read = [
+            with_deferral(each, {k: v for k, v in each["function"].items() if v is not None})
+            for each in tools
+        ]
+        orders = [[list(self._tool(each)["function"]) for each in which] for which in (tools, read)]
+        return chat if orders[0] == orders[1] else chat | {"tools": read}
+
     def _reasoning_fields(self) -> tuple[str, ...]:
         return ("reasoning_content",)
 
@@ -93,6 +104,9 @@ class SglangResponses(ResponsesConverter):
 
     def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
         chat = super().prompt(request, earlier)
+        for tool in chat.get("tools") or ():
+            # The template is shown a missing description or schema as a null, in its usual place.
+            tool["function"] = dict.fromkeys(self._function_fields) | tool["function"]
         return chat if self._format.inline_system else chat | {"messages": with_one_system(chat["messages"])}
 
     def _functions(self, tool: Json) -> Iterator[Json]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from copy import copy
 from functools import cache, partial
 
 from kvroute_protocols.apis.base import Api
@@ -78,7 +79,16 @@ class PromptTokenizer:
         elif self._engines.renders and api.resumes_through is not None:
             # The engine that is asked may not be the one that has the stored turns.
             query = engine.render_query(api.resumes_through, self._chat)
-        return await self._ask(query or engine.chat_query(self._chat))
+        if query is not None:
+            return await self._ask(query)
+        tokens = await self._ask(engine.chat_query(self._chat))
+        as_read = copy(self)
+        as_read._chat = self._detected.prompt_format.as_tokenized(self._chat)
+        if tokens is None or as_read._chat is self._chat:
+            return tokens
+        # It has answered for another chat. If we make the same of that one, we know what it makes of this.
+        agrees = (check := await as_read.from_router()) is not None and check.tokens == tokens
+        return ours.tokens if agrees and (ours := await self.from_router()) else tokens
 
     async def from_router(self) -> PromptTokens | None:
         """Apply our template, and a tokenizer that agrees: ours, or the engine's for new messages."""
