@@ -17,3 +17,8 @@ def media_token(identifier: str) -> bytes:
     """Return the packed token that stands for an item. A collision can misplace a request, and no more."""
     digest = blake2b(identifier.encode("utf-8", "surrogatepass"), digest_size=TOKEN_BYTES).digest()
     return (int.from_bytes(digest) | _MEDIA_BIT).to_bytes(TOKEN_BYTES, "little")
+
+
+def mark_media(tokens: bytearray, offset: int, identifier: str) -> None:
+    """Put an item's token at this place among packed tokens."""
+    tokens[offset * TOKEN_BYTES : (offset + 1) * TOKEN_BYTES] = media_token(identifier)

@@ -4,11 +4,7 @@ vLLM keeps images under a `uuid` that the client may choose, in caches that no s
 goes straight to the engine, where the misuse works, which shows that the test can tell.
 """
 
-import base64
-import random
 import secrets
-import struct
-import zlib
 from types import SimpleNamespace
 
 import aiohttp
@@ -19,27 +15,11 @@ from aiohttp.test_utils import RawTestServer
 from tests.support.any_engine import ask
 from tests.support.conversations import CHAT, MESSAGES, RESPONSES
 from tests.support.engine_site import open_site
+from tests.support.image_traffic import image_url, png
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
-
-
-def png(seed):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    rng = random.Random(seed)
-    rows = b"".join(b"\0" + rng.randbytes(3 * 4) for _ in range(4))
-    header = struct.pack(">2I5B", 4, 4, 8, 2, 0, 0, 0)
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR", header)
-        + chunk(b"IDAT", zlib.compress(rows))
-        + chunk(b"IEND", b"")
-    )
-
-
-IMAGES = {name: "data:image/png;base64," + base64.b64encode(png(name)).decode() for name in "ab"}
+IMAGES = {name: image_url(name) for name in "ab"}
 
 
 def chat_with(part):

@@ -8,15 +8,18 @@ from hashlib import blake2b
 import aiohttp
 import msgspec
 
-from kvroute_protocols.apis.body import Json
-from kvroute_protocols.blocks import pack_tokens
+from kvroute_protocols.apis.body import Body, Json
+from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens
 from kvroute_protocols.engines.base import Query
+from kvroute_protocols.media import mark_media
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.engine_client.headers import key_headers
 from kvroute_router.pipeline.request.caller import Caller
 
 DEADLINE_S, DEADLINE_S_PER_MIB = 1.0, 2.0
+# Added to that where the engine has to fetch, decode and scale images.
+IMAGES_DEADLINE_S = 4.0
 # An engine that was too slow, or lacks the route, is not asked for this long.
 REST_S = 5.0
 CACHE_BYTES = 32 * 2**20
@@ -31,12 +34,47 @@ class UnansweredError(Exception):
     """The engine could not be asked, which says nothing about the request."""
 
 
+class MediaItem(msgspec.Struct, frozen=True, gc=False):
+    """The name by which an engine caches an image, and which of a prompt's tokens are the image's."""
+
+    identifier: str
+    offset: int
+    length: int
+
+
+class Rendered(msgspec.Struct, frozen=True):
+    """A prompt with images: the engine's packed ids, and the images in their order."""
+
+    tokens: bytes
+    items: tuple[MediaItem, ...]
+
+    def marked(self) -> bytes:
+        """Return the tokens from which block ids are made."""
+        tokens = bytearray(self.tokens)
+        for item in self.items:
+            mark_media(tokens, item.offset, item.identifier)
+        return bytes(tokens)
+
+
+class _Range(msgspec.Struct):
+    offset: int
+    length: int
+
+
+class _Features(msgspec.Struct):
+    """What a render route says of a prompt's media, by modality."""
+
+    mm_hashes: dict[str, list[str]] = {}
+    mm_placeholders: dict[str, list[_Range]] = {}
+
+
 class _Answer(msgspec.Struct):
     """What a route that tokenizes, renders or counts replies."""
 
     tokens: list[int] | None = None
     token_ids: list[int] | None = None
     input_tokens: int | None = None
+    features: _Features | None = None
 
 
 class TokenizeClient:
@@ -58,11 +96,7 @@ class TokenizeClient:
         self._forget_old_answers(now)
         if key in self._answers:
             return self._answers[key][1]
-        try:
-            tokens = _ids_in(await _post(self._client, member, route, data, caller, _deadline_s(data)))
-        except UnansweredError:
-            self._resting_until_s[member] = asyncio.get_running_loop().time() + REST_S
-            raise
+        tokens = _ids_in(await self._ask(member, route, data, caller, _deadline_s(data)))
         if tokens and key not in self._answers:
             self._answers[key] = now + CACHE_TTL_S, tokens
             self._size_bytes += len(tokens) + _ENTRY_OVERHEAD_BYTES
@@ -74,6 +108,21 @@ class TokenizeClient:
             data = _encode(query[1], member := self._next_member())
             return (await _post(self._client, member, query[0], data, caller, _deadline_s(data))).input_tokens
         return None
+
+    async def rendered(self, query: Query, caller: Caller) -> Rendered | None:
+        """Return a prompt with its images, or None if the engine refuses it. May raise UnansweredError."""
+        data = _encode(query[1], member := self._next_member())
+        deadline_s = IMAGES_DEADLINE_S + _deadline_s(data)
+        return _rendered_in(await self._ask(member, query[0], data, caller, deadline_s))
+
+    async def _ask(
+        self, member: Member, route: str, data: bytes, caller: Caller, deadline_s: float
+    ) -> _Answer:
+        try:
+            return await _post(self._client, member, route, data, caller, deadline_s)
+        except UnansweredError:
+            self._resting_until_s[member] = asyncio.get_running_loop().time() + REST_S
+            raise
 
     def _next_member(self) -> Member:
         now = asyncio.get_running_loop().time()
@@ -104,6 +153,9 @@ class ProbeClient:
     async def count(self, query: Query) -> int | None:
         return (await self._post(*query)).input_tokens
 
+    async def rendered(self, query: Query) -> Rendered | None:
+        return _rendered_in(await self._post(*query))
+
     async def _post(self, route: str, body: Json) -> _Answer:
         data = _encode(body, self._member)
         try:
@@ -128,6 +180,25 @@ def _encode(body: Json, member: Member) -> bytes:
 def _ids_in(answer: _Answer) -> bytes | None:
     ids = answer.token_ids or answer.tokens
     return pack_tokens(ids) if ids and 0 <= min(ids) <= max(ids) < 2**32 else None
+
+
+def rendered_by_client(body: Body) -> Rendered | None:
+    """Return the prompt of a request that is a render route's answer sent back, or None for any other."""
+    answer = _Answer(token_ids=body.get("token_ids", list[int]), features=body.get("features", _Features))
+    return _rendered_in(answer)
+
+
+def _rendered_in(answer: _Answer) -> Rendered | None:
+    if (tokens := _ids_in(answer)) is None or (features := answer.features) is None:
+        return None
+    items = [
+        MediaItem(identifier, where.offset, where.length)
+        for modality, ranges in features.mm_placeholders.items()
+        for identifier, where in zip(features.mm_hashes.get(modality, ()), ranges, strict=False)
+    ]
+    count = len(tokens) // TOKEN_BYTES
+    are_inside = all(0 <= each.offset < each.offset + each.length <= count for each in items)
+    return Rendered(tokens, tuple(items)) if items and are_inside else None
 
 
 async def _post(

@@ -25,10 +25,11 @@ from kvroute_router.pipeline.prompts.agreement import (
     SERVED_OTHERWISE,
     TokenizerAgreement,
 )
-from kvroute_router.pipeline.prompts.asking import UnansweredError
+from kvroute_router.pipeline.prompts.asking import UnansweredError, rendered_by_client
 from kvroute_router.pipeline.prompts.corrections import Corrections
 from kvroute_router.pipeline.prompts.engines import HIDDEN_CHATS, ModelEngines
 from kvroute_router.pipeline.prompts.estimate import estimated_tokens
+from kvroute_router.pipeline.prompts.images import ImagePrompt
 from kvroute_router.pipeline.prompts.prompt_tokens import PromptTokens
 from kvroute_router.pipeline.prompts.tokenizer import PromptTokenizer
 from kvroute_router.pipeline.request.caller import Caller
@@ -125,6 +126,11 @@ class EngineTokens:
                     if not isinstance(found, str):
                         found.matching_engines = engines.matching
                         found.new_converter = tokenizer.new_converter if tokenizer.is_chat else None
+        if found is _UNREADABLE and api.converter and not is_changed:
+            with suppress(Exception):
+                found = await self._with_images(model, api, body, earlier or (), caller, salt)
+        elif is_changed and not api.converter and (given := rendered_by_client(body)):
+            found = PromptTokens(tokens=given.marked(), source="router", has_media=True)
         if isinstance(found, str):
             make = partial(estimated_tokens, fields, max_tokens)
             if size_bytes <= _INLINE_BODY_BYTES:
@@ -138,6 +144,21 @@ class EngineTokens:
             self._correct(found, (model.card.name, api, salt, unknown), count, max_tokens)
         self.counts[found.source] += 1
         return found
+
+    async def _with_images(
+        self, model: ServedModel, api: Api, body: Body, earlier: Sequence[Turn], caller: Caller, salt: str
+    ) -> PromptTokens | str:
+        """Return the tokens of a conversation that could not be read as text, if images were the reason."""
+        engines = self._base_engines(model)
+
+        async def tokenize(text: Body, turns: Sequence[Turn]) -> PromptTokens | str:
+            if sum(map(len, text.fields.values())) > 2 * max_chars(model.card.context_length):
+                return _UNREADABLE
+            tokenizer = PromptTokenizer(engines, api, text, tuple(turns), caller, salt, self._executor)
+            return await self._tokenize(engines, tokenizer, engines.agreement_on(tokenizer.shape))
+
+        prompt = ImagePrompt(engines, api, body, earlier, caller, salt)
+        return await prompt.tokens(tokenize) if prompt.has_images else _UNREADABLE
 
     def _correct(self, prompt: PromptTokens, kind: Hashable, count: int | None, max_tokens: int) -> None:
         """Give the prompt the length that the engine has counted for it, or for its earlier turns."""

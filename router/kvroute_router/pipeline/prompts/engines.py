@@ -5,12 +5,15 @@ import logging
 from collections import Counter, OrderedDict
 from concurrent.futures import Executor
 
+import msgspec
+
 from kvroute_protocols.engines import ENGINES
 from kvroute_router.fleet.catalog import ServedModel
 from kvroute_router.fleet.member import Member
 from kvroute_router.pipeline.engine_client.client import EngineClient
 from kvroute_router.pipeline.prompts.agreement import RENDER_REMEDY, TokenizerAgreement
-from kvroute_router.pipeline.prompts.asking import ProbeClient, TokenizeClient, UnansweredError
+from kvroute_router.pipeline.prompts.asking import ProbeClient, Rendered, TokenizeClient, UnansweredError
+from kvroute_router.pipeline.prompts.image_renderer import ImageRenderer, detect_layout, render_sample
 from kvroute_router.pipeline.prompts.probes import (
     DetectedFormat,
     Fingerprint,
@@ -34,6 +37,15 @@ _NO_TOKENS = (
 logger = logging.getLogger(__name__)
 
 
+class _Probed(msgspec.Struct, frozen=True):
+    """What one engine has answered."""
+
+    fingerprint: Fingerprint
+    renders: bool = False
+    # An image's name can depend on the path of the engine's model, so this may differ where text agrees.
+    sample_image: Rendered | None = None
+
+
 class ModelEngines:
     """Probes a model's engines as they join. Where they differ, a request has the tokens that most make."""
 
@@ -45,9 +57,12 @@ class ModelEngines:
         self.is_detected = False
         self.renders = False
         self.tokenize_client = TokenizeClient(client)
+        # None unless engines render, and take images.
+        self.image_renderer: ImageRenderer | None = None
         self._choose(list(model.members.values()))
         self._client, self._executor = client, executor
-        self._probed: dict[Member, tuple[Fingerprint, bool]] = {}
+        self._probed: dict[Member, _Probed] = {}
+        self._images_detected_for: tuple[Rendered, TextModel | None] | None = None
         self._detected_for: tuple[Fingerprint, TextModel | None] | None = None
         self._agreements: OrderedDict[int, TokenizerAgreement] = OrderedDict()
         self._seen: tuple[object, ...] = ()
@@ -72,17 +87,17 @@ class ModelEngines:
         self._probed = {each: self._probed[each] for each in members if each in self._probed}
         known = list(self._probed)
         await self._probe([each for each in members if each not in self._probed])
-        if len(known) < len(self._probed) and len({each for each, _ in self._probed.values()}) > 1:
+        if len(known) < len(self._probed) and len({each.fingerprint for each in self._probed.values()}) > 1:
             # A template may write the date, and the others were asked on another day.
             await self._probe(known)
         if not self._probed:
             self._choose(members)
             return
-        counts = Counter(fingerprint for fingerprint, _ in self._probed.values())
+        counts = Counter(each.fingerprint for each in self._probed.values())
         usual = max(counts, key=lambda each: (each.plain is not None, counts[each]))
-        matching = [member for member, (fingerprint, _) in self._probed.items() if fingerprint == usual]
+        matching = [member for member, each in self._probed.items() if each.fingerprint == usual]
         self._choose(matching)
-        self.renders = all(self._probed[member][1] for member in matching)
+        self.renders = all(self._probed[member].renders for member in matching)
         if self._detected_for != (usual, text := self.model.text):
             try:
                 detected = await detect_format(
@@ -99,8 +114,28 @@ class ModelEngines:
             self.tokenize_client = TokenizeClient(self._client)
             self._choose(matching)
             self._agreements.clear()
-        for member, (fingerprint, _) in self._probed.items():
-            self._flag_if_approximate(member, fingerprint, usual)
+        for member, each in self._probed.items():
+            self._flag_if_approximate(member, each.fingerprint, usual)
+        try:
+            await self._choose_for_images(matching)
+        except UnansweredError:
+            self._try_again()
+
+    async def _choose_for_images(self, matching: list[Member]) -> None:
+        """Have images rendered by the engines that make the usual of the sample, and forget any other's."""
+        samples = Counter(sample for each in matching if (sample := self._probed[each].sample_image))
+        if not samples:
+            self.image_renderer = self._images_detected_for = None
+            return
+        # A tie goes to the oldest engine, so that what is remembered stays.
+        usual, text, engine = max(samples, key=samples.__getitem__), self.model.text, self.detected.engine
+        members = [each for each in matching if self._probed[each].sample_image == usual]
+        if self.image_renderer is None or self._images_detected_for != (usual, text):
+            client = ProbeClient(self._client, members[0])
+            layout = await detect_layout(client, engine, usual, text.tokenizer) if text else None
+            self.image_renderer = ImageRenderer(engine, self._client, layout)
+            self._images_detected_for = usual, text
+        self.image_renderer.render_on(members)
 
     def _choose(self, members: list[Member]) -> None:
         self.matching, self.tokenize_client.members = frozenset(members), _askable(members)
@@ -113,11 +148,13 @@ class ModelEngines:
         return (tokenizer := self.model.tokenizer) is None or tokenizer.error is not None
 
     async def _probe(self, members: list[Member]) -> None:
-        async def probe(member: Member) -> tuple[Fingerprint, bool] | None:
+        async def probe(member: Member) -> _Probed | None:
+            client, engine = ProbeClient(self._client, member), ENGINES[member.card.engine]
             if not _askable([member]):
-                return Fingerprint(ENGINES[member.card.engine]), False
+                return _Probed(Fingerprint(engine))
             try:
-                return await take_fingerprint(ProbeClient(self._client, member), ENGINES[member.card.engine])
+                fingerprint, renders = await take_fingerprint(client, engine)
+                return _Probed(fingerprint, renders, await render_sample(client, engine) if renders else None)
             except UnansweredError:
                 self._try_again()
                 return None

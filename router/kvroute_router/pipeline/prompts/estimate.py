@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from kvroute_protocols.blocks import TOKEN_BYTES
+from kvroute_protocols.engines.images import MEDIA_TOKENS
 
 # In the order in which prompts have them.
 PROMPT_FIELDS = (
@@ -25,8 +26,6 @@ PROMPT_FIELDS = (
     ),
     *("prompt", "text", "input_ids", "token_ids", "query", "text_1", "texts", "documents", "text_2"),
 )
-# What an image or a clip counts as, whatever the size of its encoding.
-MEDIA_TOKENS = 256
 
 # Clients move cache markers to the newest turn, and send the others back or not as they please.
 _UNSTABLE_KEYS = frozenset({"cache_control", "id", "status", "annotations", "citations", "logprobs", "type"})

@@ -114,7 +114,7 @@ async def test_two_images_behind_the_same_text_match_only_up_to_the_image(site):
             await site.post("/v1/chat/completions", {"messages": [{"role": "user", "content": content}]})
         ).predicted
 
-    assert [await predicted(image(seed)) for seed in (1, 2, 1)] == [0, 160, 576]
+    assert [await predicted(image(seed)) for seed in (1, 2, 1)] == [0, 640, 640 + 256 + 640]
 
 
 async def test_an_agents_turns_stay_together_despite_its_billing_header_and_cache_markers(site):
