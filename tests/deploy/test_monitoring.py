@@ -58,13 +58,13 @@ async def test_prometheus_scrapes_the_fleet_and_every_query_has_data(tmp_path, d
         await project.start("loadtest")
         await project["loadtest"].reaches("service_completed_successfully")
 
-        [model] = DASHBOARD["templating"]["list"]
+        model, _ = DASHBOARD["templating"]["list"]
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", model["query"]).groups()
         queries = [f'{metric}{{{label}="builtin"}}']
         for panel in DASHBOARD["panels"]:
             for target in panel.get("targets", []):
                 assert panel["datasource"]["uid"] == source["uid"]
-                query = target["expr"].replace("$__rate_interval", "1m")
+                query = target["expr"].replace("$__rate_interval", "1m").replace("$tenant", ".*")
                 queries += [query.replace("$model", chosen) for chosen in (model["allValue"], "builtin")]
         # A rule on a misspelt name would never fire.
         names = {name for rule in RULES for name in re.findall(r"kvroute[_:][\w:]+", rule["expr"])}

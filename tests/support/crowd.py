@@ -16,7 +16,8 @@ FIRST_ID = 4_000_000_000_000_000
 class Crowd:
     """They copy the card of a real worker, whose tokenizer the router has, under the given model names."""
 
-    def __init__(self, bus, card, count, models):
+    def __init__(self, bus, card, count, models, **fields):
+        card = replace(card, **fields)
         self._bus, self._beats, self._rng = bus, itertools.count(1), random.Random(0)
         cards = itertools.cycle([replace(card, model=replace(card.model, name=name)) for name in models])
         self.cards = {FIRST_ID + number: next(cards) for number in range(count)}
@@ -25,14 +26,14 @@ class Crowd:
         """Each reports a new, random load."""
         for worker_id in self.cards if ids is None else ids:
             card, draw = self.cards[worker_id], self._rng.randrange
+            beat = next(self._beats)
             load = Load(
                 running=draw(40),
                 waiting=draw(4),
                 active_blocks=draw(card.num_blocks),
-                queried_tokens=1000,
-                hit_tokens=draw(600, 950),
+                queried_tokens=1000 * beat,
+                hit_tokens=800 * beat + draw(100),
             )
-            beat = next(self._beats)
             given = {"epoch": 1, "beat": beat, "progress": beat, "interval_s": 1, "load": load} | fields
             heartbeat = Heartbeat(worker=worker_id, card=card, **given)
             self._bus.publish(Subjects(card.namespace).heartbeats, encode(heartbeat))

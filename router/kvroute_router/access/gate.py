@@ -20,7 +20,8 @@ from kvroute_router.settings.router import RouterSettings
 
 # The dashboard's page holds no data: it asks for the admin key.
 PUBLIC_PATHS = frozenset(
-    {"/live", "/health", "/openapi.json", "/docs", "/docs/swagger.js", "/docs/swagger.css", "/dashboard"}
+    {"/live", "/health", "/dashboard", "/dashboard/"}
+    | {"/openapi.json", "/docs", "/docs/", "/docs/swagger.js", "/docs/swagger.css"}
 )
 # Scrapers run on other hosts, so without keys this is open beyond loopback.
 _METRICS_PATH = "/metrics"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -16,14 +17,14 @@ from kvroute_router.observe.joined_metrics import render
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.overview import Overview, build_overview
 from kvroute_router.observe.recorder import Recording
-from kvroute_router.observe.records import newest
+from kvroute_router.observe.request_lists import RequestQuery, select_requests
 from kvroute_router.observe.usage_metrics import usage_log_metrics
 from kvroute_router.observe.worker_page import WorkerQuery
 from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
 from kvroute_router.settings.placement import BusyThresholds
 from kvroute_router.usage.log import UsageLog
 
-Topic = Literal["metrics", "activity", "recent", "ready", "state", "thresholds"]
+Topic = Literal["metrics", "activity", "requests", "ready", "state", "thresholds"]
 
 # A process that takes longer is left out. A probe's own limit is often a second.
 ANSWER_TIMEOUT_S, PROBE_TIMEOUT_S = 2.0, 0.25
@@ -77,8 +78,8 @@ class ProcessGroup:
         overview.health = assess_health(overview, self._fleet.placer.settings)
         return overview
 
-    async def recent(self, count: int) -> list[Summary]:
-        return newest(await self._gather("recent", count), count)
+    async def requests(self, query: RequestQuery) -> list[Summary]:
+        return select_requests(chain(*await self._gather("requests", query)), query)
 
     async def is_ready(self) -> bool:
         return self._fleet.ready and all(await self._gather("ready", None, PROBE_TIMEOUT_S))
@@ -108,8 +109,9 @@ class ProcessGroup:
                 return [*self._monitor.collect_metrics(), *of_log]
             case "activity":
                 return build_activity(self._fleet, self._monitor, self._tokens)
-            case "recent":
-                return self._monitor.recent(argument)
+            case "requests":
+                self._monitor.catch_up()
+                return select_requests(self._monitor.records.summaries(), argument)
             case "ready":
                 # If only this one drains, the others carry on.
                 return self._fleet.ready or self._fleet.draining

@@ -1,4 +1,7 @@
-"""Spreads an operator's cordons and choice of policy from one router to all of them."""
+"""Spreads an operator's cordons and choice of policy from one router to all of them.
+
+A worker repeats its own cordon in its heartbeats, so that the cordon outlives every router.
+"""
 
 import asyncio
 import logging
@@ -6,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import get_args
 
-from kvroute_protocols.messages import Message
-from kvroute_protocols.peer_messages import Cordon, Cordons, PolicySwitch
+from kvroute_protocols.messages import Cordon, KeepCordon, Message
+from kvroute_protocols.peer_messages import Cordons, PolicySwitch
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
@@ -33,6 +36,7 @@ class Controls:
         self._cordons: dict[int, Cordon] = {}
         self._timer: asyncio.TimerHandle | None = None
         membership.on_join.append(self._apply_cordon)
+        membership.on_beat.append(self._apply_cordon)
 
     def close(self) -> None:
         if self._timer is not None:
@@ -40,7 +44,7 @@ class Controls:
 
     def cordon(self, worker_id: int, cordoned: bool) -> None:
         # Later than the order that it replaces, even if that came from a machine whose clock is ahead.
-        after = self._cordons[worker_id].time + 0.001 if worker_id in self._cordons else 0.0
+        after = latest.time + 0.001 if (latest := self._latest(worker_id)) else 0.0
         self._merge({worker_id: Cordon(max(time.time(), after), cordoned)})
         self._repeat_cordons()
 
@@ -72,9 +76,21 @@ class Controls:
         if len(self._cordons) > MAX_CORDONS:
             self._cordons = dict(sorted(self._cordons.items(), key=lambda each: each[1])[-MAX_CORDONS:])
 
+    def _latest(self, worker_id: int) -> Cordon | None:
+        """Return the latest order about a worker, of those that this router and the worker know."""
+        member = self._membership.members.get(worker_id)
+        kept = member.heartbeat.cordon if member else None
+        return max(filter(None, (self._cordons.get(worker_id), kept)), default=None)
+
     def _apply_cordon(self, member: Member) -> None:
-        cordon = self._cordons.get(member.id)
-        if cordon is not None and cordon.cordoned != member.cordoned:
+        if (cordon := self._latest(member.id)) is None:
+            return
+        if len(self._cordons) < MAX_CORDONS:
+            # The worker forgets it if it restarts.
+            self._cordons[member.id] = cordon
+        if cordon != member.heartbeat.cordon:
+            member.send(KeepCordon(cordon=cordon))
+        if cordon.cordoned != member.cordoned:
             self._membership.cordon(member, cordon.cordoned)
             logger.info("Worker %s is %s.", member.name, "cordoned" if cordon.cordoned else "released")
 

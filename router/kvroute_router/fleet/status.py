@@ -1,16 +1,28 @@
 """The fleet as operators and load balancers see it."""
 
+from dataclasses import dataclass
+from typing import Literal
+
 import msgspec
 import numpy as np
 
 from kvroute_protocols.bus import Bus
-from kvroute_protocols.cards import EngineWarning
+from kvroute_protocols.cards import EngineWarning, WorkerCard
 from kvroute_router.core.placer import Placer
 from kvroute_router.fleet.catalog import Catalog
 from kvroute_router.fleet.demand import FleetDemand
+from kvroute_router.fleet.hit_rates import RecentHitRates
 from kvroute_router.fleet.member import Member
 from kvroute_router.fleet.membership import Membership
 from kvroute_router.fleet.missing import MissingEngines
+
+# A worker's role, as metrics and pages give it.
+Side = Literal["prefill", "decode"]
+
+
+def side_of(card: WorkerCard) -> Side:
+    """Return a worker's role. One that both prefills and decodes counts as one that decodes."""
+    return "prefill" if card.role == "prefill" else "decode"
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True):
@@ -28,6 +40,9 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     namespace: str
     # serving, draining, cordoned, stalled, paused, sidelined or kept_apart.
     state: str
+    # The models and adapters that no other worker in its role could serve.
+    last_worker_of: list[str] = []
+    prefix_caching: bool = True
     # Why its sidecar has sidelined an outside engine.
     problem: str | None = None
     # exact, resyncing or approximate; for the last, why and what would make it exact.
@@ -57,7 +72,9 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     waiting_requests: int
     blocks_in_use: int
     preemptions: int
+    # Since it started, and in the last minute.
     hit_rate: float | None
+    recent_hit_rate: float | None = None
     # Events applied, and repairs of the index, since the worker joined.
     event_batches: int
     gaps: int
@@ -65,7 +82,8 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     snapshots: int
 
 
-class FleetStatus(msgspec.Struct):
+@dataclass
+class FleetStatus:
     """A view of the fleet for the routes, metrics and pages that only read it."""
 
     router_id: int
@@ -78,6 +96,9 @@ class FleetStatus(msgspec.Struct):
     demand: FleetDemand
     # Set first when shutting down, so that load balancers look elsewhere while streams finish.
     draining: bool = False
+
+    def __post_init__(self) -> None:
+        self.hit_rates = RecentHitRates(self.membership)
 
     @property
     def ready(self) -> bool:
@@ -114,6 +135,8 @@ class FleetStatus(msgspec.Struct):
             role=card.role,
             namespace=card.namespace,
             state=self.state_of(member),
+            last_worker_of=self._served_only_by(member),
+            prefix_caching=card.prefix_caching,
             index=member.index_state,
             index_reason=reason,
             problem=member.problem or None,
@@ -137,8 +160,22 @@ class FleetStatus(msgspec.Struct):
             blocks_in_use=load.active_blocks,
             preemptions=load.preemptions,
             hit_rate=load.hit_tokens / load.queried_tokens if load.queried_tokens else None,
+            recent_hit_rate=self.hit_rates.of(member),
             event_batches=sync.batches_applied,
             gaps=sync.gaps,
             digest_mismatches=sync.digest_mismatches,
             snapshots=sync.snapshots,
         )
+
+    def _served_only_by(self, member: Member) -> list[str]:
+        names = []
+        for model in self.catalog.models_of(member):
+            eligible = model.eligible
+            if member.card.role == "prefill":
+                rows, has_spares = eligible.prefill_rows, False
+            else:
+                rows, has_spares = eligible.decode_rows, len(eligible.spare_rows()) > 0
+            is_last = len(rows) == 1 and rows[0] == member.worker.row and not has_spares
+            if is_last and self.catalog.find(model.name) is model:
+                names.append(model.name)
+        return names

@@ -33,13 +33,31 @@ def count_request(summary: Summary) -> list[Increment]:
         increments.append(("continued", model, (method,), 1))
     if summary.has_moved:
         increments.append(("moved", model, (), 1))
-    if summary.unmovable is not None:
-        increments.append(("unmovable", model, (summary.unmovable,), 1))
+    if summary.outcome == "error" and (reason := summary.unmovable or _why_cut_short(summary)):
+        increments.append(("unmovable", model, (reason,), 1))
+    if summary.shortfall is not None:
+        increments.append(("shortfalls", model, (summary.shortfall,), 1))
+    if summary.failed_splits:
+        increments.append(("failed_splits", model, (), summary.failed_splits))
+    if (split := summary.split) is not None:
+        is_split = split.prefill_worker is not None
+        increments.append(("split", model, (), 1) if is_split else ("unsplit", model, (split.reason,), 1))
     if summary.misses is not None:
         missed = astuple(summary.misses)
         increments.append(("output_tokens", model, (), summary.output_tokens))
         increments.append(("hits", model, (), summary.prompt_tokens - sum(missed)))
+        if summary.estimated:
+            increments.append(("estimated", model, (), summary.prompt_tokens))
         for cause, tokens in zip(CAUSES, missed, strict=True):
             if tokens:
                 increments.append(("misses", model, (cause,), tokens))
     return increments
+
+
+def _why_cut_short(summary: Summary) -> str | None:
+    """Return why a failed reply that had begun, and could have gone on elsewhere, did not."""
+    if not summary.output_tokens or summary.error is None:
+        return None
+    if summary.error == "no_workers":
+        return "no_worker"
+    return "move_limit" if summary.error.startswith("worker_") else None

@@ -14,7 +14,7 @@ from kvroute_protocols.codec import Reader
 from kvroute_protocols.priority import PriorityClass
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.fleet.member import Member
-from kvroute_router.fleet.status import FleetStatus
+from kvroute_router.fleet.status import FleetStatus, side_of
 from kvroute_router.observe.instruments import family
 from kvroute_router.pipeline.forward.confirmations import Confirmations
 from kvroute_router.pipeline.prompts.engine_tokens import EngineTokens
@@ -87,8 +87,15 @@ class FleetMetrics:
             ["model", "priority"],
             by_priority,
         )
-        needed = {name: each.workers for name, each in fleet.demand.needed().items()}
-        yield by_model("kvroute_router_workers_needed", "Workers that the traffic calls for.", needed)
+        needed = {
+            (name, role): count
+            for name, each in fleet.demand.needed().items()
+            for role, count in (("decode", each.workers), ("prefill", each.prefill_workers))
+            if count is not None
+        }
+        yield _gauge(
+            "kvroute_router_workers_needed", "What the traffic calls for.", ["model", "role"], needed
+        )
         cards = {name: [member.card for member in model.members.values()] for name, model in models.items()}
         for name, text, field in (
             ("total_kv_blocks", "Blocks in a worker's pool", "known_num_blocks"),
@@ -110,9 +117,7 @@ class FleetMetrics:
         members = list(fleet.membership.members.values())
         rows = np.array([member.worker.row for member in members], np.int64)
         # Each data-parallel rank is a worker of its own here.
-        keys = [
-            (str(each.id), "0", "prefill" if each.card.role == "prefill" else "decode") for each in members
-        ]
+        keys = [(str(each.id), "0", side_of(each.card)) for each in members]
         indexed = fleet.placer.index.block_counts[table.index_slot[rows]]
         for name, text, column in (
             (f"{self._prefix}_worker_active_decode_blocks", "Blocks booked.", table.active_blocks(rows)),
@@ -130,11 +135,14 @@ class FleetMetrics:
 
         states = Counter({(model.name, "serving"): 0 for model in fleet.catalog.all_groups()})
         indexes = Counter({(model, index): 0 for model, _ in states for index in _INDEX_STATES})
+        serving = Counter({(model, "decode"): 0 for model, _ in states})
         for member in members:
-            model = member.card.model.name
-            states[model, fleet.state_of(member)] += 1
+            model, state = member.card.model.name, fleet.state_of(member)
+            states[model, state] += 1
+            serving[model, side_of(member.card)] += state == "serving"
             indexes[model, member.index_state] += 1
         yield _gauge("kvroute_router_workers", "Workers by state.", ["model", "state"], states)
+        yield _gauge("kvroute_router_serving_workers", "Those serving, by role.", ["model", "role"], serving)
         yield _gauge("kvroute_router_indexes", "Workers by their index's state.", ["model", "state"], indexes)
 
     def _engines(self) -> Iterator[Metric]:
@@ -145,11 +153,14 @@ class FleetMetrics:
         for member in self._fleet.membership.members.values():
             card = member.card
             key = card.engine_url, card.pod
-            names[(str(member.id), card.model.name, *key)] = 1
+            name = card.pod or card.engine_url or str(member.id)
+            rank = f" rank {card.data_parallel_rank}" if card.data_parallel_rank else ""
+            names[(str(member.id), card.model.name, side_of(card), name + rank, *key)] = 1
             if card.engine_url:
                 is_up[key] = is_up.get(key, True) and member.state not in ("stalled", "sidelined")
         failing = {(each.source,): 1 for each in missing.failing_sources()}
-        yield _gauge("kvroute_router_worker_info", "Names a worker.", ["worker_id", "model", *labels], names)
+        named = ["worker_id", "model", "role", "name", *labels]
+        yield _gauge("kvroute_router_worker_info", "Names a worker.", named, names)
         yield _gauge("kvroute_router_engine_up", "0 while down, stalled or sidelined.", labels, is_up)
         yield _gauge("kvroute_router_discovery_failing", "1 while its last list stands.", ["source"], failing)
 

@@ -3,20 +3,18 @@
 from collections.abc import Iterator
 
 from kvroute_protocols.cards import engine_name
-from kvroute_router.observe.history import Unserved
+from kvroute_router.observe.client_problems import client_problems
+from kvroute_router.observe.history import INTERVAL_S, NUM_INTERVALS
 from kvroute_router.observe.overview import Health, Level, Overview, Problem
-from kvroute_router.observe.why import WAITS_FOR
-from kvroute_router.observe.wording import counted, duration, quoted
+from kvroute_router.observe.wording import be, counted, duration, quoted
 from kvroute_router.settings.placement import PlacementSettings
 
-# Shares of the last minute's calls. Any failure is a warning, and so is any refusal for a key's limit.
-FAILING_SHARE = 0.01
-REFUSED_SHARE = 0.05
-LONG_WAIT_S = 2.0
 # The hit rate is poor when it is this far below the possible one.
 HIT_RATE_GAP = 0.2
-# Fewer requests than this say little about speed or hits.
+# Fewer requests than this say little about hits.
 MIN_REQUESTS = 20
+# Waste is a problem from this share of all prefill on, and until it has not been seen for this long.
+WASTE_SHARE, WASTE_QUIET_S = 0.1, 60.0
 
 _VERDICTS: dict[Level, str] = {"ok": "All is well", "warning": "Needs attention", "failure": "Failing"}
 _UNHEALTHY_STATES = {
@@ -25,9 +23,10 @@ _UNHEALTHY_STATES = {
     "kept_apart": "kept apart for having another tokenizer, template or engine",
 }
 _MISS_CAUSES = {
-    "stale": "workers no longer had what the router expected",
+    "stale": "workers did not have what the router expected",
     "elsewhere": "requests went past the workers that had their prompts",
     "unusable": "a hybrid model had not kept its windows or states where prompts parted",
+    "disabled": "prefix caching is off",
     "evicted": "prompts were evicted before they came back",
 }
 
@@ -37,17 +36,19 @@ def assess_health(overview: Overview, targets: PlacementSettings) -> Health:
     found = [
         *_router(overview),
         *_models(overview),
-        *_calls(overview),
+        *client_problems(overview, targets),
         *_workers(overview),
         *_capacity(overview),
-        *_quality(overview, targets),
+        *_waste(overview),
+        *_hits(overview),
     ]
     problems = sorted(found, key=lambda each: each.level != "failure")
     level: Level = problems[0].level if problems else "ok"
     summary = problems[0].text if problems else _all_well(overview)
     if len(problems) > 1:
         summary += f" And {counted(len(problems) - 1, 'more problem')}."
-    return Health(level=level, verdict=_VERDICTS[level], summary=summary, problems=problems)
+    notices = list(_notices(overview))
+    return Health(level=level, verdict=_VERDICTS[level], summary=summary, problems=problems, notices=notices)
 
 
 def _all_well(overview: Overview) -> str:
@@ -58,6 +59,18 @@ def _all_well(overview: Overview) -> str:
         return f"{workers}, and no request ended in the last minute."
     served = f"{minute.served:,} of {counted(minute.requests, 'request')} served"
     return f"{workers}, and {served} in the last minute."
+
+
+def _notices(overview: Overview) -> Iterator[str]:
+    """Yield what a reader must know to trust the figures, though nothing need be wrong."""
+    if overview.age_s < INTERVAL_S * NUM_INTERVALS:
+        yield (
+            f"This router started or restarted {duration(1000 * overview.age_s)} ago. "
+            "It knows nothing of requests, workers or models from before then."
+        )
+    for model in overview.models:
+        if model.caching_off:
+            yield f"Prefix caching is off on {counted(model.caching_off, 'worker')} of {quoted(model.name)}."
 
 
 def _router(overview: Overview) -> Iterator[Problem]:
@@ -84,26 +97,6 @@ def _models(overview: Overview) -> Iterator[Problem]:
             yield Problem("failure", "model", f"The model {quoted(model.name)} is down: {model.problem}.")
 
 
-def _calls(overview: Overview) -> Iterator[Problem]:
-    """Yield a problem if calls failed in the last minute, and one if many were refused."""
-    minute = overview.last_minute
-
-    def sentence(count: int, verb: str, reasons: list[Unserved]) -> str:
-        text = f"{count:,} of {counted(minute.requests, 'request')} {verb} in the last minute"
-        if not reasons:
-            return f"{text}."
-        share = "" if reasons[0].count == count else f", {reasons[0].count:,} of them"
-        return f"{text}{share} because {reasons[0].meaning} ({reasons[0].status})."
-
-    if minute.errors:
-        level: Level = "failure" if minute.errors >= FAILING_SHARE * minute.requests else "warning"
-        yield Problem(level, "errors", sentence(minute.errors, "failed", overview.unserved))
-    refusals = [each for each in overview.unserved if each.status < 500]
-    if minute.rejected > REFUSED_SHARE * minute.requests or any(each.status == 429 for each in refusals):
-        verb = "was refused" if minute.rejected == 1 else "were refused"
-        yield Problem("warning", "rejected", sentence(minute.rejected, verb, refusals))
-
-
 def _workers(overview: Overview) -> Iterator[Problem]:
     if down := overview.down:
         first = f"{engine_name(down[0].url, down[0].pod)} is down: {down[0].reason}."
@@ -111,10 +104,11 @@ def _workers(overview: Overview) -> Iterator[Problem]:
         yield Problem("warning", "workers", text)
     if lost := overview.lost:
         who = f"Worker {lost[0].id}" if len(lost) == 1 else counted(len(lost), "worker")
-        yield Problem("warning", "workers", f"{who} went silent in the last five minutes.")
+        replaced = f"{'has' if len(lost) == 1 else 'have'} not been replaced"
+        yield Problem("warning", "workers", f"{who} went silent in the last five minutes, and {replaced}.")
     for state, words in _UNHEALTHY_STATES.items():
         if count := overview.worker_states.get(state):
-            yield Problem("warning", "workers", f"{counted(count, 'worker')} {_be(count)} {words}.")
+            yield Problem("warning", "workers", f"{counted(count, 'worker')} {be(count)} {words}.")
     for source in overview.failing_sources:
         yield Problem(
             "warning", "discovery", f"Engine discovery from {source.source} fails: {source.reason}."
@@ -122,43 +116,34 @@ def _workers(overview: Overview) -> Iterator[Problem]:
 
 
 def _capacity(overview: Overview) -> Iterator[Problem]:
-    """Yield a problem if requests wait long, and one for each model that has too few workers."""
-    # Batch work is meant to wait.
-    longest = next((each for each in overview.waiting if each.priority != "batch"), None)
-    if longest is not None and longest.longest_s > LONG_WAIT_S:
-        count, need = overview.queued_requests, WAITS_FOR[longest.reason]
-        oldest = f"The oldest has waited {duration(1000 * longest.longest_s)} for {need}."
-        yield Problem(
-            "warning", "waiting", f"{counted(count, 'request')} {_be(count)} in the queue. {oldest}"
-        )
+    """Yield a problem for each model and role that has too few workers."""
     for model in overview.models:
-        needed, serving = model.workers_needed, model.worker_states.get("serving", 0)
-        if model.state == "ready" and needed.workers > serving:
-            purpose = "hold its conversations" if needed.for_cache > needed.for_compute else "keep up"
-            text = f"The model {quoted(model.name)} needs {needed.workers:,g} workers to {purpose}"
-            yield Problem("warning", "capacity", f"{text}, and has {serving:,} serving.")
+        needed, name = model.workers_needed, quoted(model.name)
+        purpose = "hold its conversations" if needed.for_cache > needed.for_compute else "keep up"
+        decoders = "workers" if needed.prefill_workers is None else "decode workers"
+        for count, states, what in (
+            (needed.workers, model.role_states["decode"], f"{decoders} to {purpose}"),
+            (needed.prefill_workers or 0, model.role_states.get("prefill", {}), "prefill workers to keep up"),
+        ):
+            if model.state == "ready" and count > (serving := states.get("serving", 0)):
+                text = f"The model {name} needs {count:,g} {what}, and has {serving:,} serving."
+                yield Problem("warning", "capacity", text)
 
 
-def _quality(overview: Overview, targets: PlacementSettings) -> Iterator[Problem]:
-    """Yield a problem for each latency target that is missed, and one for a poor hit rate."""
+def _waste(overview: Overview) -> Iterator[Problem]:
+    for each in overview.waste.findings:
+        if each.share >= WASTE_SHARE and each.last_seen_s < WASTE_QUIET_S:
+            who = f"The tenant {quoted(each.tenant)}" if each.tenant else "A client"
+            amount = f"{each.share:.0%} of all prefill ({counted(each.tokens, 'token')})"
+            text = f"{who} wastes {amount}, at {each.place} of its prompts for {quoted(each.model)}."
+            yield Problem("warning", "waste", text)
+
+
+def _hits(overview: Overview) -> Iterator[Problem]:
     minute = overview.last_minute
-    if minute.served < MIN_REQUESTS:
-        return
-    for topic, what, median_ms, target_ms in (
-        ("ttft", "time to the first token", minute.ttft_p50_ms, targets.target_ttft_ms),
-        ("tpot", "time per token", minute.tpot_p50_ms, targets.target_tpot_ms),
-    ):
-        if median_ms and target_ms and median_ms > target_ms:
-            text = f"The median {what} is {duration(median_ms)}, and its target is {duration(target_ms)}."
-            yield Problem("warning", topic, text)
     achieved, possible = minute.hit_rate or 0.0, minute.possible_hit_rate or 0.0
-    if possible - achieved > HIT_RATE_GAP:
+    if minute.served >= MIN_REQUESTS and possible - achieved > HIT_RATE_GAP:
         cause = _MISS_CAUSES[max(_MISS_CAUSES, key=minute.misses.__getitem__)]
-        text = (
-            f"The cache hit rate is {achieved:.0%} where {possible:.0%} was possible, mostly because {cause}."
-        )
+        rate = f"{'an estimated ' if minute.estimated_share else ''}{achieved:.0%}"
+        text = f"The cache hit rate is {rate} where {possible:.0%} was possible, mostly because {cause}."
         yield Problem("warning", "hit_rate", text)
-
-
-def _be(count: int) -> str:
-    return "is" if count == 1 else "are"

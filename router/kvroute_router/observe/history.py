@@ -1,69 +1,20 @@
 """The last five minutes in short intervals, so that the dashboard has something to show when it opens."""
 
-import math
-from collections import Counter
-
-import msgspec
+from collections import defaultdict
+from collections.abc import Mapping
 
 from kvroute_router.observe.calls import Call, meaning_of
 from kvroute_router.observe.counts import Increment
-from kvroute_router.observe.explanation import CAUSES, Summary
+from kvroute_router.observe.explanation import Summary
+from kvroute_router.observe.intervals import Counts, Interval, TenantPart, add_up
+from kvroute_router.observe.traffic import Traffic, Unserved, traffic_of
 
 INTERVAL_S = 2
 NUM_INTERVALS = 150
-# Percentiles come from the first this many requests of each interval.
-MAX_SAMPLES = 64
-
-
-class Traffic(msgspec.Struct, kw_only=True):
-    """The totals of the calls and requests that ended in some span of time."""
-
-    seconds: float
-    # Calls: all of them, then those served, refused with 4xx, failed with 5xx, and left by their clients.
-    requests: int
-    served: int
-    rejected: int
-    errors: int
-    cancelled: int
-    # Each time that a request had to leave a worker, whatever became of it.
-    migrations: int
-    # Requests that left a worker and were finished by another.
-    moved: int
-    # Each time that a reply which had begun went on elsewhere; replies that had to, but could not.
-    continued: int
-    unmovable: int
-    output_tokens: int
-    cached_tokens: int
-    misses: dict[str, int]
-    # Shares of the prompt tokens: those that were cached, and those that had been cached before.
-    hit_rate: float | None
-    possible_hit_rate: float | None
-    ttft_p50_ms: float | None
-    ttft_p99_ms: float | None
-    tpot_p50_ms: float | None
-
-
-class Unserved(msgspec.Struct):
-    """Calls that were refused, or failed, for one reason."""
-
-    model: str
-    status: int
-    code: str
-    meaning: str
-    count: int
-    # The id of a recent one. Empty if they were refused before they had any.
-    example: str
-
-
-class _Interval(msgspec.Struct, gc=False):
-    """The counts and latency samples of one interval."""
-
-    # By counter's name, model and other labels.
-    counts: dict[tuple[str, str, tuple[str, ...]], int] = {}
-    # The id of the latest call that went unserved, by model and error code.
-    examples: dict[tuple[str, str], str] = {}
-    ttft_ms: list[float] = []
-    tpot_ms: list[float] = []
+INTERVALS_IN_MINUTE = 60 // INTERVAL_S
+# Percentiles come from the first this many requests of each interval: of all, and of each tenant.
+MAX_SAMPLES, MAX_TENANT_SAMPLES = 64, 8
+MAX_UNKNOWN_MODELS = 3
 
 
 class History:
@@ -71,37 +22,36 @@ class History:
 
     def __init__(self, now: float) -> None:
         self._started_at_s = now
-        self.intervals: dict[int, _Interval] = {}
+        self.intervals: dict[int, Interval] = {}
 
     def add_call(self, call: Call, increments: list[Increment], now: float) -> None:
-        interval = self._add(increments, now)
+        part = self._interval_at(now).part_of(call.tenant)
+        _add(part.counts, increments)
         if code := call.reason:
-            interval.examples[call.model, code] = call.request_id
+            part.examples[call.model, code] = call.request_id, call.unknown_model
 
     def add_request(self, summary: Summary, increments: list[Increment], now: float) -> None:
-        interval = self._add(increments, now)
-        if (
-            summary.ttft_ms is not None
-            and summary.priority != "batch"
-            and len(interval.ttft_ms) < MAX_SAMPLES
-        ):
-            interval.ttft_ms.append(summary.ttft_ms)
-            if (tpot_ms := summary.tpot_ms) is not None:
-                interval.tpot_ms.append(tpot_ms)
+        interval = self._interval_at(now)
+        part = interval.part_of(summary.tenant)
+        _add(part.counts, increments)
+        if summary.priority != "batch" and (summary.ttft_ms is not None or summary.outcome == "ok"):
+            if interval.samples.taken < MAX_SAMPLES:
+                interval.samples.add(summary)
+            if part.samples.taken < MAX_TENANT_SAMPLES:
+                part.samples.add(summary)
 
     def age_s(self, now: float) -> float:
         return now - self._started_at_s
 
-    def _add(self, increments: list[Increment], now: float) -> _Interval:
-        """Add to the interval that contains `now`, and return it."""
+    def _interval_at(self, now: float) -> Interval:
         number = int(self.age_s(now) // INTERVAL_S)
         if number not in self.intervals:
             self.intervals = {n: each for n, each in self.intervals.items() if n >= number - NUM_INTERVALS}
-            self.intervals[number] = _Interval()
-        interval = self.intervals[number]
-        for name, model, labels, amount in increments:
-            interval.counts[name, model, labels] = interval.counts.get((name, model, labels), 0) + amount
-        return interval
+            for earlier, each in self.intervals.items():
+                if earlier < number - INTERVALS_IN_MINUTE and len(each.tenants) > 1:
+                    each.forget_tenants()
+            self.intervals[number] = Interval()
+        return self.intervals[number]
 
 
 class Totals:
@@ -112,78 +62,79 @@ class Totals:
         self._current = int(age_s // INTERVAL_S)
         first = max(0, int((age_s - 60) // INTERVAL_S) + 1)
         self._minute_s = age_s - first * INTERVAL_S
-        self._minute = [each for number in range(first, self._current + 1) for each in self._at(number)]
+        minute = [each for number in range(first, self._current + 1) for each in self._at(number)]
+        self._samples = [each.samples for each in minute]
+        self._parts: dict[str, list[TenantPart]] = defaultdict(list)
+        for interval in minute:
+            for tenant, part in interval.tenants.items():
+                self._parts[tenant].append(part)
+        self._by_tenant = {name: add_up([p.counts for p in parts]) for name, parts in self._parts.items()}
+        self._counts = add_up(list(self._by_tenant.values()))
 
     def last_minute(self) -> Traffic:
-        return _total(self._minute, self._minute_s)
+        return traffic_of([self._counts], self._samples, self._minute_s)
+
+    def nothing(self) -> Traffic:
+        """Return the last minute of a model or tenant for which no request has ended."""
+        return traffic_of([], [], self._minute_s)
 
     def series(self) -> list[Traffic]:
         """Return the totals of every finished interval, oldest first."""
-        numbers = range(max(0, self._current - NUM_INTERVALS), self._current)
-        return [_total(self._at(number), INTERVAL_S) for number in numbers]
+        return [
+            traffic_of(
+                [part.counts for each in intervals for part in each.tenants.values()],
+                [each.samples for each in intervals],
+                INTERVAL_S,
+            )
+            for intervals in map(self._at, range(max(0, self._current - NUM_INTERVALS), self._current))
+        ]
 
-    def calls_by_model(self) -> Counter[tuple[str, str]]:
-        """Count the last minute's calls by model and outcome."""
-        calls: Counter[tuple[str, str]] = Counter()
-        for (model, *_, outcome), count in self._in_last_minute("calls").items():
-            calls[model, outcome] += count
-        return calls
+    def by_tenant(self) -> dict[str, Traffic]:
+        """Return each tenant's last minute."""
+        return {
+            tenant: traffic_of([counts], [part.samples for part in self._parts[tenant]], self._minute_s)
+            for tenant, counts in self._by_tenant.items()
+        }
+
+    def by_model(self, base_names: Mapping[str, str]) -> dict[str, Traffic]:
+        """Return each base model's last minute, without latencies. `base_names` is by served name."""
+        by_base: dict[str, Counts] = defaultdict(dict)
+        for key, count in self._counts.items():
+            if key[1] in base_names:
+                by_base[base_names[key[1]]][key] = count
+        return {name: traffic_of([counts], [], self._minute_s) for name, counts in by_base.items()}
 
     def unserved(self) -> list[Unserved]:
         """Return why calls went unserved in the last minute: failures first, then the commonest first."""
-        examples = {key: request_id for each in self._minute for key, request_id in each.examples.items()}
         found = [
-            Unserved(model, int(status), code, meaning_of(code), count, examples[model, code])
-            for (model, status, code), count in self._in_last_minute("unserved").most_common()
+            self._unserved(tenant, model, int(labels[0]), labels[1], count)
+            for tenant, counts in self._by_tenant.items()
+            for (name, model, labels), count in counts.items()
+            if name == "unserved"
         ]
-        return sorted(found, key=lambda each: each.status < 500)
+        return sorted(found, key=lambda each: (each.status < 500, -each.count))
 
-    def _in_last_minute(self, counter: str) -> Counter[tuple[str, ...]]:
-        counts: Counter[tuple[str, ...]] = Counter()
-        for each in self._minute:
-            for (name, model, labels), count in each.counts.items():
-                if name == counter:
-                    counts[model, *labels] += count
-        return counts
+    def _unserved(self, tenant: str, model: str, status: int, code: str, count: int) -> Unserved:
+        examples = [
+            part.examples[model, code] for part in self._parts[tenant] if (model, code) in part.examples
+        ]
+        names = dict.fromkeys(name for _, name in reversed(examples) if name)
+        return Unserved(
+            model=model,
+            tenant=tenant,
+            status=status,
+            code=code,
+            meaning=meaning_of(code),
+            count=count,
+            example=examples[-1][0],
+            unknown_models=list(names)[:MAX_UNKNOWN_MODELS],
+        )
 
-    def _at(self, number: int) -> list[_Interval]:
+    def _at(self, number: int) -> list[Interval]:
         return [each.intervals[number] for each in self._histories if number in each.intervals]
 
 
-def _total(intervals: list[_Interval], seconds: float) -> Traffic:
-    # A call's last label is its outcome, and a miss's is its cause.
-    totals: Counter[str] = Counter()
-    by_last_label: Counter[tuple[str, ...]] = Counter()
-    for each in intervals:
-        for (name, _, labels), count in each.counts.items():
-            totals[name] += count
-            by_last_label[name, *labels[-1:]] += count
-    misses = {cause: by_last_label["misses", cause] for cause in CAUSES}
-    prompt_tokens = totals["hits"] + totals["misses"]
-    possible_tokens = prompt_tokens - misses["new"] - misses["tail"]
-    ttft_ms = sorted(sample for each in intervals for sample in each.ttft_ms)
-    tpot_ms = sorted(sample for each in intervals for sample in each.tpot_ms)
-    return Traffic(
-        seconds=round(seconds, 3),
-        requests=totals["calls"],
-        served=by_last_label["calls", "success"],
-        rejected=by_last_label["calls", "rejected"],
-        errors=by_last_label["calls", "error"],
-        cancelled=by_last_label["calls", "cancelled"],
-        migrations=totals["migrations"],
-        moved=totals["moved"],
-        continued=totals["continued"],
-        unmovable=totals["unmovable"],
-        output_tokens=totals["output_tokens"],
-        cached_tokens=totals["hits"],
-        misses=misses,
-        hit_rate=totals["hits"] / prompt_tokens if prompt_tokens else None,
-        possible_hit_rate=possible_tokens / prompt_tokens if prompt_tokens else None,
-        ttft_p50_ms=_percentile(ttft_ms, 0.5),
-        ttft_p99_ms=_percentile(ttft_ms, 0.99),
-        tpot_p50_ms=_percentile(tpot_ms, 0.5),
-    )
-
-
-def _percentile(ordered: list[float], share: float) -> float | None:
-    return ordered[math.ceil(share * len(ordered)) - 1] if ordered else None
+def _add(counts: Counts, increments: list[Increment]) -> None:
+    for name, model, labels, amount in increments:
+        key = name, model, labels
+        counts[key] = counts.get(key, 0) + amount

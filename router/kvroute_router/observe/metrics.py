@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from kvroute_router.observe.calls import Call
 from kvroute_router.observe.counts import MIGRATION_TYPES, Increment
-from kvroute_router.observe.explanation import CAUSES, Summary
+from kvroute_router.observe.explanation import CAUSES, Shortfall, Summary
 from kvroute_router.observe.instruments import Histogram, Labels, family
 from kvroute_router.pipeline.request.trace import RequestTrace, ResumeMethod
 from kvroute_router.usage.log import UsageRecord
@@ -23,7 +23,8 @@ _OTHER_TENANTS = "other"
 _STARTING_LABELS = {
     "misses": CAUSES,
     "continued": get_args(ResumeMethod),
-    "unmovable": ("not_repeatable",),
+    "unmovable": ("not_repeatable", "no_worker", "move_limit"),
+    "shortfalls": get_args(Shortfall),
     "migrations": MIGRATION_TYPES,
 }
 
@@ -44,10 +45,13 @@ class RequestMetrics:
         self._tenants: set[str] = set()
         self._counts: dict[str, defaultdict[Labels, float]] = {}
         self._counters: list[tuple[str, str, Labels, dict[Labels, float]]] = []
+        # The counters that have no label but the model.
+        self._unlabelled: list[str] = []
         self._histograms: list[Histogram] = []
 
         def counter(key: str, prefix: str, name: str, text: str, *labels: str) -> None:
             self._counts[key] = defaultdict(int)
+            self._unlabelled += [] if labels else [key]
             self._counters.append((f"{prefix}_{name}", text, ("model", *labels), self._counts[key]))
 
         def histogram(name: str, text: str, bounds: tuple[float, ...]) -> Histogram:
@@ -61,12 +65,17 @@ class RequestMetrics:
         counter("placed", component, "requests", "Requests placed on a worker.")
         counter("hits", own, "hit_tokens", "Prompt tokens that were cached.")
         counter("misses", own, "missed_tokens", "Prompt tokens that were not cached.", "cause")
+        counter("estimated", own, "estimated_tokens", "Prompt tokens whose hits are only predicted.")
+        counter("shortfalls", own, "shortfalls", "Requests that were slow, or left unserved.", "kind")
         counter("tenant_calls", own, "tenant_requests", "Calls answered.", "tenant", "status")
         counter("tenant_tokens", own, "tenant_tokens", "Prompt, cached and output.", "tenant", "kind")
         counter("unserved", own, "unserved_requests", "Calls refused or failed.", "code", "reason")
         counter("moved", own, "moved_requests", "Requests that another worker finished.")
         counter("continued", own, "continued_streams", "Begun replies that went on elsewhere.", "way")
         counter("unmovable", own, "unmovable_streams", "Begun replies that could not.", "reason")
+        counter("split", own, "split_requests", "Requests whose prefill another worker did.")
+        counter("unsplit", own, "unsplit_requests", "The others, where there are prefill workers.", "reason")
+        counter("failed_splits", own, "failed_splits", "Attempts at a split that failed.")
         counter("removed", own, "removed_blocks", "Blocks that workers have dropped from their caches.")
         counter("waits", own, "waits", "Requests that waited in the router.", "reason", "outcome")
         counter("waited", own, "waited_seconds", "The time that they waited.", "reason")
@@ -92,7 +101,7 @@ class RequestMetrics:
         self._models.add(model)
         for histogram in self._histograms:
             histogram.start((model,))
-        for name in ("output_tokens", "placed", "hits", "moved", "removed"):
+        for name in self._unlabelled:
             self._counts[name][model,] = 0
         for name, labels in _STARTING_LABELS.items():
             self._counts[name].update({(model, label): 0 for label in labels})

@@ -9,14 +9,17 @@ import msgspec
 from kvroute_protocols.messages import DownEngine, FailingSource
 from kvroute_router.core.admission.line import WaitReason
 from kvroute_router.core.load.demand import Needed
+from kvroute_router.fleet.missing import LostWorker
 from kvroute_router.fleet.status import FleetStatus, WorkerStatus
 from kvroute_router.observe.activity import MAX_REQUESTS_SHOWN, Activity, Waiting, group_waiting
-from kvroute_router.observe.departures import LostWorker
 from kvroute_router.observe.explanation import Summary
-from kvroute_router.observe.history import Totals, Traffic, Unserved
+from kvroute_router.observe.history import Totals
 from kvroute_router.observe.models import ModelStatus, describe_models
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.records import newest
+from kvroute_router.observe.tenants import MAX_TENANTS_SHOWN, TenantStatus, describe_tenants
+from kvroute_router.observe.traffic import Traffic, Unserved
+from kvroute_router.observe.waste.report import WasteReport, build_report
 from kvroute_router.observe.worker_page import PAGE_SIZE, WorkerQuery, select_page
 from kvroute_router.settings.placement import PolicyName
 
@@ -44,6 +47,8 @@ class Health(msgspec.Struct, kw_only=True):
     summary: str
     # The worst first.
     problems: list[Problem]
+    # Sentences that bear on the figures, though nothing need be wrong.
+    notices: list[str]
 
 
 class Overview(msgspec.Struct, kw_only=True):
@@ -51,6 +56,8 @@ class Overview(msgspec.Struct, kw_only=True):
 
     health: Health | None = None
     router: int
+    # How long it has run.
+    age_s: float
     namespace: str
     ready: bool
     draining: bool
@@ -68,11 +75,17 @@ class Overview(msgspec.Struct, kw_only=True):
     queued_requests: int
     # Those by what they wait for: cache or compute.
     queued_for: dict[WaitReason, int]
+    # Those that have lost their worker; those in the workers' own queues, from any router.
+    between_workers: int
+    waiting_in_workers: int
     waiting: list[Waiting]
     last_minute: Traffic
     unserved: list[Unserved]
     series: list[Traffic]
     models: list[ModelStatus]
+    num_tenants: int
+    tenants: list[TenantStatus]
+    waste: WasteReport
     num_workers: int
     # By model.
     workers_needed: dict[str, Needed]
@@ -94,17 +107,19 @@ def build_overview(
     fleet: FleetStatus, monitor: Monitor, activities: list[Activity], processes: int, query: WorkerQuery
 ) -> Overview:
     """Build the overview, apart from its health, from the fleet and each process's activity."""
-    age_s = monitor.history.age_s(asyncio.get_running_loop().time())
+    age_s = monitor.history.age_s(now := asyncio.get_running_loop().time())
     totals, states = Totals([each.history for each in activities], age_s), fleet.states()
-    models = describe_models(fleet, states, activities, totals.calls_by_model(), monitor.departures)
+    models = describe_models(fleet, states, activities, totals, monitor.departures)
     page = select_page(fleet, states, query)
     waiting = group_waiting(group for each in activities for group in each.waiting)
     queued_for = {
         reason: sum(each.count for each in waiting if each.reason == reason)
         for reason in get_args(WaitReason)
     }
+    tenants = describe_tenants(totals, activities, waiting)
     return Overview(
         router=fleet.router_id,
+        age_s=round(age_s, 3),
         namespace=fleet.namespace,
         ready=fleet.ready,
         draining=fleet.draining,
@@ -118,11 +133,16 @@ def build_overview(
         running_requests=sum(each.running.total() for each in activities),
         queued_requests=sum(queued_for.values()),
         queued_for=queued_for,
+        between_workers=sum(each.count for each in waiting if each.reason == "worker"),
+        waiting_in_workers=sum(model.waiting_in_workers for model in models),
         waiting=waiting[:MAX_GROUPS_SHOWN],
         last_minute=totals.last_minute(),
         unserved=totals.unserved()[:MAX_GROUPS_SHOWN],
         series=totals.series(),
         models=models,
+        num_tenants=len(tenants),
+        tenants=tenants[:MAX_TENANTS_SHOWN],
+        waste=build_report([each.waste for each in activities], now),
         num_workers=len(states),
         workers_needed={model.name: model.workers_needed for model in models},
         worker_states=Counter(states.values()),
@@ -133,7 +153,7 @@ def build_overview(
         page_size=PAGE_SIZE,
         kept_workers=page.kept,
         down=fleet.missing.down(),
-        lost=monitor.departures.lost(),
+        lost=fleet.missing.lost(),
         failing_sources=fleet.missing.failing_sources(),
         requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
     )

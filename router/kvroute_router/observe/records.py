@@ -5,7 +5,7 @@ import itertools
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -64,6 +64,12 @@ class Records:
         """Return the latest record with this id. Clients may use an id more than once."""
         found = self._refused.get(request_id) or self._placed.get(request_id)
         return found or self._placed.get(self._ids_by_reply.get(request_id, ""))
+
+    def summaries(self) -> Iterator[Summary]:
+        """Yield every kept summary, the latest placed ones first."""
+        return (
+            record.summary for each in (self._placed, self._refused) for record in reversed(each.values())
+        )
 
     def recent(self, count: int) -> list[Summary]:
         kept = (reversed(each.values()) for each in (self._placed, self._refused))

@@ -8,6 +8,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def be(count: int, *, past: bool = False) -> str:
+    """Write the form of "to be" that goes with a count."""
+    one, many = ("was", "were") if past else ("is", "are")
+    return one if count == 1 else many
+
+
 def duration(ms: float) -> str:
     """Write a time in milliseconds, seconds or minutes, whichever suits it."""
     if ms < 1000:

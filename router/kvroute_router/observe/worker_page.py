@@ -12,7 +12,7 @@ PAGE_SIZE = 64
 
 # "state" puts those in trouble first.
 Order = Literal["state", "id", "model", "pool", "working_set", "running", "waiting", "prefill", "hit_rate"]
-_WORST_FIRST = ("stalled", "sidelined", "kept_apart", "cordoned", "draining", "serving")
+_WORST_FIRST = ("stalled", "sidelined", "kept_apart", "paused", "cordoned", "draining", "serving")
 _RANKS = {state: rank for rank, state in enumerate(_WORST_FIRST)}
 
 
@@ -76,6 +76,6 @@ def _sort_key(fleet: FleetStatus, states: dict[Member, str], order: Order) -> Ca
         "running": lambda m: m.heartbeat.load.running,
         "waiting": lambda m: m.heartbeat.load.waiting,
         "prefill": lambda m: table.prefill_tokens.item(m.worker.row),
-        "hit_rate": lambda m: m.heartbeat.load.hit_tokens / max(1, m.heartbeat.load.queried_tokens),
+        "hit_rate": lambda m: fleet.hit_rates.of(m) or 0.0,
     }
     return keys[order]

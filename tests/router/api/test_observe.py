@@ -54,9 +54,12 @@ async def test_a_timestamp_in_the_system_prompt_is_found(site):
     system = "You are a helpful assistant. " * 4 + "The time is {}. " + "Be brief. " * 9
     await explained(site, conversation(system.format("09:00"), "a"))
     healthy = await explained(site, conversation(system.format("09:00"), "a", "a", "b"))
-    assert healthy["match_end"] == {"token": 256, "message": 1, "through_message": 2, "num_messages": 4}
+    exact = {"num_messages": 4, "is_approximate": False}
+    places = {"place": "messages[1]", "through_place": "messages[2]", "message": 1, "through_message": 2}
+    assert healthy["match_end"] == {"token": 256, **places, **exact}
     stamped = await explained(site, conversation(system.format("09:01"), "a", "a", "b"))
-    assert stamped["match_end"] == {"token": 128, "message": 0, "through_message": 0, "num_messages": 4}
+    places = {"place": "messages[0]", "through_place": "messages[0]", "message": 0, "through_message": 0}
+    assert stamped["match_end"] == {"token": 128, **places, **exact}
     repeated = await explained(site, conversation(system.format("09:01"), "a", "a", "b"))
     assert repeated["match_end"]["message"] is None
 

@@ -1,13 +1,13 @@
 """The router's pages in a real browser, used as an operator would in an incident."""
 
 import asyncio
-import contextlib
 from collections import Counter
 
 import pytest
 
 from tests.support.browser import needs_chromium, open_page
 from tests.support.crowd import Crowd
+from tests.support.dashboard import NEVER_S, lose, open_dashboard, refreshed
 from tests.support.metrics import Scrape
 from tests.support.waiting import eventually
 
@@ -25,32 +25,17 @@ tenant = "t"
 max_concurrent = 1
 """
 CHAT = "/v1/chat/completions"
-NEVER_S = 3600
 WORKER_IDS = "#workers tbody td:first-child"
 
 
 @pytest.fixture
 def dashboard(chromium):
-    @contextlib.asynccontextmanager
-    async def open_dashboard(site, *size, link=""):
-        async with open_page(chromium, f"{site.server.url}/dashboard{link}", *size) as page:
-            yield page
-            assert page.errors == []
-            assert all(url.startswith((site.server.url, "data:")) for url in page.requested)
-
-    return open_dashboard
-
-
-async def refreshed(page):
-    """Sooner than its own next poll."""
-    await page.evaluate("refresh()")
+    return lambda site, *size, **options: open_dashboard(chromium, site.server.url, *size, **options)
 
 
 async def kill(site, worker):
-    """And the router notices at its next tick."""
-    member = site.router.membership.members[worker.id]
     await site.fleet.kill(worker)
-    member.heard_at_s -= 2 * NEVER_S
+    await lose(site.router, worker.id)
 
 
 async def test_the_counts_equal_the_clients_and_the_metrics_in_an_incident(serve, dashboard, tmp_path):

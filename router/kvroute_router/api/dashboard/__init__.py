@@ -8,7 +8,7 @@ from importlib.resources import files
 # They are joined into one script, so each may use what those before it define.
 _SCRIPTS = (
     *("formats", "elements", "api", "hold", "table", "charts", "dialogs", "explanation"),
-    *("top_line", "traffic", "fleet", "workers", "requests", "main"),
+    *("top_line", "traffic", "fleet", "tenants", "workers", "requests", "main"),
 )
 
 

@@ -1,9 +1,11 @@
 """Routes for watching a router and asking it why. Who may call them is decided in access/gate.py."""
 
+import re
 from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Query, Response
+from fastapi.responses import RedirectResponse
 from starlette.datastructures import QueryParams
 
 from kvroute_protocols.apis import APIS
@@ -16,12 +18,14 @@ from kvroute_router.api.responses import json_response
 from kvroute_router.api.siblings import ProcessGroup
 from kvroute_router.errors import RequestError
 from kvroute_router.observe.monitor import Monitor
+from kvroute_router.observe.request_lists import Listing, RequestQuery
 from kvroute_router.observe.worker_page import PAGE_SIZE, Order, WorkerQuery
 from kvroute_router.pipeline.entry import Pipeline
 from kvroute_router.settings.observe import ObserveSettings
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _WORKER_IDS = rf"^([0-9]{{1,16}}(,[0-9]{{1,16}}){{0,{PAGE_SIZE - 1}}})?$"
+_REPLY_ID = re.compile(r"(?:chatcmpl-|cmpl-|msg_|resp_)(.+)")
 
 
 class _Messages(msgspec.Struct):
@@ -43,6 +47,10 @@ def observe_routes(settings: ObserveSettings, processes: ProcessGroup, monitor: 
         page, headers = load_page()
         return Response(page, headers=headers, media_type="text/html")
 
+    @routes.get("/dashboard/", include_in_schema=False)
+    async def dashboard_without_slash() -> Response:
+        return RedirectResponse("../dashboard")
+
     @routes.get("/admin/overview")
     async def overview(
         model: Annotated[str, Query(max_length=1024)] = "",
@@ -61,18 +69,37 @@ def observe_routes(settings: ObserveSettings, processes: ProcessGroup, monitor: 
         )
         return json_response(await processes.overview(query))
 
+    @routes.get("/admin/waste")
+    async def wasted_prefill() -> Response:
+        """Prompts that repeat earlier content after a point where they differ, and what to change."""
+        return json_response((await processes.overview(WorkerQuery())).waste)
+
     @routes.get("/admin/requests")
-    async def list_requests(limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
-        """The requests that ended last on this router, newest first."""
-        return json_response({"requests": await processes.recent(limit)})
+    async def list_requests(
+        show: Listing = "recent",
+        tenant: Annotated[str, Query(max_length=1024)] = "",
+        model: Annotated[str, Query(max_length=1024)] = "",
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    ) -> Response:
+        """Of the ended requests that this router keeps: the latest, those `slowest` to their first token,
+        the `longest`, those that `failed` or were given up, or those with the most `uncached` tokens.
+        """
+        query = RequestQuery(show=show, tenant=tenant, model=model, limit=limit)
+        return json_response({"requests": await processes.requests(query)})
 
     @routes.get("/admin/requests/{request_id}")
     async def explain_request(request_id: str) -> Response:
-        """Why a recent request went where it did, and why each uncached token was not cached."""
-        if (found := await monitor.find(request_id[:256])) is None:
+        """Why a recent request went where it did, and why each uncached token was not cached. Give its
+        x-request-id, or its reply's own id.
+        """
+        found = await monitor.find(request_id[:256])
+        # A reply's id is noted when it ends. Until then, ours and vLLM's give the request's away.
+        if found is None and (named := _REPLY_ID.fullmatch(request_id[:256])):
+            found = await monitor.find(named[1])
+        if found is None:
             message = (
                 f"No router has a record of the request {request_id[:256]!r}. Each keeps its last "
-                f"{settings.explained_requests} (--explained-requests), by x-request-id."
+                f"{settings.explained_requests} (--explained-requests), by x-request-id or reply id."
             )
             raise RequestError(404, message, code="request_not_found")
         return Response(found, media_type="application/json")

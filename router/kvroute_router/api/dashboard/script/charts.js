@@ -1,11 +1,12 @@
 // Lines over the last five minutes, and the causes of misses. Dashes and words say all that the colours do.
 
-const DASHES = ["", "6 5", "0 5"];
+const DASHES = ["", "6 5", "0 5", "9 4 0 4"];
 const CAUSES = {
   cached: "reused",
   stale: "expected, but not there",
   elsewhere: "on another worker",
-  unusable: "held, but without its window or state",
+  unusable: "held, without its state",
+  disabled: "prefix caching is off",
   evicted: "cached once, now gone",
   new: "never seen before",
   tail: "the prompt's last block",
@@ -34,25 +35,30 @@ function drawChart(id, series, lines, format, top) {
   drawing.append(
     svg("text", { x: left, y: height }, `${steps * (series[0]?.seconds ?? 2)} s earlier`),
     svg("text", { x: width, y: height, "text-anchor": "end" }, clock(Date.now() / 1000)));
+  let keyX = 1;
   lines.forEach((line, number) => {
     const values = series.map(line.value);
     const has = (at) => (values[at] ?? null) !== null;
     // "h0" draws a lone point as a dot.
     const moves = values.map((value, at) => (has(at) ? `${has(at - 1) ? "L" : "M"}${x(at)} ${y(value).toFixed(1)}h0` : ""));
-    const [look, keyX] = [{ class: line.tone, "stroke-dasharray": DASHES[number] }, 1 + 84 * number];
+    const look = { class: line.tone, "stroke-dasharray": DASHES[number] };
     drawing.append(
-      svg("path", { ...look, d: `M${keyX} 5h17` }),
-      svg("text", { x: keyX + 23, y: 9 }, line.name),
+      svg("path", { ...look, d: `M${keyX} 5h14` }),
+      svg("text", { x: keyX + 18, y: 9 }, line.name),
       svg("path", { ...look, d: moves.join("") }));
+    keyX += 27 + 6.5 * line.name.length;
   });
   $(id).replaceChildren(drawing);
 }
 
 const tokensOf = (request) => ({ cached: request.prompt_tokens - sum(request.misses), ...request.misses });
 
+// Most fleets never see these, so they are listed only when they occur.
+const RARE_CAUSES = ["unusable", "disabled"];
+
 function causesOf(tokens, format) {
   const total = sum(tokens);
-  const rows = Object.entries(tokens).map(([cause, size]) =>
+  const rows = Object.entries(tokens).filter(([cause, size]) => size || !RARE_CAUSES.includes(cause)).map(([cause, size]) =>
     el("tr", el(`td.key.${cause}`, cause), el("td.number", format(size, total)), el("td.dim", CAUSES[cause])));
   return [bar("div.bar.tall", tokens, total), el("table.legend", ...rows)];
 }

@@ -1,15 +1,25 @@
 // The one dialog, and the actions that it confirms. Each names its target.
 
-function openDialog(title, ...body) {
+// Brings the open dialog up to date. It is called with each overview.
+let refreshDialog = null;
+
+function openDialog(title, body, refresher = null) {
   $("dialog-title").textContent = title;
   $("dialog-body").replaceChildren(...body.filter(Boolean));
+  refreshDialog = refresher;
   if (!$("dialog").open) {
-    // The button that opened it may be replaced meanwhile, as "Cordon" is by "Release".
-    const cell = document.activeElement.closest("td");
-    $("dialog").onclose = () => cell?.querySelector("button")?.focus({ preventScroll: true });
+    dialogOpener = document.activeElement.closest("td");
     $("dialog").showModal();
   }
-  holdLayout();
+}
+
+function onDialogClosed() {
+  // The event comes late, and by then the dialog may be in use again.
+  if ($("dialog").open) return;
+  // The button that opened it may have been replaced, as "Cordon" is by "Release".
+  dialogOpener?.querySelector("button")?.focus({ preventScroll: true });
+  dialogOpener = refreshDialog = null;
+  history.replaceState(null, "", location.pathname + location.search);
 }
 
 // `request` gives the path and the body to post.
@@ -34,21 +44,28 @@ function openPolicy({ policy, policies }) {
   choice.ariaLabel = "Policy";
   choice.onchange = () => fill(action.firstChild, `Switch every router to ${choice.value}`);
   choice.onchange();
+  const lead = el("p.lead");
+  const showPolicy = (overview) => fill(lead, `The policy is ${overview.policy}.`);
   const effect = "A switch reaches the routers that are running now. One that starts later uses its own --policy.";
-  openDialog("Routing policy", el("p.lead", `The policy is ${policy}.`), el("p", effect), choice, action);
+  showPolicy({ policy });
+  openDialog("Routing policy", [lead, el("p", effect), choice, action], showPolicy);
 }
 
-function openWorker(worker) {
-  const [verb, path, effect] = worker.state === "cordoned"
-    ? ["Release", "release", "Once it is released, every router sends it requests again."]
-    : ["Cordon", "cordon", "Once it is cordoned, no router chooses it. It finishes what it runs, and keeps its cache."];
-  const name = worker.pod ?? worker.engine_url;
+function lastWorkerWarning({ last_worker_of: names, role }) {
+  if (!names.length) return null;
+  const models = names.map((name) => `"${name}"`).join(", ");
+  const text = role === "prefill"
+    ? `This is the last prefill worker of ${models}. Without it no prompt is split, and a request that must be split gets 503.`
+    : `This is the last worker that serves ${models}. Once it is cordoned, requests for that get 503.`;
+  return Object.assign(el("p.callout.failure", text), { role: "alert" });
+}
+
+function aboutWorker(worker) {
   const tokens = (blocks) => blocks !== null && `${count(blocks * worker.block_size)} tokens`;
-  openDialog(
-    `Worker ${worker.id}`,
+  return [
     facts({
       State: pill(worker.state),
-      Index: pill(worker.index),
+      Index: indexOf(worker),
       Model: worker.model,
       Adapters: worker.adapters.join(", "),
       Engine: engineOf(worker),
@@ -58,18 +75,28 @@ function openWorker(worker) {
       Pool: tokens(worker.num_blocks),
       "Host tier": tokens(worker.num_host_blocks || null),
       "Working set": tokens(worker.working_blocks),
+      "Hit rate since it started": percent(worker.hit_rate),
       "Index repairs": count(worker.gaps + worker.digest_mismatches),
-      "As of": clock(live.updatedAt / 1000),
     }),
     worker.problem && el("p", `It is sidelined: ${worker.problem}.`),
     worker.index_reason && el("p", `${worker.index_reason} ${worker.index_remedy}`),
-    el("p", effect),
-    actionButton(
-      `${verb} worker ${worker.id}${name ? ` (${name})` : ""}`,
-      () => [`admin/workers/${worker.id}/${path}`, {}]));
+    worker.state !== "gone" && lastWorkerWarning(worker),
+  ];
 }
 
-const engineOf = (worker) =>
-  [worker.engine, worker.backend, worker.role !== "agg" && worker.role].filter(Boolean).join(", ");
+function openWorker(id) {
+  const latest = () => workerTable.rows.get(id)?.item;
+  const [worker, about] = [latest(), el("div")];
+  // The action stays what it was when the dialog opened, so that a click does what its reader meant.
+  const [verb, path, effect] = worker.state === "cordoned"
+    ? ["Release", "release", "Once it is released, every router sends it requests again."]
+    : ["Cordon", "cordon", "Once it is cordoned, no router chooses it. It finishes what it runs, and keeps its cache."];
+  const name = worker.pod ?? worker.engine_url;
+  const action = actionButton(`${verb} worker ${id}${name ? ` (${name})` : ""}`, () => [`admin/workers/${id}/${path}`, {}]);
+  const showWorker = () => latest() && fill(about, ...aboutWorker(latest()));
+  showWorker();
+  openDialog(`Worker ${id}`, [about, el("p", effect), action], showWorker);
+}
 
 $("close").onclick = () => $("dialog").close();
+$("dialog").onclose = onDialogClosed;

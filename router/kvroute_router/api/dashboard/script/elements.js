@@ -24,21 +24,37 @@ function button(spec, text, onclick, label = null) {
 
 // What has not changed is left alone, so that it keeps the focus and any selection.
 function fill(node, ...children) {
-  const fresh = el("div", ...children).childNodes;
-  const isSame = (child, at) => child.isEqualNode(node.childNodes[at]);
-  if (fresh.length !== node.childNodes.length || ![...fresh].every(isSame)) node.replaceChildren(...fresh);
+  const [fresh, old] = [[...el("div", ...children).childNodes], [...node.childNodes]];
+  if (fresh.length !== old.length) node.replaceChildren(...fresh);
+  else fresh.forEach((child, at) => child.isEqualNode(old[at]) || old[at].replaceWith(child));
+}
+
+// Choices are only added, so that none goes from under the reader.
+function addChoices(select, names) {
+  const known = new Set([...select.options].map((option) => option.value));
+  const added = [...new Set(names)].filter((name) => name && !known.has(name));
+  select.append(...added.map((name) => Object.assign(el("option", name), { value: name })));
 }
 
 const LEVELS = {
   serving: "ok", exact: "ok", ready: "ok", served: "ok",
   failed: "failure", stalled: "failure", kept_apart: "failure", down: "failure", gone: "failure",
-  retired: "faint", left: "faint",
+  gave_up: "failure", retired: "faint", left: "faint",
 };
 const pill = (state) => el(`span.pill.${LEVELS[state] ?? "warning"}`, state.replaceAll("_", " "));
 const named = (text, title = text) => Object.assign(el("span", text), { title });
 const wrapped = (text) => el("span.wraps", text);
-// Where there is little room, a model goes without its publisher.
-const modelName = (name) => named(name.split("/").at(-1) || name || NONE, name);
+const flagged = (text, level) => (level ? el(`span.toned.${level}`, text) : text);
+
+// There is little room, so a model goes without its publisher, unless that is what tells it from another.
+let servedModels = [];
+const shortName = (name) => name.split("/").at(-1) || name;
+function modelName(name) {
+  const isAmbiguous = servedModels.some((other) => other !== name && shortName(other) === shortName(name));
+  const node = named((isAmbiguous ? name : shortName(name)) || NONE, name);
+  node.className = "wraps";
+  return node;
+}
 
 function bar(spec, parts, total) {
   const node = Object.assign(el(spec), { ariaHidden: "true" });

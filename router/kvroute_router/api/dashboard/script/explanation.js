@@ -2,7 +2,7 @@
 
 const LINK_PREFIX = "#request=";
 
-const requestLink = (id) => (id ? button("button.link.mono", id, () => explain(id)) : NONE);
+const requestLink = (id) => (id ? button("button.link.mono", named(id), () => explain(id)) : NONE);
 
 // The clipboard's own interface is missing on plain HTTP, which is how most routers are reached.
 function copyId({ target }) {
@@ -21,9 +21,9 @@ function candidatesOf(record) {
     const counts = [each.cached_tokens, each.requests, each.prefill_tokens, each.active_blocks].map(count);
     const costs = [...terms.map((term) => each.terms[term]), each.cost].map(decimal);
     return el(isChosen ? "tr.chosen" : "tr",
-      el("td.mono", String(each.worker ?? NONE)),
-      el("td", isChosen ? el("span.pill.plain", "chosen") : each.busy && pill("busy")),
-      ...[...counts, ...costs].map((text) => el("td.number", text)));
+      labelledCell({ title: "Worker", wide: true }, el("span.mono", String(each.worker ?? NONE))),
+      labelledCell({ title: "" }, isChosen ? el("span.pill.plain", "chosen") : each.busy && pill("busy")),
+      ...[...counts, ...costs].map((text, at) => labelledCell({ title: titles[at], numeric: true }, text)));
   });
   const headings = el("tr", el("th", "Worker"), el("th"), ...titles.map((title) => el("th.number", title)));
   return [
@@ -32,12 +32,17 @@ function candidatesOf(record) {
   ];
 }
 
+function promptOf(record) {
+  const title = `${count(record.prompt_tokens)} prompt tokens${record.estimated ? ", by an estimate" : ""}`;
+  return [el("h3", title), ...causesOf(tokensOf(record), (size) => marked(count(size), record.estimated))];
+}
+
 function explanationOf(record) {
   const againstPrediction = (format, actual, predicted) =>
     predicted !== null && `${format(actual)}, predicted ${format(predicted)}`;
   return [
     el("p.lead", record.why),
-    el("p", Object.assign(el("span.mono", record.id), { id: "full-id" }), " ", button("button", "Copy id", copyId)),
+    el("p.copyable", Object.assign(el("span.mono", record.id), { id: "full-id" }), " ", button("button", "Copy id", copyId)),
     facts({
       Arrived: dateAndClock(record.time),
       Error: record.error,
@@ -47,23 +52,31 @@ function explanationOf(record) {
       Worker: record.worker !== null && String(record.worker),
       "Cached tokens": againstPrediction(count, record.cached_tokens, record.predicted_cached_tokens),
       "First token": againstPrediction(millis, record.ttft_ms, record.predicted_ttft_ms),
+      "Output tokens": count(record.output_tokens),
       Queued: record.queue_ms !== null && millis(record.queue_ms),
-      Duration: record.duration_ms === null ? `not ended at ${clock(Date.now() / 1000)}` : millis(record.duration_ms),
+      Duration: record.duration_ms === null ? "not ended" : millis(record.duration_ms),
       Trace: record.trace_id,
     }),
     ...record.notes.map((text) => el("p", text)),
-    ...(record.misses ? [el("h3", `${count(record.prompt_tokens)} prompt tokens`), ...causesOf(tokensOf(record), count)] : []),
+    ...(record.misses ? promptOf(record) : []),
     ...(record.candidates.length ? candidatesOf(record) : []),
   ];
 }
 
-async function explain(id) {
-  const [escaped, waiting] = [encodeURIComponent(id), el("p.lead", `Looking for ${id}…`)];
+function explain(id) {
+  const escaped = encodeURIComponent(id);
+  let hasEnded = false;
+  async function showRequest() {
+    if (hasEnded) return;
+    const [{ value: record, reason }] = await Promise.allSettled([call(`admin/requests/${escaped}`)]);
+    // Meanwhile the dialog may have been closed or used for something else, or a later answer may have come.
+    if (refreshDialog !== showRequest || hasEnded) return;
+    hasEnded = Boolean(record) && record.duration_ms !== null;
+    fill($("dialog-body"), ...(record ? explanationOf(record) : [el("p.lead", describeError(reason))]));
+  }
   history.replaceState(null, "", LINK_PREFIX + escaped);
-  openDialog("Request", waiting);
-  const body = await call(`admin/requests/${escaped}`).then(explanationOf, (error) => [el("p.lead", describeError(error))]);
-  // Meanwhile the dialog may have been closed, or used for something else.
-  if (waiting.isConnected) fill($("dialog-body"), ...body);
+  openDialog("Request", [el("p.lead", `Looking for ${id}…`)], showRequest);
+  showRequest();
 }
 
 function followLink() {
@@ -71,7 +84,6 @@ function followLink() {
   if (id) explain(id);
 }
 
-$("dialog").onclose = () => $("dialog").open || history.replaceState(null, "", location.pathname);
 $("lookup").onsubmit = (event) => {
   event.preventDefault();
   explain($("request-id").value.trim());

@@ -16,6 +16,10 @@ const dateFormat = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeS
 const clock = (unixSeconds) => timeFormat.format(1000 * unixSeconds);
 const dateAndClock = (unixSeconds) => dateFormat.format(1000 * unixSeconds);
 
+// An estimate is marked wherever it is shown.
+const marked = (text, isEstimate) => (isEstimate && text !== NONE ? `≈${text}` : text);
+const hitRateOf = (traffic) => marked(percent(traffic.hit_rate), traffic.estimated_share);
+
 const counted = (size, noun) => `${count(size)} ${noun}${size === 1 ? "" : "s"}`;
 const sum = (parts) => Object.values(parts).reduce((total, size) => total + size, 0);
 const listed = (counts) =>

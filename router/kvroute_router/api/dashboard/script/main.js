@@ -10,17 +10,21 @@ function showHeader(overview) {
   fill($("policy"), `Policy: ${overview.policy}`);
 }
 
-function show(overview) {
+function show(overview, requests = overview.requests) {
   const isFirst = document.querySelector("main").hidden;
   document.querySelector("main").hidden = false;
-  holdLayout();
-  showCharts(overview);
-  showHeader(overview);
-  showProblems(overview.health);
-  showTiles(overview);
-  showFleet(overview);
-  showWorkers(overview);
-  requestTable.show(overview.requests);
+  servedModels = overview.models.map((model) => model.name);
+  keepingPlace(() => {
+    showCharts(overview);
+    showHeader(overview);
+    showProblems(overview.health);
+    showTiles(overview);
+    showFleet(overview);
+    showTenants(overview);
+    showWorkers(overview);
+    showRequests(overview, requests);
+  });
+  refreshDialog?.(overview);
   // Last, so that a page which could not be drawn does not pass for live.
   Object.assign(live, { overview, updatedAt: Date.now(), failure: null });
   if (isFirst) followLink();
@@ -41,10 +45,11 @@ function showFailure(error) {
 
 async function refresh() {
   const number = ++lastAsked;
-  const [answer] = await Promise.allSettled([call(`admin/overview?${workerParameters()}`)]);
+  const both = Promise.all([call(`admin/overview?${workerParameters()}`), call(`admin/requests?${requestParameters()}`)]);
+  const [answer] = await Promise.allSettled([both]);
   // An answer to an earlier question must not replace that to a later one.
   if (number !== lastAsked) return;
-  if (answer.value) show(answer.value);
+  if (answer.value) show(answer.value[0], answer.value[1].requests);
   else showFailure(answer.reason);
   showTopLine();
 }

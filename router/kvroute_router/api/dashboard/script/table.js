@@ -2,6 +2,7 @@
 
 class Table {
   // A column has a `title`, a `width` and a `cell`, which takes an item. It may be `numeric`, or have a `sort`.
+  // On a phone each row is a small grid, in which a `wide` column takes two places, or the "whole" width.
   // `whenEmpty` is what a table with no rows says. Without it, the whole card is hidden.
   constructor(id, { key, columns, whenEmpty = null, onSort = null }) {
     Object.assign(this, { key, columns, whenEmpty, rows: new Map(), table: $(id) });
@@ -10,7 +11,10 @@ class Table {
     this.heldNote = el("span.pill.warning.held-note");
     this.remark = el("p.remark");
     this.box = el("div.scroll");
-    this.table.replaceWith(this.heldNote, this.box, this.remark);
+    // The reader has asked for other rows, so the next ones replace even those that are held.
+    this.wantsOtherRows = false;
+    this.card.querySelector("h2").append(this.heldNote);
+    this.table.replaceWith(this.box, this.remark);
     this.box.append(this.table);
     this.headings = columns.map((column) => this.heading(column, onSort));
     this.body = el("tbody");
@@ -23,6 +27,7 @@ class Table {
     const label = column.sort ? button("button", column.title, () => onSort(column)) : column.title;
     const cell = Object.assign(el(column.numeric ? "th.number" : "th", label), { scope: "col" });
     cell.style.width = `${column.width}px`;
+    cell.classList.toggle("sortable", Boolean(column.sort));
     return cell;
   }
 
@@ -33,9 +38,15 @@ class Table {
 
   // `others` are fresh values for rows that are held, though they are no longer among `items`.
   // `absent` gives what to show for a held row that is in neither.
-  show(items, { others = [], absent = (item) => item, force = false } = {}) {
+  // `total` is how many there are, if `items` are only the first.
+  show(items, { others = [], absent = (item) => item, total = 0 } = {}) {
     const keys = items.map(this.key);
-    if (force || !isHeld(this.section)) this.arrange(keys);
+    if (this.wantsOtherRows) {
+      letGo(this.section);
+      this.box.scrollTop = 0;
+    }
+    if (this.wantsOtherRows || !isHeld(this.section)) this.arrange(keys);
+    this.wantsOtherRows = false;
     const fresh = new Map([...others, ...items].map((item) => [this.key(item), item]));
     for (const [key, row] of this.rows) {
       row.item = fresh.get(key) ?? absent(row.item);
@@ -47,12 +58,14 @@ class Table {
     const isBehind = keys.length !== shown.length || keys.some((key, at) => key !== shown[at]);
     const unseen = keys.filter((key) => !this.rows.has(key)).length;
     fill(this.heldNote, isBehind && `Held while in use: ${unseen ? `${unseen} new` : "list has changed"}`);
-    fill(this.remark, !shown.length && this.whenEmpty);
     this.card.hidden = !shown.length && this.whenEmpty === null;
+    const part = total > items.length && `The first ${count(items.length)} of ${count(total)}. `;
+    const hint = this.box.scrollWidth > this.box.clientWidth && "Scroll sideways for more columns →";
+    fill(this.remark, ...(shown.length ? [part, hint] : [this.whenEmpty]));
   }
 
   arrange(keys) {
-    const newRow = () => el("tr", ...this.columns.map((column) => el(column.numeric ? "td.number" : "td")));
+    const newRow = () => el("tr", ...this.columns.map((column) => labelledCell(column)));
     this.rows = new Map(keys.map((key) => [key, this.rows.get(key) ?? newRow()]));
     const rows = [...this.rows.values()];
     const isSame = rows.length === this.body.rows.length && rows.every((row, at) => row === this.body.rows[at]);
@@ -84,6 +97,13 @@ class Table {
     event.preventDefault();
     (rows[next]?.cells[cell.cellIndex].querySelector("button") ?? rows[next]?.querySelector("button"))?.focus();
   }
+}
+
+function labelledCell({ title, numeric, wide }, ...content) {
+  const cell = el(numeric ? "td.number" : "td", ...content);
+  cell.dataset.label = title;
+  if (wide) cell.classList.add(wide === "whole" ? "whole" : "wide");
+  return cell;
 }
 
 const numberColumn = (title, width, value, sort) => ({ title, width, sort, numeric: true, cell: value });

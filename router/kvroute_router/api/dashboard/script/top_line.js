@@ -29,9 +29,10 @@ function showTopLine() {
 }
 
 // The top line has room for one short problem.
-const FITS_TOP_LINE_CHARS = 130;
+const FITS_TOP_LINE_CHARS = 110;
 
-function showProblems({ problems, summary }) {
+function showProblems({ problems, summary, notices }) {
+  fill($("notices"), ...notices.map((text) => el("li", text)));
   $("problems").hidden = problems.length < 2 && summary.length <= FITS_TOP_LINE_CHARS;
   fill($("problems"), ...problems.map((each) => el(`li.${each.level}`, each.text)));
 }

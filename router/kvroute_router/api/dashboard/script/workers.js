@@ -1,16 +1,23 @@
 // The workers. The router filters, sorts and pages them, so the page has the same work to do for any fleet.
 
 const workerQuery = { model: "", search: "", sort: "state", descending: false, offset: 0 };
-// The reader has asked for other rows, so the next ones replace even those that are held.
-let wantsOtherRows = false;
 
-const openWorkerById = (id) => openWorker(workerTable.rows.get(id).item);
 const share = (blocks, capacity) =>
   capacity ? gauge({ plain: blocks }, capacity, wholePercent(blocks / capacity)) : NONE;
 
+const engineOf = (worker) =>
+  [worker.engine, worker.backend, worker.role !== "agg" && worker.role].filter(Boolean).join(", ");
+const indexOf = (worker) => pill(worker.prefix_caching ? worker.index : "caching_off");
+
+function whereIs(worker) {
+  const place = worker.pod ?? worker.engine_url?.replace(/^https?:\/\//, "");
+  if (!place) return wrapped(engineOf(worker));
+  return wrapped(worker.role === "agg" ? place : `${place}, ${worker.role}`);
+}
+
 function actionOf({ id, state }) {
   const verb = state === "cordoned" ? "Release" : "Cordon";
-  return state !== "gone" && button("button.action", `${verb}…`, () => openWorkerById(id), `${verb} worker ${id}`);
+  return state !== "gone" && button("button.action", `${verb}…`, () => openWorker(id), `${verb} worker ${id}`);
 }
 
 const workerTable = new Table("workers", {
@@ -20,23 +27,23 @@ const workerTable = new Table("workers", {
     changeQuery({ sort, descending: workerQuery.sort === sort ? !workerQuery.descending : Boolean(isLargestFirst) });
   },
   columns: [
-    { title: "Worker", width: 138, sort: "id", cell: ({ id }) => button("button.link.mono", String(id), () => openWorkerById(id)) },
-    { title: "State", width: 108, sort: "state", cell: (w) => pill(w.state) },
-    { title: "Action", width: 90, cell: actionOf },
-    { title: "Model", width: 150, sort: "model", cell: (w) => modelName(w.model) },
-    { title: "Engine", width: 130, cell: (w) => named(w.pod ?? w.engine_url ?? engineOf(w)) },
-    { title: "Index", width: 118, cell: (w) => pill(w.index) },
+    { title: "Worker", width: 130, wide: true, sort: "id", cell: ({ id }) => button("button.link.mono", String(id), () => openWorker(id)) },
+    { title: "State", width: 104, sort: "state", cell: (w) => pill(w.state) },
+    { title: "Action", width: 88, cell: actionOf },
+    { ...modelColumn, width: 116, sort: "model" },
+    { title: "Engine", width: 124, cell: whereIs },
+    { title: "Index", width: 118, cell: indexOf },
     ...[
-      { title: "Pool in use", width: 104, sort: "pool", cell: (w) => share(w.blocks_in_use, w.num_blocks) },
+      { title: "Pool in use", width: 94, sort: "pool", cell: (w) => share(w.blocks_in_use, w.num_blocks) },
       {
-        title: "Working set", width: 104, sort: "working_set",
+        title: "Working set", width: 98, sort: "working_set",
         cell: (w) => share(w.working_blocks, w.num_blocks && w.num_blocks + w.num_host_blocks),
       },
-      numberColumn("Running", 76, (w) => count(w.running_requests), "running"),
-      numberColumn("Waiting", 72, (w) => count(w.waiting_requests), "waiting"),
+      numberColumn("Running", 74, (w) => count(w.running_requests), "running"),
+      numberColumn("Waiting", 70, (w) => count(w.waiting_requests), "waiting"),
       numberColumn("Prefill due", 86, (w) => count(w.active_prefill_tokens), "prefill"),
     ].map((column) => ({ ...column, isLargestFirst: true })),
-    numberColumn("Hit rate", 72, (w) => percent(w.hit_rate), "hit_rate"),
+    numberColumn("Hit rate", 72, (w) => percent(w.recent_hit_rate), "hit_rate"),
   ],
 });
 
@@ -44,7 +51,7 @@ const workerParameters = () => new URLSearchParams({ ...workerQuery, keep: [...w
 
 function changeQuery(changes) {
   Object.assign(workerQuery, { offset: 0 }, changes);
-  wantsOtherRows = true;
+  workerTable.wantsOtherRows = true;
   setPaused(false);
 }
 
@@ -53,12 +60,6 @@ function showWorkersOf(model) {
   changeQuery({ model });
   $("worker-model").focus();
   workerTable.section.scrollIntoView({ block: "nearest" });
-}
-
-function showModelChoices(models) {
-  const known = new Set([...$("worker-model").options].map((option) => option.value));
-  const added = models.filter((model) => !known.has(model.name));
-  $("worker-model").append(...added.map(({ name }) => Object.assign(el("option", name), { value: name })));
 }
 
 function showPager({ offset, workers, num_matching: matching, num_workers: total, page_size: size }) {
@@ -73,16 +74,10 @@ function showPager({ offset, workers, num_matching: matching, num_workers: total
 }
 
 function showWorkers(overview) {
-  if (wantsOtherRows) {
-    letGo(workerTable.section);
-    workerTable.section.style.height = "";
-    workerTable.box.scrollTop = 0;
-  }
   const absent = (worker) => ({ ...worker, state: "gone" });
-  workerTable.show(overview.workers, { others: overview.kept_workers, absent, force: wantsOtherRows });
-  wantsOtherRows = false;
+  workerTable.show(overview.workers, { others: overview.kept_workers, absent });
   workerTable.showSort(workerQuery.sort, workerQuery.descending);
-  showModelChoices(overview.models);
+  addChoices($("worker-model"), servedModels);
   showPager(overview);
 }
 
