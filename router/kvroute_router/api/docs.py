@@ -226,13 +226,13 @@ def _example_replies(model: str, policy: str) -> dict[str, Json]:
         [Delta(0, "Hello.", finish="stop")],
         Usage(prompt_tokens=40, cached_tokens=32, output_tokens=3),
     )
-    written = {
+    written: dict[str, Json] = {
         path: api.writer(Body(msgspec.json.encode(api.example)), "1f0c", model, {}).whole(text, usage, {})
         for path, api in APIS.items()
         if api.writer
     }
     # Parts of a reply may already be JSON.
-    written = msgspec.json.decode(msgspec.json.encode(written))
+    written = msgspec.json.decode(msgspec.json.encode(written), type=dict[str, Json])
     entry = {"id": model, "object": "model", "created": 0, "owned_by": "kvroute", "max_model_len": 8192}
     thresholds = {"model": model, **msgspec.structs.asdict(BusyThresholds())}
     return written | {
