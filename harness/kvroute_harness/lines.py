@@ -1,22 +1,36 @@
-"""Reads a file of JSON lines, whatever its encoding, and whether or not it is gzipped."""
+"""Reads a file of JSON lines, whatever its encoding, and whether or not it is compressed."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
+import sys
 import zlib
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import msgspec
 
 from kvroute_protocols.errors import UserError
 from kvroute_protocols.user_files import open_text
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 T = TypeVar("T")
 
 MAX_LINE_CHARS = 2**28
-_GZIP_MAGIC = b"\x1f\x8b"
+# By the bytes that a compressed file starts with.
+_OPENERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"\x28\xb5\x2f\xfd": zstd.open,
+}
 _FIELD_PATH = re.compile(r"(.*) - at `\$\.(.+)`")
 
 
@@ -28,8 +42,8 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
     """Yield the numbered lines that are not blank. Only an unfinished last one lacks a line break."""
     try:
         with open(path, "rb") as file:
-            is_packed = file.peek(2).startswith(_GZIP_MAGIC)
-            stream = io.BufferedReader(gzip.GzipFile(fileobj=file)) if is_packed else file
+            unpack = next((each for magic, each in _OPENERS.items() if file.peek().startswith(magic)), None)
+            stream = io.BufferedReader(unpack(file)) if unpack else file
             with open_text(stream, "replace") as text:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS), ""), 1):
                     if len(line) == MAX_LINE_CHARS:
@@ -37,7 +51,7 @@ def read_lines(path: str) -> Iterator[tuple[int, str]]:
                     # Files that were joined have a byte order mark at each seam.
                     if line := line.lstrip("\ufeff \t\n"):
                         yield number, line
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 

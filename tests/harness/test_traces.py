@@ -1,11 +1,17 @@
+import bz2
 import gzip
+import io
 import itertools
 import json
+import lzma
 import random
+import tarfile
+from datetime import datetime, timedelta
 
 import pytest
 
 from kvroute.cli import main
+from kvroute_harness.lines import zstd
 from kvroute_harness.sources import load_workload
 from kvroute_protocols.errors import UserError
 
@@ -49,6 +55,10 @@ def test_a_trace_starts_at_zero_and_keeps_its_lengths_and_sharing(load):
         text().encode("utf-8-sig"),
         text().encode("utf-16"),
         text(LINES[:2]).encode("utf-8-sig") + text(LINES[2:]).encode("utf-8-sig"),
+        *(
+            packer.compress(text(LINES[:1]).encode()) + packer.compress(text(LINES[1:]).encode())
+            for packer in (gzip, bz2, lzma, zstd)
+        ),
         gzip.compress(text().encode()),
         text().replace("\n", "\r\n"),
         text().replace("\n", "\r"),
@@ -104,6 +114,8 @@ def test_a_bad_line_is_named_by_file_line_and_field(load, change, field):
         (json.dumps(LINES), "line 1: it opens an array"),
         ("\n\n", "has no requests"),
         (gzip.compress(text().encode())[:-20], "Cannot read"),
+        *((packer.compress(text().encode())[:-20], "Cannot read") for packer in (bz2, lzma, zstd)),
+        *((packer.compress(b"")[:6] + b"damage" * 9, "Cannot read") for packer in (bz2, lzma, zstd)),
         (bytes(range(128, 256)), "line 1"),
     ],
     ids=itertools.count(),
@@ -195,6 +207,157 @@ def test_a_table_gives_times_in_its_own_unit_and_lengths(load, content):
         (0, 374, 44),
         (1500, 90, 7),
     ]
+
+
+def azure(*times):
+    return "TIMESTAMP;ContextTokens;GeneratedTokens\n" + "".join(f"{time};374;44\n" for time in times)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y/%m/%d %H:%M:%S.%f",
+        "%d %b %Y %H:%M:%S.%f",
+        "%d.%m.%Y %H:%M:%S,%f",
+        "%d/%m/%Y %H:%M:%S.%f",
+        "%m/%d/%Y %I:%M:%S.%f %p",
+        "%m/%d/%y %H:%M:%S.%f",
+        "%H:%M:%S.%f %d-%m-%Y",
+        "%A, %B %d, %Y %H:%M:%S.%f UTC",
+        "%a, %d %b %Y %H:%M:%S.%f +0100",
+    ],
+)
+def test_dates_that_can_be_read_in_one_way_give_what_iso_dates_do(load, spelling):
+    # Only the last row tells the day from the month.
+    times = [datetime(2023, 11, 30, 23, 59, 59, 750_000) + timedelta(days=days) for days in (2, 3, 12.6, 13)]
+    assert load(azure(*(time.strftime(spelling) for time in times))) == load(azure(*times))
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (
+            ["01/02/2024 10:00", "03/02/2024 10:00"],
+            "line 2: .*no row tells if this is 2024-01-02 or 2024-02-01",
+        ),
+        (["16/11/23 10:00"], "line 2: .*2016-11-23 or 2023-11-16"),
+        (["13/02/2024 10:00", "02/13/2024 10:00"], "line 3: .*order of the other rows"),
+        *(
+            ([time], "line 2: .*clear day, month and year")
+            for time in ("18:15:46", "16 Nov 18:15", "1 2 2024")
+        ),
+        *(
+            ([time], "line 2: .*a time such as")
+            for time in ("16 Nov 2023 18:15 CST", "9" * 50, "", "x" * 999)
+        ),
+    ],
+    ids=itertools.count(),
+)
+def test_dates_that_need_a_guess_are_refused(load, times, message):
+    with pytest.raises(UserError, match=message):
+        load(azure(*times))
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [("", True), (":01", False)])
+def test_times_whose_seconds_were_cut_get_a_warning(load, seconds, warns):
+    workload = load(azure(*(f"11/16/2023 18:1{n // 10}{seconds}" for n in range(30))))
+    assert any("no seconds" in warning for warning in workload.warnings) == warns
+
+
+def dynamo_record(at_ms, tokens, hashes, *, schema="dynamo.request.trace.v1", context=None, **changes):
+    """With the fields of `RequestTraceRecord` in Dynamo's source."""
+    replay = {
+        "trace_block_size": 64,
+        "input_length": tokens,
+        "input_sequence_hashes": [2**63 + n for n in hashes],
+    }
+    request = {"request_id": f"r{at_ms}", "request_received_ms": 1_790_000_000_000 + at_ms, "replay": replay}
+    request = {name: value for name, value in (request | {"output_tokens": 20} | changes).items() if value}
+    record = {"schema": schema, "event_type": "request_end", "event_time_unix_ms": 1_790_000_000_400 + at_ms}
+    return record | {"request": request} | ({"agent_context": context} if context else {})
+
+
+DYNAMO = [
+    dynamo_record(100, 70, [8, 9]),
+    dynamo_record(0, 200, [1, 2, 3, 4]),
+    dynamo_record(900, 256, [1, 2, 3, 5]),
+]
+PAYLOAD = {"schema": "dynamo.request.trace.v1", "event_type": "request_payload", "payload": {"messages": []}}
+
+
+def turns_of(workload):
+    return [
+        (r.timestamp_ms, r.input_length, r.output_length, r.session, r.delay_ms) for r in workload.requests
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        text(DYNAMO),
+        b"".join(gzip.compress(text([{"timestamp": 400, "event": each}]).encode()) for each in DYNAMO),
+        text([PAYLOAD, *DYNAMO, PAYLOAD | {"event_type": "tool_end", "tool": {"output_tokens": 5}}]),
+    ],
+    ids=["bare", "as the file sink writes it", "among other records"],
+)
+def test_dynamos_trace_has_arrivals_lengths_prefixes_and_sessions(load, content):
+    workload = load(content)
+    assert turns_of(workload) == [(0, 200, 20, 0, 0), (100, 70, 20, 1, 0), (900, 256, 20, 0, 500)]
+    assert (workload.block_size, workload.hit_rate_ceiling(), workload.warnings) == (64, 192 / 526, [])
+
+
+def test_dynamos_sessions_and_what_it_left_out_are_heeded(load):
+    old = {"schema": "dynamo.agent.trace.v1", "replay": None, "input_tokens": 90}
+    workload = load(
+        text(
+            [
+                dynamo_record(0, 64, [1], context={"session_id": "a"}, total_time_ms=250.0, model="x"),
+                dynamo_record(1000, 64, [2], context={"session_id": "a"}, output_tokens=None, model="y"),
+                dynamo_record(2000, 0, [], context={"session_id": "a", "trajectory_id": "b"}, **old),
+                dynamo_record(3000, 64, [3], request_received_ms=None, total_time_ms=100.0),
+                dynamo_record(4000, 0, [], replay=None),
+            ]
+        )
+    )
+    assert turns_of(workload) == [
+        (0, 64, 20, 0, 0),
+        (1000, 64, 20, 0, 750),
+        (2000, 90, 20, 1, 0),
+        (3300, 64, 20, 2, 0),
+    ]
+    assert "1 of its requests have no prompt" in workload.warnings[0] and "2 models" in workload.warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (text([PAYLOAD]), "a trace of Dynamo's, but has no `request_end`"),
+        (text(DYNAMO).replace("v1", "v2"), "line 1: `schema` is 'dynamo.request.trace.v2', but of Dynamo's"),
+        (
+            text(DYNAMO).replace(": 64", ": 32", 1),
+            "line 2: `trace_block_size` is 64, but that of earlier lines is 32",
+        ),
+        (text([dynamo_record(0, 64, [1, 2])]), "line 1: its 2 `input_sequence_hashes` are too many"),
+        (
+            text([dynamo_record(0, 64, [1], request_received_ms=None)]),
+            "line 1: it has no `request_received_ms`",
+        ),
+    ],
+    ids=itertools.count(),
+)
+def test_a_trace_of_dynamos_that_cannot_be_replayed_says_why(load, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content)
+
+
+@pytest.mark.parametrize("content", [text(), text(DYNAMO), "Title\n" + AZURE], ids=itertools.count())
+def test_a_trace_in_a_tar_archive_is_refused_by_name(load, content):
+    member, packed = tarfile.TarInfo("trace"), io.BytesIO()
+    member.size = len(content)
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+        archive.addfile(member, io.BytesIO(content.encode()))
+    with pytest.raises(UserError, match="is a tar archive"):
+        load(packed.getvalue())
 
 
 def test_burstgpt_has_sessions_and_failures(load):

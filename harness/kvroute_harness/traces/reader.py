@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvroute_harness.lines import bad_line, read_lines
+from kvroute_harness.traces.dynamo import is_dynamo_trace, read_dynamo_trace
 from kvroute_harness.traces.entry import NO_TIMESTAMP, Entry, Numbered
-from kvroute_harness.traces.foreign import refuse_if_foreign
+from kvroute_harness.traces.foreign import is_archive, refuse_if_foreign
 from kvroute_harness.traces.json_lines import read_json_lines
 from kvroute_harness.traces.sessions import add_histories, find_sessions, follow_ups
 from kvroute_harness.traces.tables import find_header, read_table
@@ -35,13 +36,20 @@ def read_trace(path: str, block_size: int | None = None) -> Workload:
     lines = trace_lines(path)
     head = list(itertools.islice(lines, _HEAD_LINES))
     starts = [(number, text[:_HEAD_LINE_CHARS]) for number, text in head]
-    if header := find_header(starts):
+    opening = "".join(text for _, text in starts)
+    if is_archive(opening):
+        # The lines of a file inside it may look like a trace's.
+        refuse_if_foreign(path, opening)
+    header, is_dynamos = None, is_dynamo_trace(opening)
+    if is_dynamos:
+        numbered, block_size = read_dynamo_trace(path, itertools.chain(head, lines), block_size, warnings)
+    elif header := find_header(starts):
         numbered = read_table(path, header, itertools.chain(head, lines), warnings)
     else:
         try:
             numbered = read_json_lines(path, itertools.chain(head, lines), warnings)
         except UserError:
-            refuse_if_foreign(path, "".join(text for _, text in starts))
+            refuse_if_foreign(path, opening)
             raise
     if not numbered:
         raise UserError(f"{path} has no requests. A trace has one on each line.")
@@ -49,13 +57,13 @@ def read_trace(path: str, block_size: int | None = None) -> Workload:
     entries = [entry for _, entry in numbered]
     if has_timestamps := all(entry.timestamp != NO_TIMESTAMP for entry in entries):
         entries.sort(key=_order)
-    if all(entry.is_recorded for entry in entries):
+    if is_dynamos or all(entry.is_recorded for entry in entries):
         find_sessions(entries, block_size)
     pairs = follow_ups(entries)
     for before, turn in pairs:
         if turn.delay is None and has_timestamps:
             turn.delay = max(0.0, turn.timestamp - before.timestamp - (before.ended_ms or 0))
-    if not header and entries[0].chat_id is None:
+    if not header and not is_dynamos and entries[0].chat_id is None:
         try:
             add_histories(pairs, block_size, warnings)
         except ValueError as error:

@@ -3,17 +3,18 @@
 import csv
 import re
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
 from typing import TypeVar
 
 import msgspec
 
 from kvroute_harness.lines import bad_line
+from kvroute_harness.traces.dates import DateColumn
 from kvroute_harness.traces.entry import Entry, Numbered
 from kvroute_router.observe.recorder import MAX_TOKENS
 
 T = TypeVar("T")
 
+_MIN_ROWS_TO_JUDGE = 20
 # Three zeros after a point may be thousands.
 _COUNT = re.compile(r"[0-9]{1,9}(?:\.00?|(?:\.[0-9]+)?[eE]\+?[0-9]{1,2})?")
 _NUMBER = re.compile(r"[0-9]{1,15}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
@@ -25,22 +26,11 @@ def _tokens(cell: str) -> int:
     return int(float(cell))
 
 
-def _milliseconds(cell: str) -> float:
+def _seconds(cell: str) -> float:
+    """Return a number of seconds as milliseconds."""
     if not _NUMBER.fullmatch(cell):
         raise ValueError("a number such as 12.5")
-    return float(cell)
-
-
-def _seconds(cell: str) -> float:
-    return 1000 * _milliseconds(cell)
-
-
-def _date(cell: str) -> float:
-    try:
-        moment = datetime.fromisoformat(cell)
-    except ValueError:
-        raise ValueError("a time such as 2024-05-10 18:15:46.68") from None
-    return 1000 * moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return 1000 * float(cell)
 
 
 class TableFormat(msgspec.Struct, frozen=True):
@@ -49,18 +39,22 @@ class TableFormat(msgspec.Struct, frozen=True):
     name: str
     # The time of arrival, the prompt's tokens and the reply's.
     columns: tuple[str, str, str]
-    read_time_ms: Callable[[str], float]
+    # If not, its times are seconds.
+    has_dates: bool = False
     session_column: str = "session_id"
     # The seconds until the reply's end.
     duration_column: str = ""
 
 
 TABLE_FORMATS = (
-    TableFormat("Azure", ("TIMESTAMP", "ContextTokens", "GeneratedTokens"), _date),
+    TableFormat("Azure", ("TIMESTAMP", "ContextTokens", "GeneratedTokens"), has_dates=True),
     TableFormat(
-        "BurstGPT", ("Timestamp", "Request tokens", "Response tokens"), _seconds, "Session ID", "Elapsed time"
+        "BurstGPT",
+        ("Timestamp", "Request tokens", "Response tokens"),
+        session_column="Session ID",
+        duration_column="Elapsed time",
     ),
-    TableFormat("Vidur", ("arrived_at", "num_prefill_tokens", "num_decode_tokens"), _seconds),
+    TableFormat("Vidur", ("arrived_at", "num_prefill_tokens", "num_decode_tokens")),
 )
 
 
@@ -88,7 +82,7 @@ def read_table(
     path: str, header: Header, lines: Iterable[tuple[int, str]], warnings: list[str]
 ) -> list[Numbered]:
     """Return an entry for each row below the header. A row with no prompt tokens is left out."""
-    numbered, promptless = [], 0
+    numbered, times, promptless = [], [], 0
     for number, text in lines:
         if number <= header.number:
             continue
@@ -102,29 +96,52 @@ def read_table(
                 continue
             if any(cells[len(header.names) :]):
                 raise ValueError(f"it has {len(cells)} cells, but the header has {len(header.names)}")
-            entry = _read_row(header.table, dict(zip(header.names, cells, strict=False)))
+            row = dict(zip(header.names, cells, strict=False))
+            entry = _read_row(header.table, row)
         except (ValueError, csv.Error) as error:
             raise bad_line(path, number, f"{error}. Correct or remove the line.") from None
         if entry.input_length:
             numbered.append((number, entry))
+            times.append(row.get(_normalize(header.table.columns[0]), ""))
         else:
             promptless += 1
+    _set_times(path, header.table, numbered, times)
+    if (
+        header.table.has_dates
+        and len(times) >= _MIN_ROWS_TO_JUDGE
+        and not any(e.timestamp % 60_000 for _, e in numbered)
+    ):
+        warnings.append(
+            "Its times have no seconds, as when a spreadsheet has cut them, so its requests come in bursts."
+        )
     if promptless:
         warnings.append(f"{promptless:,} of its rows have no prompt tokens, and are left out.")
     return numbered
 
 
+def _set_times(path: str, table: TableFormat, numbered: list[Numbered], cells: list[str]) -> None:
+    """Give each entry the time in its cell. That comes last, since a later date may tell how to read one."""
+    convert = DateColumn(cells).read_ms if table.has_dates else _seconds
+    for (number, entry), cell in zip(numbered, cells, strict=True):
+        try:
+            entry.timestamp = _read_cell(table, table.columns[0], cell, convert)
+        except ValueError as error:
+            raise bad_line(path, number, f"{error}. Correct or remove the line.") from None
+
+
+def _read_cell(table: TableFormat, column: str, cell: str, convert: Callable[[str], T]) -> T:
+    try:
+        return convert(cell)
+    except ValueError as error:
+        raise ValueError(f"`{column}` is {cell[:40]!r}, but {table.name}'s format has {error}") from None
+
+
 def _read_row(table: TableFormat, row: dict[str, str]) -> Entry:
     def read(column: str, convert: Callable[[str], T]) -> T:
-        cell = row.get(_normalize(column), "")
-        try:
-            return convert(cell)
-        except ValueError as error:
-            raise ValueError(f"`{column}` is {cell[:40]!r}, but {table.name}'s format has {error}") from None
+        return _read_cell(table, column, row.get(_normalize(column), ""), convert)
 
-    time, prompt, reply = table.columns
+    _, prompt, reply = table.columns
     entry = Entry(
-        timestamp=read(time, table.read_time_ms),
         input_length=read(prompt, _tokens),
         output_length=read(reply, _tokens),
         session_id=row.get(_normalize(table.session_column)) or None,
