@@ -42,6 +42,12 @@ class Shape(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     seed: int = 0
 
 
+class Generated(Workload, frozen=True, kw_only=True):
+    """A workload that keeps its shape, so that more of the same traffic can be made."""
+
+    shape: Shape
+
+
 SHAPES = {
     "shared-prefix": Shape(prefixes=16, prefix=4096),
     "chat": Shape(prefixes=4, prefix=1024, turns=8, output=192, pause=8.0),
@@ -66,19 +72,21 @@ def parse_shape(spec: str) -> Shape:
         raise UserError(f"The workload {spec!r} is wrong: {str(error).replace('$.', '')}.") from None
 
 
-def generate(shape: Shape, name: str) -> Workload:
-    """Return the workload that a shape describes, or raise UserError if it is too large."""
+def generate(shape: Shape, name: str, until_s: float = math.inf) -> Generated:
+    """Return a shape's requests that come before `until_s`, or raise UserError if they are too large."""
     last_turn = min(shape.turns, shape.requests)
     mean_tokens = shape.prefix + shape.context + (shape.input + shape.output) * (last_turn + 1) / 2
     if shape.requests * mean_tokens / shape.block > MAX_BLOCK_IDS:
         raise UserError(f"The workload {name!r} has over {MAX_BLOCK_IDS} blocks. Raise its `block`.")
     rng, fresh_ids = random.Random(shape.seed), itertools.count(shape.prefixes * shape.prefix)
-    sessions = _sessions(shape, rng, fresh_ids)
+    sessions = _sessions(shape, rng, fresh_ids, until_s)
     requests = sorted(itertools.islice(sessions, shape.requests), key=lambda request: request.timestamp_ms)
-    return Workload(name=name, requests=requests, block_size=shape.block)
+    return Generated(name=name, requests=requests, block_size=shape.block, shape=shape)
 
 
-def _sessions(shape: Shape, rng: random.Random, fresh_ids: Iterator[int]) -> Iterator[TraceRequest]:
+def _sessions(
+    shape: Shape, rng: random.Random, fresh_ids: Iterator[int], until_s: float
+) -> Iterator[TraceRequest]:
     def about(mean: float) -> float:
         return mean * rng.lognormvariate(-(shape.spread**2) / 2, shape.spread)
 
@@ -87,6 +95,8 @@ def _sessions(shape: Shape, rng: random.Random, fresh_ids: Iterator[int]) -> Ite
 
     start_s = 0.0
     for session in itertools.count():
+        if start_s >= until_s:
+            return
         first_id = rng.randrange(shape.prefixes) * shape.prefix
         length = shape.prefix + round(about(shape.context))
         history = extended(tuple(range(first_id, first_id + shape.prefix // shape.block)), length)
@@ -107,5 +117,6 @@ def _sessions(shape: Shape, rng: random.Random, fresh_ids: Iterator[int]) -> Ite
             length = input_length + output_length
             history = extended(ids, length)
             pause_s = about(shape.pause)
-            at_s += pause_s
+            if (at_s := at_s + pause_s) >= until_s:
+                break
         start_s += rng.expovariate(shape.rate / (shape.turns * shape.siblings))

@@ -2,12 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
 from kvroute_protocols.options import option
+
+# Two capacities that differ by a smaller share than this are level.
+CAPACITY_MARGIN = 0.03
+WORKLOAD_KEY = "workload"
 
 
 class Slo(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,6 +53,25 @@ class RequestResult(msgspec.Struct, kw_only=True, gc=False):
         return ttft_ms <= slo.slo_ttft_ms and (self.tpot_ms or 0.0) <= slo.slo_tpot_ms
 
 
+class Search(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What a search looked for, and how sure its answer is. The answer itself is in the `Summary`."""
+
+    question: Literal["workers", "capacity", "split"]
+    goal: float
+    # How far the run's share in SLO may be off by chance.
+    noise: float = 0.0
+    # The run with one worker fewer than needed, and whether its latency was still rising at its end.
+    fewer_in_slo: float | None = None
+    fewer_noise: float = 0.0
+    fewer_is_rising: bool = False
+    # No speed-up missed the goal, so the capacity is only a lower bound.
+    is_at_limit: bool = False
+    # The capacity without prefill workers, and the best that was found with some.
+    unsplit_capacity: float | None = None
+    split_capacity: float | None = None
+    split_prefill_workers: int | None = None
+
+
 class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One line of `--json`. Latencies are over complete replies, and None when there were none."""
 
@@ -77,10 +100,19 @@ class Summary(msgspec.Struct, kw_only=True, omit_defaults=True):
     workers: int | None = None
     capacity: float | None = None
     workers_needed: int | None = None
+    prefill_workers: int | None = None
+    # Requests a second that an open loop sent, served or not.
+    offered_per_s: float | None = None
+    search: Search | None = None
+    # What decides which requests are sent, and when. Only runs that agree in all of it can be ranked.
+    work: dict[str, str] = {}
+    is_interrupted: bool = False
     warnings: list[str] = []
     # In words, for a report's opening: how the load was sent, and to what.
     pace: str = ""
     setup: str = ""
+    # What a simulation's figures rest on, in sentences.
+    assumptions: list[str] = []
 
 
 class Run(msgspec.Struct, kw_only=True):
@@ -88,6 +120,12 @@ class Run(msgspec.Struct, kw_only=True):
 
     summary: Summary
     results: list[RequestResult]
+
+
+def describe_work(digest: str, **flags: float | None) -> dict[str, str]:
+    """Return a run's `work`, from its workload's digest and the flags that set its pace and its length."""
+    given = {f"--{name.replace('_', '-')}": f"{value:.10g}" for name, value in flags.items() if value}
+    return {WORKLOAD_KEY: digest} | given
 
 
 def measure_window(

@@ -1,5 +1,7 @@
 """A workload: when requests arrive, how long they are, and which prefixes they share."""
 
+from hashlib import blake2b
+
 import msgspec
 
 from kvroute_protocols.errors import UserError
@@ -44,16 +46,31 @@ class Workload(msgspec.Struct, frozen=True, kw_only=True):
         if not self.has_timestamps:
             raise UserError(f"{self.name} has requests with no `timestamp`. Give --agents N.")
 
-    def hit_rate_ceiling(self) -> float:
-        """Return the share of prompt tokens that one cache of unlimited size would have held."""
+    def digest(self) -> str:
+        """Return a hash of the requests, which is the same for two workloads that ask for the same work."""
+        digest = blake2b(b"%d" % self.block_size, digest_size=8)
+        for each in self.requests:
+            # Another machine's logarithm may differ in its last digit.
+            times_ms = (round(each.timestamp_ms), round(each.delay_ms))
+            lengths = (each.input_length, each.output_length)
+            digest.update(msgspec.json.encode((times_ms, lengths, each.session, each.hash_ids)))
+        return digest.hexdigest()
+
+    def hit_rate_ceiling(self, warm_up: int = 0) -> float:
+        """Return the share of prompt tokens that one cache of unlimited size would have held.
+
+        The first `warm_up` requests fill the cache, and are not counted.
+        """
         nodes: dict[tuple[int, int], int] = {}
         hit_tokens = 0
-        for request in self.requests:
+        for number, request in enumerate(self.requests):
             node = hit_blocks = 0
             known = len(nodes)
             for hash_id in request.hash_ids[: request.input_length // self.block_size]:
                 node = nodes.setdefault((node, hash_id), len(nodes) + 1)
                 hit_blocks += node <= known
+            if number < warm_up:
+                continue
             # The last token is always computed.
             hit_tokens += min(hit_blocks, (request.input_length - 1) // self.block_size) * self.block_size
-        return hit_tokens / max(1, sum(request.input_length for request in self.requests))
+        return hit_tokens / max(1, sum(request.input_length for request in self.requests[warm_up:]))

@@ -39,15 +39,15 @@ def run(settings: Settings) -> int:
     reporter = Reporter(settings.report, settings.slo)
     workload = load_workload(settings.workload, settings.trace_block_size)
     allow_more_open_files()
-    outcome, interrupted = uvloop.run(_drive(settings, workload))
+    outcome = uvloop.run(_drive(settings, workload))
     reporter.publish(workload.name, [outcome], workload.warnings)
-    if interrupted:
+    if outcome.summary.is_interrupted:
         raise KeyboardInterrupt
     return 0 if any(not result.error for result in outcome.results) else 1
 
 
-async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
-    """Return the run, and whether a signal ended it early. What was measured is reported either way."""
+async def _drive(settings: Settings, workload: Workload) -> Run:
+    """Return the run. If a signal ends it early, it has what was measured until then."""
     from kvroute_harness.loadtest.driver import LoadTest
     from kvroute_harness.loadtest.endpoint import open_endpoint
     from kvroute_harness.report.terminal import progress_bar
@@ -70,18 +70,22 @@ async def _drive(settings: Settings, workload: Workload) -> tuple[Run, bool]:
                 await task
     outcome = test.outcome(name, settings.slo)
     outcome.summary.pace, outcome.summary.setup = pace, f"on {target}, as {endpoint.dialect.form}"
-    return outcome, task.cancelled()
+    outcome.summary.is_interrupted = task.cancelled()
+    return outcome
 
 
 def _plan(workload: Workload, load: LoadSettings) -> tuple[int | None, str]:
     """Return the most requests that will be sent, if that is known, and their pace in words."""
     from kvroute_harness.loadtest.driver import schedule_s
+    from kvroute_router.observe.wording import counted
 
     count = len(workload.requests[: load.max_requests])
     if load.agents and load.duration:
-        return load.max_requests, f"from {load.agents} agents for {load.duration:,g} s"
-    if load.agents or load.concurrency:
-        return count, f"{load.agents or load.concurrency} at a time"
+        return load.max_requests, f"from {counted(load.agents, 'agent')} for {load.duration:,g} s"
+    if load.agents:
+        return count, f"from {counted(load.agents, 'agent')}"
+    if load.concurrency:
+        return count, f"{load.concurrency} at a time"
     if not load.rate:
         workload.require_timestamps()
     times_s = schedule_s(workload.requests, load)

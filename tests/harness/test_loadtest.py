@@ -19,6 +19,8 @@ from kvroute_harness.loadtest.prompts import prompt_json
 from kvroute_harness.loadtest.settings import EndpointSettings, LoadSettings
 from kvroute_harness.loadtest.stream import ReplyError, ReplyReader
 from kvroute_harness.measures import RequestResult, Slo
+from kvroute_harness.report.conclusion import conclude
+from kvroute_harness.report.saved import SavedRun, read_runs
 from kvroute_harness.sources import load_workload
 from kvroute_harness.workload import TraceRequest
 from kvroute_protocols.apis.chat import CHAT
@@ -185,7 +187,7 @@ async def test_every_kind_of_failure_is_counted_and_is_not_in_slo(server):
     kinds = ["timeout", "503 queue_full", "502", "307", "cut_short", "stream worker_lost", "bad_stream"]
     assert summary.errors == dict.fromkeys([*kinds, "no_tokens", "stream abort"], 1)
     assert summary.in_slo <= 3 / 12
-    assert "1 requests failed with 503 queue_full. The first: Try later." in summary.warnings
+    assert "1 request failed with 503 queue_full. The first: Try later." in summary.warnings
 
 
 def test_a_stream_reads_the_same_wherever_it_is_cut():
@@ -346,7 +348,17 @@ async def test_the_command_reports_what_it_measured_even_when_interrupted(server
 
     server.reply = reply
     with Deployment(tmp_path) as processes:
-        flags = ["--workload", SMALL, "--concurrency", 1, "--json", "--name", "mine"]
+        flags = [
+            "--workload",
+            SMALL,
+            "--concurrency",
+            1,
+            "--json",
+            "--name",
+            "mine",
+            "--save",
+            tmp_path / "runs",
+        ]
         process = processes.run("loadtest", server.url, *flags)
         await process.says("Sending up to 12 prompts as ids")
         await eventually(lambda: len(server.bodies) == 5)
@@ -355,3 +367,50 @@ async def test_the_command_reports_what_it_measured_even_when_interrupted(server
     (line,) = [json.loads(line) for line in process.log.splitlines() if line.startswith("{")]
     assert (line["policy"], line["requests"], line["errors"]) == ("mine", 4, {})
     assert "1 open requests are left out" in str(line["warnings"])
+    assert (
+        conclude(read_runs(str(tmp_path / "runs")) * 2) == "No winner is named, because mine was interrupted."
+    )
+
+
+def conclusion_on(first, second):
+    first.summary.policy, second.summary.policy = "a", "b"
+    return conclude([SavedRun(run, SMALL, Slo()) for run in (first, second)])
+
+
+async def test_a_run_that_fails_a_third_of_its_requests_does_not_win(server):
+    async def reply(body):
+        return TOKEN * 3 + DONE if len(server.bodies) % 3 else web.Response(status=503)
+
+    clean = await drive(server.url, load=LoadSettings(concurrency=1))
+    server.reply = reply
+    failing = await drive(server.url, load=LoadSettings(concurrency=1))
+    failing.summary.requests_per_s = 2 * clean.summary.requests_per_s
+    assert conclusion_on(clean, failing).startswith("b failed 4 of 12 requests (33%). No winner is named")
+
+
+@pytest.mark.parametrize(
+    ("load", "difference"),
+    [
+        (LoadSettings(agents=2, max_requests=6), "--max-requests (none for a, 6 for b)."),
+        (LoadSettings(agents=2, speedup=3), "--speedup (1 for a, 3 for b)."),
+        (
+            LoadSettings(concurrency=2),
+            "--agents (2 for a, none for b) and --concurrency (none for a, 2 for b).",
+        ),
+        (LoadSettings(agents=2, speedup=1, max_requests=12), None),
+    ],
+)
+async def test_runs_are_ranked_only_if_they_were_sent_alike(server, load, difference):
+    runs = [await drive(server.url, load=each) for each in (LoadSettings(agents=2), load)]
+    conclusion = conclusion_on(*runs)
+    assert conclusion.startswith("No winner is named") == bool(difference)
+    assert conclusion.endswith(difference or ".")
+
+
+async def test_a_server_that_cuts_replies_short_did_other_work(server):
+    async def reply(body):
+        return TOKEN + DONE
+
+    whole = await drive(server.url)
+    server.reply = reply
+    assert "the length of replies (none for a, -70% for b)" in conclusion_on(whole, await drive(server.url))

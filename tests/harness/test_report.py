@@ -6,11 +6,12 @@ import msgspec
 import pytest
 
 from kvroute.cli import main
-from kvroute_harness.measures import RequestResult, Run, Slo, summarize
+from kvroute_harness.measures import RequestResult, Run, Search, Slo, summarize
 from kvroute_harness.report.reporter import Reporter
 from kvroute_harness.report.saved import SavedRun, read_runs
 from kvroute_harness.settings import ReportSettings
 from kvroute_protocols.errors import UserError
+from tests.compatibility.release import RELEASED
 
 AWKWARD = "<script>[/b]$\\x$\x1b[2J"
 
@@ -69,7 +70,7 @@ def test_saved_and_printed_runs_can_be_compared_later(tmp_path, capsys):
         ("second", 0),
         ("third", 0.75),
     ]
-    assert all(line["format_version"] == 1 and "results" not in line for line in lines)
+    assert all(line["format_version"] == 2 and "results" not in line for line in lines)
     assert "second: Its share in SLO was judged by a first token within 100 ms" in err
     assert err.count("It ran another workload") == 3
 
@@ -134,11 +135,47 @@ def with_figures(name, **figures):
         # The third is quickest only because it dropped most of its requests.
         (
             [{}, {"ttft_mean_ms": 125}, {"ttft_mean_ms": 1, "requests_per_s": 0.1}],
-            "b wins: its mean time to the first token is 125 ms, against 250 for a (0.50 times).",
+            "b wins: its mean time to the first token is 125 ms, against 250 for a (50% less).",
         ),
         ([{}, {"ttft_mean_ms": 245}], "No run wins: b and a are within 5%"),
-        ([{"pace": "3 at a time"}, {"pace": "9 at a time", "in_slo": 1}], "No winner is named"),
+        (
+            [{"work": {"--concurrency": "3"}}, {"work": {"--concurrency": "9"}, "in_slo": 1}],
+            "No winner is named, because the runs differ in --concurrency (3 for a, 9 for b).",
+        ),
         ([{}, {"errors": {"503": 40}}], "Only a finished any request."),
+        (
+            [
+                {"requests_per_s": 10, "in_slo": 0.379},
+                {"requests_per_s": 10, "in_slo": 0.349},
+                {"requests_per_s": 9.3, "in_slo": 0.773},
+            ],
+            "No run wins outright: c has 77.3% of its requests in SLO, against 37.9% for a, "
+            "but finishes 7% fewer",
+        ),
+        (
+            [{"errors": {}}, {"errors": {}, "in_slo": 0.9}, {"requests_per_s": 99}],
+            "c failed 10 of 40 requests (25%). Of a and b, b wins: it has 90.0%",
+        ),
+        ([{"workers_needed": 1}], "a needs 1 worker."),
+        (
+            [{"workers_needed": 4}, {"workers_needed": 4, "in_slo": 1}],
+            "a needs 4 workers. b needs 4 workers. No run wins",
+        ),
+        (
+            [
+                {"workers_needed": 4},
+                {
+                    "workers_needed": 5,
+                    "search": Search(question="workers", goal=0.9, fewer_in_slo=0.89, fewer_noise=0.02),
+                },
+            ],
+            "a needs 4 workers. b needs 5 workers. No run wins: a and b are level, or within the noise.",
+        ),
+        (
+            [{"workers_needed": 4}, {"workers_needed": 5, "errors": {}}],
+            "a needs 4 workers. b needs 5 workers. "
+            "No winner is named, because a failed 10 of 40 requests (25%).",
+        ),
     ],
 )
 def test_the_page_opens_with_who_won_and_by_how_much(tmp_path, capsys, figures, opening):
@@ -147,7 +184,57 @@ def test_the_page_opens_with_who_won_and_by_how_much(tmp_path, capsys, figures, 
         run.results = []
     publish(*runs, report=str(tmp_path / "page"))
     assert re.search("</h1>\n<p[^>]*>([^<]*)", (tmp_path / "page").read_text())[1].startswith(opening)
-    assert capsys.readouterr().out.splitlines()[-1].startswith(opening)
+    assert capsys.readouterr().out.splitlines()[0 if runs[-1].summary.search else -1].startswith(opening)
+
+
+def conclusion_of(capsys, flags):
+    assert main(["simulate", *flags.split()]) == 0
+    return capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "difference"),
+    [
+        ("--speedup 2", "--speedup (1 for latency (run 1), 2 for latency (run 2))"),
+        ("--agents 2", "--agents (none for latency (run 1), 2 for latency (run 2))"),
+        ("--slo-ttft-ms 50", "--slo-ttft-ms (2000 for latency (run 1), 50 for latency (run 2))"),
+    ],
+)
+def test_no_winner_is_named_among_runs_of_other_settings(tmp_path, capsys, flags, difference):
+    conclusion_of(capsys, f"chat:requests=8 --save {tmp_path}/runs")
+    conclusion = conclusion_of(capsys, f"chat:requests=8 --compare {tmp_path}/runs {flags}")
+    assert conclusion == f"No winner is named, because the runs differ in {difference}."
+
+
+def test_a_trace_is_known_by_its_content_and_runs_of_one_policy_get_distinct_names(tmp_path, capsys):
+    def run(name, tokens, flags):
+        line = {"timestamp": 0, "input_length": tokens, "output_length": 2}
+        (tmp_path / name).write_text(f"{json.dumps(line)}\n" * 8)
+        return conclusion_of(capsys, f"{tmp_path / name} {flags} {tmp_path}/runs")
+
+    run("trace", 8000, "--workers 1 --save")
+    assert (
+        run("trace", 100, "--compare")
+        == "No winner is named, because the runs differ in the contents of trace."
+    )
+    assert re.match(
+        r"latency \(8 workers\) wins: .* for latency \(1 worker\)", run("copy", 8000, "--compare")
+    )
+
+
+def test_no_winner_is_named_against_a_run_whose_settings_were_not_kept(capsys):
+    workload = "chat:requests=32,prefix=256,input=64,turns=4,output=12,pause=0.2"
+    conclusion = conclusion_of(capsys, f"{workload} --compare {RELEASED}/saved_runs.jsonl")
+    assert conclusion.startswith("No winner is named, because live was saved by an earlier release")
+
+
+@pytest.mark.parametrize("ceiling", [None, 0.5])
+def test_a_plot_promises_a_line_for_the_ceiling_only_if_it_has_one(tmp_path, ceiling):
+    run = with_figures("a", hit_rate_ceiling=ceiling)
+    run.results = []
+    publish(run, report=str(tmp_path / "page"))
+    page = (tmp_path / "page").read_text()
+    assert ("marks the ceiling" in page) == ("LineCollection" in page) == bool(ceiling)
 
 
 def test_the_page_says_how_each_run_was_made(tmp_path):
@@ -172,7 +259,7 @@ def test_other_files_are_never_written_to(tmp_path, flag):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"format_version": 2}', "runs, line 1: .*Upgrade"),
+        ('{"format_version": 3}', "runs, line 1: .*Upgrade"),
         ('{"timestamp": 0}', "runs, line 1: .*`format_version`"),
         ("", "runs has no runs"),
     ],

@@ -167,27 +167,12 @@ def test_the_default_policy_beats_dynamos_when_half_the_workers_are_slow():
     assert ours.in_slo > theirs.in_slo + 0.1 and ours.ttft_mean_ms < theirs.ttft_mean_ms
 
 
-def test_the_searches_stop_where_the_goal_stops_being_met():
+def test_the_search_for_capacity_stops_where_the_goal_stops_being_met():
     workload = load_workload("shared-prefix:requests=150,prefix=0,input=8000,output=2,block=512")
     experiment = Experiment(workload=workload, fleet=FleetSpec(workers=2), slo=Slo(slo_tpot_ms=10**4))
     found = experiment.find_capacity().summary
     beyond = replace(experiment, speedup=found.capacity * (1 + CAPACITY_PRECISION)).run().summary
     assert beyond.in_slo < 0.9 <= found.in_slo and found.speedup == found.capacity
-
-    experiment = replace(experiment, speedup=4)
-    found = experiment.find_workers().summary
-    fewer = replace(experiment, fleet=FleetSpec(workers=found.workers_needed - 1)).run().summary
-    assert fewer.in_slo < 0.9 <= found.in_slo and found.workers == found.workers_needed > 2
-
-
-def test_a_search_that_cannot_succeed_or_cannot_fail_says_so():
-    easy = Experiment(workload=workload_of((0, 100, 2, ()), (10, 100, 2, ())))
-    hopeless = replace(easy, slo=Slo(slo_ttft_ms=1))
-    summaries = [
-        run.summary for run in (hopeless.find_capacity(), hopeless.find_workers(), easy.find_capacity())
-    ]
-    assert (summaries[0].capacity, summaries[1].workers_needed) == (0, None)
-    assert [summary.warnings[0].split()[0] for summary in summaries] == ["Even", "Even", "No"]
 
 
 @pytest.mark.parametrize(("gap_ms", "start"), [(0.1, 0.001), (10**5, 5000)])
@@ -196,12 +181,6 @@ def test_a_search_is_as_precise_from_a_far_start(gap_ms, start):
     experiment = Experiment(workload=workload, fleet=FleetSpec(workers=1), slo=Slo(slo_ttft_ms=40))
     capacity = replace(experiment, speedup=start).find_capacity().summary.capacity
     assert replace(experiment, speedup=capacity * (1 + CAPACITY_PRECISION)).run().summary.in_slo < 0.9
-
-
-def test_a_goal_that_is_met_exactly_is_met():
-    workload = workload_of(*((100 * n, 100 if n < 55 else 10**7, 1, ()) for n in range(100)))
-    experiment = Experiment(workload=workload, fleet=FleetSpec(workers=1), goal=0.55)
-    assert experiment.find_workers().summary.workers_needed == 1
 
 
 def test_requests_that_fit_no_pool_are_named_and_left_out_of_the_ceiling(capsys):
@@ -247,7 +226,7 @@ def test_the_command_prints_a_line_for_each_policy(capsys):
 def test_a_recording_supplies_the_speeds_and_whichever_sizes_were_left_out(monkeypatch, capsys):
     sizes = {"workers": 3, "limits": Limits(pool_tokens=65_536, step_tokens=512, step_requests=8)}
     slow = MockTiming(speedup_ratio=0.1)
-    fit = SimpleNamespace(**sizes, describe=str, warnings=list, timing=lambda pool_tokens: slow)
+    fit = SimpleNamespace(**sizes, describe=str, findings=[], warnings=list, timing=lambda pool_tokens: slow)
     monkeypatch.setattr("kvroute_harness.calibration.calibrate.calibrate", lambda path: fit)
     for flags in ("", "--calibrate-from file", "--calibrate-from file --workers 8"):
         assert main(f"simulate chat:requests=10,rate=0.1,output=5 --json {flags}".split()) == 0

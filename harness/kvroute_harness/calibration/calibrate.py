@@ -20,6 +20,7 @@ from kvroute_harness.traces.json_lines import decode_entries
 from kvroute_harness.traces.reader import trace_lines
 from kvroute_harness.workload import TraceRequest, Workload
 from kvroute_protocols.errors import UserError
+from kvroute_router.observe.wording import counted
 from kvroute_router.settings.placement import PlacementSettings
 from kvroute_worker.engines.timing import TERMS, MockTiming
 
@@ -83,7 +84,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
         )
         opening = (
             f"Calibrated on {self.requests:,} requests ({self.left_out:,} left out), "
-            f"from {self.workers} workers of {self.limits.pool_tokens:,} tokens."
+            f"from {counted(self.workers, 'worker')} of {self.limits.pool_tokens:,} tokens."
         )
         return "\n  ".join([opening, f"Terms: {terms}.", *self.findings])
 

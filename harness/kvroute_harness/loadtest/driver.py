@@ -15,8 +15,17 @@ from kvroute_harness.agents import PAUSE_AFTER_ERROR_S, start_agents
 from kvroute_harness.loadtest.endpoint import Endpoint
 from kvroute_harness.loadtest.settings import LoadSettings
 from kvroute_harness.loadtest.stream import ReplyError
-from kvroute_harness.measures import RequestResult, Run, Slo, Summary, measure_window, summarize
+from kvroute_harness.measures import (
+    RequestResult,
+    Run,
+    Slo,
+    Summary,
+    describe_work,
+    measure_window,
+    summarize,
+)
 from kvroute_harness.workload import TraceRequest, Workload
+from kvroute_router.observe.wording import counted
 
 MAX_ERROR_KINDS = 16
 _WATCH_INTERVAL_S = 0.02
@@ -93,8 +102,28 @@ class LoadTest:
                 run.summary.hit_rate_ceiling = replace(self._workload, requests=served).hit_rate_ceiling()
         summary = run.summary
         summary.speedup = settings.speedup
-        summary.warnings = [*self._client_warnings(summary), *self._server_warnings(summary, served, ended)]
+        lengths = _length_ratios(served, ended)
+        summary.work = self._work() | {
+            f"the error in the length of {name}": f"{round(ratio - 1, 1):+.0%}"
+            for name, ratio in lengths.items()
+        }
+        summary.warnings = [*self._client_warnings(summary), *self._server_warnings(summary, lengths)]
         return run
+
+    def _work(self) -> dict[str, str]:
+        load = self._settings
+        is_endless = load.agents and load.duration
+        is_cut = is_endless or (load.max_requests or math.inf) < len(self._workload.requests)
+        return describe_work(
+            self._workload.digest(),
+            speedup=None if load.rate or load.concurrency else load.speedup or 1,
+            rate=load.rate,
+            concurrency=load.concurrency,
+            agents=load.agents,
+            warm_up=load.warm_up,
+            duration=load.duration,
+            max_requests=load.max_requests if is_cut else None,
+        )
 
     def _now_s(self) -> float:
         # uvloop's own clock counts whole milliseconds.
@@ -173,25 +202,30 @@ class LoadTest:
         elif abandoned := len(self._results) - self._ended:
             yield f"The run was interrupted, and {abandoned} open requests are left out."
 
-    def _server_warnings(
-        self, summary: Summary, served: list[TraceRequest], results: list[RequestResult]
-    ) -> Iterator[str]:
+    def _server_warnings(self, summary: Summary, lengths: dict[str, float]) -> Iterator[str]:
         for label, count in summary.errors.items():
-            yield f"{count} requests failed with {label}. The first: {self._error_examples[label]}"
-        if not served:
-            return
-        complete = [result for result in results if not result.error]
-        prompts = sum(r.input_tokens for r in complete) / sum(r.input_length for r in served)
-        replies = sum(r.output_tokens for r in complete) / sum(r.output_length for r in served)
-        if abs(prompts - 1) > _TOLERATED_LENGTH_SHARE:
+            yield f"{counted(count, 'request')} failed with {label}. The first: {self._error_examples[label]}"
+        if prompts := lengths.get("prompts"):
             yield f"The server's prompts were {prompts:.2f} times as long as the workload's, in its tokens."
-        if abs(replies - 1) > _TOLERATED_LENGTH_SHARE:
+        if replies := lengths.get("replies"):
             yield f"Replies were {replies:.2f} times as long as asked: the server may lack ignore_eos."
-        if summary.hit_rate is None:
+        if summary.hit_rate is None and summary.requests > sum(summary.errors.values()):
             yield (
                 "No reply counted its cached tokens, so there is no hit rate. vLLM needs "
                 "--enable-prompt-tokens-details, and SGLang --enable-cache-report."
             )
+
+
+def _length_ratios(served: list[TraceRequest], results: list[RequestResult]) -> dict[str, float]:
+    """Return how long the prompts and the replies were, over their intended length, where that is far off."""
+    if not served:
+        return {}
+    complete = [result for result in results if not result.error]
+    ratios = {
+        "prompts": sum(r.input_tokens for r in complete) / sum(r.input_length for r in served),
+        "replies": sum(r.output_tokens for r in complete) / sum(r.output_length for r in served),
+    }
+    return {name: ratio for name, ratio in ratios.items() if abs(ratio - 1) > _TOLERATED_LENGTH_SHARE}
 
 
 def schedule_s(requests: list[TraceRequest], settings: LoadSettings) -> list[float]:

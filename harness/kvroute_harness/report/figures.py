@@ -17,6 +17,10 @@ def format_share(value: float | None) -> str:
     return _MISSING if value is None else f"{value:.1%}"
 
 
+def format_goal(goal: float) -> str:
+    return f"{100 * goal:.10g}%"
+
+
 def format_number(value: float | None) -> str:
     if value is None:
         return _MISSING
@@ -34,6 +38,11 @@ def _spread(summary: Summary) -> str:
     return f"{min(counts):,} to {max(counts):,}" if counts else _MISSING
 
 
+def _prefill_workers(summary: Summary) -> str:
+    was_asked = summary.search is not None and summary.search.question == "split"
+    return format_number(summary.prefill_workers) if summary.prefill_workers or was_asked else _MISSING
+
+
 _FIGURES: dict[str, Callable[[Summary], str]] = {
     "Capacity (speed-up)": lambda s: format_number(s.capacity),
     "Workers needed": lambda s: format_number(s.workers_needed),
@@ -46,6 +55,7 @@ _FIGURES: dict[str, Callable[[Summary], str]] = {
     "TTFT max, ms": lambda s: format_number(s.ttft_max_ms),
     "Per token mean, ms": lambda s: format_number(s.tpot_mean_ms),
     "Per token p99, ms": lambda s: format_number(s.tpot_p99_ms),
+    "Offered requests/s": lambda s: format_number(s.offered_per_s),
     "Requests/s": lambda s: format_number(s.requests_per_s),
     "Output tokens/s": lambda s: format_number(s.output_tokens_per_s),
     "Requests": lambda s: format_number(s.requests),
@@ -53,6 +63,7 @@ _FIGURES: dict[str, Callable[[Summary], str]] = {
     "Duration, s": lambda s: format_number(s.duration_s),
     "Speed-up": lambda s: format_number(s.speedup),
     "Workers": lambda s: format_number(s.workers or len(s.requests_by_worker) or None),
+    "Prefill workers": _prefill_workers,
     "Requests per worker": _spread,
 }
 

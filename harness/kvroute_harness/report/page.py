@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import jinja2
 
 from kvroute_harness.measures import Slo
-from kvroute_harness.report.conclusion import conclude, describe_run
+from kvroute_harness.report.conclusion import describe_run
 from kvroute_harness.report.figures import figure_rows
+from kvroute_harness.report.opening import write_opening
 from kvroute_harness.report.saved import SavedRun
 
 # How a report is known, so that no other file is ever replaced by one.
@@ -22,9 +23,12 @@ _TEMPLATE = """\
 body { font: 15px/1.45 system-ui, sans-serif; color: #101828; background: white; margin: 0 auto;
   padding: 24px; max-width: 1200px }
 h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere }
-p { color: #475467; margin: 4px 0 16px }
+h2 { font-size: 15px; margin: 0 0 4px }
+p { color: #475467; margin: 4px 0 16px; overflow-wrap: anywhere }
 .conclusion { font-size: 18px; font-weight: 600; color: inherit; margin: 12px 0 8px }
 ul { list-style: none; margin: 0 0 8px; padding: 0; overflow-wrap: anywhere }
+.evidence { color: inherit; margin: 0 0 8px }
+.assumptions { list-style: disc; padding-left: 20px; margin-bottom: 20px; color: #475467 }
 .warning { background: #fffaeb; border-left: 4px solid #e69f00; color: inherit; padding: 8px 12px }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -42,10 +46,15 @@ svg { width: 100%; height: auto }
 <i style="background: {{ colour(index) }}"></i>{{ summaries[index].policy }}
 {%- endmacro %}
 <h1>{{ title }}</h1>
-<p class="conclusion">{{ conclusion }}</p>
+<p class="conclusion">{{ opening.conclusion }}</p>
+{% for text in opening.evidence %}<p class="evidence">{{ text }}</p>{% endfor %}
+{% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <ul>{% for text in descriptions %}<li>{{ name(loop.index0) }} {{ text }}{% endfor %}</ul>
 <p>{{ caption }}</p>
-{% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
+{% if opening.assumptions -%}
+<h2>What the simulation assumes</h2>
+<ul class="assumptions">{% for text in opening.assumptions %}<li>{{ text }}{% endfor %}</ul>
+{% endif -%}
 <div class="scroll"><table>
 <thead><tr><td>{% for _ in summaries %}<th scope="col">{{ name(loop.index0) }}{% endfor %}
 <tbody>
@@ -73,7 +82,7 @@ def render_page(
     summaries = [run.summary for run in runs]
     return OPENING + jinja2.Environment(autoescape=True).from_string(_TEMPLATE).render(
         title=title,
-        conclusion=conclude(shown),
+        opening=write_opening(shown),
         descriptions=list(map(describe_run, summaries)),
         caption=caption,
         warnings=warnings,

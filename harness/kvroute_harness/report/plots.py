@@ -28,16 +28,17 @@ def colour(index: int) -> str:
 def draw_plots(runs: Sequence[Run], slo: Slo) -> Iterator[tuple[str, str]]:
     """Yield the title and the SVG of each plot for which some run has data."""
     summaries = [run.summary for run in runs]
+    has_ceiling = any(summary.hit_rate_ceiling is not None for summary in summaries)
     plots: dict[str, Callable[[Axes], None]] = {
-        "Capacity: the highest speed-up in SLO": lambda axes: _bars(
+        "Capacity: the highest speed-up in SLO": lambda axes: _answers(
             axes, [s.capacity for s in summaries], ".3g"
         ),
-        "Workers needed": lambda axes: _bars(axes, [s.workers_needed for s in summaries], "d"),
+        "Workers needed": lambda axes: _answers(axes, [s.workers_needed for s in summaries], "d"),
         "Time to first token": lambda axes: _distribution(axes, runs, lambda r: r.ttft_ms, slo.slo_ttft_ms),
         "Time per output token": lambda axes: _distribution(axes, runs, lambda r: r.tpot_ms, slo.slo_tpot_ms),
         "Mean time to first token, over the run": lambda axes: _over_time(axes, runs, _MEAN_TTFT_MS, "ms"),
         "Hit rate, over the run": lambda axes: _over_time(axes, runs, _hit_percent, "% of prompt tokens"),
-        "Hit rate; a line marks the ceiling": lambda axes: _hit_rates(axes, runs),
+        "Hit rate" + "; a line marks the ceiling" * has_ceiling: lambda axes: _hit_rates(axes, runs),
         "Requests per worker": lambda axes: _spread(axes, runs),
     }
     for title, draw in plots.items():
@@ -98,6 +99,13 @@ def _bars(axes: Axes, values: Sequence[float | None], number_format: str) -> Non
             label = format(value, number_format)
             axes.bar_label(bar, [label], label_type="center", bbox={"color": "white", "pad": 2})
     axes.set(xticks=[], xlim=(-1, len(values)))
+
+
+def _answers(axes: Axes, values: Sequence[float | None], number_format: str) -> None:
+    # A lone bar would only repeat the headline.
+    if len(values) > 1:
+        _bars(axes, values, number_format)
+        axes.yaxis.set_major_locator(MaxNLocator(integer=number_format == "d"))
 
 
 def _hit_rates(axes: Axes, runs: Sequence[Run]) -> None:

@@ -6,9 +6,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kvroute_harness.measures import Run, Slo
-from kvroute_harness.report.conclusion import conclude
+from msgspec.structs import replace
+
+from kvroute_harness.measures import WORKLOAD_KEY, Run, Slo
+from kvroute_harness.report.comparison import distinct_names
 from kvroute_harness.report.figures import printable
+from kvroute_harness.report.opening import write_opening
 from kvroute_harness.report.page import OPENING, render_page
 from kvroute_harness.report.saved import SavedRun, encode_run, read_runs
 from kvroute_harness.report.terminal import print_table
@@ -38,21 +41,21 @@ class Reporter:
         for run in runs:
             run.summary.warnings = [*run.summary.warnings, *warnings]
         new = [SavedRun(run, workload, slo) for run in runs]
-        shown = [*self._earlier, *new]
+        shown = _with_distinct_names([*self._earlier, *new])
         own = [
             f"{saved.run.summary.policy}: {text}"
             for saved in shown
-            for text in _warnings(saved, workload, slo)
+            for text in _warnings(saved, new[0])
             if text not in warnings
         ]
         warnings = [*warnings, *own]
         caption = f"In SLO means {_describe(slo)}."
         try:
             if settings.json:
-                for saved in shown:
+                for saved in [*self._earlier, *new]:
                     print(encode_run(saved, with_results=False).decode(), end="", flush=True)
             else:
-                print_table([saved.run.summary for saved in shown], caption, conclude(shown))
+                print_table([saved.run.summary for saved in shown], caption, write_opening(shown))
             for warning in warnings:
                 print(f"Warning: {printable(warning)}", file=sys.stderr)
         finally:
@@ -67,11 +70,21 @@ class Reporter:
                 print(f"Wrote {settings.report}", file=sys.stderr)
 
 
-def _warnings(saved: SavedRun, workload: str, slo: Slo) -> Iterator[str]:
+def _with_distinct_names(runs: Sequence[SavedRun]) -> list[SavedRun]:
+    names = distinct_names([saved.run.summary for saved in runs])
+    return [
+        replace(saved, run=replace(saved.run, summary=replace(saved.run.summary, policy=name)))
+        for saved, name in zip(runs, names, strict=True)
+    ]
+
+
+def _warnings(saved: SavedRun, newest: SavedRun) -> Iterator[str]:
     yield from saved.run.summary.warnings
-    if saved.workload != workload:
-        yield f"It ran another workload, {saved.workload}."
-    if saved.slo != slo:
+    digest, newest_digest = (each.run.summary.work.get(WORKLOAD_KEY) for each in (saved, newest))
+    if digest != newest_digest if digest and newest_digest else saved.workload != newest.workload:
+        name = "of the same name" if saved.workload == newest.workload else saved.workload
+        yield f"It ran another workload, {name}."
+    if saved.slo != newest.slo:
         yield f"Its share in SLO was judged by {_describe(saved.slo)}."
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from kvroute_harness.measures import Summary
 from kvroute_harness.report.figures import figure_rows, printable
+from kvroute_harness.report.opening import Opening
 
 _UNLIMITED_WIDTH = 10_000
 
@@ -32,14 +33,20 @@ def progress_bar(label: str, total: int | None) -> Iterator[Callable[[int], None
         yield lambda done: progress.update(task, completed=done)
 
 
-def print_table(summaries: Sequence[Summary], caption: str, conclusion: str) -> None:
-    """Print the runs side by side, with a caption and a conclusion."""
+def print_table(summaries: Sequence[Summary], caption: str, opening: Opening) -> None:
+    """Print the runs side by side, with a caption. A search's answer comes before them, a ranking after."""
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
     for summary in summaries:
         table.add_column(Text(printable(summary.policy)), justify="right", overflow="fold")
     for label, cells in figure_rows(summaries):
         table.add_row(label, *map(Text, cells))
     console = Console() if Console().is_terminal else Console(width=_UNLIMITED_WIDTH)
+    conclusion = Text(printable(opening.conclusion), "bold")
+    if opening.evidence:
+        console.print(conclusion)
+        for line in [*opening.evidence, "It assumes:", *(f"- {text}" for text in opening.assumptions)]:
+            console.print(Text(printable(line)))
     console.print(table)
     console.print(Text(caption))
-    console.print(Text(printable(conclusion)))
+    if not opening.evidence:
+        console.print(conclusion)

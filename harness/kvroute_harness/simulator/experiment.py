@@ -1,4 +1,4 @@
-"""The questions asked of the simulator: how a run goes, how much load fits, how many workers are needed."""
+"""A workload on a simulated fleet: how one pass of it goes, and how fast that pass can be."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from kvroute_harness.measures import Run, Slo, measure_window, summarize
+from kvroute_harness.measures import RequestResult, Run, Slo, measure_window, summarize
 from kvroute_harness.settings import AgentSettings
-from kvroute_harness.simulator.fleet import MAX_WORKERS, FleetSpec
-from kvroute_harness.simulator.run import TOO_LONG, Simulation
+from kvroute_harness.simulator.fleet import FleetSpec
+from kvroute_harness.simulator.run import Simulation
 from kvroute_harness.workload import Workload
 from kvroute_router.core.policy.weights import FITTED, Weights
 from kvroute_router.settings.placement import PlacementSettings
@@ -41,55 +41,23 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         return run
 
     def find_capacity(self, stride: float = 2.0) -> Run:
-        """Return the run at the highest speed-up that meets the goal.
+        """Return the run at the highest speed-up at which one pass of the workload meets the goal.
 
-        The search widens from `speedup`, at first by the factor `stride`, and then bisects.
+        That is how benchmarks on long traces are compared. `sizing` finds what a fleet can keep up.
         """
-        best, low, high, speedup = None, 0.0, math.inf, self.speedup
-        while high > low * (1 + CAPACITY_PRECISION):
-            if run := replace(self, speedup=speedup)._replay(self.goal):
-                best, low = run, speedup
-            else:
-                high = speedup
-            if (not low and high <= MIN_SPEEDUP) or (high == math.inf and low >= MAX_SPEEDUP):
-                break
-            speedup = (
-                high / stride if not low else low * stride if high == math.inf else math.sqrt(low * high)
-            )
-            stride = min(2.0, stride**2)
-        if best is None:
-            best = replace(self, speedup=high).run()
-            best.summary.warnings.append(f"Even a speed-up of {high:.3g} misses the goal. {_remedy(best)}")
-        elif high == math.inf:
-            best.summary.warnings.append("No speed-up misses the goal. The workload is too short to tell.")
+        met: dict[float, Run | None] = {}
+
+        def meets(speedup: float) -> bool:
+            met[speedup] = replace(self, speedup=speedup)._replay(self.goal)
+            return met[speedup] is not None
+
+        low, high = bracket_speedup(meets, self.speedup, stride)
+        best = met.get(low) or replace(self, speedup=high).run()
         best.summary.capacity = low
         return best
 
-    def find_workers(self) -> Run:
-        """Return the run on the fewest workers that meet the goal, found by bisection."""
-        # More workers than requests would stand idle.
-        most = min(MAX_WORKERS, self.fleet.prefill_workers + len(self.workload.requests))
-        best, too_few, enough = None, self.fleet.prefill_workers, most + 1
-        workers = min(self.fleet.workers, most)
-        while enough - too_few > 1:
-            if run := self._with_workers(workers)._replay(self.goal):
-                best, enough = run, workers
-            else:
-                too_few = workers
-            workers = (too_few + enough) // 2 if best else min(most, 2 * too_few)
-        if best is None:
-            best = self._with_workers(most).run()
-            best.summary.warnings.append(f"Even {most} workers miss the goal. {_remedy(best)}")
-        else:
-            best.summary.workers_needed = enough
-        return best
-
-    def _with_workers(self, workers: int) -> "Experiment":
-        return replace(self, fleet=replace(self.fleet, workers=workers))
-
-    def _replay(self, goal: float) -> Run | None:
-        """Replay the workload, but return None as soon as `goal` is out of reach."""
-        simulation = Simulation(
+    def simulation(self) -> Simulation:
+        return Simulation(
             self.workload,
             self.fleet,
             self.placement,
@@ -97,26 +65,45 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
             timing=self.timing,
             weights=self.weights,
         )
+
+    def measure(self, results: list[RequestResult], duration_s: float | None = None) -> Run:
+        """Return the run that these results of a simulation make."""
+        policy, fleet = self.placement.policy, self.fleet
+        if self.agents.agents:
+            end_s = self.agents.duration or max(result.ended_at_s or 0.0 for result in results)
+            run = measure_window(policy, results, self.slo, self.agents.warm_up, end_s)
+        else:
+            run = Run(summary=summarize(policy, results, self.slo, duration_s), results=results)
+        summary = run.summary
+        summary.speedup, summary.workers = self.speedup, fleet.workers
+        summary.prefill_workers = fleet.prefill_workers
+        decoders = map(str, range(fleet.prefill_workers, fleet.workers))
+        summary.requests_by_worker = dict.fromkeys(decoders, 0) | summary.requests_by_worker
+        return run
+
+    def _replay(self, goal: float) -> Run | None:
+        """Replay the workload, but return None as soon as `goal` is out of reach."""
+        simulation = self.simulation()
         count, misses = len(self.workload.requests), 0
         for ended, result in enumerate(simulation.run(self.agents), 1):
             self.on_progress(ended)
             misses += not result.meets(self.slo)
             if (count - misses) / count < goal and not self.agents.agents:
                 return None
-        policy, results = self.placement.policy, simulation.results
-        if self.agents.agents:
-            end_s = self.agents.duration or max(result.ended_at_s or 0.0 for result in results)
-            run = measure_window(policy, results, self.slo, self.agents.warm_up, end_s)
-        else:
-            run = Run(summary=summarize(policy, results, self.slo), results=results)
-        summary = run.summary
-        summary.speedup, summary.workers = self.speedup, self.fleet.workers
-        decoders = map(str, range(self.fleet.prefill_workers, self.fleet.workers))
-        summary.requests_by_worker = dict.fromkeys(decoders, 0) | summary.requests_by_worker
-        return run if summary.in_slo >= goal else None
+        run = self.measure(simulation.results)
+        return run if run.summary.in_slo >= goal else None
 
 
-def _remedy(run: Run) -> str:
-    if count := run.summary.errors.get(TOO_LONG):
-        return f"{count:,} requests are longer than a worker's pool: raise --pool-tokens."
-    return "Relax the SLO."
+def bracket_speedup(meets: Callable[[float], bool], start: float, stride: float) -> tuple[float, float]:
+    """Return the highest speed-up that was found to meet a goal, or 0, and the lowest that missed, or inf.
+
+    The search widens from `start`, at first by the factor `stride`, and then bisects.
+    """
+    low, high, speedup = 0.0, math.inf, start
+    while high > low * (1 + CAPACITY_PRECISION):
+        low, high = (speedup, high) if meets(speedup) else (low, speedup)
+        if (not low and high <= MIN_SPEEDUP) or (high == math.inf and low >= MAX_SPEEDUP):
+            break
+        speedup = high / stride if not low else low * stride if high == math.inf else math.sqrt(low * high)
+        stride = min(2.0, stride**2)
+    return low, high
