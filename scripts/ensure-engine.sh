@@ -27,11 +27,15 @@ install() {
 case $engine in
 vllm)
     python_environment
+    # For transfers between prefill and decode engines. These too would bring CUDA.
+    install --no-deps nixl==1.5.2 nixl-cu12==1.5.2
     ;;
 sglang)
     python_environment
     # Its own list of dependencies is mostly CUDA kernels.
-    install --no-deps sglang==1.0.1
+    install --no-deps sglang==1.0.1 mooncake-transfer-engine-non-cuda==0.3.13.post1
+    "$home/bin/python" -c 'import ctypes; ctypes.CDLL("libibverbs.so.1")' 2>/dev/null ||
+        { echo "Mooncake needs libibverbs, even over TCP. On Debian: apt-get install libibverbs1" >&2; exit 1; }
     # Not as sitecustomize, since Debian's Python has one of its own that comes first.
     site=$("$home/bin/python" -c 'import site; print(site.getsitepackages()[0])')
     cp "$recipes/sglang.py" "$site/sglang_on_cpu.py"

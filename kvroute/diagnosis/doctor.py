@@ -1,4 +1,4 @@
-"""The doctor's round: NATS, then the router, then each worker. It stops where nothing further can work."""
+"""The doctor's round: NATS, the router, each worker and each pair. It stops where no more can work."""
 
 import asyncio
 import secrets
@@ -10,6 +10,7 @@ from pathlib import Path
 from kvroute.diagnosis.bus_checks import check_nats, namespaces_with_workers
 from kvroute.diagnosis.client import CallError, RouterClient, open_client
 from kvroute.diagnosis.findings import Finding
+from kvroute.diagnosis.pair_checks import PairCheck, pairs_among, partners_of
 from kvroute.diagnosis.settings import DEFAULT_URL, ClientSettings
 from kvroute.diagnosis.status import describe_missing
 from kvroute.diagnosis.worker_checks import WorkerCheck, WorkerList
@@ -97,11 +98,13 @@ async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: floa
         return
     for model in dict.fromkeys(worker.model for worker in workers):
         yield _check_model(model, [worker for worker in workers if worker.model == model])
-    for start in range(0, len(workers), MAX_CONCURRENT_WORKERS):
-        checks = [
-            WorkerCheck(client, each, wait_s) for each in workers[start : start + MAX_CONCURRENT_WORKERS]
-        ]
-        for findings in await asyncio.gather(*(check.run() for check in checks)):
+    checks: list[WorkerCheck | PairCheck] = [
+        *(WorkerCheck(client, each, partners_of(each, workers), wait_s) for each in workers),
+        *(PairCheck(client, *pair) for pair in pairs_among(workers)),
+    ]
+    for start in range(0, len(checks), MAX_CONCURRENT_WORKERS):
+        batch = checks[start : start + MAX_CONCURRENT_WORKERS]
+        for findings in await asyncio.gather(*(check.run() for check in batch)):
             for finding in findings:
                 yield finding
 

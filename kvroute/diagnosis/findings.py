@@ -9,8 +9,8 @@ class Finding(msgspec.Struct, frozen=True):
     """The outcome of one check, with its remedy if it did not pass."""
 
     level: Literal["ok", "warning", "failure"]
-    # One of nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, tenants, engine
-    # and agents.
+    # One of nats, jetstream, router, workers, tokenizer, chat_template, events, prediction, tenants, engine,
+    # agents and split.
     check: str
     message: str
     remedy: str | None = None

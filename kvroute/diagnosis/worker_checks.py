@@ -14,6 +14,7 @@ import msgspec
 
 from kvroute.diagnosis.client import CallError, RouterClient
 from kvroute.diagnosis.findings import Finding
+from kvroute.diagnosis.pair_checks import naming, needs_partner
 from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.agent_shapes import agent_requests
 from kvroute_protocols.apis.chat import CHAT
@@ -55,13 +56,15 @@ def _check_of(path: str) -> str:
 class WorkerCheck:
     """Sends one worker trial requests through the router, and reports what they show."""
 
-    def __init__(self, client: RouterClient, worker: WorkerStatus, wait_s: float) -> None:
+    def __init__(
+        self, client: RouterClient, worker: WorkerStatus, partners: list[WorkerStatus], wait_s: float
+    ) -> None:
         self._client = client
         self._worker = worker
         self._wait_s = wait_s
         where = f" ({worker.engine_url})" if worker.engine_url else ""
         self._name = f"Worker {worker.id}{where}"
-        self._headers = {"x-worker-instance-id": str(worker.id)}
+        self._partner = next(iter(partners), None) if needs_partner(worker) else None
         self._engine = ENGINES.get(worker.engine)
         self._counts_remedy = self._engine.probe.cached_tokens_remedy if self._engine else None
         self._lacks_counts = False
@@ -87,6 +90,12 @@ class WorkerCheck:
             return [
                 self._failure("workers", "has work, but finishes no step.", "Read its log, and restart it.")
             ]
+        if needs_partner(worker) and self._partner is None:
+            other = "decode" if worker.role == "prefill" else "prefill"
+            return [self._failure("split", f"can serve nothing without a {other} server.", "Start one.")]
+        if needs_partner(worker) and worker.role == "decode":
+            # Its prompts' tokens and hits are the prefill server's, and the check of its pair shows the rest.
+            return self._report_settings()
         try:
             return [*await self._probe(), *self._report_settings()]
         except CallError as error:
@@ -264,10 +273,12 @@ class WorkerCheck:
         return Finding("ok", "prediction", f"{cached} tokens hit ({predicted} predicted)")
 
     async def _dry_run(self, path: str, body: dict[str, Any]) -> Explanation:
-        return await self._client.call(f"/admin/route?path={path}", Explanation, body, headers=self._headers)
+        headers = naming(self._worker, self._worker)
+        return await self._client.call(f"/admin/route?path={path}", Explanation, body, headers=headers)
 
     async def _send(self, path: str, body: dict[str, Any]) -> Usage:
-        reply = await self._client.call(path, _Reply, body, headers=self._headers, timeout_s=_REPLY_TIMEOUT_S)
+        headers = naming(self._worker, self._partner or self._worker)
+        reply = await self._client.call(path, _Reply, body, headers=headers, timeout_s=_REPLY_TIMEOUT_S)
         return APIS[path].usage_in({"usage": reply.usage}) or Usage()
 
     def _trial(self, path: str) -> dict[str, Any]:

@@ -47,8 +47,7 @@ class Engine(engines.Engine):
         self.side.prefill_s, self.side.queue_s = 0.3, 0.1
         self._answered_at_s, self._load = 0.0, Load()
         is_apart = kind == "sglang" and role != "agg"
-        self._card = replace(
-            self._card,
+        self.change_card(
             role=role,
             kv_layout="nixl" if kind == "vllm" else "mooncake" * is_apart,
             kv_lease_s=lease_s,
@@ -56,6 +55,9 @@ class Engine(engines.Engine):
             cannot_decode=is_apart and role == "prefill",
             bootstrap_port=self.side.port,
         )
+
+    def change_card(self, **fields):
+        self._card = replace(self._card, **fields)
 
     def report(self):
         if self.side.running.is_set():

@@ -5,8 +5,10 @@ import pytest
 from kvroute_router.core.index.sync import IndexSync
 from kvroute_router.core.load.ledger import Ledger
 from kvroute_router.fleet.dispatch import Dispatch
+from kvroute_router.pipeline.forward.doubts import Doubts
+from kvroute_router.pipeline.forward.legs import Legs
 from kvroute_router.pipeline.resume.restart import Restart
-from tests.faults import engines
+from tests.faults import engines, splits
 from tests.faults.simulation import simulate
 
 
@@ -62,3 +64,15 @@ def test_a_splice_that_repeats_text_is_caught(monkeypatch):
     monkeypatch.setattr(Restart, "_keep_what_is_new", lambda splice, part: splice._repeated.clear() or True)
     with pytest.raises(AssertionError):
         list(map(engines.simulate, range(40)))
+
+
+def test_no_split_request_has_wrong_text():
+    totals = sum(map(splits.simulate, range(20)), Counter())
+    assert totals["split"] > 2 * totals["fell back"] > 0 and totals["moved"] and totals["late reads"]
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Legs, "_check_deadline"), (Doubts, "salt_for")])
+def test_a_read_after_the_end_of_a_lease_is_caught(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: None)
+    with pytest.raises(AssertionError, match="The text is wrong"):
+        list(map(splits.simulate, range(100)))

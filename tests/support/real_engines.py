@@ -67,6 +67,7 @@ class RealEngine:
             **self._event_endpoints(),
             **({} if events is True else events),
         }
+        self.own_variables = {}
         self._process = None
 
     @classmethod
@@ -102,7 +103,7 @@ class RealEngine:
         address = ("--host", "127.0.0.1", "--port", str(self.port))
         self._process = subprocess.Popen(
             [self.programs() / program, *arguments, *address, *self._flags],
-            env=self.variables(self._threads),
+            env=self.variables(self._threads) | self.own_variables,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

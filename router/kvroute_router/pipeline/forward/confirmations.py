@@ -36,7 +36,8 @@ class Confirmations:
 
     def on_served(self, prompt: PromptTokens, trace: RequestTrace, attempt: Attempt) -> None:
         """Compare the prompt with the engine's count now, and with its events once they have come."""
-        booking, doubt = attempt.booking, " ".join(attempt.member.token_doubt or ())
+        booking = attempt.prefill_booking or attempt.booking
+        doubt = " ".join(attempt.member.token_doubt or ())
         # After a move, the engine's prompt may hold output too.
         is_comparable = prompt.agreement is not None and not trace.migrations
         agreement = prompt.agreement if is_comparable and attempt.member in prompt.matching_engines else None
@@ -61,7 +62,7 @@ class Confirmations:
         if agreement or not booking.prompt.opaque:
             self._look_for_events(booking, prompt if agreement else None)
         if attempt.prefill_booking is not None and not booking.prompt.opaque:
-            self._look_for_events(attempt.prefill_booking, None)
+            self._look_for_events(attempt.booking, None)
 
     def _learn_count(self, prompt: PromptTokens, trace: RequestTrace, attempt: Attempt) -> None:
         """Remember a miscounted prompt at its true length, which its next turn will have too."""
@@ -79,7 +80,7 @@ class Confirmations:
 
     def _look_for_events(self, booking: Booking, checked: PromptTokens | None, looks: int = 0) -> None:
         worker, prompt, placer = booking.worker, booking.prompt, self._placer
-        if worker.gone or worker.approximate or not prompt.chains:
+        if worker.gone or worker.approximate or not (prompt.chains and worker.card.prefix_caching):
             return
         loop, size = asyncio.get_running_loop(), worker.card.block_size
         now = loop.time()

@@ -20,6 +20,8 @@ from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenReques
 from kvroute_router.settings.router import RouterSettings
 
 _PLACEMENT_FIELDS = ("backend_instance_id", "decode_worker_id", "prefill_worker_id", "agent_hints")
+# Where nothing can split, no request is examined for it.
+_CAME_EARLY = "It arrived before any prefill engine had joined."
 
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
@@ -104,7 +106,7 @@ class RequestReader:
             tokens_note=prompt.note,
             bypasses_cache=loses_rank or caller.is_model_unlisted or options.is_set("prompt_logprobs"),
             message_ends=prompt.message_ends,
-            split_obstacle=_split_obstacle(model, api, body) if may_split else "",
+            split_obstacle=_split_obstacle(model, api, body) if may_split else _CAME_EARLY,
             **placement,
         )
         is_adapter = caller.is_model_unlisted or model.name != card.model.name
