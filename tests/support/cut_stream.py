@@ -25,7 +25,7 @@ class CutStream:
         model = ModelCard(name="m", context_length=4096)
         self.card = WorkerCard(model=model, engine=kind, namespace="n", block_size=16, num_blocks=9, **card)
         tokens = byte_tokens(path, body) if prompt is None else list(prompt.encode())
-        prompt = PromptTokens(tokens=pack_tokens(tokens), source="router")
+        prompt = PromptTokens(tokens=pack_tokens(tokens), source="router", is_known=True)
         prompt.new_converter = lambda: engine.converter(api.converter, engine.prompt_format)
         self.planner = Planner(api, Body(json.dumps(body).encode()), prompt, TEXT, seeds)
         self.stream = ClientStream(api)

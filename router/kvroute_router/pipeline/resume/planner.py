@@ -33,6 +33,8 @@ from kvroute_router.text.model import TextModel
 
 # An engine echoes the prompt's ids in one event, which must stay within what we hold of one.
 MAX_ECHOED_TOKENS = 400_000
+# The echo of a shorter prompt costs next to nothing.
+MIN_UNECHOED_TOKENS = 2048
 # Enough for the markup with which a chat template opens the reasoning.
 _PROMPT_END_TOKENS = 8
 
@@ -71,6 +73,8 @@ class Planner:
         self._failed_methods: set[ResumeMethod] = set()
         # Whether the transcript has the ids of its text, which holds only until an attempt is spliced on.
         self._transcript_has_ids = False
+        # Whether the first engine was spared echoing the prompt, whose ids we know.
+        self._uses_known_ids = False
         self._resumption: Resumption | None = None
 
     def first(self, card: WorkerCard, rng: random.Random) -> Plan:
@@ -87,7 +91,9 @@ class Planner:
         wants_seed = self._seeds == "always" or (self._seeds == "needed" and not can_resume)
         if wants_seed and abilities.takes_seed and not (options.is_greedy or options.is_seeded):
             self._own_seed = plan.edits["seed"] = rng.getrandbits(31)
-        self._transcript_has_ids = plan.hides_ids = can_resume and abilities.streams_ids
+        self._uses_known_ids = can_resume and abilities.streams_ids and self._can_do_without_ids(options)
+        self._transcript_has_ids = can_resume and abilities.streams_ids and not self._uses_known_ids
+        plan.hides_ids = self._transcript_has_ids
         if plan.hides_ids:
             plan.edits |= ASK_FOR_IDS
         return plan
@@ -132,6 +138,17 @@ class Planner:
             and options.allow_resuming()
         )
 
+    def _can_do_without_ids(self, options: SamplingOptions) -> bool:
+        """Return whether the reply can be resumed from our ids of its prompt and the client's text.
+
+        No engine gives the output's ids without echoing the prompt's. A greedy reply needs the very ids that
+        it had, and reasoning needs those of its markers.
+        """
+        prompt, text = self._prompt, self._text
+        has_all_text = text is not None and not (self._api.converter and text.may_reason)
+        is_worth_it = prompt.is_known and prompt.num_tokens >= MIN_UNECHOED_TOKENS
+        return is_worth_it and has_all_text and not options.is_greedy
+
     def _plans(self, card: WorkerCard, sent: Transcript, echoed_ids: bytes | None) -> Iterator[Plan | None]:
         """Yield the quickest plan first. A reply that should be repeatable goes on only in ways that are."""
         api, text = self._api, self._text
@@ -139,11 +156,14 @@ class Planner:
         has_only_words = bool(sent.texts) and sent.texts.keys() <= {api.answer_key, *api.reasoning_keys}
         can_resume = has_only_words and self._can_resume(card, options)
         prompt_ids = msgspec.json.decode(echoed_ids, type=list[int]) if can_resume and echoed_ids else None
+        if can_resume and self._uses_known_ids:
+            prompt_ids = unpack_tokens(self._prompt.tokens)
         answer = sent.texts.get(api.answer_key, "")
         reasoning = next((sent.texts[key] for key in api.reasoning_keys if key in sent.texts), "")
         ids = self._resumption.output_ids if self._resumption else sent.token_ids * self._transcript_has_ids
-        if text and prompt_ids and ids:
-            cut = ids_sent(reasoning, answer, ids, text, [] if api.converter else prompt_ids)
+        if text and prompt_ids and (ids or (self._uses_known_ids and not reasoning)):
+            context = [] if api.converter else prompt_ids
+            cut = ids_sent(reasoning, answer, ids, text, context) if ids else ([], answer)
             # Tokenized anew, a greedy reply might take another turn; and stop strings are found late.
             if cut and not (options.is_greedy and (cut[1] or options.stops)):
                 output = cut[0] + unpack_tokens(text.tokenizer.encode(cut[1]))

@@ -18,6 +18,9 @@ CHAT, COMPLETIONS, MESSAGES, RESPONSES = (
 )
 
 
+LONG = "Hello. " * 300
+
+
 def body_for(path, prompt="Hello.", limit=200, **fields):
     messages = [{"role": "user", "content": prompt}]
     given = {COMPLETIONS: {"prompt": prompt + PROMPT_END}, RESPONSES: {"input": prompt, "store": False}}
@@ -145,6 +148,8 @@ async def test_a_repeatable_reply_comes_out_as_it_would_have(kind, path, prompt,
         ("vllm", CHAT, "Hello.", {"stop": ["4 no", " 5"]}, "ids"),
         ("vllm", CHAT, "Hello.", {"frequency_penalty": 1}, "restart"),
         ("sglang", COMPLETIONS, "Hello.", {"limit": 14}, "ids"),
+        pytest.param("vllm", CHAT, LONG, {"stop": ["4 no", " 5"]}, "ids", id="unechoed chat"),
+        pytest.param("sglang", COMPLETIONS, LONG, {"limit": 14}, "ids", id="unechoed completion"),
         ("sglang", CHAT, "Hello.", {}, "text"),
         ("sglang", CHAT, "Hello.", {"limit": 14}, "text"),
         ("vllm", MESSAGES, "Hello.", {}, "text"),
@@ -172,6 +177,26 @@ async def test_a_sampled_reply_can_go_on_with_a_call_but_not_from_inside_one(pat
     moved = [events for events in replies if events not in ("not_repeatable", "diverged")]
     assert 5 < len(moved) < len(replies)
     assert all(is_alike(events, whole) for events in moved)
+
+
+def test_a_long_prompt_is_echoed_only_if_resuming_needs_the_ids(monkeypatch):
+    def asks_for_ids(prompt=LONG, *, is_known=True, **fields):
+        cut_stream = CutStream("vllm", CHAT, body_for(CHAT, prompt, **fields))
+        cut_stream.planner._prompt.is_known = is_known
+        return "return_token_ids" in cut_stream.begin().edits
+
+    assert not asks_for_ids()
+    assert asks_for_ids("Hello.") and asks_for_ids(temperature=0) and asks_for_ids(is_known=False)
+    monkeypatch.setattr("tests.support.cut_stream.TEXT.may_reason", True)
+    assert asks_for_ids()
+
+
+async def test_without_an_echo_an_engine_that_ignores_the_ids_is_still_noticed():
+    def older(body):
+        return {name: value for name, value in body.items() if name != "kv_transfer_params"}
+
+    events, ways = await run("vllm", CHAT, body_for(CHAT, LONG), [12], older)
+    assert (is_whole(outline(events)[0]["content"]), ways) == (True, ["ids", "text"])
 
 
 async def test_a_restart_that_differs_is_given_up():
