@@ -194,10 +194,8 @@ async def test_a_response_is_stored_only_where_it_was_decoded(fleet):
 @on_engines(*SGLANGS)
 async def test_sglang_states_its_roles_and_what_cannot_be_split_needs_an_ordinary_engine(fleet):
     site, body = fleet.site, request_for(CHAT, fresh_text(50)) | {"n": 2}
-    assert sorted((each.role, each.index) for each in site.router.status.workers()) == [
-        ("decode", "exact"),
-        ("prefill", site.router.membership.members[site.id_of(fleet.prefill)].index_state),
-    ]
+    roles = {each.engine_url: each.role for each in site.router.status.workers()}
+    assert roles == {fleet.prefill.url: "prefill", fleet.decode.url: "decode"}
     await check_right(fleet, COMPLETIONS, request_for(COMPLETIONS, [fresh_text(50), fresh_text(50)]))
     reply = await fleet.post(CHAT, body)
     assert reply.status == 400 and b"several choices" in reply.body

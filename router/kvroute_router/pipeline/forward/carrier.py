@@ -150,8 +150,8 @@ class ForwardCarrier(Relay):
 
     def shrink(self) -> None:
         prompt = self._forwarded.prompt
-        # Both hold the decoded conversation. Other requests will show it if our tokens are wrong.
-        prompt.message_ends, prompt.recheck = None, prompt.recheck and (lambda is_certain: None)
+        # It holds the decoded conversation. Other requests will show it if our tokens are wrong.
+        prompt.recheck = prompt.recheck and (lambda is_certain: None)
 
     def abort(self) -> None:
         call, legs, self._call, self._legs, self._attempt = self._call, self._legs, None, None, None

@@ -105,7 +105,6 @@ class RequestReader:
             tokens=prompt.source,
             tokens_note=prompt.note,
             bypasses_cache=loses_rank or caller.is_model_unlisted or options.is_set("prompt_logprobs"),
-            message_ends=prompt.message_ends,
             split_obstacle=_split_obstacle(model, api, body) if may_split else _CAME_EARLY,
             **placement,
         )

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import msgspec
-
 from kvroute_router.core.admission.line import Waiter
 from kvroute_router.core.admission.queue import Queue
 from kvroute_router.core.policy.decision import Refusal
@@ -74,10 +72,6 @@ class QueueRunner:
 def parked(request: TokenRequest, waiter: Waiter, carrier: Carrier) -> Iterator[None]:
     """Make a request small for its wait. Raise a RequestError if those who wait take too much memory."""
     carrier.shrink()
-    if request.message_ends is not None:
-        # The function holds the conversation's text several times over.
-        ends = request.message_ends(0)
-        msgspec.structs.force_setattr(request, "message_ends", lambda _: ends)
     if (share := request.memory) is None or request.shared is not None:
         # The other choices of a shared prompt still hold all of that.
         yield
