@@ -112,6 +112,14 @@ def test_a_goal_that_is_met_exactly_is_met(short_runs):
     assert find_workers(Experiment(workload=workload, goal=0.55)).summary.workers_needed == 1
 
 
+def test_a_fleet_that_meets_the_goal_only_within_the_noise_is_named_if_none_does_better(short_runs):
+    # One prompt in ten is too long for the SLO on any fleet.
+    workload = regular(10, 5000, lambda number: 1000 if number else 4000)
+    summary = find_workers(replace(ONE_A_SECOND, workload=workload, goal=0.89)).summary
+    assert (summary.workers_needed, summary.in_slo) == (1, 0.9) and summary.search.noise > 0.01
+    assert "No fleet passes the goal by more than the noise" in summary.warnings[0]
+
+
 def test_the_search_finds_the_fewest_wherever_the_peak_is_and_wherever_it_starts():
     for seed in range(300):
         check_search(random.Random(seed))

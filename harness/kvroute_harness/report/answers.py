@@ -25,7 +25,8 @@ def short_answer(summary: Summary) -> str:
     if summary.capacity is None:
         return "misses the goal with any number of workers"
     if not summary.capacity:
-        return "misses the goal at any speed-up"
+        is_near = summary.search is not None and summary.in_slo >= summary.search.goal
+        return f"{'does not clearly pass' if is_near else 'misses'} the goal at any speed-up"
     amount = f"{'at least ' * is_at_limit(summary)}{format_number(summary.capacity)}"
     return f"carries a speed-up of {amount}{split_of(summary)}"
 

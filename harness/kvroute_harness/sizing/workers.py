@@ -46,8 +46,12 @@ def find_workers(experiment: Experiment) -> Run:
     found = finished(best)
     run = reported_run(found, traffic, experiment.speedup)
     search = run.summary.search = Search(question="workers", goal=experiment.goal, noise=found.noise)
-    if found.meets:
+    if found.in_slo >= found.goal and not found.is_rising:
         run.summary.workers_needed = best
+        if not found.meets:
+            run.summary.warnings.append(
+                "No fleet passes the goal by more than the noise. This one does best."
+            )
         if best > least:
             fewer = finished(best - 1)
             search.fewer_in_slo, search.fewer_noise = fewer.in_slo, fewer.noise
