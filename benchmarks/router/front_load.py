@@ -24,7 +24,7 @@ class Workload:
     first_words: int
     later_words: int
     output_tokens: int
-    # Messages that each conversation already has. A client's conversations then take turns.
+    # Messages that each conversation already has.
     history_messages: int = 0
     # The first turns, which are not counted.
     warm_turns: int = 0
@@ -95,48 +95,52 @@ def _text_in(event: dict) -> str | None:
     return delta if isinstance(delta, str) else delta.get("content") or delta.get("text")
 
 
-async def measure(url: str, model: str, pids: list[int], load: Workload, seed: int) -> dict:
-    system = text(random.Random(seed), load.system_words)
-    results: list[tuple[int, float]] = []
-    warm = asyncio.Barrier(load.clients)
+class Conversations:
+    """A workload's conversations with one server, whose CPU is that of the given processes."""
 
-    def begin(rng: random.Random) -> list[dict]:
-        roles = ("user", "assistant") * (load.history_messages // 2)
+    def __init__(self, url: str, model: str, pids: list[int], load: Workload, seed: object) -> None:
+        self._url, self._model, self._pids, self._load = url, model, pids, load
+        self._system = text(random.Random(seed), load.system_words)
+        rngs = [random.Random(f"{seed}/{number}/{load.api}") for number in range(load.clients)]
+        self._clients = [(rng, [self._begin(rng) for _ in range(load.conversations)]) for rng in rngs]
+
+    def _begin(self, rng: random.Random) -> list[dict]:
+        roles = ("user", "assistant") * (self._load.history_messages // 2)
         history = [{"role": role, "content": text(rng, 110)} for role in roles]
-        return [{"role": "system", "content": system}] * bool(system) + history
+        return [{"role": "system", "content": self._system}] * bool(self._system) + history
 
-    async def take_turn(rng: random.Random, messages: list[dict], turn: int) -> None:
-        words = load.later_words if turn else load.first_words
-        messages.append({"role": "user", "content": text(rng, words)})
-        request = request_for(load.api, model, messages, load.output_tokens)
-        reply, prompt_tokens, ttft = await ask(session, *request, load.output_tokens)
-        messages.append({"role": "assistant", "content": reply})
-        results.append((prompt_tokens, ttft))
+    async def take_turns(self, turns: int) -> dict:
+        """Each client takes its conversations through this many turns, one after another."""
+        load, results = self._load, []
 
-    async def client(number: int) -> None:
-        nonlocal before, start
-        rng = random.Random(f"{seed}/{number}/{load.api}")
-        at_once = load.conversations if load.history_messages else 1
-        for _ in range(load.conversations // at_once):
-            conversations = [begin(rng) for _ in range(at_once)]
-            for turn in range(load.turns):
-                if turn and turn == load.warm_turns and await warm.wait() == 0:
-                    results.clear()
-                    before, start = cpu_seconds(pids), time.perf_counter()
-                for messages in conversations:
-                    await take_turn(rng, messages, turn)
+        async def client(rng: random.Random, conversations: list[list[dict]]) -> None:
+            for messages in conversations:
+                for _ in range(turns):
+                    words = load.later_words if len(messages) > 1 else load.first_words
+                    messages.append({"role": "user", "content": text(rng, words)})
+                    request = request_for(load.api, self._model, messages, load.output_tokens)
+                    reply, *figures = await ask(session, *request, load.output_tokens)
+                    messages.append({"role": "assistant", "content": reply})
+                    results.append(figures)
 
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as session:
-        before, start = cpu_seconds(pids), time.perf_counter()
-        async with asyncio.timeout(600):
-            await asyncio.gather(*map(client, range(load.clients)))
-        cpu, wall = cpu_seconds(pids) - before, time.perf_counter() - start
-    return {
-        "requests": len(results),
-        "prompt_tokens": round(statistics.mean(tokens for tokens, _ in results)),
-        "cpu_ms_per_request": round(1e3 * cpu / len(results), 2),
-        "cpu_us_per_token": round(1e6 * cpu / len(results) / load.output_tokens, 1),
-        "median_ttft_ms": round(1e3 * statistics.median(ttft for _, ttft in results), 1),
-        "wall_s": round(wall, 1),
-        "rss_mb": sum(process.memory_info().rss for process in tree(pids)) >> 20,
-    }
+        async with aiohttp.ClientSession(self._url, connector=aiohttp.TCPConnector(limit=0)) as session:
+            before, start = cpu_seconds(self._pids), time.perf_counter()
+            async with asyncio.timeout(600):
+                await asyncio.gather(*(client(*each) for each in self._clients))
+            cpu, wall = cpu_seconds(self._pids) - before, time.perf_counter() - start
+        return {
+            "requests": len(results),
+            "prompt_tokens": round(statistics.mean(tokens for tokens, _ in results)),
+            "cpu_ms_per_request": round(1e3 * cpu / len(results), 2),
+            "cpu_us_per_token": round(1e6 * cpu / len(results) / load.output_tokens, 1),
+            "median_ttft_ms": round(1e3 * statistics.median(ttft for _, ttft in results), 1),
+            "wall_s": round(wall, 1),
+            "rss_mb": sum(process.memory_info().rss for process in tree(self._pids)) >> 20,
+        }
+
+
+async def measure(url: str, model: str, pids: list[int], load: Workload, seed: object) -> dict:
+    conversations = Conversations(url, model, pids, load, seed)
+    if load.warm_turns:
+        await conversations.take_turns(load.warm_turns)
+    return await conversations.take_turns(load.turns - load.warm_turns)

@@ -13,6 +13,7 @@ from tests.support.stand_in_replies import WORD, Reply
 
 TOKEN_INTERVAL_S = 0.007
 _TOKEN_ID = 1234
+_HANDLE = {"kv_transfer_params": {"do_remote_prefill": True, "remote_block_ids": [[1]]}}
 
 
 class QuickEngine(StandInEngine):
@@ -37,7 +38,8 @@ class QuickEngine(StandInEngine):
         count = body.get("max_tokens") or body["max_output_tokens"]
         reply = Reply("vllm", request.path, body, len(tokens), cached)
         if not body.get("stream"):
-            return web.json_response(_with_count(reply.whole, count))
+            is_prefill = (body.get("kv_transfer_params") or {}).get("do_remote_decode")
+            return web.json_response(_with_count(reply.whole, count) | (_HANDLE if is_prefill else {}))
         said = [at for at, event in enumerate(reply.events) if _is_word(event)]
         opening, word, closing = reply.events[: said[0]], reply.events[said[0]], reply.events[said[-1] + 1 :]
         last = reply.events[said[-1]]
@@ -57,11 +59,8 @@ class QuickEngine(StandInEngine):
 
 
 def _is_word(event):
-    return (
-        ("choices" in event
-        and WORD in str(event))
-        or (event.get("type", "").endswith("delta")
-        and WORD in str(event))
+    return ("choices" in event and WORD in str(event)) or (
+        event.get("type", "").endswith("delta") and WORD in str(event)
     )
 
 
