@@ -34,7 +34,7 @@ class QuickEngine(StandInEngine):
         self.tokenizations.clear()
         # A count of 0 says nothing, where a wrong one would make kvroute doubt its own tokens.
         tokens = self.prompts.tokens_of(request.path, body) if self.publishers else []
-        cached = self.caches[0].serve(tokens, body.get("cache_salt") or "")
+        cached = self.caches[0].serve(tokens, body.get("cache_salt") or "") if tokens else 0
         count = body.get("max_tokens") or body["max_output_tokens"]
         reply = Reply("vllm", request.path, body, len(tokens), cached)
         if not body.get("stream"):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec import Raw
 
-from kvroute_protocols.apis.parsed_list import ParsedList
+from kvroute_protocols.apis.parsed_list import ParsedList, map_items
 from kvroute_protocols.errors import RequestError
 
 Json = dict[str, Any]
@@ -61,19 +61,13 @@ class Body:
         decoded = self._decoded
         for name in (given := [name for name in names if self.fields.get(name, _NULL) != _NULL]):
             if name not in decoded:
-                parsed = self._reused_list(name)
-                decoded[name] = parsed.items if parsed else self.require(name, Any)
+                decoded[name] = self._reused_list(name) or self.require(name, Any)
         return {name: decoded[name] for name in given}
 
     def map_items(self, name: str, func: Callable[[Any], T]) -> list[T]:
-        """Return `func` of each item of a field, if that is a list. Earlier turns' results are reused.
-
-        So `func` must depend on the item alone, and equal the function that those turns were given.
-        """
-        if parsed := self._reused_list(name):
-            return parsed.map(func)
+        """Return `func` of each item of a field, if that is a list, by `parsed_list.map_items`."""
         items = self.values([name]).get(name)
-        return list(map(func, items)) if isinstance(items, list) else []
+        return map_items(items, func) if isinstance(items, list) else []
 
     def _reused_list(self, name: str) -> ParsedList | None:
         """Return the field as a list that later turns can build on, if it is long and well formed."""

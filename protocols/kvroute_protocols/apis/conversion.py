@@ -1,10 +1,14 @@
 """Converting a request on any API that has conversations into a chat in OpenAI's format."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
 
 import msgspec
 
 from kvroute_protocols.apis.body import Body, Json, decode_request, invalid_field
+from kvroute_protocols.apis.parsed_list import map_items
 from kvroute_protocols.apis.prompt_format import ContentError, PromptFormat
 from kvroute_protocols.apis.schema import ChatRequest
 from kvroute_protocols.apis.sse import MISSHAPEN
@@ -43,6 +47,16 @@ class Converter:
         """
         return request
 
+    def _convert_each(self, items: Iterable[Json]) -> list[Any]:
+        """Return `_convert_alone` of each item. Later turns share the results, so do not change them."""
+        converted = map_items(items, _AloneConverter(type(self), self._format))
+        self.left_out.update(*map(itemgetter(1), converted))
+        return list(map(itemgetter(0), converted))
+
+    def _convert_alone(self, item: Json) -> Any:
+        """Return what one of the request's items becomes, as far as that depends on nothing but the item."""
+        raise NotImplementedError
+
     def _note_unknown(self, holder: Json, known: Set[str], kind: str) -> None:
         """Add to `left_out` the fields of a tool, message or part that are not among the `known`."""
         if not holder.keys() <= known:
@@ -80,6 +94,18 @@ class Converter:
         except msgspec.ValidationError as error:
             raise invalid_field(error) from None
         return request, sorted(self.left_out.union(filter(body.is_set, unknown)))
+
+
+@dataclass(frozen=True)
+class _AloneConverter:
+    """Converts an item with a new converter, and returns the result and what that has left out."""
+
+    kind: type[Converter]
+    prompt_format: PromptFormat
+
+    def __call__(self, item: Json) -> tuple[Any, tuple[str, ...]]:
+        converter = self.kind(self.prompt_format)
+        return converter._convert_alone(item), tuple(converter.left_out)
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,14 +15,14 @@ MAX_ITEMS = 16384
 # UTF-8), each object, and each array or further element.
 _PER_BYTE, _OBJECT_BYTES, _ELEMENT_BYTES = 3, 240, 40
 # What a result of `map` is taken to need, with room for a few functions.
-_MAPPED_BYTES = 200
+_MAPPED_BYTES = 600
 
 _split = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode = msgspec.json.Decoder().decode
 
 
-class ParsedList:
-    """An array's JSON and its items. Later turns share the items, so nothing may change them."""
+class ParsedList(list[Any]):
+    """An array's items, with its JSON. Later turns share the items, so nothing may change them."""
 
     def __init__(self, data: bytes, earlier: "ParsedList | None" = None, common_bytes: int = 0) -> None:
         """Decode `data`, whose first `common_bytes` are those of the `earlier` array.
@@ -30,41 +30,48 @@ class ParsedList:
         Bad JSON raises what msgspec raises, and more than MAX_ITEMS items raise ValueError.
         """
         self.data = data
-        self.items: list[Any] = []
         # The offset just after each item.
         self._ends = array("Q")
         self._decoded_bytes = 0
         self._mapped: dict[Callable[[Any], Any], list[Any]] = {}
         # The byte after an item must be the same too, since a number may go on.
-        if earlier and (count := bisect_left(earlier._ends, common_bytes)):
-            self.items, self._ends = earlier.items[:count], earlier._ends[:count]
+        if earlier is not None and (count := bisect_left(earlier._ends, common_bytes)):
+            self[:], self._ends = earlier[:count], earlier._ends[:count]
             self._mapped = {func: results[:count] for func, results in earlier._mapped.items()}
             self._decoded_bytes = earlier._decoded_bytes - _decoded_bytes(earlier.data[self._ends[-1] :])
-        at = self._ends[-1] if self.items else 0
+        at = self._ends[-1] if self else 0
         rest = data[at:]
         # The zero stands in for the items that are known.
         new = _split(b"[0" + rest)[1:] if at else _split(data)
-        if len(self.items) + len(new) > MAX_ITEMS:
+        if len(self) + len(new) > MAX_ITEMS:
             raise ValueError("too many items")
         at = at or data.index(b"[") + 1
         for item in new:
             # Only a comma and white space come before it.
             at = data.index(memoryview(item)[0], at) + len(item)
             self._ends.append(at)
-        self.items += map(_decode, new)
+        self.extend(map(_decode, new))
         self._decoded_bytes += _decoded_bytes(rest)
 
     @property
     def size_bytes(self) -> int:
         """An estimate of all the memory that it takes."""
-        return len(self.data) + self._decoded_bytes + _MAPPED_BYTES * len(self.items)
+        return len(self.data) + self._decoded_bytes + _MAPPED_BYTES * len(self)
 
     def map(self, func: Callable[[Any], T]) -> list[T]:
         """Return `func` of each item. It is called only for items that no earlier turn has given it."""
         results = self._mapped.get(func, [])
-        if len(results) < len(self.items):
-            results = self._mapped[func] = [*results, *map(func, self.items[len(results) :])]
+        if len(results) < len(self):
+            results = self._mapped[func] = [*results, *map(func, self[len(results) :])]
         return results
+
+
+def map_items(items: Iterable[Any], func: Callable[[Any], T]) -> list[T]:
+    """Return `func` of each item, with the results of earlier turns if the items are a ParsedList.
+
+    So `func` must depend on the item alone, and equal the function that those turns were given.
+    """
+    return items.map(func) if isinstance(items, ParsedList) else list(map(func, items))
 
 
 def _decoded_bytes(data: bytes) -> int:

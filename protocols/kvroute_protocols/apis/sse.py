@@ -30,7 +30,9 @@ class EventBuffer:
             return data
         searched = max(0, len(held) - 2)
         held += data
-        found = ((held.rfind(ending, searched), len(ending)) for ending in EVENT_ENDINGS)
+        # An event with a prompt's ids is long, and a search for one byte is many times quicker than for two.
+        endings = [each for each in EVENT_ENDINGS if all(held.find(byte, searched) >= 0 for byte in each)]
+        found = ((held.rfind(ending, searched), len(ending)) for ending in endings)
         end = max((at + length for at, length in found if at >= 0), default=0)
         events = bytes(held[:end])
         del held[:end]

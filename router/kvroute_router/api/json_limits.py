@@ -13,6 +13,8 @@ _CONTAINER_BYTES, _ELEMENT_BYTES = 128, 64
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}:,"))
 _QUOTE, _BACKSLASH = b'"\\'
+# A longer run of them is not counted one by one.
+_MAX_BACKSLASHES = 9
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
 
@@ -59,12 +61,16 @@ class JsonLimits:
         """Return what is not inside a string. Text is passed over at the speed of a search for quotes."""
         codes = np.frombuffer(chunk, np.uint8)
         quotes = np.flatnonzero(codes == _QUOTE)
-        escaped = (codes[quotes - 1] == _BACKSLASH) & (quotes > 0)
-        # A backslash may itself be escaped. That is rare before a quote, and removing such pairs is slow.
-        is_in_doubt = chunk.endswith(b"\\") or (codes[quotes[escaped] - 2] == _BACKSLASH).any()
-        if is_in_doubt and b"\\\\" in chunk:
+        # A quote is escaped if an odd number of backslashes come before it.
+        escaped, in_run = np.zeros(len(quotes), np.bool_), np.arange(len(quotes))
+        for back in range(1, _MAX_BACKSLASHES):
+            before = quotes[in_run] - back
+            if not len(in_run := in_run[(codes.take(before, mode="clip") == _BACKSLASH) & (before >= 0)]):
+                break
+            escaped[in_run] ^= True
+        else:
             return self._outside_strings(chunk.replace(b"\\\\", b""))
-        self._escaped = chunk.endswith(b"\\")
+        self._escaped = (len(chunk) - len(chunk.rstrip(b"\\"))) % 2 == 1
         edges = np.concatenate(([0], quotes[~escaped], [len(chunk)]))
         starts, ends = edges[self._in_string : -1 : 2], edges[self._in_string + 1 :: 2]
         self._in_string ^= len(edges) % 2 == 1

@@ -246,7 +246,7 @@ def _parse_list(turns: TurnCache, scope: tuple[str, bytes], name: str, data: byt
     match = turns.find(key := (name, *scope), data)
     parsed = ParsedList(data, match.value, match.length)
     # A lone question is seldom continued.
-    if len(parsed.items) > 2:
+    if len(parsed) > 2:
         turns.keep(key, data, parsed, parsed.size_bytes + len(scope[1]), match)
     return parsed
 

@@ -9,8 +9,6 @@ from itertools import accumulate
 class ChatPrompt:
     """A text that was tokenized segment by segment. Do not change one that has been extended."""
 
-    message_ends = None
-
     def __init__(self) -> None:
         self.tokens = b""
         # The text, in a part for each turn that added to it, so that no turn copies what came before.

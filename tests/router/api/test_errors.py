@@ -158,7 +158,7 @@ def test_depth_is_measured_outside_strings_however_the_body_is_cut():
     for _ in range(300):
         depth, value = MAX_DEPTH + rng.randint(0, 1), 0
         for _ in range(depth):
-            noise = "".join(rng.choices('\\\\"[]{}\né', k=4))
+            noise = "".join(rng.choices('\\\\"[]{}\né', k=4)) + "\\" * rng.choice([0, 0, 1, 6])
             value = rng.choice([[noise, value], {noise: value}])
         body, limits = json.dumps(value).encode(), JsonLimits()
         try:

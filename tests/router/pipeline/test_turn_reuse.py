@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.parsed_list import ParsedList
 from kvroute_protocols.blocks import hash_blocks
+from kvroute_protocols.engines import ENGINES
 from kvroute_router.errors import RequestError
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.text.tokenizer import Tokenizer
@@ -57,6 +58,13 @@ class Agent:
         text, call, arguments = self.text, f"call{len(self.items)}", {"day": self.text()}
         if self.rng.random() < 0.4:
             return [{"role": "assistant", "content": text()}, {"role": "user", "content": text()}]
+        if self.rng.random() < 0.15:
+            # Engines merge this into the message before it, or into the system prompt.
+            kind = "input_text" if self.path == RESPONSES else "text"
+            return [
+                {"role": "user", "content": parts(text(), text(), kind=kind)},
+                {"role": "system", "content": text()},
+            ]
         function = {"name": "agenda", "arguments": json.dumps(arguments)}
         if self.path == CHAT:
             calls = [{"id": call, "type": "function", "function": function}]
@@ -226,7 +234,7 @@ def test_a_list_that_is_decoded_from_an_earlier_one_equals_a_fresh_decode():
         if is_spoiled := rng.random() < 0.2:
             at = rng.randint(max(0, len(data) - 12), len(data) - 1)
             data = data[:at] + rng.choice([b"", b",", b"]", b"5", b".5", b"e1"]) + data[at + 1 :]
-        common = common_length(earlier.data, data) if earlier else 0
+        common = common_length(earlier.data, data) if earlier is not None else 0
         try:
             expected = json.loads(data)
         except ValueError:
@@ -237,5 +245,21 @@ def test_a_list_that_is_decoded_from_an_earlier_one_equals_a_fresh_decode():
                 ParsedList(data, earlier, common)
             continue
         earlier = ParsedList(data, earlier, common)
-        assert earlier.items == expected and earlier.map(repr) == list(map(repr, expected))
+        assert earlier == expected and earlier.map(repr) == list(map(repr, expected))
         assert earlier.size_bytes == ParsedList(data).size_bytes
+
+
+@pytest.mark.parametrize("inline_system", [True, False])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_converting_changes_nothing_that_later_turns_share(engine, inline_system):
+    engine, rng = ENGINES[engine], random.Random(0)
+    prompt_format = replace(engine.prompt_format, inline_system=inline_system)
+    for path, name in ((MESSAGES, "messages"), (RESPONSES, "input")):
+        agent, items = Agent(rng, path, MODEL), None
+        for _ in range(40):
+            agent.items += agent.step()
+            data = json.dumps(agent.items).encode()
+            items = ParsedList(data, items, common_length(items.data, data) if items else 0)
+            reused, fresh = (engine.converter(APIS[path].converter, prompt_format) for _ in range(2))
+            assert reused.prompt({name: items}) == fresh.prompt({name: json.loads(data)})
+            assert reused.left_out == fresh.left_out

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 from kvroute_protocols.apis.body import Json
@@ -34,22 +35,40 @@ class MessagesConverter(Converter):
         self._tools: list[Json] = request.get("tools") or []
         self._system = self._texts(request.get("system"))
         self._messages: list[Json] = []
-        for message in request["messages"]:
-            role, content = message["role"], message["content"]
-            if len(message) > len(_MESSAGE_FIELDS):
-                self._note_unknown(message, _MESSAGE_FIELDS, "message")
-            if role != "system" and isinstance(content, str):
-                self._messages.append({"role": role, "content": content})
-            elif role != "system":
-                self._add_blocks(role, content)
-            elif texts := self._texts(content):
-                self._add_system(texts)
+        for message, converted in zip(
+            request["messages"], self._convert_each(request["messages"]), strict=True
+        ):
+            if converted is not None:
+                self._messages += converted
+            else:
+                # It may be merged into the message before it, which other turns share.
+                self._messages[-1:] = deepcopy(self._messages[-1:])
+                self._add_message(message)
         system = [{"role": "system", "content": self._block_separator.join(self._system)}]
         chat = {"messages": system * bool(self._system) + self._messages, **self._prompt_options(request)}
         if tools := self._tools:
             self.left_out.update(tool["type"] for tool in tools if "input_schema" not in tool)
             chat["tools"] = [self._tool(t) for t in tools if "input_schema" in t] or None
         return chat
+
+    def _convert_alone(self, item: Json) -> list[Json] | None:
+        """Return a message as a chat's messages, or None if it bears on the system prompt or the tools."""
+        if item["role"] == "system":
+            return None
+        no_tools: list[Json] = []
+        self._tools, self._messages = no_tools, []
+        self._add_message(item)
+        return self._messages if self._tools is no_tools else None
+
+    def _add_message(self, message: Json) -> None:
+        role, content = message["role"], message["content"]
+        self._note_unknown(message, _MESSAGE_FIELDS, "message")
+        if role != "system" and isinstance(content, str):
+            self._messages.append({"role": role, "content": content})
+        elif role != "system":
+            self._add_blocks(role, content)
+        elif texts := self._texts(content):
+            self._add_system(texts)
 
     def options(self, request: Json) -> Json:
         options, choice = {"stop": request.get("stop_sequences")}, request.get("tool_choice") or {}

@@ -97,13 +97,19 @@ class ResponsesConverter(Converter):
         if isinstance(items, str):
             return [{"role": "user", "content": items}]
         messages: list[Json] = []
-        for item in items:
-            self._note_unknown(item, _ITEM_FIELDS, "item")
-            if (message := self._message(item)) is None:
-                self.left_out.add(item["type"])
-            elif not (messages and self._merge(messages[-1], message)):
+        for message in filter(None, self._convert_each(items)):
+            if message["role"] != "assistant":
                 messages.append(message)
+            elif not (messages and self._merge(messages[-1], message)):
+                # Later items may be merged into it, and other turns share it.
+                messages.append(dict(message))
         return messages
+
+    def _convert_alone(self, item: Json) -> Json | None:
+        self._note_unknown(item, _ITEM_FIELDS, "item")
+        if (message := self._message(item)) is None:
+            self.left_out.add(item["type"])
+        return message
 
     def _merge(self, last: Json, message: Json) -> bool:
         """Add an item to the assistant's last message if it belongs there, and return whether it did."""

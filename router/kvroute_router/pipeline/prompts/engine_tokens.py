@@ -142,6 +142,9 @@ class EngineTokens:
             found.source, found.note, found.recheck = "estimate", SERVED_OTHERWISE, None
         if api.converter:
             self._correct(found, (model.card.name, api, salt, unknown), count, max_tokens)
+        # A field that we do not know may change the prompt, unless the engine's counts have shown otherwise.
+        is_read = not unknown or (found.agreement is not None and found.agreement.has_same_count)
+        found.is_known = is_read and found.source in ("router", "engine") and not found.has_media
         self.counts[found.source] += 1
         return found
 
@@ -167,12 +170,7 @@ class EngineTokens:
         prompt.tokens = prompt.learn_count(count) if count else corrections.apply(kind, ours)
         if prompt.tokens is not ours or (count and count != prompt.num_tokens):
             prompt.note = prompt.note if prompt.source == "estimate" else SERVED_OTHERWISE
-            prompt.source, prompt.agreement, prompt.recheck, prompt.message_ends = (
-                "estimate",
-                None,
-                None,
-                None,
-            )
+            prompt.source, prompt.agreement, prompt.recheck = "estimate", None, None
 
     def _base_models(self) -> list[ServedModel]:
         return [
@@ -240,8 +238,7 @@ class EngineTokens:
         if is_comparable and agreement.wants_comparison(now := asyncio.get_running_loop().time()):
             if detected.text:
                 ours = await tokenizer.from_router()
-                agreement.on_compared(agrees := ours is not None and ours.tokens == tokens, now)
-                answered.message_ends = ours.message_ends if ours and agrees else None
+                agreement.on_compared(ours is not None and ours.tokens == tokens, now)
             elif detected.segments:
                 # This takes another round trip, which the request does not wait for.
                 self._start(agreement, self._compare(tokenizer, theirs=tokens))

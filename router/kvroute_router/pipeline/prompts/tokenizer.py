@@ -112,7 +112,7 @@ class PromptTokenizer:
         return await self._encode(text) if text else None
 
     async def _encode(self, text: TextModel) -> PromptTokens | None:
-        limit, ends = self._engines.model.card.context_length, None
+        limit = self._engines.model.card.context_length
         try:
             if self.is_chat:
                 made = await text.encode_chat(
@@ -122,15 +122,14 @@ class PromptTokenizer:
                     limit=limit,
                     turns=self._caller.turns,
                 )
-                # A converted chat's messages are not the client's.
-                tokens, ends = made.tokens, made.message_ends if self._chat is self._request else None
+                tokens = made.tokens
             else:
                 prompt, adds = self._request["prompt"], self._request.get("add_special_tokens") is not False
                 tokens = await text.encode_text(prompt, self._executor, add_special_tokens=adds, limit=limit)
         # A template is a program, and the messages have not been checked.
         except Exception:
             return None
-        return PromptTokens(tokens=tokens, source="router", message_ends=ends) if tokens else None
+        return PromptTokens(tokens=tokens, source="router") if tokens else None
 
     def _template_input(self, text: TextModel) -> Chat:
         return self._detected.prompt_format.template_input(
