@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -26,8 +27,10 @@ from kvroute_router.text.tokenizer import AddedToken, Tokenizer
 from kvroute_router.text.turn_cache import MIN_LENGTH, NO_MATCH, TurnCache, common_length
 from kvroute_router.text.windows import (
     LONG_PROMPT_THREADS,
+    NO_WINDOWS,
     WINDOW_CHARS,
     PromptTooLongError,
+    Windows,
     check_tokens,
     encode_in_windows,
 )
@@ -91,17 +94,27 @@ class TextModel:
         executor: Executor | None,
         *,
         add_special_tokens: bool = True,
+        salt: str = "",
         limit: int | None = None,
+        turns: TurnCache | None = None,
     ) -> bytes:
-        """Return a plain prompt's packed ids. More than `limit` tokens may raise PromptTooLongError."""
+        """Return a plain prompt's packed ids. More than `limit` tokens may raise PromptTooLongError.
+
+        The windows that an earlier prompt in `turns` also began with are not tokenized again.
+        """
         encode = partial(self.tokenizer.encode, text, add_special_tokens=add_special_tokens)
         if len(text) <= _INLINE_TOKENIZE_CHARS:
             return encode()
         if len(text) <= WINDOW_CHARS:
             return await asyncio.get_running_loop().run_in_executor(executor, encode)
         _check_chars(len(text), limit)
-        ids = await encode_in_windows(self.tokenizer, text, executor, limit)
-        return self.tokenizer.with_special_tokens(ids) if add_special_tokens else ids
+        scope, turns = (self._turn_scope, salt), turns if len(text) <= _MAX_KEPT_CHARS else None
+        match = turns.find(scope, text) if turns else NO_MATCH
+        known: Windows = (match.value or NO_WINDOWS).up_to(match.length)
+        windows = await encode_in_windows(self.tokenizer, text, executor, limit, known)
+        if turns:
+            turns.keep(scope, text, windows, sys.getsizeof(text) + len(windows.ids), match)
+        return self.tokenizer.with_special_tokens(windows.ids) if add_special_tokens else windows.ids
 
     async def encode_chat(
         self,
@@ -207,7 +220,7 @@ class TextModel:
                 found = await run(executor or LONG_PROMPT_THREADS, cache.encode, batch, salt)
             elif not any(found := await run(executor or LONG_PROMPT_THREADS, cache.find, batch, salt)):
                 left = None if limit is None else limit - size_bytes // TOKEN_BYTES
-                ids = await encode_in_windows(self.tokenizer, batch[0], executor, left)
+                ids = (await encode_in_windows(self.tokenizer, batch[0], executor, left)).ids
                 found = [await run(executor or LONG_PROMPT_THREADS, cache.keep, batch[0], salt, ids)]
             encoded += found
             size_bytes += sum(map(len, found))

@@ -42,6 +42,22 @@ class _Cut(NamedTuple):
     overlap_ids: bytes
 
 
+class Windows(NamedTuple):
+    """A text's packed ids, the cuts between its windows, and how many bytes of the ids come before each."""
+
+    ids: bytes = b""
+    cuts: tuple[_Cut, ...] = (_Cut(0, 0, b""),)
+    sizes: tuple[int, ...] = (0,)
+
+    def up_to(self, num_chars: int) -> "Windows":
+        """Return the windows that any text has which begins with this many of the same characters."""
+        count = max(1, sum(cut.at + OVERLAP_CHARS < num_chars for cut in self.cuts))
+        return Windows(self.ids[: self.sizes[count - 1]], self.cuts[:count], self.sizes[:count])
+
+
+NO_WINDOWS = Windows()
+
+
 def check_tokens(packed_bytes: int, limit: int | None) -> None:
     """Raise PromptTooLongError if this many bytes of packed ids are more than `limit` tokens."""
     if limit is not None and packed_bytes // TOKEN_BYTES > limit:
@@ -49,13 +65,11 @@ def check_tokens(packed_bytes: int, limit: int | None) -> None:
 
 
 async def encode_in_windows(
-    tokenizer: Tokenizer, text: str, executor: Executor | None, limit: int | None
-) -> bytes:
-    """Return a long text's packed ids, or raise PromptTooLongError once they are past `limit`."""
+    tokenizer: Tokenizer, text: str, executor: Executor | None, limit: int | None, known: Windows = NO_WINDOWS
+) -> Windows:
+    """Tokenize a long text from the end of the `known` windows. Past `limit`, raise PromptTooLongError."""
     run, threads = asyncio.get_running_loop().run_in_executor, executor or LONG_PROMPT_THREADS
-    cuts, ids = [_Cut(0, 0, b"")], bytearray()
-    # How much of `ids` comes before each cut.
-    sizes = [0]
+    ids, cuts, sizes = bytearray(known.ids), list(known.cuts), list(known.sizes)
     while cuts[-1].at < len(text):
         check_tokens(len(ids), limit)
         end = await run(threads, _next_cut, tokenizer, text, cuts[-1].at)
@@ -73,7 +87,7 @@ async def encode_in_windows(
         ids += found[len(cuts[-1].overlap_ids) :]
         cuts.append(end)
         sizes.append(len(ids))
-    return bytes(ids)
+    return Windows(bytes(ids), tuple(cuts), tuple(sizes))
 
 
 def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> _Cut:

@@ -11,6 +11,7 @@ from kvroute_protocols.cards import TextFiles
 from kvroute_router.text import model, windows
 from kvroute_router.text.model import TextModel
 from kvroute_router.text.tokenizer import Tokenizer
+from kvroute_router.text.turn_cache import TurnCache
 from kvroute_router.text.windows import PromptTooLongError, encode_in_windows
 from tests.support.virtual_time import on_virtual_time
 from tests.support.waiting import eventually
@@ -75,6 +76,21 @@ async def test_a_chat_has_the_ids_of_a_whole_encode(smol, small_windows):
         assert prompt.tokens == smol.tokenizer.encode(prompt.text)
 
 
+@on_virtual_time
+async def test_a_text_that_goes_on_from_an_earlier_one_has_the_ids_of_a_whole_encode(
+    smol, small_windows, counted
+):
+    rng, turns = random.Random(3), TurnCache(2**30)
+    text = opening = awkward_text(rng, 1500)
+    await smol.encode_text(text, None, turns=turns)
+    for _ in range(40):
+        text = text[: rng.randint(max(len(opening), len(text) - 200), len(text))] + awkward_text(rng, 30)
+        counted.clear()
+        ids = await smol.encode_text(text, None, turns=turns)
+        assert sum(chars for chars, _ in counted) < len(opening)
+        assert ids == smol.tokenizer.encode(text)
+
+
 @pytest.mark.skipif(not hasattr(tokenizers.Tokenizer, "train_from_iterator"), reason="It cannot train.")
 @on_virtual_time
 async def test_words_that_reach_across_punctuation_are_not_cut_apart(small_windows):
@@ -89,7 +105,9 @@ async def test_words_that_reach_across_punctuation_are_not_cut_apart(small_windo
     tokenizer = Tokenizer(trained.to_str().encode(), {})
     for _ in range(40):
         text = awkward_text(rng)
-        assert await encode_in_windows(tokenizer, text, None, None) == tokenizer.encode(text), repr(text)
+        assert (await encode_in_windows(tokenizer, text, None, None)).ids == tokenizer.encode(text), repr(
+            text
+        )
 
 
 @on_virtual_time
@@ -102,7 +120,7 @@ async def test_a_cut_that_later_text_proves_wrong_is_taken_back(small_windows):
 
     for at in range(90, 110):
         text = ("a " * 100)[:at] + "!" + "a " * 100
-        assert await encode_in_windows(Hindsight(), text, None, None) == Hindsight().encode(text)
+        assert (await encode_in_windows(Hindsight(), text, None, None)).ids == Hindsight().encode(text)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ class PromptTokens(msgspec.Struct, kw_only=True):
     is_known: bool = False
     # The tokens tell one image from another, and so are not the engine's own ids.
     has_media: bool = False
-    message_ends: Callable[[int], list[int]] | None = None
     # Makes the converter that turned the request into a chat.
     new_converter: Callable[[], Converter] | None = None
     # None if nothing that the engine reports can be compared with them.

@@ -125,7 +125,14 @@ class PromptTokenizer:
                 tokens = made.tokens
             else:
                 prompt, adds = self._request["prompt"], self._request.get("add_special_tokens") is not False
-                tokens = await text.encode_text(prompt, self._executor, add_special_tokens=adds, limit=limit)
+                tokens = await text.encode_text(
+                    prompt,
+                    self._executor,
+                    add_special_tokens=adds,
+                    salt=self._salt,
+                    limit=limit,
+                    turns=self._caller.turns,
+                )
         # A template is a program, and the messages have not been checked.
         except Exception:
             return None

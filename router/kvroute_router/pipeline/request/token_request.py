@@ -82,8 +82,6 @@ class TokenRequest(msgspec.Struct, frozen=True, kw_only=True):
     arrived_at_s: float | None = None
     # The parts of the request as its client wrote them, on the APIs that continue a prompt.
     outline: Outline | None = None
-    # For a chat, gives the token at which each message ends, or 0 if that is not after the token given.
-    message_ends: Callable[[int], list[int]] | None = None
 
     @property
     def num_prompt_tokens(self) -> int:

@@ -42,30 +42,37 @@ def chat_of(request: ChatRequest | TokenizeRequest) -> Chat:
 class PromptEncoder:
     """Tokenizes prompts for one model."""
 
-    def __init__(self, model: ServedModel, executor: Executor | None, limit: int | None = None) -> None:
+    def __init__(
+        self, model: ServedModel, executor: Executor | None, turns: TurnCache | None, limit: int | None = None
+    ) -> None:
         """Reading stops once a text is past `limit` tokens, which is by default the model's context."""
         if model.text is None:
             raise RequestError(400, f"The router has no tokenizer for {model.name!r}.", code="no_tokenizer")
         self.text: TextModel = model.text
         self.card = model.card
-        self._executor = executor
+        self._executor, self._turns = executor, turns
         self._limit = limit or self.card.context_length
 
-    async def chat(self, chat: Chat, salt: str, turns: TurnCache | None) -> ChatPrompt:
+    async def chat(self, chat: Chat, salt: str) -> ChatPrompt:
         try:
             return await self._checked(
-                self.text.encode_chat(chat, self._executor, salt=salt, limit=self._limit, turns=turns)
+                self.text.encode_chat(chat, self._executor, salt=salt, limit=self._limit, turns=self._turns)
             )
         except RequestError as error:
             if error.code != "chat_template" or (merged := with_one_system(chat.messages)) == chat.messages:
                 raise
         # Many templates allow only one system message, at the start, and agents send more.
-        return await self.chat(msgspec.structs.replace(chat, messages=merged), salt, turns)
+        return await self.chat(msgspec.structs.replace(chat, messages=merged), salt)
 
-    async def plain(self, prompt: str, *, add_special_tokens: bool = True) -> bytes:
+    async def plain(self, prompt: str, salt: str, *, add_special_tokens: bool = True) -> bytes:
         return await self._checked(
             self.text.encode_text(
-                prompt, self._executor, add_special_tokens=add_special_tokens, limit=self._limit
+                prompt,
+                self._executor,
+                add_special_tokens=add_special_tokens,
+                salt=salt,
+                limit=self._limit,
+                turns=self._turns,
             )
         )
 
@@ -80,7 +87,7 @@ class PromptEncoder:
             raise RequestError(400, message, param=param, code="invalid_value")
         return pack_tokens(tokens)
 
-    async def each(self, prompts: list[str] | list[list[int]]) -> list[bytes]:
+    async def each(self, prompts: list[str] | list[list[int]], salt: str) -> list[bytes]:
         """Return the packed ids of each of a completion's prompts."""
         encoded: list[bytes] = []
         for prompt in prompts:
@@ -90,7 +97,7 @@ class PromptEncoder:
                 if (tokens := len(encoded[-1]) // TOKEN_BYTES) > self._limit:
                     raise too_long(self._limit, f"a prompt has {tokens}")
             encoded.append(
-                await self.plain(prompt) if isinstance(prompt, str) else self.ids(prompt, "prompt")
+                await self.plain(prompt, salt) if isinstance(prompt, str) else self.ids(prompt, "prompt")
             )
         return encoded
 

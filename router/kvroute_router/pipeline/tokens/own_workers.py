@@ -45,7 +45,7 @@ class OwnWorkers(msgspec.Struct):
         earlier = self.responses.turns_of(previous_id, caller.tenant) if previous_id else ()
         request, ignored = api.generation(body, earlier)
         body.forget_values()
-        encoder = PromptEncoder(model, self.executor)
+        encoder = PromptEncoder(model, self.executor, caller.turns)
         # A client can choose its request's id, but must not choose the id that a reply is stored under.
         reply_id = secrets.token_hex(24) if is_stored else caller.request_id
         writer = api.writer(body, reply_id, model.name, encoder.text.pieces)
@@ -69,31 +69,29 @@ class OwnWorkers(msgspec.Struct):
 
     async def answer_from_tokenizer(self, model: ServedModel, api: Api, body: Body, caller: Caller) -> Json:
         """Answer a request that needs no worker: for a prompt's tokens, their count, or the text of ids."""
-        encoder, salt = PromptEncoder(model, self.executor, _TOKENIZE_LIMIT), caller.salt(None)
+        encoder, salt = PromptEncoder(model, self.executor, caller.turns, _TOKENIZE_LIMIT), caller.salt(None)
         if api.converter is not None:
             chat, _ = api.generation(body, ())
             assert isinstance(chat, ChatRequest)
-            return api.count_reply(
-                len((await encoder.chat(chat_of(chat), salt, caller.turns)).tokens) // TOKEN_BYTES
-            )
+            return api.count_reply(len((await encoder.chat(chat_of(chat), salt)).tokens) // TOKEN_BYTES)
         if api.schema not in (TokenizeRequest, DetokenizeRequest):
             raise _unsupported(model, api)
         request: TokenizeRequest | DetokenizeRequest = body.decode(api.schema)
         if isinstance(request, DetokenizeRequest):
-            PromptEncoder(model, self.executor).ids(request.tokens, "tokens")
+            PromptEncoder(model, self.executor, caller.turns).ids(request.tokens, "tokens")
             return {"prompt": encoder.text.tokenizer.decode(request.tokens)}
         if (request.prompt is None) == (request.messages is None):
             raise RequestError(400, "Give either `prompt` or `messages`.", param="prompt")
         if request.prompt is not None:
             ids = await encoder.plain(
-                request.prompt, add_special_tokens=request.add_special_tokens is not False
+                request.prompt, salt, add_special_tokens=request.add_special_tokens is not False
             )
         elif request.add_special_tokens:
             raise RequestError(
                 400, "A chat's special tokens come from its template.", param="add_special_tokens"
             )
         else:
-            ids = (await encoder.chat(chat_of(request), salt, caller.turns)).tokens
+            ids = (await encoder.chat(chat_of(request), salt)).tokens
         tokens = unpack_tokens(ids)
         return {"count": len(tokens), "max_model_len": encoder.card.context_length, "tokens": tokens}
 

@@ -75,11 +75,13 @@ async def prepare(
             raise RequestError(400, message, param="nvext.token_data")
         prompts = [encoder.ids(nvext.token_data, "nvext.token_data")]
     elif isinstance(request, CompletionRequest):
-        prompts = await encoder.each(given := prompts_of(request))
+        prompts = await encoder.each(given := prompts_of(request), salt)
     elif nvext.use_raw_prompt:
-        prompts = [await encoder.plain("".join(message["content"] for message in chat_of(request).messages))]
+        prompts = [
+            await encoder.plain("".join(message["content"] for message in chat_of(request).messages), salt)
+        ]
     else:
-        chat_prompt = await encoder.chat(chat_of(request), salt, caller.turns)
+        chat_prompt = await encoder.chat(chat_of(request), salt)
         prompts = [chat_prompt.tokens]
 
     if echo:
