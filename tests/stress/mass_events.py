@@ -11,24 +11,49 @@ import random
 import resource
 import socket
 import time
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
+
+import msgspec
+from aiohttp import web
 
 from tests.stress import fleet
 from tests.stress.bystanders import bystanders, idle_ttft_s
 from tests.stress.loads import CHAT, chat, words
 from tests.support.ports import free_port
 from tests.support.stand_in_engine import StandInEngine, write_byte_model
-from tests.support.stand_in_writer import Writer, byte_tokens
+from tests.support.stand_in_writer import byte_tokens
 from tests.support.waiting import eventually
 
-MODEL, ENGINES_IN_A_PROCESS, PATIENCE_S = "crowded", 4, 90
+MODEL, ENGINES_IN_A_PROCESS, TOKEN_S, PATIENCE_S = "crowded", 4, 0.5, 90
 # By name: the requests, the tokens of each prompt, and the sidecar's flags.
 EVENTS = {"moves": (300, 127_000, []), "leavers": (8000, 2000, ["--max-num-seqs", 2])}
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload([__name__, "transformers.models.auto.tokenization_auto"])
 
 
+def _event(delta, token_ids, **fields):
+    choice = {"index": 0, "delta": delta, "token_ids": token_ids, "finish_reason": None}
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": MODEL}
+    return b"data: %b\n\n" % msgspec.json.encode({**head, "choices": [choice], **fields})
+
+
 class Engine(StandInEngine):
+    """Writes one letter for ever, and does little with a prompt, to leave the cores to the router."""
+
+    async def _infer(self, request):
+        body = msgspec.json.decode(await request.read())
+        ids = body.get("kv_transfer_params", {}).get("prompt_token_ids") or byte_tokens(request.path, body)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(_event({"role": "assistant"}, [], prompt_token_ids=ids))
+        del body, ids
+        with suppress(ConnectionError):
+            while True:
+                await response.write(_event({"content": "a"}, [ord("a")]))
+                self.steps += 1
+                await asyncio.sleep(TOKEN_S)
+        return response
+
     def _vllm_pages(self):
         listed = {"id": self.model, "root": self.root, "max_model_len": 262_144}
         return super()._vllm_pages() | {"/v1/models": {"data": [listed]}}
@@ -40,7 +65,6 @@ def run_engines(root, ports):
             for port in ports:
                 engine = Engine(root=root, model=MODEL, events=False, tokenizes=False, num_pages=2**20)
                 engine.port = port
-                engine.script = Writer("vllm", byte_tokens, token_s=0.5, num_words=200)
                 await stack.enter_async_context(engine)
             await asyncio.Event().wait()
 
