@@ -1,0 +1,1 @@
+"""What watching a fleet finds, and what it costs."""
