@@ -177,7 +177,10 @@ async def test_chats_that_tokenize_does_not_show_are_estimates_that_stay_with_th
             texts += [" ok", f"Question {turn}"]
         assert len({trace.worker_id for trace in site.traces[-3:]}) == 1
     explained = await (await site.http.get(f"/admin/requests/{site.traces[-1].request.request_id}")).json()
-    assert (explained["estimated"], explained["tokens"]) == (True, "estimate")
+    # The tokens are an estimate, but the hit is the engine's own count.
+    assert (explained["estimated"], explained["tokens"]) == (False, "estimate")
+    trace = site.traces[-1]
+    assert sum(explained["misses"].values()) == trace.prompt_tokens - trace.cached_tokens
 
 
 async def test_with_render_routes_such_chats_are_exact(site):
