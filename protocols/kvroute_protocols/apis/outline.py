@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
@@ -51,33 +51,29 @@ class Outline:
     """Lists a prompt's parts in the usual order: the system prompt, the tools, and the other messages."""
 
     def __init__(self, api: Api, body: Body, earlier: Sequence[Turn] = ()) -> None:
-        """Read a request that follows the `earlier` stored turns. Those are read only on demand."""
+        """Read a request that follows the `earlier` stored turns."""
         self.is_plain = api.converter is None
-        self._body, self._earlier = body, earlier
-        self._field = "messages" if "messages" in body.fields else "input"
+        self._body, self._field = body, "messages" if "messages" in body.fields else "input"
         self._system_field = "system" if self._field == "messages" else "instructions"
         self._has_system = body.is_set(self._system_field)
-        self._messages = body.map_items(self._field, _message_part)
-        self._tools = body.map_items("tools", _tool_part)
-        self._is_one_text = not self._messages and body.is_set(self._field)
+        messages = body.map_items(self._field, _message_part)
+        self._is_one_text = not messages and body.is_set(self._field)
         if self._is_one_text:
-            self._messages = [_message_part({"content": body.get(self._field, str)})]
+            messages = [_message_part({"content": body.get(self._field, str)})]
+        # The length of the client's own list.
+        self.num_messages = len(messages)
 
-    @property
-    def num_messages(self) -> int:
-        """The length of the client's own list."""
-        return len(self._messages)
+        self._earlier = earlier
+        if self._has_system or earlier:
+            messages = [*map(_message_part, self._unlisted()), *messages]
+        self._num_unlisted = len(messages) - self.num_messages
 
-    @cached_property
-    def parts(self) -> list[Part]:
-        messages, before = self._conversation, self.tools.start
-        return messages[:before] + self._tools + messages[before:]
-
-    @cached_property
-    def tools(self) -> range:
-        """The indexes of the tools among the parts."""
-        start = sum(1 for _ in takewhile(lambda part: part.speaker == "system", self._conversation))
-        return range(start, start + len(self._tools))
+        tools = body.map_items("tools", _tool_part) if "tools" in body.fields else []
+        before = next((n for n, part in enumerate(messages) if part.speaker != "system"), len(messages))
+        # This may be the list that other turns of the conversation have, and must not be changed.
+        self.parts = messages[:before] + tools + messages[before:] if tools else messages
+        # The indexes of the tools among the parts.
+        self.tools = range(before, before + len(tools))
 
     @cached_property
     def first_reply(self) -> int:
@@ -87,7 +83,7 @@ class Outline:
 
     def message_number(self, index: int) -> int | None:
         """Return where a part is in the client's list of messages, or None if it is not in that list."""
-        number = self._position(index) - (len(self._conversation) - len(self._messages))
+        number = self._position(index) - self._num_unlisted
         return None if index in self.tools or number < 0 else number
 
     def place(self, index: int) -> str:
@@ -101,10 +97,18 @@ class Outline:
     def text(self, index: int) -> bytes:
         """Return the text of a part that is not a tool. This may read the whole body."""
         if (number := self.message_number(index)) is None:
-            return _text_of(self._unlisted[self._position(index)])
+            return _text_of(next(islice(self._unlisted(), self._position(index), None)))
         if self._is_one_text:
             return _text_of(self._body.get(self._field))
         return _text_of(msgspec.json.decode(self._raw_messages[number]))
+
+    def _unlisted(self) -> Iterator[Any]:
+        """Yield the messages that come before the client's list: a system prompt, and stored turns."""
+        if self._has_system:
+            yield {"role": "system", "content": self._body.get(self._system_field)}
+        for turn in self._earlier:
+            for items in map(msgspec.json.decode, (turn.input, turn.output)):
+                yield from items if isinstance(items, list) else [{"content": items}]
 
     def _position(self, index: int) -> int:
         return index if index < self.tools.start else index - len(self.tools)
@@ -112,20 +116,6 @@ class Outline:
     @cached_property
     def _raw_messages(self) -> list[msgspec.Raw]:
         return self._body.get(self._field, list[msgspec.Raw]) or []
-
-    @cached_property
-    def _unlisted(self) -> list[Any]:
-        """The messages that come before the client's list: a field's system prompt, and stored turns."""
-        messages: list[Any] = []
-        if self._has_system:
-            messages.append({"role": "system", "content": self._body.get(self._system_field)})
-        for items in (msgspec.json.decode(each) for t in self._earlier for each in (t.input, t.output)):
-            messages += items if isinstance(items, list) else [{"content": items}]
-        return messages
-
-    @cached_property
-    def _conversation(self) -> list[Part]:
-        return [*map(_message_part, self._unlisted), *self._messages]
 
 
 def outline_of(api: Api, body: Body, earlier: Sequence[Turn] = ()) -> Outline | None:

@@ -206,6 +206,10 @@ def locate_match_end(request: TokenRequest, text: TextModel | None, new: range, 
     end.num_messages = outline.num_messages
     if not new:
         return end
+    if len(outline.parts) == 1:
+        end.place = end.through_place = outline.place(0)
+        end.message = end.through_message = outline.message_number(0)
+        return end
     # A token has at least a byte, so this takes in the whole ending of a message that ends in the block.
     layout = Layout(request, outline, text, max(0, new.start - NEEDLE_BYTES))
     first = layout.part_at(new.start)

@@ -1,6 +1,6 @@
 """Cuts text where its content says, so that a change in one place leaves the other chunks as they were."""
 
-from collections.abc import Sequence
+from array import array
 from itertools import pairwise
 from zlib import crc32
 
@@ -13,11 +13,12 @@ _WINDOW_BYTES = 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def cut(data: bytes, seed: int, step: int = 1) -> tuple[Sequence[int], Sequence[int]]:
+def cut(data: bytes, seed: int, step: int = 1) -> "tuple[array[int], array[int]]":
     """Return the digests and the sizes of the chunks. Cuts are at multiples of `step`, a power of two."""
     bounds, view = [0, *_cuts(data, step), len(data)] if data else [], memoryview(data)
     spans = list(pairwise(bounds))
-    return [crc32(view[start:end], seed) for start, end in spans], [end - start for start, end in spans]
+    digests = array("I", [crc32(view[start:end], seed) for start, end in spans])
+    return digests, array("I", [end - start for start, end in spans])
 
 
 def _cuts(data: bytes, step: int) -> list[int]:

@@ -25,6 +25,8 @@ CORE_SHARE, BURST_S = 0.02, 0.5
 # Costs are reckoned from sizes, since the pipeline's tests run on a virtual clock. These are as measured.
 _SKETCH_S, _CUT_BYTE_S, _CHUNK_S, _COMPARED_CHUNK_S, _READ_TOKEN_S = 50e-6, 15e-9, 0.1e-6, 0.5e-6, 0.1e-6
 _HEARD_CHUNK_S = 0.02e-6
+# A router that has heard no other sends a sketch only this often, so that one which starts will learn of it.
+_HAIL_EVERY_S = 10.0
 
 
 def is_worth_remembering(new: range) -> bool:
@@ -54,7 +56,7 @@ class WasteFinder:
         self._sketcher, self.recent = Sketcher(router_id), RecentSketches()
         self._budget, self._peers_budget = _Budget(), _Budget()
         self.tally = WasteTally()
-        self.has_peers = has_siblings
+        self.has_peers, self._hails_at_s = has_siblings, -math.inf
 
     def on_sketch(self, sketch: Sketch, now: float) -> None:
         if sketch.router != self._router_id and self._peers_budget.has_any(now):
@@ -91,7 +93,9 @@ class WasteFinder:
                 waste = Waste(tokens=tokens, causes=causes, example=request.request_id, seen_at_s=now)
                 self.tally.add_waste(owner, waste, now)
         self.recent.add(chunks.sketch)
-        self._tell_peers(chunks.sketch)
+        if self.has_peers or now >= self._hails_at_s:
+            self._hails_at_s = now + _HAIL_EVERY_S
+            self._tell_peers(chunks.sketch)
 
     def _examine(
         self,

@@ -145,7 +145,7 @@ def build_report(tallies: list[WasteTally], now: float) -> WasteReport:
                     place=waste.causes[0].place,
                     kind=waste.causes[0].kind,
                     tokens=tokens,
-                    share=round(tokens / total, 4),
+                    share=round(min(1.0, tokens / total), 4),
                     requests=round(waste.requests * scale),
                     example=waste.example,
                     last_seen_s=round(max(0.0, now - waste.seen_at_s), 1),

@@ -58,8 +58,8 @@ class Chunks(msgspec.Struct):
     """A prompt in hand. Each tool is one chunk, and so is each message from the model's first reply on."""
 
     sketch: Sketch
-    digests: list[int]
-    sizes: list[int]
+    digests: "array[int]"
+    sizes: "array[int]"
     # For each part, its first chunk and its digest as a whole. A plain prompt is one part.
     starts: list[int]
     wholes: list[int]
@@ -86,20 +86,19 @@ class Sketcher:
         sketch = Sketch(
             router=self._router_id, scope=scope, digests=b"", sizes=b"", ending=0, output_tokens=output_tokens
         )
-        chunks = Chunks(sketch, [], [], [], [])
+        chunks = Chunks(sketch, array("I"), array("I"), [], [])
         if outline.is_plain:
             self._add_plain(chunks, request)
         else:
             self._add_parts(chunks, outline)
         del chunks.digests[MAX_CHUNKS:], chunks.sizes[MAX_CHUNKS:]
-        sketch.digests = array("I", chunks.digests).tobytes()
-        sketch.sizes = array("I", chunks.sizes).tobytes()
+        sketch.digests, sketch.sizes = chunks.digests.tobytes(), chunks.sizes.tobytes()
         return chunks
 
     def _add_plain(self, chunks: Chunks, request: TokenRequest) -> None:
         data, step = request.prompt[:MAX_CUT_BYTES], 1 if is_estimated_from_text(request) else TOKEN_BYTES
         self.cut_bytes += len(data)
-        chunks.digests, chunks.sizes = map(list, cut(data, _seed(chunks), step))
+        chunks.digests, chunks.sizes = cut(data, _seed(chunks), step)
         chunks.starts, chunks.wholes = [0], [0]
         chunks.sketch.ending = max(0, len(chunks.digests) - _PLAIN_ENDING_CHUNKS)
 
@@ -113,16 +112,16 @@ class Sketcher:
             if index not in outline.tools and 0 < part.text_bytes <= left_bytes:
                 left_bytes -= part.text_bytes
                 digests, sizes = self._cut_part(chunks, outline, index)
-            chunks.digests += digests
-            chunks.sizes += sizes
+            chunks.digests.extend(digests)
+            chunks.sizes.extend(sizes)
         later = parts[outline.first_reply :]
         chunks.starts += range(len(chunks.digests), len(chunks.digests) + len(later))
-        chunks.digests += chunks.wholes[outline.first_reply :]
-        chunks.sizes += [part.text_bytes + part.later_bytes for part in later]
+        chunks.digests.extend(chunks.wholes[outline.first_reply :])
+        chunks.sizes.extend(part.size_bytes for part in later)
         sketch.ending = chunks.starts[-1]
-        tools = parts[outline.tools.start : outline.tools.stop]
-        sketch.tool_set = crc32(array("I", sorted(tool.digest for tool in tools)), seed)
-        sketch.tool_spelling = crc32(array("I", [tool.spelling for tool in tools]), seed)
+        if tools := parts[outline.tools.start : outline.tools.stop]:
+            sketch.tool_set = crc32(array("I", sorted(tool.digest for tool in tools)), seed)
+            sketch.tool_spelling = crc32(array("I", [tool.spelling for tool in tools]), seed)
 
     def _cut_part(self, chunks: Chunks, outline: Outline, index: int) -> tuple[Sequence[int], Sequence[int]]:
         part = outline.parts[index]
@@ -133,9 +132,10 @@ class Sketcher:
         digests, sizes = cut(outline.text(index), _seed(chunks))
         if part.other_bytes:
             # Otherwise two messages with different images and the same words would pass for the same.
-            digests, sizes = [chunks.wholes[index], *digests], [part.other_bytes, *sizes]
+            digests.insert(0, chunks.wholes[index])
+            sizes.insert(0, part.other_bytes)
         if len(digests) <= _MAX_KEPT_CHUNKS:
-            self._cuts[key] = array("I", digests), array("I", sizes)
+            self._cuts[key] = digests, sizes
             if len(self._cuts) > _MAX_KEPT_CUTS:
                 self._cuts.popitem(last=False)
         return digests, sizes
