@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import aiohttp
+from huggingface_hub import snapshot_download
 
 from benchmarks.router import forward_cost
 from benchmarks.router.front_cost import compare
@@ -22,6 +23,8 @@ from tests.support.long_tokenizer import download
 from tests.support.nats_server import NatsServer
 from tests.support.processes import KVROUTE, Deployment
 
+# Its template shows tools.
+MODEL_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja"]
 # With no outline, a request is not examined for waste, and its explanation names no place.
 WITHOUT = f"""#!{sys.executable}
 import sys
@@ -53,7 +56,9 @@ async def savings(folder: Path, seeds: int) -> None:
     try:
         with Deployment(folder, nats.url) as deployment:
             router = deployment.router("--processes", 2, "--api-keys", folder / "keys.toml")
-            deployment.worker("builtin", "--engine", "mock", "--num-workers", 2, "--speedup-ratio", 1000)
+            model = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=MODEL_FILES)
+            pool = ("--block-size", 16, "--num-gpu-blocks", 2**17)
+            deployment.worker(model, "--engine", "mock", "--num-workers", 2, "--speedup-ratio", 1000, *pool)
             await router.says("Serving")
             # A new connection for each request spreads a conversation's turns over the processes.
             connector = aiohttp.TCPConnector(force_close=True)
@@ -73,7 +78,9 @@ async def check_cases(http: aiohttp.ClientSession, cases: list[tuple[str, int]])
         wrong += bool(findings) == (habit in HEALTHY)
         said, saved = sum(each["tokens"] for each in findings), 0
         if habit not in HEALTHY:
-            saved = before - await prefill_of(http, application.prompts(mended=True), path, f"{tenant}-mended")
+            saved = before - await prefill_of(
+                http, application.prompts(mended=True), path, f"{tenant}-mended"
+            )
             ratios.append(said / saved)
         places = ", ".join(f"{each['kind']} in {each['place']}" for each in findings) or "nothing"
         print(f"{tenant:22}{path:22}said {said:7,}  saved {saved:7,}  {places}", flush=True)

@@ -10,6 +10,7 @@ import aiohttp
 import psutil
 import pytest
 
+from tests.support.applications import Prompt
 from tests.support.metrics import Scrape
 from tests.support.processes import Deployment
 from tests.support.waiting import eventually
@@ -204,3 +205,24 @@ async def test_a_mistake_is_reported_once_and_not_retried(rig, flags, cause):
     router = rig.deployment.router("--processes", 2, *flags)
     assert await router.exit_status() == 1
     assert router.log.count(cause) == 1
+
+
+async def test_the_report_of_waste_sums_what_each_process_has_found(rig):
+    await rig.start()
+    sessions = await rig.connect_to_each()
+    prefilled = 0
+    for number, session in enumerate(sessions * 3):
+        reply = await call(
+            session, CHAT, Prompt(f"{number} o'clock. " + "Be brief. " * 99, [], ["Hi"]).on(CHAT)
+        )
+        prefilled += reply["usage"]["prompt_tokens"]
+    for session in sessions:
+        report = await call(session, "/admin/waste")
+        (finding,) = report["findings"]
+        assert (finding["tenant"], finding["place"], report["prefilled_tokens"]) == (
+            "ops",
+            "messages[0]",
+            prefilled,
+        )
+        # The second process's first prompt counts only if it had heard of the first's by then.
+        assert finding["requests"] in (4, 5)

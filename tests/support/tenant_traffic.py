@@ -48,8 +48,8 @@ class Traffic:
         async with await router.pipeline.open(APIS[path], data.encode(), caller) as answer:
             while not (answer.ended if isinstance(answer, Relay) else answer.done):
                 await answer.read()
-        trace = self._traces[-1]
-        assert (trace.request.request_id, trace.outcome) == (caller.request_id, "ok")
+        trace = next(each for each in reversed(self._traces) if each.request.request_id == caller.request_id)
+        assert trace.outcome == "ok"
         await (self._settle() if self._settle else asyncio.sleep(0.01))
         return trace
 

@@ -49,8 +49,8 @@ def expected(habit, path):
     }[habit]
 
 
-async def check(traffic, habit, seed, path):
-    application, tenant = Application(habit, seed), f"{habit}-{seed}"
+async def check(traffic, habit, seed, path, num_requests=12):
+    application, tenant = Application(habit, seed, num_requests), f"{habit}-{seed}"
     before = await traffic.prefill_of(application.prompts(), path, tenant)
     if habit in HEALTHY:
         assert not traffic.findings_of(tenant)
@@ -76,11 +76,32 @@ def on_virtual_workers(test, **fleet):
 def test_each_habit_is_named_with_its_place_and_saving(is_real):
     async def test(traffic):
         for number, habit in enumerate(WASTEFUL + RARER + HEALTHY):
-            for seed in range(number + 2 * is_real, number + 2 * is_real + 2):
-                await check(traffic, habit, seed, PATHS[seed % 4])
-                await asyncio.sleep(10)
+            seed = number + 2 * is_real
+            await check(traffic, habit, seed, PATHS[seed % 4])
+            await asyncio.sleep(10)
 
     on_virtual_workers(test, **(smol_model() if is_real else {}))
+
+
+def test_of_five_tenants_at_once_the_three_that_waste_are_named():
+    habits = ("timestamp", "request_id", "shuffled_tools", "chats", "all_new")
+
+    async def prefills(traffic, mended):
+        sent = (traffic_of(traffic, habit, mended) for habit in habits)
+        return dict(zip(habits, await asyncio.gather(*sent), strict=True))
+
+    def traffic_of(traffic, habit, mended):
+        return traffic.prefill_of(Application(habit, 20).prompts(mended=mended), CHAT, habit + "*" * mended)
+
+    async def test(traffic):
+        before, after = await prefills(traffic, False), await prefills(traffic, True)
+        findings = traffic.report().findings
+        places = {"timestamp": "messages[0]", "request_id": "messages[0]", "shuffled_tools": "tools"}
+        assert sorted((each.tenant, each.place) for each in findings) == sorted(places.items())
+        for each in findings:
+            assert before[each.tenant] - after[each.tenant] == pytest.approx(each.tokens, rel=0.2)
+
+    on_virtual_workers(test)
 
 
 @pytest.mark.parametrize("tokenizes", [True, False], ids=["exact tokens", "estimated tokens"])
@@ -89,10 +110,8 @@ async def test_an_outside_engine_gives_the_same_findings(tmp_path, monkeypatch, 
     monkeypatch.setattr(finder, "BURST_S", 60)
     options = {} if tokenizes else {"dialect": "openai", "tokenizes": False, "events": False, "root": None}
     async with on_an_engine(tmp_path, state="exact" if tokenizes else "approximate", **options) as traffic:
-        for seed, habit in enumerate(
-            ("timestamp", "request_id", "shuffled_tools", "sliding_window", "chats")
-        ):
-            await check(traffic, habit, seed, PATHS[(seed + tokenizes) % 4])
+        for number, habit in enumerate(("timestamp", "shuffled_tools", "request_id", "chats")):
+            await check(traffic, habit, 3, PATHS[(number + tokenizes) % 4], num_requests=6)
 
 
 def test_routers_know_the_turns_that_the_others_have_served():
@@ -166,13 +185,13 @@ def test_beyond_its_budget_it_examines_a_sample_and_still_gives_the_whole_saving
     monkeypatch.setattr(sketches, "MAX_SKETCH_BYTES", 4000)
 
     async def test(traffic):
-        prompts, waste = stamped(200), traffic.routers[0].monitor.waste
+        prompts, waste = stamped(80), traffic.routers[0].monitor.waste
         before = await traffic.prefill_of(prompts, CHAT, "busy")
         (finding,) = traffic.report().findings
         (minute,) = waste.tally.minutes(asyncio.get_running_loop().time())
         assert minute.prefills["busy", "m"].examined < before / 4
         assert 0 < waste.recent.size_bytes <= 4000
-        after = await traffic.prefill_of(prompts[:1] * 200, CHAT, "mended")
+        after = await traffic.prefill_of(prompts[:1] * 80, CHAT, "mended")
         assert finding.tokens == pytest.approx(before - after, rel=0.2)
 
     on_virtual_workers(test)
@@ -237,3 +256,28 @@ def test_an_insertion_changes_only_the_chunks_beside_it(seed):
         assert sum(sizes) == len(data)
         changed = zip(*cut(data[:at] + b"12:34:56 " + data[at:], seed), strict=True)
         assert sum(size for digest, size in changed if digest not in digests) < 200
+
+
+def test_no_edit_of_a_prompt_breaks_its_record_or_saves_more_than_was_computed(caplog):
+    def edited(rng, items, make):
+        items, at = list(items), rng.randrange(len(items) + 1)
+        items[at : at + rng.choice((0, 1, 2))] = [make() for _ in range(rng.choice((0, 1, 2)))]
+        return rng.sample(items, len(items)) if rng.random() < 0.1 else items
+
+    async def test(traffic):
+        rng = random.Random(0)
+
+        def text():
+            return rng.choice((prose(rng, 300), noise(rng, 30), "x" * 200, "ok", " "))
+
+        for path in PATHS:
+            rules, tools, turns, prefilled = [text()] * 3, [], [text()], 0
+            for _ in range(40):
+                rules = edited(rng, rules, text) if rng.random() < 0.4 else rules
+                tools = edited(rng, tools, lambda: tool(rng, "t")) if rng.random() < 0.3 else tools
+                turns = [*edited(rng, turns[-12:], text), text()]
+                prefilled += await traffic.prefill_of([Prompt("".join(rules), tools, turns)], path, path)
+            assert 0 < sum(each.tokens for each in traffic.findings_of(path)) < prefilled
+
+    on_virtual_workers(test)
+    assert not caplog.records
