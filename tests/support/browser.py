@@ -1,5 +1,6 @@
 """Real Chromium, driven over its DevTools socket. It can resolve no name, so it reaches only loopback."""
 
+import asyncio
 import base64
 import contextlib
 import itertools
@@ -8,6 +9,7 @@ import os
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
@@ -127,11 +129,19 @@ def start_chromium(folder):
         start_new_session=True,
     )
     try:
-        yield folder / "DevToolsActivePort"
+        # A cold start can take much of the minute that a dashboard shows, so it comes before any test.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, _warm_up(port_file := folder / "DevToolsActivePort")).result()
+        yield port_file
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+async def _warm_up(port_file):
+    async with open_page(port_file, "data:text/html,<p>ready") as page:
+        await page.shows("p", "ready")
 
 
 @contextlib.asynccontextmanager

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -17,6 +16,7 @@ from kvroute_router.observe.joined_metrics import render
 from kvroute_router.observe.monitor import Monitor
 from kvroute_router.observe.overview import Overview, build_overview
 from kvroute_router.observe.recorder import Recording
+from kvroute_router.observe.records import merge_by_end
 from kvroute_router.observe.request_lists import RequestQuery, select_requests
 from kvroute_router.observe.usage_metrics import usage_log_metrics
 from kvroute_router.observe.worker_page import WorkerQuery
@@ -79,7 +79,7 @@ class ProcessGroup:
         return overview
 
     async def requests(self, query: RequestQuery) -> list[Summary]:
-        return select_requests(chain(*await self._gather("requests", query)), query)
+        return select_requests(merge_by_end(await self._gather("requests", query)), query)
 
     async def is_ready(self) -> bool:
         return self._fleet.ready and all(await self._gather("ready", None, PROBE_TIMEOUT_S))
@@ -111,7 +111,7 @@ class ProcessGroup:
                 return build_activity(self._fleet, self._monitor, self._tokens)
             case "requests":
                 self._monitor.catch_up()
-                return select_requests(self._monitor.records.summaries(), argument)
+                return select_requests(self._monitor.records.latest_first(), argument)
             case "ready":
                 # If only this one drains, the others carry on.
                 return self._fleet.ready or self._fleet.draining

@@ -26,11 +26,13 @@ def client_problems(overview: Overview, targets: PlacementSettings) -> Iterator[
     # A busy model or tenant must not hide a quiet one that fares badly.
     parts = [(f" for {quoted(each.name)}", each.last_minute) for each in overview.models]
     parts += [(f" of the tenant {quoted(each.name)}", each.last_minute) for each in overview.tenants]
-    yield from _failing_models(overview)
+    yield from (failing := list(_failing_models(overview)))
     yield from _unserved(overview)
+    names = {each.model for each in failing}
+    told = sum(_given_up(each.last_minute) for each in overview.models if each.name in names)
     for whose, traffic in [("", minute), *parts]:
         left = _given_up(traffic)
-        if left > GAVE_UP_SHARE * traffic.requests and left >= (MIN_CLIENTS if whose else 1):
+        if left > told and left > GAVE_UP_SHARE * traffic.requests and left >= (MIN_CLIENTS if whose else 1):
             who = f"{left:,} of {counted(traffic.requests, 'client')}{whose}"
             yield Problem("warning", "gave_up", f"{who} gave up waiting in the last minute.")
             break
@@ -60,12 +62,12 @@ def _failing_models(overview: Overview) -> Iterator[Problem]:
         if model.state == "ready" and let_down >= max(MIN_CLIENTS, LET_DOWN_SHARE * calls):
             ways = (
                 (traffic.errors, "failed"),
-                (_given_up(traffic), "had clients that gave up waiting"),
+                (_given_up(traffic), "had clients that gave up"),
                 (unanswered, "still wait for an answer"),
             )
             served = f"served {traffic.served:,} of {counted(calls, 'request')} in the last minute"
             how = ", and ".join(f"{count:,} {words}" for count, words in ways if count)
-            yield Problem("failure", "served", f"The model {quoted(model.name)} {served}: {how}.")
+            yield Problem("failure", "served", f"The model {quoted(model.name)} {served}: {how}.", model.name)
 
 
 def _unserved(overview: Overview) -> Iterator[Problem]:

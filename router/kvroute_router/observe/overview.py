@@ -16,7 +16,7 @@ from kvroute_router.observe.explanation import Summary
 from kvroute_router.observe.history import Totals
 from kvroute_router.observe.models import ModelStatus, describe_models
 from kvroute_router.observe.monitor import Monitor
-from kvroute_router.observe.records import newest
+from kvroute_router.observe.records import merge_by_end
 from kvroute_router.observe.tenants import MAX_TENANTS_SHOWN, TenantStatus, describe_tenants
 from kvroute_router.observe.traffic import Traffic, Unserved
 from kvroute_router.observe.waste.report import WasteReport, build_report
@@ -36,6 +36,8 @@ class Problem(msgspec.Struct, frozen=True):
     # What it is about, such as "hit_rate" or "model".
     topic: str
     text: str
+    # The model that lets its clients down, where that is the problem.
+    model: str | None = None
 
 
 class Health(msgspec.Struct, kw_only=True):
@@ -155,5 +157,5 @@ def build_overview(
         down=fleet.missing.down(),
         lost=fleet.missing.lost(),
         failing_sources=fleet.missing.failing_sources(),
-        requests=newest([each.recent for each in activities], MAX_REQUESTS_SHOWN),
+        requests=list(merge_by_end(each.recent for each in activities))[:MAX_REQUESTS_SHOWN],
     )

@@ -65,21 +65,19 @@ class Records:
         found = self._refused.get(request_id) or self._placed.get(request_id)
         return found or self._placed.get(self._ids_by_reply.get(request_id, ""))
 
-    def summaries(self) -> Iterator[Summary]:
-        """Yield every kept summary, the latest placed ones first."""
-        return (
-            record.summary for each in (self._placed, self._refused) for record in reversed(each.values())
-        )
+    def latest_first(self) -> Iterator[Summary]:
+        kept = (reversed(each.values()) for each in (self._placed, self._refused))
+        return merge_by_end([(record.summary for record in each) for each in kept])
 
     def recent(self, count: int) -> list[Summary]:
-        kept = (reversed(each.values()) for each in (self._placed, self._refused))
-        return newest([(record.summary for record in each) for each in kept], count)
+        return list(itertools.islice(self.latest_first(), count))
 
 
-def newest(lists: Iterable[Iterable[Summary]], count: int) -> list[Summary]:
-    """Merge lists that are each sorted newest first, and return the first `count` of the result."""
-    merged = heapq.merge(*lists, key=lambda each: each.time + (each.duration_ms or 0) / 1000, reverse=True)
-    return list(itertools.islice(merged, count))
+def merge_by_end(lists: Iterable[Iterable[Summary]]) -> Iterator[Summary]:
+    """Merge lists that each have the request that ended last first."""
+    return iter(
+        heapq.merge(*lists, key=lambda each: each.time + (each.duration_ms or 0) / 1000, reverse=True)
+    )
 
 
 def _keep(records: OrderedDict[str, Record], record: Record, limit: int) -> None:

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Literal
 
 import msgspec
@@ -21,18 +22,14 @@ class RequestQuery(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def select_requests(summaries: Iterable[Summary], query: RequestQuery) -> list[Summary]:
-    """Return the first requests of a list. The answers of several processes are merged in the same way."""
+    """Return the first requests of a list, given the latest first."""
     belongs, rank = _LISTINGS[query.show]
     chosen = (
         each
         for each in summaries
         if query.tenant in ("", each.tenant) and query.model in ("", each.model) and belongs(each)
     )
-    return heapq.nlargest(query.limit, chosen, key=rank)
-
-
-def _ended_at(summary: Summary) -> float:
-    return summary.time + (summary.duration_ms or 0.0) / 1000
+    return heapq.nlargest(query.limit, chosen, key=rank) if rank else list(islice(chosen, query.limit))
 
 
 def _first_output_ms(summary: Summary) -> float:
@@ -49,11 +46,11 @@ def _is_urgent(summary: Summary) -> bool:
     return summary.priority != "batch"
 
 
-# Which requests each list has, and what puts one higher in it.
-_LISTINGS: dict[Listing, tuple[Callable[[Summary], bool], Callable[[Summary], float]]] = {
-    "recent": (lambda each: True, _ended_at),
+# Which requests each list has, and what puts one higher in it, other than being later.
+_LISTINGS: dict[Listing, tuple[Callable[[Summary], bool], Callable[[Summary], float] | None]] = {
+    "recent": (lambda each: True, None),
     "slowest": (_is_urgent, _first_output_ms),
     "longest": (_is_urgent, lambda each: each.duration_ms or 0.0),
-    "failed": (lambda each: each.outcome == "error" or each.shortfall == "gave_up", _ended_at),
+    "failed": (lambda each: each.outcome == "error" or each.shortfall == "gave_up", None),
     "uncached": (lambda each: _avoidable_misses(each) > 0, _avoidable_misses),
 }

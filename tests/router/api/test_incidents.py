@@ -88,6 +88,11 @@ async def test_a_fleet_whose_clients_all_give_up_is_failing(calm, dashboard, cap
             await page.shows("#summary", "served 0 of 40 requests")
             await page.shows("#tile-gave-up .figure", "40")
             assert set(await column(page, "requests", "Outcome")) == {"gave up"}
+            assert await column(page, "models", "State") == ["failing"]
+        # Between the two sizes a table is wider than the screen, and says so.
+        await page.resize(800, 800)
+        await refreshed(page)
+        await page.shows(".remark", "Scroll sideways for more columns")
     assert (await status_text(site, capsys)).startswith('Failing. The model "echo" served 0 of 40 requests')
     await kill_all(site)
 

@@ -153,7 +153,7 @@ async def test_a_poor_hit_rate_and_a_queue_are_shown_and_old_values_never_pass_f
         await eventually(lambda: len(queue))
         await refreshed(page)
         await page.shows("#tile-hits .warning")
-        await page.shows("#top", "was possible, mostly because requests went past the workers")
+        await page.shows("#top, #problems", "was possible, mostly because requests went past the workers")
         await page.shows("#waiting", "patient")
         queue.suspended_until_s = 0
         await waiting

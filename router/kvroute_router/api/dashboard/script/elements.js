@@ -39,7 +39,7 @@ function addChoices(select, names) {
 const LEVELS = {
   serving: "ok", exact: "ok", ready: "ok", served: "ok",
   failed: "failure", stalled: "failure", kept_apart: "failure", down: "failure", gone: "failure",
-  gave_up: "failure", retired: "faint", left: "faint",
+  failing: "failure", gave_up: "failure", retired: "faint", left: "faint",
 };
 const pill = (state) => el(`span.pill.${LEVELS[state] ?? "warning"}`, state.replaceAll("_", " "));
 const named = (text, title = text) => Object.assign(el("span", text), { title });

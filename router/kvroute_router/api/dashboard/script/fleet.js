@@ -40,7 +40,7 @@ const modelTable = new Table("models", {
   whenEmpty: "No model is served.",
   columns: [
     { title: "Model", width: 190, wide: true, cell: (m) => button("button.link", modelName(m.name), () => showWorkersOf(m.name)) },
-    { title: "State", width: 86, cell: (m) => pill(m.state === "unavailable" ? "down" : m.state) },
+    { title: "State", width: 88, cell: (m) => pill(m.state === "unavailable" ? "down" : m.state) },
     { title: "Workers", width: 180, wide: true, cell: workersOf },
     { title: "Workers needed", width: 140, cell: neededBy },
     { title: "Working set, tokens", width: 162, wide: true, cell: workingSetOf },
@@ -87,7 +87,7 @@ const waitingTable = new Table("waiting", {
     modelColumn,
     tenantColumn,
     { title: "Priority", width: 72, cell: (each) => each.priority },
-    { title: "Longest wait", width: 100, cell: (each) => millis(each.longest_s && 1000 * each.longest_s) },
+    { title: "Oldest, open for", width: 116, cell: (each) => millis(each.longest_s && 1000 * each.longest_s) },
     { title: "The oldest", width: 250, wide: true, cell: (each) => requestLink(each.example) },
   ],
 });
@@ -102,8 +102,10 @@ const downTable = new Table("down", {
 });
 const MAX_DOWN_ROWS = 200;
 
-function showFleet({ models, unserved, waiting, down, lost, failing_sources: failing }) {
-  modelTable.show(models, { absent: (model) => ({ ...model, state: "gone" }) });
+function showFleet({ health, models, unserved, waiting, down, lost, failing_sources: failing }) {
+  const isFailing = ({ name }) => health.problems.some((each) => each.model === name);
+  const judged = models.map((model) => (isFailing(model) ? { ...model, state: "failing" } : model));
+  modelTable.show(judged, { absent: (model) => ({ ...model, state: "gone" }) });
   splitTable.show(models.filter(({ role_states: roles, last_minute: minute }) => roles.prefill || minute.split));
   unservedTable.show(unserved, { absent: (each) => ({ ...each, count: 0 }) });
   waitingTable.show(waiting, { absent: (each) => ({ ...each, count: 0, longest_s: null }) });
