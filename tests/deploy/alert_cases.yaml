@@ -23,6 +23,10 @@ tests:
       - {series: 'kvroute_router_missed_tokens_total{model="m", cause="evicted"}', values: 0+90x60}
       - {series: 'kvroute_router_missed_tokens_total{model="m", cause="stale"}', values: 0+10x60}
       - {series: 'kvroute_router_index_gaps_total', values: 0x45 1x15}
+      - {series: 'kvroute_router_shortfalls_total{model="m", kind="gave_up"}', values: 0+5x60}
+      - {series: 'kvroute_router_outside_prompts_total{tokens="router"}', values: 0+95x60}
+      - {series: 'kvroute_router_outside_prompts_total{tokens="estimate"}', values: 0+5x60}
+      - {series: 'kvroute_router_unconfirmed_prompts_total', values: 0+1x60}
       - {series: 'kvroute_router_index_digest_mismatches_total', values: 0x60}
     promql_expr_test:
       - expr: count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1h]))
@@ -129,6 +133,44 @@ tests:
           - {labels: '{alertname="KvroutePredictionsWrong"}', value: 1}
           - {labels: '{alertname="KvroutePromptsMisread"}', value: 1}
           - {labels: '{alertname="KvrouteCacheTooSmall"}', value: 1}
+
+  - name: Engines that hang
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvroute-router"}', values: 1x60}
+      - {series: 'kvroute_frontend_requests_total{model="m", status="cancelled"}', values: 0+40x60}
+      - {series: 'kvroute_router_shortfalls_total{model="m", kind="gave_up"}', values: 0+40x60}
+    promql_expr_test:
+      - expr: count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="KvrouteClientsGivingUp"}', value: 1}
+
+  - name: An agent whose prompts the router cannot read
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvroute-router"}', values: 1x60}
+      - {series: 'kvroute_router_outside_prompts_total{tokens="router"}', values: 0+70x60}
+      - {series: 'kvroute_router_outside_prompts_total{tokens="estimate"}', values: 0+30x60}
+      - {series: 'kvroute_router_unconfirmed_prompts_total', values: 0+0x60}
+    promql_expr_test:
+      - expr: count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="KvroutePromptsNotExact"}', value: 1}
+
+  - name: An engine whose events show other prompts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvroute-router"}', values: 1x60}
+      - {series: 'kvroute_router_outside_prompts_total{tokens="router"}', values: 0+100x60}
+      - {series: 'kvroute_router_outside_prompts_total{tokens="estimate"}', values: 0+0x60}
+      - {series: 'kvroute_router_unconfirmed_prompts_total', values: 0+30x60}
+    promql_expr_test:
+      - expr: count by (alertname) (last_over_time(ALERTS{alertstate="firing"}[1h]))
+        eval_time: 1h
+        exp_samples:
+          - {labels: '{alertname="KvroutePromptsNotExact"}', value: 1}
 
   - name: A dead engine, and no API server
     interval: 1m

@@ -29,6 +29,14 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} fail."}
 
+      - alert: KvrouteClientsGivingUp
+        expr: |
+          sum by (model) (rate(kvroute_router_shortfalls_total{kind="gave_up"}[5m]))
+            / sum by (model) (rate(kvroute_frontend_requests_total[5m])) > 0.25
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value | humanizePercentage }} of the clients of {{ $labels.model }} give up waiting."}
+
       - alert: KvrouteSlowFirstToken
         expr: |
           histogram_quantile(0.95,
@@ -121,6 +129,16 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "Engines make other tokens of some requests than router {{ $labels.instance }} does."}
+
+      - alert: KvroutePromptsNotExact
+        expr: |
+          (sum(rate(kvroute_router_outside_prompts_total{tokens="estimate"}[15m]))
+            + sum(rate(kvroute_router_unconfirmed_prompts_total[15m])))
+            / sum(rate(kvroute_router_outside_prompts_total[15m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of prompts are estimated, or never show in their engine's events."
 
       - alert: KvrouteCacheTooSmall
         expr: kvroute:missed_tokens:share15m{cause="evicted"} > 0.2
