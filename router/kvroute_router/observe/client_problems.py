@@ -87,7 +87,9 @@ def _unserved(overview: Overview) -> Iterator[Problem]:
         level: Level = "failure" if minute.errors >= FAILING_SHARE * minute.requests else "warning"
         yield Problem(level, "errors", sentence(minute.errors, "failed", overview.unserved))
     refusals = [each for each in overview.unserved if each.status < 500]
-    if minute.rejected > REFUSED_SHARE * minute.requests or any(each.status == 429 for each in refusals):
+    if minute.rejected <= REFUSED_SHARE * minute.requests:
+        refusals = [each for each in refusals if each.status == 429]
+    if refusals or minute.rejected > REFUSED_SHARE * minute.requests:
         verb = f"{be(minute.rejected, past=True)} refused"
         yield Problem("warning", "rejected", sentence(minute.rejected, verb, refusals))
 

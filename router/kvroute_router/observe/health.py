@@ -109,6 +109,9 @@ def _workers(overview: Overview) -> Iterator[Problem]:
     for state, words in _UNHEALTHY_STATES.items():
         if count := overview.worker_states.get(state):
             yield Problem("warning", "workers", f"{counted(count, 'worker')} {be(count)} {words}.")
+    if failed := overview.last_minute.failed_splits:
+        text = f"{counted(failed, 'attempt')} at a split failed in the last minute."
+        yield Problem("warning", "splits", f"{text} `kvroute doctor` tries each pair of engines.")
     for source in overview.failing_sources:
         yield Problem(
             "warning", "discovery", f"Engine discovery from {source.source} fails: {source.reason}."

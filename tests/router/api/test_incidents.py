@@ -258,6 +258,7 @@ async def test_the_slowest_failed_and_uncached_requests_are_listed_by_tenant_and
             assert await listed("[aria-label='List the requests of shop']") == ["cold"]
             assert await column(page, "models", "Model") == ["acme/chat", "umbra/chat"]
             refusals = {row["Answer"]: (row["Tenant"], row["Model"]) for row in await rows(page, "unserved")}
+            await page.shows("#top, #problems", '(429, to the tenant "search")')
             assert refusals["429 rate limit exceeded"][0] == "search"
             assert refusals["404 model not found"] == ("support", "gpt-nine")
             for request_id, words in (

@@ -18,6 +18,7 @@ from kvroute_router.observe.worker_page import WorkerQuery
 from kvroute_worker.engines.mock import MockEngine
 from tests.support.crowd import Crowd
 from tests.support.fleet import Fleet
+from tests.support.memory_network import MemoryNetwork
 from tests.support.virtual_time import on_virtual_time, run_virtual
 
 MODELS = ("busy", "quiet")
@@ -262,3 +263,20 @@ async def test_as_many_workers_are_missing_as_have_crashed_and_not_been_replaced
                     await fleet.workers.pop().close()
             await asyncio.sleep(3)
             assert len(router.status.missing.lost()) == missing
+
+
+@on_virtual_time
+async def test_a_split_that_fails_needs_attention_though_its_request_is_served():
+    async with Fleet() as fleet:
+        router, network, faults = (
+            await fleet.add_router(min_remote_prefill_tokens=1),
+            MemoryNetwork(),
+            {"errors"},
+        )
+        await fleet.add_mock_workers(
+            role="prefill", network=network, engine=functools.partial(FaultyEngine, faults)
+        )
+        await fleet.add_mock_workers(role="decode", network=network)
+        assert (await fleet.ask(list(range(100)))).trace.outcome == "ok"
+        health = (await router.whole.overview(WorkerQuery())).health
+        assert health.summary.startswith("1 attempt at a split failed")
