@@ -41,6 +41,12 @@ i { display: inline-block; width: 11px; height: 11px; border-radius: 2px; margin
 figure { margin: 0 }
 figcaption { font-weight: 600 }
 svg { width: 100%; height: auto }
+@media (max-width: 600px) {
+  body { padding: 12px }
+  table { font-size: 13px }
+  th, td { padding: 3px 5px }
+  tbody th { white-space: normal }
+}
 </style>
 {% macro name(index) -%}
 <i style="background: {{ colour(index) }}"></i>{{ summaries[index].policy }}
