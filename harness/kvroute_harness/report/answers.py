@@ -43,11 +43,13 @@ def full_answer(summary: Summary) -> str:
     search, answer = summary.search, f"{summary.policy} {short_answer(summary)}"
     if search is None or not meets_goal(summary):
         return f"{answer}."
-    rate = f" at {format_number(summary.offered_per_s)} requests a second" if summary.offered_per_s else ""
+    load = f"under load {summary.pace}"
+    if summary.offered_per_s:
+        load = f"at {format_number(summary.offered_per_s)} requests a second"
     advice = ""
     if search.question == "split" and not search.is_at_limit:
         advice = "Split: " if summary.prefill_workers else "Do not split: "
-    return f"{advice}{answer}, to keep {format_goal(search.goal)} in SLO{rate}."
+    return f"{advice}{answer}, to keep {format_goal(search.goal)} in SLO {load}."
 
 
 def evidence(summary: Summary) -> str:
