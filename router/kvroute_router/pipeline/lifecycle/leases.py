@@ -22,6 +22,7 @@ from kvroute_router.pipeline.lifecycle.hashing import hash_prompt
 from kvroute_router.pipeline.lifecycle.queue_runner import QueueRunner, parked
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.pipeline.request.turnstile import Turnstile
 from kvroute_router.settings.router import RouterSettings
 
 # Between an interrupted request's tries, while there is no worker or none has room.
@@ -107,6 +108,7 @@ class Leases:
         self.num_open = 0
         self.queues = QueueRunner(catalog)
         self._executor = executor
+        self.moves = Turnstile(per_turn=1)
 
     @property
     def waiting(self) -> Collection[RequestTrace]:

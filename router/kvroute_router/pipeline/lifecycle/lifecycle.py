@@ -151,15 +151,11 @@ class Lifecycle:
             self._begin(leases.take(decision))
         elif not verdict.tries_again or (verdict.budget == "time" and now >= self._deadline_s):
             self.close("error", _error_for(failure, verdict, member))
-        elif isinstance(output := self._carrier.output_so_far(), Unmovable):
-            trace.unmovable = output.reason
-            message = (
-                f"The engine failed in mid-reply. {failure.message} The reply cannot move. {output.message}"
-            )
-            self.close("error", RequestError(502, message, code=f"worker_{verdict.reason}"))
         else:
-            self._give_up_attempt(member, verdict)
-            self._moving = self._loop.create_task(self._move(attempt.booking.prompt, output, verdict))
+            self._end_attempt()
+            self._moving = self._loop.create_task(
+                self._move(attempt.booking.prompt, member, failure, verdict)
+            )
         return True
 
     def _give_up_attempt(self, member: Member, verdict: Verdict) -> None:
@@ -170,9 +166,19 @@ class Lifecycle:
         self.trace.is_between_workers = True
         self._end_attempt()
 
-    async def _move(self, prompt: Prompt, output: bytes, verdict: Verdict) -> None:
+    async def _move(self, prompt: Prompt, member: Member, failure: AttemptFailure, verdict: Verdict) -> None:
         request, leases = self.trace.request, self._leases
         try:
+            if self.trace.output_tokens:
+                # Planning the move of a long stream takes many milliseconds, and an engine has hundreds.
+                await leases.moves.wait()
+            if isinstance(output := self._carrier.output_so_far(), Unmovable):
+                self.trace.unmovable = output.reason
+                why = f"{failure.message} The reply cannot move. {output.message}"
+                message = f"The engine failed in mid-reply. {why}"
+                self.close("error", RequestError(502, message, code=f"worker_{verdict.reason}"))
+                return
+            self._give_up_attempt(member, verdict)
             if verdict.budget == "time" and (
                 verdict.keeps_worker or not leases.decide_elsewhere(self._model, request, prompt, self._past)
             ):
