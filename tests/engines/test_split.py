@@ -27,8 +27,10 @@ from tests.support.split_engines import (
 )
 from tests.support.waiting import eventually
 
-CHAT, COMPLETIONS, _, RESPONSES = PATHS
+CHAT, COMPLETIONS, MESSAGES, RESPONSES = PATHS
 VLLMS, SGLANGS = ("vllm", "stand-in-vllm"), ("sglang", "stand-in-sglang")
+# vLLM refuses them at temperature 0.
+TWO_CHOICES = {"n": 2, "temperature": 1, "top_k": 1}
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +138,7 @@ async def test_a_client_cannot_set_the_handshake(fleet):
     bodies = [request_for(CHAT, fresh_text(100)) | fields for _ in range(2)]
     await asyncio.gather(*(check_right(fleet, CHAT, body, headers=headers) for body in bodies))
     if fleet.prefill.kind == "vllm":
-        await check_right(fleet, CHAT, bodies[0] | {"n": 2}, is_split=False)
+        await check_right(fleet, CHAT, bodies[0] | TWO_CHOICES, is_split=False)
     for request in getattr(fleet.decode, "requests", ()):
         assert b"other" not in request.raw and json.loads(request.raw).get("bootstrap_room") != 7
         assert "x-override-bootstrap-room" not in request.headers
@@ -147,7 +149,7 @@ async def test_what_one_transfer_cannot_serve_is_not_split(fleet):
     prompts = [fresh_text(100), fresh_text(100)]
     for path, fields in (
         (COMPLETIONS, {"prompt": prompts}),
-        (CHAT, {"n": 2}),
+        (CHAT, TWO_CHOICES),
         (COMPLETIONS, {"prompt_logprobs": 0}),
         (COMPLETIONS, {"truncate_prompt_tokens": -1}),
         (RESPONSES, {"truncation": "auto"}),
@@ -178,6 +180,19 @@ async def test_the_prefill_leg_has_one_token_whatever_the_limits_of_the_request(
 
 
 @on_engines(*REAL)
+async def test_a_prefill_leg_survives_the_parsing_of_a_forced_tool_call(fleet):
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
+    for path, tools, choice in (
+        (CHAT, [{"type": "function", "function": tool}], "required"),
+        (MESSAGES, [{"name": "f", "input_schema": tool["parameters"]}], {"type": "any"}),
+        (RESPONSES, [{"type": "function", **tool}], "required"),
+    ):
+        fields = {"tools": tools, "tool_choice": choice, "stream": True}
+        reply = await fleet.post(path, request_for(path, fresh_text(50)) | fields)
+        assert (path, reply.status, reply.was_split, reply.trace.failed_splits) == (path, 200, True, 0)
+
+
+@on_engines(*REAL)
 async def test_a_response_is_stored_only_where_it_was_decoded(fleet):
     first = json.loads((await check_right(fleet, RESPONSES, request_for(RESPONSES, fresh_text(100)))).body)
     follow_up = request_for(RESPONSES, "Go on.") | {"previous_response_id": first["id"]}
@@ -193,7 +208,7 @@ async def test_a_response_is_stored_only_where_it_was_decoded(fleet):
 
 @on_engines(*SGLANGS)
 async def test_sglang_states_its_roles_and_what_cannot_be_split_needs_an_ordinary_engine(fleet):
-    site, body = fleet.site, request_for(CHAT, fresh_text(50)) | {"n": 2}
+    site, body = fleet.site, request_for(CHAT, fresh_text(50)) | TWO_CHOICES
     roles = {each.engine_url: each.role for each in site.router.status.workers()}
     assert roles == {fleet.prefill.url: "prefill", fleet.decode.url: "decode"}
     await check_right(fleet, COMPLETIONS, request_for(COMPLETIONS, [fresh_text(50), fresh_text(50)]))
@@ -285,6 +300,11 @@ async def test_a_fault_gives_the_right_text_and_no_error(fleet, monkeypatch, fau
         print(f"{fault} {side} {moment}: {took_s:.1f} s, {trace.migrations}, {trace.continuations}")
         assert (reply.status, text_of(data)) == (200, expected)
         assert trace.failed_splits or trace.continuations, "The fault came too late to matter."
+        if (fault, side, victim.kind) == ("freeze", "decode", "vllm") and moment != "during":
+            # It thaws only when the lease has ended, and other prompts have taken over the blocks.
+            await asyncio.sleep(struck_at_s[0] + LEASE_S + 2 - now())
+            for _ in range(3):
+                await ask(fleet.prefill, COMPLETIONS, request_for(COMPLETIONS, fresh_ids(3000), 1))
     finally:
         monkeypatch.undo()
         if victim.is_ours:
