@@ -1,7 +1,6 @@
 """The prefill leg of a split attempt, and the watch over both legs until the decode engine has the blocks."""
 
 import asyncio
-import math
 from contextlib import suppress
 
 import msgspec
@@ -14,7 +13,7 @@ from kvroute_protocols.engines import ENGINES
 from kvroute_router.core.retry import AttemptFailure, FailureKind, Leg, kind_of_status
 from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
 from kvroute_router.pipeline.engine_client.headers import to_engine
-from kvroute_router.pipeline.engine_client.liveness import SILENCE_S
+from kvroute_router.pipeline.engine_client.liveness import SILENCE_S, Signs
 from kvroute_router.pipeline.forward.doubts import Doubts
 from kvroute_router.pipeline.lifecycle.carrier import Attempt
 from kvroute_router.pipeline.prompts.engines import OTHER_TOKENS
@@ -52,7 +51,8 @@ class Legs:
         self._opened_at_s = self._loop.time()
         # The handle was not made before this, and may have been made at any time since.
         self._made_after_s = self._answered_at_s = self._opened_at_s
-        self._handed_at_s = math.inf
+        self._handed_at_s: float | None = None
+        self._old_progress: int | None = None
         # True until the decode engine is known to have the blocks, or to have given up on them.
         self.are_open = True
         self.error: LegError | None = None
@@ -95,7 +95,7 @@ class Legs:
     def close(self) -> None:
         """End the prefill leg, which frees its blocks if it is still running."""
         self.error = self.error or LegError(AttemptFailure("gone", "The attempt is over."))
-        is_abandoned = self.are_open and self._handed_at_s < math.inf
+        is_abandoned = self.are_open and self._handed_at_s is not None
         self.settle()
         if self._task is not None:
             self._task.cancel()
@@ -108,9 +108,8 @@ class Legs:
         """Run the prefill leg, and return its handle if it has one. A failure is noted, and not raised."""
         call, api = self._prefill, plan.api
         try:
-            await call.send(
-                "POST", caller.target(api.path), to_engine(caller, call.member, self._client.key), request
-            )
+            headers = to_engine(caller, call.member, self._client.key)
+            await call.send("POST", caller.target(api.path), headers, request)
             reply = await call.read()
         except EngineLostError as error:
             self._fail(error.kind, f"Its prefill engine failed. {error}")
@@ -123,7 +122,8 @@ class Legs:
             answer, usage = answer or api.failure_in(summary), api.usage_in(summary)
         handle = None if answer or self._handshake.is_simultaneous else self._handshake.handle_in(reply)
         if answer is not None:
-            self._fail(kind_of_status(answer.status) or "refused", answer.message, answer=answer)
+            message = f"Its prefill engine answered {answer.status}."
+            self._fail(kind_of_status(answer.status) or "refused", message, answer=answer)
         elif handle is None and not self._handshake.is_simultaneous:
             self._fail("handoff", "Its prefill engine gave no blocks. It may lack a connector.")
         elif self.error is None:
@@ -146,44 +146,42 @@ class Legs:
             self._decode.abort()
 
     def _check_deadline(self) -> None:
-        now = self._loop.time()
-        if (
-            self.are_open
-            and now >= self._handed_at_s
-            and now > self._made_after_s + READ_SHARE * self._lease_s
-        ):
+        is_late = self._loop.time() > self._made_after_s + READ_SHARE * self._lease_s
+        if is_late and self.are_open and self._handed_at_s is not None:
             self._fail("handoff", "Its blocks were not read in time.")
 
     def _tick(self) -> None:
-        now = self._loop.time()
         self._timer = self._loop.call_later(self._tick_s, self._tick)
         self._check_deadline()
-        if self.error is None and self._has_read():
-            self.settle()
-            return
-        legs: tuple[tuple[Leg, Call], ...] = (("decode", self._decode), ("prefill", self._prefill))
-        for leg, call in legs:
-            signs = self._client.liveness.watch(call.member, self._tick_s)
-            if now - max(signs.not_silent_at_s, self._opened_at_s + self._tick_s) > SILENCE_S:
-                self._fail("gone", f"Its {leg} engine stopped answering.", leg)
-        if self._handed_at_s == math.inf:
+        decode, prefill = self._watch("decode", self._decode), self._watch("prefill", self._prefill)
+        if self._handed_at_s is None:
             # Had the handle been there when the server answered, it would have come by now, a tick later.
-            self._made_after_s, self._answered_at_s = (
-                self._answered_at_s,
-                max(self._answered_at_s, signs.answered_at_s),
-            )
+            self._made_after_s = self._answered_at_s
+            self._answered_at_s = max(self._answered_at_s, prefill.answered_at_s)
+        elif self.error is None and (self._has_blocks() or self._has_none_waiting(decode, self._handed_at_s)):
+            self.settle()
 
-    def _has_read(self) -> bool:
-        """Return whether the decode engine shows that it has read the blocks, though it has sent no token."""
-        if self._handed_at_s == math.inf:
-            return False
-        member, booking = self._decode.member, self._attempt.booking
-        load, size = member.heartbeat.load, member.card.block_size
-        # vLLM counts a request as waiting until its blocks have come.
-        if member.progressed_at_s > self._handed_at_s + _READING_AGE_S and load.running and not load.waiting:
-            return True
+    def _watch(self, leg: Leg, call: Call) -> Signs:
+        """Return the signs that a leg's engine is alive, and fail the attempt if there are none."""
+        signs = self._client.liveness.watch(call.member, self._tick_s)
+        if self._loop.time() - max(signs.not_silent_at_s, self._opened_at_s + self._tick_s) > SILENCE_S:
+            self._fail("gone", f"Its {leg} engine stopped answering.", leg)
+        return signs
+
+    def _has_blocks(self) -> bool:
+        """Return whether the decode engine's events show the blocks that it was to read."""
+        booking, size = self._attempt.booking, self._decode.member.card.block_size
         whole_tokens = reusable_blocks(booking.prompt.num_tokens, size) * size
         return booking.cached_tokens < whole_tokens <= self._doubts.indexed_tokens(booking)
+
+    def _has_none_waiting(self, signs: Signs, handed_at_s: float) -> bool:
+        """Return whether the decode engine's counts show the read. A request waits until its blocks come."""
+        heartbeat, before = self._decode.member.heartbeat, self._old_progress
+        if before is None or signs.answered_at_s < handed_at_s + _READING_AGE_S:
+            # Its server may not have the request yet, and a heartbeat repeats the last counts that it gave.
+            self._old_progress = heartbeat.progress
+            return False
+        return heartbeat.progress != before and heartbeat.load.running > 0 and not heartbeat.load.waiting
 
 
 def _merged(plan: Plan, edits: Json, fields: Json) -> Json:

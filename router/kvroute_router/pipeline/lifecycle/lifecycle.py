@@ -4,6 +4,7 @@ It is driven by plain calls, and has a task of its own only while it waits for a
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from kvroute_router.core.load.booking import Prompt
@@ -17,6 +18,8 @@ from kvroute_router.pipeline.lifecycle.eligibility import PastAttempts
 from kvroute_router.pipeline.lifecycle.leases import Lease, Leases
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import Outcome, RequestTrace, ResumeMethod
+
+logger = logging.getLogger(__name__)
 
 
 class Lifecycle:
@@ -113,6 +116,9 @@ class Lifecycle:
         member = prefill.member if prefill and is_prefills else attempt.member
         if prefill is not None and not attempt.booking.output_tokens:
             trace.failed_splits += 1
+            if failure.kind in ("handoff", "gone"):
+                pair = prefill.member.name, attempt.member.name
+                logger.warning("A split between the workers %s and %s failed. %s", *pair, failure.message)
         verdict = after_failure(
             failure,
             trace.retries,

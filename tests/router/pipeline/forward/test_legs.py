@@ -98,6 +98,20 @@ async def test_a_handle_that_waits_on_the_decode_engine_is_given_up_before_it_ex
         assert "cache_salt" not in decode.requests[-1]
 
 
+@on_virtual_time
+async def test_an_old_reading_of_its_load_does_not_show_that_an_engine_has_read_a_handle():
+    async with SplitFleet("vllm", PAIR) as site:
+        prefill, decode = site.engines
+        decode.writer._token_s, earlier = 2, asyncio.create_task(site.ask("An earlier prompt"))
+        await asyncio.sleep(3)
+        # Only its HTTP server freezes. Its core goes on with the earlier request, and sends events.
+        decode.side.running.clear()
+        asyncio.get_running_loop().call_later(40, decode.thaw)
+        await site.ask(stream=False)
+        assert site.traces[-1].worker_id == prefill.id
+        await earlier
+
+
 @pytest.mark.parametrize("client_leaves", [False, True])
 @on_virtual_time
 async def test_no_router_uses_the_blocks_that_a_thawed_engine_has_read_late(client_leaves):
