@@ -64,6 +64,14 @@ class SplitChoice(msgspec.Struct, kw_only=True, gc=False):
     split_ms: float | None
 
 
+class WastedPrefill(msgspec.Struct, gc=False):
+    """The new tokens that only repeat an earlier prompt after a difference, and how to have them cached."""
+
+    tokens: int
+    place: str
+    advice: str
+
+
 class Summary(msgspec.Struct, kw_only=True, gc=False):
     """A request's outcome, times and token counts, as the admin API and the log show them."""
 
@@ -92,6 +100,8 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     misses: Misses | None = None
     estimated: bool = False
     match_end: MatchEnd | None = None
+    # Set once the request has ended, if it was examined and found wasteful.
+    waste: WastedPrefill | None = None
     tokenize_ms: float | None = None
     queue_ms: float | None = None
     # What it last waited for in the router, if anything.

@@ -228,14 +228,14 @@ class Monitor:
         increments = count_request(summary)
         self.metrics.add_request(trace, summary, increments)
         self.history.add_request(summary, increments, trace.ended_at_s or 0.0)
+        if placement is not None and summary.misses is not None:
+            self.waste.add(trace, placement, summary, text)
         if self._spans is not None:
             summary.trace_id = self._spans.emit(trace, summary, epoch_s) or summary.trace_id
         # Refusals are left to the metrics: they come in floods.
         troubled = bool(trace.migrations) or (trace.outcome == "error" and placement is not None)
         if troubled or self._settings.observe.log_requests:
             _log(summary, logging.WARNING if troubled else logging.INFO, self._settings.observe.log_requests)
-        if placement is not None and summary.misses is not None:
-            self.waste.add(trace, placement, summary, text)
 
 
 def _log(summary: Summary, level: int, is_asked_for: bool) -> None:

@@ -61,6 +61,8 @@ def notes(record: Explanation) -> Iterator[str]:
         yield "It has batch priority, so it gets only the capacity that other requests leave."
     if (end := record.match_end) and end.place is not None:
         yield f"The prompt is new from {_position(end)}."
+    if record.waste is not None:
+        yield record.waste.advice
     if record.split is not None:
         yield _split(record.split, is_dry_run=record.outcome == "dry_run")
     if record.failed_splits:
@@ -160,6 +162,8 @@ def _miss(record: Explanation) -> str | None:
         return None
     if cause == "elsewhere" and (other := record.elsewhere):
         reason = f"worker {other.worker} had them, but {_passed_over(other.reason)}"
+    elif cause == "new" and (waste := record.waste):
+        reason = f"{waste.tokens:,} of them repeat an earlier prompt, but after a difference in {waste.place}"
     elif cause == "new" and (end := record.match_end) and end.token:
         reason = f"the prompt is new from {_position(end)}"
     elif cause == "new":
