@@ -19,7 +19,7 @@ from benchmarks.router.front_cost import beside, compare, make_parser
 from benchmarks.router.front_load import USUAL
 from benchmarks.router.quick_engine import QuickEngine
 from tests.support.nats_server import free_port
-from tests.support.processes import KVROUTE, Deployment
+from tests.support.processes import Deployment
 from tests.support.waiting import eventually
 
 NUM_ENGINES = 4
@@ -85,10 +85,8 @@ def bare_proxy(deployment, urls):
 def main():
     parser = make_parser(__doc__)
     parser.add_argument("gateway", nargs="?")
-    parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure against the gateway")
     parser.add_argument("--events", action="store_true", help="have the engines publish cache events")
     parser.add_argument("--bare", action="store_true", help="also measure the bare proxy")
-    parser.add_argument("--together", action="store_true", help="run the sides at once, on a noisy machine")
     args = parser.parse_args()
     with ExitStack() as stack:
         if args.baseline:

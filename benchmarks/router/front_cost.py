@@ -94,6 +94,8 @@ def make_parser(description):
     peers.add_argument("--baseline", metavar="COMMIT", help="compare with this commit of kvroute")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--program", default=KVROUTE, help="the kvroute to measure against the peer")
+    parser.add_argument("--together", action="store_true", help="run the sides at once, on a noisy machine")
     return parser
 
 
@@ -140,11 +142,11 @@ def main():
         return
     if any(name.startswith(("eth", "en", "wl")) for _, name in socket.if_nameindex()):
         parser.error("run this in a network namespace of its own, as --help shows")
-    sides = {"kvroute": lambda folder: kvroute(folder, args.peer)}
+    sides = {"kvroute": lambda folder: kvroute(folder, args.peer, args.program)}
     if args.also:
         sides["also"] = lambda folder: kvroute(folder, args.peer, args.also)
     sides["dynamo"] = lambda folder: dynamo(folder, args.peer)
-    asyncio.run(compare(sides, args.workload or USUAL, args.runs))
+    asyncio.run(compare(sides, args.workload or USUAL, args.runs, together=args.together))
 
 
 if __name__ == "__main__":

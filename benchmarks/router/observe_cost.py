@@ -70,7 +70,7 @@ async def measure(num_workers: int, num_cordoned: int, prompt_tokens: int, num_r
     router.monitor.catch_up()
     gc.collect()
     held_bytes = tracemalloc.get_traced_memory()[0]
-    router.monitor._records = Records(0)
+    router.monitor.records = Records(0)
     gc.collect()
     record_bytes = (held_bytes - tracemalloc.get_traced_memory()[0]) / 100
     tracemalloc.stop()
