@@ -16,6 +16,7 @@ from typing import Protocol
 from kvroute_router.api.shared_port import SharedPort
 from kvroute_router.errors import RequestError, unavailable
 from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES
+from kvroute_router.pipeline.request.turnstile import Turnstile
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +88,8 @@ class Listener:
         # Connections with a request under way, and those of them whose body is arriving, since when.
         self.busy: set[Connection] = set()
         self.uploading: dict[Connection, float] = {}
+        # When a proxy restarts, thousands of clients leave at once, and each has a request to end.
+        self.departures = Turnstile(per_turn=64)
         self._new_protocol: Callable[[], Served]
         self._tls: ssl.SSLContext | None = None
         self._opening: set[asyncio.Task[object]] = set()

@@ -58,7 +58,7 @@ class ConnectionProtocol(HttpToolsProtocol, Served):
         super().connection_lost(error)
         self._unset_keepalive_if_required()
         self._listener.forget(self)
-        self._connection.on_connection_lost()
+        self._listener.departures.call(self._connection.on_connection_lost)
         if isinstance(error, TimeoutError):
             self._listener.on_refusal(RequestError(408, "The reply was not read.", code="reply_timeout"))
 
