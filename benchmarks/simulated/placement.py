@@ -42,7 +42,6 @@ OPTIONS = {
     "queue": ({}, {"router_queue_threshold": 1}),
     "host tier": ({"host_tokens": 2**22}, {}),
 }
-WELL_BELOW_CAPACITY = (3.5, 3.5, 0.5)
 
 
 def row(label, workloads, speedups, fleet=None, *, search=False, timing="mock", **settings):
@@ -112,8 +111,6 @@ def main():
     else:
         for name, (fleet, settings) in OPTIONS.items():
             row(name, workloads, NEAR_CAPACITY, FleetSpec(**fleet), **settings)
-        for count, speedups in ((4, NEAR_CAPACITY), (4, WELL_BELOW_CAPACITY), (0, WELL_BELOW_CAPACITY)):
-            row(f"{count} prefill workers", workloads, speedups, FleetSpec(prefill_workers=count))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Our rule for splitting against two fixed ones: the figures of docs/split.md.
 
 python -m benchmarks.simulated.split FOLDER/conversation.jsonl FOLDER/synthetic.jsonl
-python -m benchmarks.simulated.split FOLDER/agent.jsonl --speedup 0.3
+python -m benchmarks.simulated.split FOLDER/agent.jsonl --speedup 0.5
 
 It finds the highest speed-up with 90% of requests in SLO, or with --speedup the share in SLO there, on 8
 workers with the timing h200-llama-8b. The rules share all but the verdict: the choice of each leg's worker,
@@ -25,12 +25,12 @@ from kvroute_worker.engines.timing import load_timing
 
 # Each rule's --min-remote-prefill-tokens.
 RULES = {"ours": FleetSpec().min_remote_prefill_tokens, "always": 0, "above 2,048": 2049}
-# Speed-ups, by trace and prefill workers, for our rule and for the others. Searches start there.
+# Speed-ups, by trace and prefill workers, one for each rule. They only say where a search starts.
 STARTS = {
-    ("conversation", 2): (3.8, 0.95),
-    ("conversation", 4): (3.5, 2.4),
-    ("synthetic", 2): (4.4, 0.65),
-    ("synthetic", 4): (4.2, 2.2),
+    ("conversation", 2): (3.7, 0.44, 0.44),
+    ("conversation", 4): (3.5, 2.05, 2.4),
+    ("synthetic", 2): (4.4, 0.65, 0.534),
+    ("synthetic", 4): (4.2, 2.2, 1.92),
 }
 
 
@@ -64,10 +64,8 @@ def main():
         workload = load_workload(str(trace))
         for count in options.prefill_workers:
             label, found = f"{trace.stem}, {count} prefill workers:", {}
-            our_start, start = STARTS.get((trace.stem, count), (1.0, 1.0))
-            for rule in RULES:
-                begin = our_start if rule == "ours" else found.get("always") or start
-                found[rule] = measure(rule, workload, count, begin, options.speedup)
+            for rule, start in zip(RULES, STARTS.get((trace.stem, count), (1.0, 1.0, 1.0)), strict=True):
+                found[rule] = measure(rule, workload, count, start, options.speedup)
                 print(f"{label:36}{rule:14}{found[rule]:.3g}", flush=True)
             ours, better = found.pop("ours"), max(found.values())
             if ours and better:

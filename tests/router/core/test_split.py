@@ -283,6 +283,42 @@ def test_a_request_that_can_be_served_in_place_does_not_wait_for_a_prefill_worke
     assert isinstance(placed, Placed) and placed.booking.prefill_tokens == 8000
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_in_any_mix_of_workers_a_request_is_served_in_a_possible_way_if_there_is_one(seed):
+    rng = random.Random(seed)
+    kinds = [SGLANG_PREFILL, DECODE_ONLY, ORDINARY, replace(SGLANG, role="decode")]
+    kinds += [replace(card, engine_version="next") for card in kinds]
+    rig = Rig(*rng.choices(kinds, k=rng.randrange(1, 6)), ORDINARY if seed % 2 else DECODE_ONLY)
+    prefillers, decoders = ([rig.workers[row] for row in rows] for rows in (rig.prefill_rows, rig.rows))
+    pairs = {
+        (prefill, decode)
+        for prefill in prefillers
+        for decode in decoders
+        if decode.card.kv_layout and decode.card.engine_version == prefill.card.engine_version
+    }
+    alone = {(worker, worker) for worker in decoders if not worker.card.cannot_prefill}
+    waiting, running = [], []
+    for number in range(200):
+        if number < 30:
+            options = rng.choice([{}, {"is_required": True}, {"is_retry": True}, {"obstacle": "No."}])
+            ways = alone if "obstacle" in options else pairs if "is_required" in options else alone | pairs
+            size, priority = rng.choice([100, 4000, 60_000]), rng.choice(["normal", "normal", "batch"])
+            waiting.append((rig.submit(size, rng.randrange(9), priority=priority, **options), ways))
+        if running and (number >= 30 or rng.random() < 0.3):
+            booking = running.pop(0)
+            rig.end_all(filter(None, (booking.prefill_leg, booking)))
+        rig.now += 0.1
+        rig.queue.on_tick(rig.now)
+        for [answer], ways in [each for each in waiting if each[0]]:
+            if ways:
+                running.append(booking := answer.booking)
+                assert ((booking.prefill_leg or booking).worker, booking.worker) in ways
+            else:
+                assert answer == Refusal("no_prefill_workers")
+        waiting = [each for each in waiting if not each[0]]
+    assert not (waiting or rig.table.requests.any() or rig.table.prefill_tokens.any())
+
+
 def needed_after(cards, prompts_per_s):
     """Return the need after 90 s of prompts that take 0.25 s each."""
     rig, seeds = Rig(*cards), iter(range(10**6))
