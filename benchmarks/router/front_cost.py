@@ -125,7 +125,7 @@ async def compare(sides, workloads, runs, first_seed=0, together=False):
             medians = {side: statistics.median(run[figure] for run in runs) for side, runs in by_side.items()}
             *_, peer = medians.values()
             cells = (f"{side} {value:g} ({value / peer:.2f}x)" for side, value in medians.items())
-            print(f"{name:7}{figure:20}", *cells, sep="  ")
+            print(f"{name:16}{figure:20}", *cells, sep="  ")
 
 
 def main():
