@@ -152,7 +152,7 @@ def test_two_causes_are_one_finding_that_names_both():
             [Prompt(prompts[0].system, tools, ["Hello."])] * 8, PATHS[1], "mended"
         )
         (finding,) = traffic.report().findings
-        assert "near the start of system" in finding.advice and "The tools" in finding.advice
+        assert 'near the start of the field "system"' in finding.advice and "The tools" in finding.advice
         assert finding.tokens == pytest.approx(before - after, rel=0.2)
 
     on_virtual_workers(test)
@@ -221,6 +221,17 @@ def test_no_text_and_no_tokens_are_kept_or_sent_to_peers():
         assert len(traffic.report().findings) == 4
         kept = pickle.dumps({name: value for name, value in vars(waste).items() if not callable(value)})
         assert b"sword" not in kept and "sword".encode("utf-32-le") not in kept
+
+    on_virtual_workers(test)
+
+
+def test_a_wasteful_requests_own_explanation_has_the_advice():
+    async def test(traffic):
+        first, second = [await traffic.explained(CHAT, each.on(CHAT)) for each in stamped(2)]
+        assert first["waste"] is None and "seen this prompt before" in first["why"]
+        assert second["waste"]["tokens"] == pytest.approx(second["misses"]["new"], rel=0.1)
+        assert second["why"].endswith("repeat an earlier prompt, but after a difference in messages[0].")
+        assert any("Remove it" in note for note in second["notes"])
 
     on_virtual_workers(test)
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from kvroute_protocols.apis.outline import MAX_PARTS, PLAIN_PLACE, Outline
 from kvroute_protocols.messages import Message
-from kvroute_router.observe.explanation import Summary
+from kvroute_router.observe.explanation import Summary, WastedPrefill
 from kvroute_router.observe.placement import Placement
 from kvroute_router.observe.places import Layout
 from kvroute_router.observe.waste.repeats import Difference, find_repeat
-from kvroute_router.observe.waste.report import Cause, Waste, WasteTally
+from kvroute_router.observe.waste.report import Cause, Waste, WasteTally, advice_for
 from kvroute_router.observe.waste.saving import saved_tokens
 from kvroute_router.observe.waste.sketches import Chunks, RecentSketches, Sketch, Sketcher
 from kvroute_router.pipeline.request.token_request import TokenRequest
@@ -67,7 +67,7 @@ class WasteFinder:
     def add(
         self, trace: RequestTrace, placement: Placement, summary: Summary, text: TextModel | None
     ) -> None:
-        """Count a request that was prefilled and has ended. `text` is its model's, if the router has that."""
+        """Count a request that was prefilled and has ended, and note any waste in its summary."""
         assert summary.misses is not None and summary.match_end is not None
         request, outline, now = trace.request, trace.request.outline, trace.ended_at_s or 0.0
         prefill = self.tally.add_prefill(owner := (request.tenant, trace.model), summary.misses.total, now)
@@ -92,6 +92,7 @@ class WasteFinder:
             if tokens >= _MIN_SAVED_TOKENS:
                 waste = Waste(tokens=tokens, causes=causes, example=request.request_id, seen_at_s=now)
                 self.tally.add_waste(owner, waste, now)
+                summary.waste = WastedPrefill(tokens, causes[0].place, advice_for(causes))
         self.recent.add(chunks.sketch)
         if self.has_peers or now >= self._hails_at_s:
             self._hails_at_s = now + _HAIL_EVERY_S

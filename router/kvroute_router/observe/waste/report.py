@@ -149,22 +149,24 @@ def build_report(tallies: list[WasteTally], now: float) -> WasteReport:
                     requests=round(waste.requests * scale),
                     example=waste.example,
                     last_seen_s=round(max(0.0, now - waste.seen_at_s), 1),
-                    advice=_advice(waste.causes),
+                    advice=advice_for(waste.causes),
                 )
             )
     findings.sort(key=lambda each: -each.tokens)
     return WasteReport(findings=findings[:MAX_FINDINGS], prefilled_tokens=total)
 
 
-def _advice(causes: tuple[Cause, ...]) -> str:
-    return " The saving needs another change too. ".join(map(_advice_for, causes))
+def advice_for(causes: tuple[Cause, ...]) -> str:
+    """Return what differs and what to change, in sentences."""
+    return " The saving needs another change too. ".join(map(_advice_on, causes))
 
 
-def _advice_for(cause: Cause) -> str:
+def _advice_on(cause: Cause) -> str:
+    place = cause.place if cause.place.endswith("]") else f'the field "{cause.place}"'
     if cause.offset_bytes <= _NEAR_START_BYTES and cause.position < 0.5:
-        where = f"near the start of {cause.place}"
+        where = f"near the start of {place}"
     else:
-        where = f"about {cause.position:.0%} of the way through {cause.place}"
+        where = f"about {cause.position:.0%} of the way through {place}"
     match cause.kind:
         case "changing_value":
             return (
@@ -184,6 +186,6 @@ def _advice_for(cause: Cause) -> str:
                 "Send the same tools each time, with no changing value in them."
             )
     return (
-        f"Earlier turns are dropped or rewritten, last at {cause.place}, so the later ones are computed "
+        f"Earlier turns are dropped or rewritten, last in {place}, so the later ones are computed "
         "again. Only append to a conversation, and shorten it seldom and by much."
     )
