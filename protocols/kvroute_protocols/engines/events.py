@@ -1,7 +1,7 @@
 """KV cache events in the format that vLLM defined, as maps or as the arrays of earlier releases."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -9,6 +9,7 @@ from kvroute_protocols.blocks import TOKEN_BYTES, Tier, pack_tokens
 from kvroute_protocols.codec import UNREADABLE
 from kvroute_protocols.media import media_token
 
+E = TypeVar("E")
 # Signed, unsigned or a raw digest, by release and setting. Only ever compared.
 EngineHash = int | bytes
 
@@ -45,7 +46,7 @@ class Content(msgspec.Struct, gc=False):
     marks: dict[int, bytes]
 
 
-class _BlockEvent(msgspec.Struct, kw_only=True, tag=True):
+class _BlockEvent(msgspec.Struct, kw_only=True, tag=True, gc=False):
     block_hashes: list[EngineHash]
     medium: str | None = None
     group_idx: int | None = None
@@ -129,12 +130,13 @@ class AllBlocksCleared(msgspec.Struct, tag=True):
 EngineEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
-class _Batch(msgspec.Struct, array_like=True):
+class _Batch(msgspec.Struct, Generic[E], array_like=True):
     time: Any
-    events: list[Any]
+    events: list[E]
 
 
-_BATCH = msgspec.msgpack.Decoder(_Batch)
+_TYPED_BATCH = msgspec.msgpack.Decoder(_Batch[EngineEvent | None])
+_ANY_BATCH = msgspec.msgpack.Decoder(_Batch[Any])
 _TYPES: dict[str, type[EngineEvent]] = {
     kind.__name__: kind for kind in (BlockStored, BlockRemoved, AllBlocksCleared)
 }
@@ -153,9 +155,24 @@ class EventFormat:
     hybrid_remedy = ""
 
     def decode(self, payload: bytes) -> list[EngineEvent | None]:
-        """Return a batch's events of known types in order, with None for one that cannot be read."""
+        """Return a batch's events of known types in order, with None for one that cannot be read.
+
+        Removals that follow each other come as one event, since vLLM sends one for each block.
+        """
         try:
-            raw_events = _BATCH.decode(payload).events
+            events = _TYPED_BATCH.decode(payload).events
+        except UNREADABLE:
+            events = self._decode_each(payload)
+        return _join_removals(events)
+
+    def hash_pages(self, tokens: bytes, salt: str, page_size: int) -> Iterator[int]:
+        """Yield the hashes by which events would name a packed prompt's pages, if they can be worked out."""
+        return iter(())
+
+    def _decode_each(self, payload: bytes) -> list[EngineEvent | None]:
+        """Read a batch that has arrays, or events that are unknown or broken, which takes longer."""
+        try:
+            raw_events = _ANY_BATCH.decode(payload).events
         except UNREADABLE:
             return [None]
         events: list[EngineEvent | None] = []
@@ -168,10 +185,6 @@ class EventFormat:
                     events.append(None)
         return events
 
-    def hash_pages(self, tokens: bytes, salt: str, page_size: int) -> Iterator[int]:
-        """Yield the hashes by which events would name a packed prompt's pages, if they can be worked out."""
-        return iter(())
-
     def _name_fields(self, name: str, values: list[Any]) -> dict[str, Any]:
         return dict(zip(_POSITIONS[name], values, strict=False))
 
@@ -182,6 +195,27 @@ class EventFormat:
         except msgspec.ValidationError:
             return None
         return event
+
+
+def _join_removals(events: list[EngineEvent | None]) -> list[EngineEvent | None]:
+    joined: list[EngineEvent | None] = []
+    first: BlockRemoved | None = None
+    for event in events:
+        if type(event) is not BlockRemoved:
+            first = None
+        elif (
+            first is not None
+            and event.medium == first.medium
+            and event.group_idx == first.group_idx
+            and event.locality == first.locality
+            and event.ownership == first.ownership
+        ):
+            first.block_hashes += event.block_hashes
+            continue
+        else:
+            first = event
+        joined.append(event)
+    return joined
 
 
 def _pack(token_ids: list[int | tuple[int, int]]) -> bytes:

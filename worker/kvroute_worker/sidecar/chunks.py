@@ -13,7 +13,6 @@ UNREPORTED_LIFE_S = 600.0
 
 
 class _Chunk(msgspec.Struct, gc=False):
-    parent: bytes
     ids: bytes
     # It ends where a block does, so another can follow it.
     is_whole: bool
@@ -40,8 +39,9 @@ class Chunks:
         """Add a chunk. `anchor` is the id of the block before it, or the root."""
         if name not in self._chunks:
             is_whole = len(tokens) % (self._block_size * TOKEN_BYTES) == 0
-            self._chunks[name] = _Chunk(parent, hash_blocks(anchor, tokens, self._block_size), is_whole)
-            self._count(self._chunks[name], 1)
+            self._chunks[name] = chunk = _Chunk(hash_blocks(anchor, tokens, self._block_size), is_whole)
+            ids = split_ids(chunk.ids)
+            self._held.add(Tier.HOST, ids, [parent, *ids][:-1])
         if expires:
             self._expiry_s[name] = self._now_s + UNREPORTED_LIFE_S
             self._expiry_s.move_to_end(name)
@@ -50,7 +50,7 @@ class Chunks:
         """Drop a chunk, and return whether there was one of this name."""
         self._expiry_s.pop(name, None)
         if (chunk := self._chunks.pop(name, None)) is not None:
-            self._count(chunk, -1)
+            self._held.remove(Tier.HOST, split_ids(chunk.ids))
         return chunk is not None
 
     def expire(self, now_s: float) -> None:
@@ -61,9 +61,3 @@ class Chunks:
     def clear(self) -> None:
         self._chunks.clear()
         self._expiry_s.clear()
-
-    def _count(self, chunk: _Chunk, change: int) -> None:
-        parent = chunk.parent
-        for block_id in split_ids(chunk.ids):
-            self._held.count(Tier.HOST, block_id, parent, change)
-            parent = block_id

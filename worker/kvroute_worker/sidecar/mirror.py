@@ -9,7 +9,7 @@ touches, and the rest are gone once the engine's pool has turned over.
 
 from collections import Counter
 
-from kvroute_protocols.blocks import NO_PARENT, TOKEN_BYTES, Tier, hash_blocks, root_id
+from kvroute_protocols.blocks import NO_PARENT, Tier, root_id
 from kvroute_protocols.engines.events import (
     FULL_ATTENTION,
     AllBlocksCleared,
@@ -22,7 +22,7 @@ from kvroute_protocols.engines.events import (
 from kvroute_worker.sidecar.chunks import Chunks
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
 from kvroute_worker.sidecar.hit_ends import HitEnds
-from kvroute_worker.sidecar.pages import Page, Pages
+from kvroute_worker.sidecar.pages import Page, Pages, pages_of
 from kvroute_worker.sidecar.recent_prompts import RecentPrompts
 from kvroute_worker.sidecar.usable_pool import usable_pages
 
@@ -31,7 +31,7 @@ MIN_BLOCK_TOKENS = 16
 MAX_PAGES = 2**23
 # The usable pool is estimated anew whenever this share of the pool has been stored.
 _ESTIMATE_SHARE = 1 / 32
-# These are tested for every page, and looking them up on the enum would add a few percent.
+# These are tested for every event, and looking them up on the enum would add a few percent.
 _DEVICE, _HOST = Tier.DEVICE, Tier.HOST
 
 
@@ -120,7 +120,7 @@ class Mirror:
             elif not self._is_followed(event):
                 self._apply_to_other_group(event, tier)
             elif isinstance(event, BlockRemoved):
-                self._remove(event, tier)
+                (self._remove_from_host if tier else self._remove_from_device)(event.block_hashes)
             elif tier is _HOST and self._is_in_chunks(event):
                 self._store_chunks(event)
             else:
@@ -187,20 +187,16 @@ class Mirror:
 
     def _store(self, event: BlockStored, tier: Tier, *, is_inferred: bool = False) -> None:
         # A copy to another tier may come without tokens, so pages that we know need none.
-        if any(each not in self._pages for each in event.block_hashes):
-            self._learn(event, tier)
+        names = event.block_hashes
+        pages = [] if all(map(self._pages.__contains__, names)) else self._learn(event, tier)
+        pages = pages or [*filter(None, map(self._pages.get, names))]
         # vLLM reports a hit, when asked to, as a store from the first page. Taking a true second copy for one
         # can only lose a block early. A hybrid model is never asked, and stores second copies all the time.
         may_repeat = is_inferred or (event.parent_block_hash is None and not self.is_hybrid)
-        for engine_hash in event.block_hashes:
-            page = self._pages.get(engine_hash)
-            if page is None or (may_repeat and (page.host_copies if tier else page.device_copies)):
-                continue
-            if tier is _DEVICE:
-                self._stores += 1
-            elif not event.token_ids and page.parent and self.host_hides_pages is not False:
-                self.host_hides_pages = not self.blocks.has(_HOST, page.parent)
-            self._count(page, tier, 1)
+        if tier is _DEVICE:
+            self._count_on_device(pages, may_repeat)
+        else:
+            self._count_on_host(pages, may_repeat, has_tokens=bool(event.token_ids))
         if self.ends is None:
             return
         self.ends.on_pages_stored(event)
@@ -209,32 +205,51 @@ class Mirror:
             if hit is not None and self._lacks_copies and not self._learn_from_hit(hit):
                 self.ends.on_hit_at(hit)
 
-    def _learn(self, event: BlockStored, tier: Tier) -> None:
-        """Work out the ids of the event's pages, if its tokens and its parent allow."""
+    def _count_on_device(self, pages: list[Page], may_repeat: bool) -> None:
+        ids, parents, stores = [], [], len(pages)
+        for page in pages:
+            if not page.device_copies:
+                page.device_copies = 1
+                if not page.tail:
+                    ids.append(page.anchor)
+                    parents.append(page.parent)
+            elif may_repeat:
+                stores -= 1
+            else:
+                page.device_copies += 1
+        self._stores += stores
+        self.blocks.add(_DEVICE, ids, parents)
+
+    def _count_on_host(self, pages: list[Page], may_repeat: bool, *, has_tokens: bool) -> None:
+        ids, parents = list[bytes](), []
+        for page in pages:
+            if may_repeat and page.host_copies:
+                continue
+            if not has_tokens and page.parent and self.host_hides_pages is not False:
+                self.host_hides_pages = not (self.blocks.has(_HOST, page.parent) or page.parent in ids)
+            page.host_copies += 1
+            if page.host_copies == 1 and not page.tail:
+                ids.append(page.anchor)
+                parents.append(page.parent)
+        self.blocks.add(_HOST, ids, parents)
+
+    def _learn(self, event: BlockStored, tier: Tier) -> list[Page]:
+        """Work out the ids of the event's pages and return those, if its tokens and its parent allow."""
         if not event.token_ids or len(event.token_ids) != len(event.block_hashes) * event.block_size:
-            return
+            return []
         if event.block_size != self._page_size:
             self.other_page_size = None if self.has_read_a_page else event.block_size
-            return
+            return []
         self.has_read_a_page, self.other_page_size = True, None
         content = event.content()
-        if (previous := event.parent_block_hash) is None:
-            anchor, tail, parent, depth = self._root(event, content.salt), b"", NO_PARENT, 0
-        elif before := self._pages.get(previous) or self._find_parent(event, previous, tier):
-            anchor, tail, depth = before.anchor, before.tail, before.depth
-            parent = before.parent if tail else anchor
+        if (parent := event.parent_block_hash) is None:
+            before = Page(self._root(event, content.salt), b"", NO_PARENT, None, 0)
+        elif found := self._pages.get(parent) or self._find_parent(event, parent, tier):
+            before = found
         else:
-            return
-        tokens, stride = content.tokens, self._page_size * TOKEN_BYTES
-        for index, engine_hash in enumerate(event.block_hashes):
-            anchor, depth = anchor + content.marks.get(index, b""), depth + 1
-            tail += tokens[index * stride : (index + 1) * stride]
-            if len(tail) == self.block_size * TOKEN_BYTES:
-                anchor, tail = hash_blocks(anchor, tail, self.block_size), b""
-            self._pages.setdefault(engine_hash, Page(anchor, tail, parent, previous, depth))
-            previous = engine_hash
-            if not tail:
-                parent = anchor
+            return []
+        pages = pages_of(event, content, before, self.block_size)
+        return list(map(self._pages.setdefault, event.block_hashes, pages))
 
     def _find_parent(self, orphan: BlockStored, parent: EngineHash, tier: Tier) -> Page | None:
         """Return the unknown parent of a store if a recent prompt explains it, and else open a gap."""
@@ -288,27 +303,35 @@ class Mirror:
             self.chunks.store(name, own, anchor, parent, expires=not event.is_ever_removed)
             before = name
 
-    def _remove(self, event: BlockRemoved, tier: Tier) -> None:
-        for engine_hash in event.block_hashes:
-            if tier is _HOST and self.chunks.remove(engine_hash):
+    def _remove_from_device(self, names: list[EngineHash]) -> None:
+        pages, ends, gone = self._pages, self.ends, []
+        # Nearly every page goes, so it is quicker to put back those that stay.
+        for name in names:
+            if (page := pages.pop(name, None)) is None:
                 continue
-            page = self._pages.get(engine_hash)
-            if page is None or not (copies := page.host_copies if tier else page.device_copies):
-                continue
-            # Some copy of a page outlives the pages after it, so this one was a copy that we never saw.
-            is_last_known = self._lacks_copies and copies == 1 and tier is _DEVICE
-            if is_last_known and self.ends and self.ends.has_next_page(engine_hash):
-                continue
-            self._count(page, tier, -1)
-            if not (page.device_copies or page.host_copies):
-                del self._pages[engine_hash]
-                if self.ends is not None:
-                    self.ends.on_page_gone(engine_hash)
+            # Some copy of a page outlives the pages after it, so the last may be a copy that we never saw.
+            if page.device_copies == 1 and not (ends and self._lacks_copies and ends.has_next_page(name)):
+                page.device_copies = 0
+                if not page.tail:
+                    gone.append(page.anchor)
+            elif page.device_copies > 1:
+                page.device_copies -= 1
+            if page.device_copies or page.host_copies:
+                pages[name] = page
+            elif ends:
+                ends.on_page_gone(name)
+        self.blocks.remove(_DEVICE, gone)
 
-    def _count(self, page: Page, tier: Tier, change: int) -> None:
-        if tier is _HOST:
-            page.host_copies += change
-        else:
-            page.device_copies += change
-        if not page.tail:
-            self.blocks.count(tier, page.anchor, page.parent, change)
+    def _remove_from_host(self, names: list[EngineHash]) -> None:
+        gone = []
+        for name in names:
+            if self.chunks.remove(name) or (page := self._pages.get(name)) is None or not page.host_copies:
+                continue
+            page.host_copies -= 1
+            if not (page.host_copies or page.tail):
+                gone.append(page.anchor)
+            if not (page.host_copies or page.device_copies):
+                del self._pages[name]
+                if self.ends:
+                    self.ends.on_page_gone(name)
+        self.blocks.remove(_HOST, gone)
