@@ -90,7 +90,8 @@ class Serving(AsyncExitStack):
             from kvroute_worker.reporting.metrics import serve_metrics
 
             # First, so that /live answers while a model loads.
-            served = await self.enter_async_context(serve_metrics(metrics, self._bus))
+            serving = serve_metrics(metrics, self._bus, has_router=self.router is not None)
+            served = await self.enter_async_context(serving)
         self.workers = await start_workers(
             settings,
             self._bus,

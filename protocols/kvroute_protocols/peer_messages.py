@@ -1,11 +1,11 @@
-"""Messages between routers."""
+"""Messages between routers, and between sidecars."""
 
 import msgspec
 
 from kvroute_protocols.blocks import ID_BYTES
 from kvroute_protocols.cards import Size
 from kvroute_protocols.messages import Cordon as Cordon
-from kvroute_protocols.messages import Message
+from kvroute_protocols.messages import Interval, Message
 from kvroute_protocols.priority import PriorityClass
 
 
@@ -74,3 +74,18 @@ class ResponseStored(Message, tag="ResponseStored", kw_only=True):
     response_id: str
     worker: int
     tenant: str
+
+
+class SidecarShare(Message, tag="SidecarShare", kw_only=True):
+    """From a sidecar to the others, at every interval. URLs and endpoints are given by their hashes."""
+
+    sidecar: int
+    interval_s: Interval
+    # Where it finds engines.
+    sources: list[str] = []
+    # The engines that it lists and has not found to be down.
+    able: set[int] = set()
+    # Those that it follows, and whose events it has whole.
+    known: set[int] = set()
+    # The event endpoints that it reads, each with its engine.
+    endpoints: list[tuple[int, int]] = []

@@ -88,6 +88,8 @@ class Fleet:
         self.bus = MemoryBus()
         self.routers = []
         self.workers = []
+        # As in a process of workers, whose metrics can then be read from this.
+        self.sidecars, self.event_lag_s = [], 0.0
         self.traces = []
         self._rng = random.Random(seed)
         self._numbers = itertools.count(1)

@@ -10,33 +10,14 @@ import pytest
 from kvroute.diagnosis.status import print_status
 from kvroute_protocols.errors import UserError
 from kvroute_router.observe.overview import Overview
-from kvroute_worker.launch.group import start_workers
-from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar.discovery import file, watch
 from kvroute_worker.sidecar.discovery.source import Engine, Listing
-from tests.support.fleet import NAMESPACE
 from tests.support.metrics import Scrape
 from tests.support.steady_load import Pace, SteadyLoad
 from tests.support.waiting import eventually
+from tests.worker.sidecar.rig import put_on_the_list, start_sidecars
 
 PROMPT = "All that the engine has cached. " * 20
-
-
-class Line:
-    """One process's connection to the bus, which a test can cut as its death would."""
-
-    def __init__(self, bus):
-        self._bus, self.is_cut = bus, False
-
-    def __getattr__(self, name):
-        return getattr(self._bus, name)
-
-    def publish(self, subject, payload):
-        if not self.is_cut:
-            self._bus.publish(subject, payload)
-
-    async def subscribe(self, subject, handler):
-        return await self._bus.subscribe(subject, lambda payload: self.is_cut or handler(payload))
 
 
 @pytest.fixture
@@ -49,23 +30,11 @@ async def site(site, tmp_path, monkeypatch):
         await group.close()
 
 
-def put_on_the_list(site, *engines):
-    site.file.write_text("".join(f"{engine.url}\n" for engine in engines))
-
-
 async def add_engines(site, count):
     engines = [await site.add_engine() for _ in range(count)]
     for engine in engines:
         engine.generating = Pace(0.03)
     return engines
-
-
-async def start_sidecars(site, **settings):
-    settings = {"heartbeat_interval_s": 0.1, "engine_discovery": (f"file:{site.file}",), **settings}
-    line = Line(site.bus)
-    site.groups.append(await start_workers(WorkerSettings(engine="vllm", **settings), line, NAMESPACE))
-    site.groups[-1].line = line
-    return site.groups[-1]
 
 
 async def admin(site):

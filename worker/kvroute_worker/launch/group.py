@@ -43,8 +43,16 @@ class WorkerGroup:
 
     @property
     def stands_by(self) -> bool:
-        """Whether this process is the standby sidecar of an engine that another one announces."""
-        return any(rank.stands_by for sidecar in self.sidecars for rank in sidecar.ranks.values())
+        """Whether this process has an engine that another sidecar announces."""
+        ranks = (rank for sidecar in self.sidecars for rank in sidecar.ranks.values())
+        is_left_to_others = self.outside is not None and self.outside.leaves_engines_to_others
+        return is_left_to_others or any(rank.stands_by for rank in ranks)
+
+    @property
+    def event_lag_s(self) -> float:
+        """The longest that any engine's events have been waiting."""
+        feeds = (rank.feed for sidecar in self.sidecars for rank in sidecar.ranks.values())
+        return max((feed.lag_s for feed in feeds if feed), default=0.0)
 
     @property
     def _parts(self) -> "list[Worker | Sidecars]":

@@ -76,6 +76,10 @@ class Announcer:
         # Jump past whatever the other may yet send, by a random amount so that two successors cannot tie.
         leap = _LEAP + secrets.randbelow(_LEAP)
         self.epoch, self._beats, self.seq = latest.epoch, latest.beat + leap, latest.seq + leap
+        # What is held so far comes in that snapshot, and not in events.
+        self._blocks.take_events()
+        for run in self._blocks.snapshot():
+            self._digest = update_digest(self._digest, run.ids, run.tier, 1)
 
     def announce(self, state: State) -> None:
         """Send a heartbeat now, and more at every interval unless the worker is gone."""

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
@@ -30,12 +30,12 @@ _LOAD_GAUGES = {
 _LOAD_COUNTERS = {
     "queried_tokens": "Prompt tokens looked up in the cache.",
     "hit_tokens": "Prompt tokens found there.",
+    "preemptions": "Requests put back to wait for lack of blocks.",
 }
 _GAUGES = {"cached_blocks": "Blocks kept for reuse.", "pinned_blocks": "Blocks that clients have pinned."}
 _COUNTERS = {
     "output_tokens": "Tokens generated.",
     "steps": "Engine steps.",
-    "preemptions": "Requests put back to wait for lack of blocks.",
     "evicted_blocks": "Blocks evicted from the device pool.",
     "offloaded_blocks": "Blocks copied to host memory.",
     "restored_blocks": "Blocks brought back from host memory.",
@@ -66,19 +66,25 @@ class Group(Protocol):
     def workers(self) -> Sequence[Measured]: ...
     @property
     def stands_by(self) -> bool: ...
+    @property
+    def sidecars(self) -> Sized: ...
+    @property
+    def event_lag_s(self) -> float: ...
 
 
 class WorkerMetrics(Collector):
     """Makes the pages /metrics, /health and /live."""
 
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, *, has_router: bool = False) -> None:
         self._bus = bus
         # Set once the model has loaded.
         self.group: Group | None = None
         self.port: int | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        # A router in the same process reports that process.
+        if not has_router:
+            ProcessCollector(registry=self._registry)
 
     def collect(self) -> Iterable[Metric]:
         present = () if self.group is None else self.group.workers
@@ -100,6 +106,11 @@ class WorkerMetrics(Collector):
         yield _family(
             CounterMetricFamily, "worker_unreadable_events", "Engine events not understood.", unreadable
         )
+        followed, lag_s = (len(self.group.sidecars), self.group.event_lag_s) if self.group else (0, 0.0)
+        yield GaugeMetricFamily(
+            "kvroute_worker_followed_engines", "Engines in this sidecar's share.", followed
+        )
+        yield GaugeMetricFamily("kvroute_worker_event_lag_seconds", "Longest wait of their events.", lag_s)
         yield GaugeMetricFamily("kvroute_worker_bus_connected", "1 while connected.", self._bus.connected)
         yield CounterMetricFamily("kvroute_worker_bus_dropped", "Messages lost.", self._bus.dropped)
 
@@ -122,9 +133,12 @@ class WorkerMetrics(Collector):
 
 
 @asynccontextmanager
-async def serve_metrics(settings: MetricsSettings, bus: Bus) -> AsyncIterator[WorkerMetrics]:
+async def serve_metrics(
+    settings: MetricsSettings, bus: Bus, *, has_router: bool = False
+) -> AsyncIterator[WorkerMetrics]:
     """Serve the pages while the block runs. Without a port in the settings, nothing listens."""
-    metrics, host, port = WorkerMetrics(bus), settings.worker_metrics_host, settings.worker_metrics_port
+    metrics = WorkerMetrics(bus, has_router=has_router)
+    host, port = settings.worker_metrics_host, settings.worker_metrics_port
     if port is None:
         yield metrics
         return

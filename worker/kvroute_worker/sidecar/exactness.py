@@ -4,10 +4,11 @@ import msgspec
 
 from kvroute_protocols.engines.events import EventFormat
 from kvroute_protocols.engines.facts import RankFacts, RankLoad
-from kvroute_worker.sidecar.feed import ATTACHED_WARM, Feed
+from kvroute_worker.sidecar.feed import ATTACHED_WARM, SKIPPED, Feed
 from kvroute_worker.sidecar.mirror import Mirror
 
 _SMALL_ERROR = "No setting is wrong, and its stores and evictions are still followed."
+_ADD_SIDECARS = "Start more sidecars with the same flags, which then divide the engines, or give it more CPU."
 
 
 class Inexactness(msgspec.Struct, frozen=True):
@@ -18,6 +19,11 @@ class Inexactness(msgspec.Struct, frozen=True):
     # The events still predict better than remembered placements, which do not see evictions.
     trust_events: bool = False
     has_gap: bool = False
+
+    @property
+    def knows_cache(self) -> bool:
+        """Whether the events are whole and up to date, so that no other sidecar could know more."""
+        return (self.trust_events or not self.reason) and not self.has_gap
 
 
 def check_feed(
@@ -42,6 +48,15 @@ def check_feed(
             f"Another engine on its host also has the event endpoint {feed.source.endpoint}.",
             "Give the address that reaches each of them in --engine-events and --engine-replay.",
         )
+    if feed.failure:
+        return Inexactness(
+            f"Its sidecar cannot read its events ({feed.failure}), and keeps trying.",
+            "Look at the sidecar's log. It needs about ten open files for each engine (ulimit -n).",
+        )
+    if feed.is_catching_up:
+        return Inexactness("Its sidecar is still reading its earlier events.", "Wait for that to end.")
+    if feed.is_behind:
+        return Inexactness("Its sidecar is behind with its events.", _ADD_SIDECARS)
     if not feed.connected:
         return Inexactness(
             f"There is no connection to its event endpoint {feed.source.endpoint}.",
@@ -69,7 +84,9 @@ def check_events(
         return Inexactness(limit, _SMALL_ERROR, trust_events=mirror.has_read_a_page, has_gap=bool(gap))
     if gap:
         remedy = "Each prompt is learned as it is used, and it is exact again once its cache has turned over."
-        if feed.replay_is_silent:
+        if gap == SKIPPED:
+            remedy += f" {_ADD_SIDECARS}"
+        elif feed.replay_is_silent:
             remedy += f" Open its replay endpoint {feed.source.replay_endpoint} to kvroute."
         elif not feed.source.replay_endpoint:
             remedy += f" To prevent this, give it {events.flags}"

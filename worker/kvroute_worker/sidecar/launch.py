@@ -1,14 +1,13 @@
-"""The sidecars of one process: one for each listed engine, started and drained as the lists change."""
+"""The sidecars of one process: one for each engine of its share, started and drained as the lists change."""
 
 import asyncio
 import logging
+import math
 import time
-from collections import defaultdict
 from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -18,20 +17,24 @@ from kvroute_protocols.codec import encode
 from kvroute_protocols.messages import DownEngine, FailingSource, SidecarReport
 from kvroute_protocols.subjects import Subjects
 from kvroute_worker.settings.worker import WorkerSettings
+from kvroute_worker.sidecar.common import Common
 from kvroute_worker.sidecar.discovery.deletion_cost import write_deletion_costs
 from kvroute_worker.sidecar.discovery.kubernetes import KubernetesSource
 from kvroute_worker.sidecar.discovery.source import Engine
 from kvroute_worker.sidecar.discovery.watch import Watch
 from kvroute_worker.sidecar.engine_flags import EngineFlags
+from kvroute_worker.sidecar.rank import Rank
 from kvroute_worker.sidecar.service import Sidecar
-from kvroute_worker.sidecar.standby import OtherSidecars
-from kvroute_worker.sidecar.tokenizers import Tokenizers
+from kvroute_worker.sidecar.shares import FOLLOWERS
 
 # How long the start waits for a source's first answer, which may also come later.
 _FIRST_LIST_WAIT_S = 3.0
 # In heartbeat intervals.
 _LISTEN_FIRST_BEATS, _REPORT_BEATS, _DELETION_COST_BEATS = 1.2, 2, 30
-_HAND_OVER_POLLS = 20
+# The longest wait for another sidecar to take over, which may first have to start following the engine.
+_HAND_OVER_BEATS, _HAND_OVER_POLLS_PER_BEAT = 10, 20
+# Engines are started this far apart, so that a thousand at once do not hold up the heartbeats of the rest.
+_START_GAP_S = 0.004
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +46,12 @@ class Sidecars:
         self._flags = EngineFlags(settings)
         self._watches = [Watch(name) for name in dict.fromkeys(settings.engine_discovery)]
         self._watches += [Watch(name, is_prefill=True) for name in dict.fromkeys(settings.prefill_discovery)]
-        self._tokenizers = Tokenizers(settings.model, settings.chat_template)
-        self._others = OtherSidecars(bus, card.namespace)
+        self._common = Common(settings, card.namespace, bus)
+        self._others, self._shares = self._common.others, self._common.shares
         self._settings, self._card, self._bus = settings, card, bus
         # Set if a fault of our own has ended some task.
         self.broken = asyncio.Event()
+        self._listed: list[Engine] = []
         self._running: dict[Engine, Sidecar] = {}
         # By URL, the task that last started or drained a sidecar there.
         self._changes: dict[str, asyncio.Task[None]] = {}
@@ -56,20 +60,26 @@ class Sidecars:
         self._hit_tokens: dict[Watch, dict[Engine, int]] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._has_reported = False
+        self._last_start_s = -math.inf
 
     @property
     def all(self) -> list[Sidecar]:
         """Every sidecar, including those that are draining."""
         return [*self._running.values(), *self._draining]
 
+    @property
+    def leaves_engines_to_others(self) -> bool:
+        return len(self._running) < len(self._listed)
+
     async def start(self) -> None:
         """Start the sources of engines, and return once each engine listed by then has been polled."""
         interval_s = self._settings.heartbeat_interval_s
-        await self._others.start()
+        await self._common.start()
         if self._watches:
             # An engine that already has a speaker is left to it.
             await asyncio.sleep(_LISTEN_FIRST_BEATS * interval_s)
         self._follow_lists()
+        self._tasks.append(self._spawn(self._keep_sharing()))
         for watch in self._watches:
             self._tasks.append(self._spawn(watch.run(self._follow_lists)))
             if isinstance(watch.source, KubernetesSource):
@@ -87,12 +97,17 @@ class Sidecars:
         """Hand the engines to another sidecar where there is one, and drain the rest."""
         await self._stop_tasks()
         self._others.is_leaving = True
-        ranks = [rank for sidecar in self._running.values() for rank in sidecar.workers]
+        self._shares.withdraw()
+        ranks = self._ranks()
         for rank in ranks:
             rank.announce_again()
-        for _ in range(_HAND_OVER_POLLS):
-            if any(rank.in_fleet for rank in ranks):
-                await asyncio.sleep(self._settings.heartbeat_interval_s / _HAND_OVER_POLLS)
+        for polls in range(_HAND_OVER_BEATS * _HAND_OVER_POLLS_PER_BEAT):
+            urls = [rank.card.engine_url for rank in ranks if rank.in_fleet]
+            if not urls or (
+                polls >= _HAND_OVER_POLLS_PER_BEAT and not any(map(self._shares.has_others, urls))
+            ):
+                break
+            await asyncio.sleep(self._settings.heartbeat_interval_s / _HAND_OVER_POLLS_PER_BEAT)
         self._keep_only([])
         await self._wait_for_changes()
         await self.close()
@@ -104,8 +119,7 @@ class Sidecars:
         await asyncio.gather(*(sidecar.close() for sidecar in self.all))
         self._running.clear()
         self._draining.clear()
-        self._tokenizers.close()
-        await self._others.close()
+        await self._common.close()
         self._report([], [])
 
     def _follow_lists(self) -> None:
@@ -120,11 +134,41 @@ class Sidecars:
         }
         unready = [engine for each in listings for engine in each.unready if engine.url not in by_url]
         self._unready_since = {engine: self._unready_since.get(engine, time.time()) for engine in unready}
-        self._keep_only(by_url.values())
+        self._listed = list(by_url.values())
+        self._shares.on_listed(by_url)
+        self._keep_only([engine for engine in self._listed if self._is_ours(engine)])
+
+    def _is_ours(self, engine: Engine) -> bool:
+        if (sidecar := self._running.get(engine)) is None:
+            return self._shares.place(engine.url) < FOLLOWERS
+        return bool(sidecar.workers) or not self._shares.can_leave(
+            engine.url, knows_cache=sidecar.knows_cache
+        )
+
+    def _ranks(self) -> list[Rank]:
+        return [rank for sidecar in self._running.values() for rank in sidecar.ranks.values()]
+
+    async def _keep_sharing(self) -> None:
+        """Tell the other sidecars of our share, and take up what they have dropped."""
+        while True:
+            running = self._running
+            readers = [rank for rank in self._ranks() if rank.endpoint and (rank.in_fleet or rank.stands_by)]
+            self._shares.on_interval(
+                able=(each.url for each in self._listed if not (each in running and running[each].problem)),
+                known=(engine.url for engine, sidecar in running.items() if sidecar.knows_cache),
+                endpoints=((rank.endpoint, rank.card.engine_url) for rank in readers),
+            )
+            contested = self._shares.contested([rank.endpoint for rank in readers])
+            for rank in self._ranks():
+                rank.shares_endpoint = rank.endpoint in contested
+                if rank.stands_by:
+                    rank.announce_again()
+            self._keep_only([engine for engine in self._listed if self._is_ours(engine)])
+            await asyncio.sleep(self._common.interval_s)
 
     def _keep_only(self, engines: Collection[Engine]) -> None:
         for engine in self._running.keys() - engines:
-            if self._running[engine].workers or not self._others.is_leaving:
+            if self._running[engine].workers:
                 logger.info("%s leaves, once its requests have ended.", engine_name(engine.url, engine.pod))
             self._draining.add(self._running.pop(engine))
             self._change(engine.url, None)
@@ -132,19 +176,14 @@ class Sidecars:
             if engine not in self._running:
                 self._running[engine] = self._make_sidecar(engine)
                 self._change(engine.url, self._running[engine])
-        by_host = defaultdict(list)
-        for sidecar in self._running.values():
-            by_host[urlsplit(sidecar.url).hostname].append(sidecar)
-        for together in by_host.values():
-            for sidecar in together:
-                sidecar.neighbours = [other for other in together if other is not sidecar]
+        self._common.num_engines = len(self._running)
 
     def _make_sidecar(self, engine: Engine) -> Sidecar:
         card = replace(self._card, engine_url=engine.url, pod=engine.pod, pod_uid=engine.pod_uid)
         if engine.is_prefill:
             card = replace(card, role="prefill")
         position, source = self._flags.position(engine.url), self._flags.event_source(engine.url)
-        return Sidecar(self._settings, position, card, source, self._tokenizers, self._others, self._bus)
+        return Sidecar(position, card, source, self._common)
 
     def _change(self, url: str, newcomer: Sidecar | None) -> None:
         """Drain the sidecar at a URL and start `newcomer`, cutting short any slow change before this one."""
@@ -161,6 +200,9 @@ class Sidecars:
             await former.drain(0 if newcomer else self._settings.drain_timeout_s)
             self._draining.discard(former)
         if newcomer is not None:
+            now_s = asyncio.get_running_loop().time()
+            self._last_start_s = max(now_s, self._last_start_s + _START_GAP_S)
+            await asyncio.sleep(self._last_start_s - now_s)
             await newcomer.start()
         del self._changes[url]
 

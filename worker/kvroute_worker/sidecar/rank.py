@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from kvroute_protocols.bus import Bus, Unsubscribe
+from kvroute_protocols.bus import Unsubscribe
 from kvroute_protocols.cards import TextFiles, WorkerCard, engine_name
 from kvroute_protocols.codec import Reader
 from kvroute_protocols.engines import ENGINES
@@ -30,10 +30,10 @@ from kvroute_protocols.messages import (
 from kvroute_protocols.subjects import Subjects
 from kvroute_worker.reporting.announcer import Announcer, State
 from kvroute_worker.sidecar.background_call import BackgroundCall
+from kvroute_worker.sidecar.common import Common
 from kvroute_worker.sidecar.exactness import Inexactness, check_events, check_feed
 from kvroute_worker.sidecar.feed import Feed
 from kvroute_worker.sidecar.mirror import Mirror
-from kvroute_worker.sidecar.standby import OtherSidecars
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +50,7 @@ class Rank:
         card: WorkerCard,
         facts: RankFacts,
         is_running: Callable[[], Coroutine[Any, Any, bool]],
-        others: OtherSidecars,
-        bus: Bus,
-        interval_s: float,
+        common: Common,
     ) -> None:
         assert facts.page_size is not None
         self.id = worker_id
@@ -63,7 +61,11 @@ class Rank:
             card.model.name, facts.page_size, pool_pages, self._events, is_hybrid=facts.is_hybrid
         )
         host = urlsplit(card.engine_url).hostname or ""
-        self.feed = Feed(facts.source, host, self.mirror, self._on_events) if facts.source else None
+        self.feed = (
+            Feed(facts.source, host, self.mirror, self._on_events, common.intake) if facts.source else None
+        )
+        # The same for two engines whose events would come from one place.
+        self.endpoint = f"{host} {facts.source.endpoint}" if facts.source else ""
         self.shares_endpoint = False
         # As in the engine's options.
         self.drops_last_page: bool | None = False
@@ -77,10 +79,10 @@ class Rank:
         self._engine_load: RankLoad | None = None
         self._progress = 1
         self.probe_call = BackgroundCall(is_running)
-        self._others = others
+        self._others, self._shares = common.others, common.shares
         self._state: State = "serving"
-        self._bus = bus
-        self._interval_s = interval_s
+        self._bus, self._interval_s = common.bus, common.settings.heartbeat_interval_s
+        self._speaks_from_s: float | None = None
         self._files: TextFiles | None = None
         self._announcer: Announcer | None = None
         self._epoch = 0
@@ -104,6 +106,7 @@ class Rank:
             usable_blocks=self.mirror.usable_pages * (self._facts.page_size or 0) // self.card.block_size,
             queried_tokens=load.queried_tokens or 0,
             hit_tokens=load.hit_tokens,
+            preemptions=load.preemptions,
         )
 
     @property
@@ -116,7 +119,7 @@ class Rank:
             Subjects(self.card.namespace).worker(self.id), self._reader
         )
         if self.feed is not None:
-            self._following = asyncio.create_task(self._follow(self.feed))
+            self._following = asyncio.create_task(self.feed.run())
 
     def on_poll(self, load: RankLoad | None) -> None:
         """Count the signs of progress since the last poll. `load` is the engine's latest, if it gives any."""
@@ -144,9 +147,7 @@ class Rank:
         ):
             self._announcer.silence()
             self._announcer = None
-        is_well = state == "serving" and not self.problem
-        waits = not (self._epoch or self.stands_by) and self._others.goes_second(self._interval_s)
-        if self._announcer is None and (waits or self._others.has_speaker(self.id, url, is_well=is_well)):
+        if self._announcer is None and not self._may_speak(is_well=state == "serving" and not self.problem):
             self._files, self.stands_by = files, True
             return
         if self._announcer is None or files is not self._files:
@@ -165,6 +166,7 @@ class Rank:
         announcer, self._announcer = self._announcer, None
         if announcer is not None:
             announcer.announce("gone")
+            self._others.forget(self.id, self.card.engine_url)
 
     def on_engine_restart(self) -> None:
         """Leave, to rejoin in a new epoch, so that routers also forget the placements that they remember."""
@@ -184,6 +186,9 @@ class Rank:
         await self.probe_call.cancel()
 
     def inexactness(self) -> Inexactness:
+        if self.card.cannot_prefill and not self.card.prefix_caching:
+            # It keeps nothing, and its prefill server's cache serves in its place.
+            return Inexactness()
         facts, feed, events = self._facts, self.feed, self._events
         found = check_feed(facts, feed, events, is_shared=self.shares_endpoint)
         if found is None and feed is not None and events is not None:
@@ -191,6 +196,26 @@ class Rank:
                 feed, self.mirror, self._engine_load or RankLoad(), events, self.drops_last_page
             )
         return found or Inexactness()
+
+    def _may_speak(self, *, is_well: bool) -> bool:
+        """Whether this sidecar should begin to report the rank."""
+        url, now_s = self.card.engine_url, asyncio.get_running_loop().time()
+        if self._speaks_from_s is None:
+            # If two began a new engine at once, routers would see a restart.
+            goes_second = self._shares.place(url) or self._others.has_speaker(self.id, url, is_well=False)
+            self._speaks_from_s = now_s + self._interval_s if goes_second else now_s
+        if now_s < self._speaks_from_s:
+            return False
+        if not self._others.has_speaker(self.id, url, is_well=is_well):
+            return True
+        other = self._others.latest(self.id, url)
+        assert other is not None
+        if not is_well or self._others.is_leaving or not self._shares.comes_before(other.sidecar, url):
+            return False
+        # It is ours to speak for, as soon as routers would lose nothing by the change.
+        theirs = Inexactness(other.approximate_reason, "", other.trust_events, other.has_gap)
+        is_alike = (other.card.model, other.card.block_size) == (self.card.model, self.card.block_size)
+        return is_alike and self.inexactness().knows_cache >= theirs.knows_cache
 
     def _begin_epoch(self, files: TextFiles | None, state: State) -> None:
         if self._announcer is not None:
@@ -208,29 +233,24 @@ class Rank:
             epoch=self._epoch,
             interval_s=self._interval_s,
         )
-        if self.stands_by and other is not None:
+        if other is not None and other.cordon is not None:
+            self._cordon = max(self._cordon or other.cordon, other.cordon)
+        was_standby, self.stands_by = self.stands_by, False
+        # Within one epoch, a worker keeps its size of blocks.
+        if was_standby and other is not None and other.card.block_size == self.card.block_size:
             logger.info("This sidecar now speaks for %s.", engine_name(self.card.engine_url, self.card.pod))
-            # Within one epoch, a worker keeps its size of blocks.
-            if other.card.block_size == self.card.block_size:
-                self._announcer.take_over(other)
-        self.stands_by = False
-        # Routers take a worker's events only once they have heard from it.
-        self._announcer.announce(state)
-        self.mirror.blocks.restate()
-
-    async def _follow(self, feed: Feed) -> None:
-        try:
-            await feed.run()
-        except Exception:
-            # The engine can still serve, by remembered placements.
-            logger.exception("Stopped following the events of %s.", self.card.engine_url)
-            feed.connected = False
-            self.mirror.clear()
+            self._announcer.take_over(other)
+        else:
+            # Routers take a worker's events only once they have heard from it.
+            self._announcer.announce(state)
+            self.mirror.blocks.restate()
 
     def _on_events(self) -> None:
         self._progress += 1
         self.heard_at_s = asyncio.get_running_loop().time()
-        if self._announcer is not None:
+        if self._announcer is None:
+            self.mirror.blocks.drop_events()
+        else:
             self._announcer.publish_events()
             if self.mirror.is_hybrid != self.card.is_hybrid:
                 self.announce_again()
@@ -253,7 +273,6 @@ class Rank:
 
     def _report(self, heartbeat: Heartbeat) -> None:
         found = self.inexactness()
-        self._others.spoke_at_s = asyncio.get_running_loop().time()
         heartbeat.sidecar, heartbeat.is_leaving = self._others.own_id, self._others.is_leaving
         heartbeat.load, heartbeat.progress, heartbeat.is_paused = self.load, self._progress, self.is_paused
         heartbeat.approximate_reason, heartbeat.approximate_remedy = found.reason, found.remedy

@@ -8,7 +8,6 @@ from hashlib import blake2b
 
 from msgspec.structs import replace
 
-from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import TextFiles, WorkerCard, engine_name
 from kvroute_protocols.engines import ENGINES
 from kvroute_protocols.engines.facts import (
@@ -23,13 +22,11 @@ from kvroute_protocols.engines.facts import (
 from kvroute_protocols.engines.probe import NoAnswerError, ProbeError, UnwellError
 from kvroute_protocols.messages import MAX_PROCESS_ID
 from kvroute_worker.reporting.announcer import State
-from kvroute_worker.settings.worker import WorkerSettings
 from kvroute_worker.sidecar.background_call import BackgroundCall
+from kvroute_worker.sidecar.common import Common
 from kvroute_worker.sidecar.description import Description
 from kvroute_worker.sidecar.http import EngineHttp
 from kvroute_worker.sidecar.rank import Rank
-from kvroute_worker.sidecar.standby import OtherSidecars
-from kvroute_worker.sidecar.tokenizers import Tokenizers
 from kvroute_worker.sidecar.weights import WeightsIdentity
 
 POLLS_PER_MODEL_LIST = 4
@@ -40,8 +37,6 @@ ANSWER_WAIT_S = 2.0
 _TOKENIZER_WAIT_S = 3.0
 _EVENTS_WAIT_S = 0.5
 _EVENTS_POLL_S = 0.01
-# Just inside the heartbeat's interval, so that each heartbeat has a fresh load.
-_POLL_SHARE = 0.8
 # While draining, routers are asked this often. No router has a request if none says so this many times.
 _DRAIN_BEAT_S = 0.1
 _QUIET_BEATS = 5
@@ -53,28 +48,16 @@ logger = logging.getLogger(__name__)
 class Sidecar:
     """Watches one engine. `card` has its URL, and what is the same for every engine of the process."""
 
-    def __init__(
-        self,
-        settings: WorkerSettings,
-        position: int,
-        card: WorkerCard,
-        source: EventSource | None,
-        tokenizers: Tokenizers,
-        others: OtherSidecars,
-        bus: Bus,
-    ) -> None:
+    def __init__(self, position: int, card: WorkerCard, source: EventSource | None, common: Common) -> None:
         self.url = card.engine_url
         self._name = engine_name(self.url, card.pod)
         self.ranks: dict[int, Rank] = {}
-        # The process's other sidecars whose engines are on the same host.
-        self.neighbours: list[Sidecar] = []
         # Set if a fault of our own has ended the watch. The ranks have then left the fleet.
         self.broken = asyncio.Event()
         # Why the engine is left out or is a last resort, and since when by the wall clock.
         self.problem, self.problem_since = "", 0.0
-        self._settings, self._position, self._card, self._source = settings, position, card, source
-        self._tokenizers, self._others, self._bus = tokenizers, others, bus
-        self._period_s = _POLL_SHARE * settings.heartbeat_interval_s
+        self._position, self._card, self._source, self._common = position, card, source, common
+        self._settings = settings = common.settings
         self._http = EngineHttp(self.url, settings.engine_api_key)
         self._probe = probe = ENGINES[settings.engine].probe(self._http)
         self._known = Description(settings, probe)
@@ -94,6 +77,11 @@ class Sidecar:
     @property
     def workers(self) -> list[Rank]:
         return [rank for rank in self.ranks.values() if rank.in_fleet]
+
+    @property
+    def knows_cache(self) -> bool:
+        """Whether the engine is up, and the events of all its ranks are whole."""
+        return self._is_up and all(rank.inexactness().knows_cache for rank in self.ranks.values())
 
     @property
     def _files(self) -> TextFiles | None:
@@ -129,7 +117,8 @@ class Sidecar:
         loop, took_s = asyncio.get_running_loop(), 0.0
         try:
             while True:
-                await asyncio.sleep(max(self._period_s - took_s, self._period_s / 2))
+                period_s = self._common.poll_period_s
+                await asyncio.sleep(max(period_s - took_s, period_s / 2))
                 started_s = loop.time()
                 await self._poll()
                 took_s = loop.time() - started_s
@@ -153,11 +142,7 @@ class Sidecar:
         self._set_problem(problem, "%s gets requests only if no other engine can: %s.")
         if self._health.needs_probe:
             next(iter(self.ranks.values())).probe_call.start()
-        taken = {
-            each.feed.source.endpoint for other in self.neighbours for each in other.workers if each.feed
-        }
         for number, rank in self.ranks.items():
-            rank.shares_endpoint = rank.feed is not None and rank.feed.source.endpoint in taken
             rank.problem, rank.is_silent = problem, not self._health.problem
             rank.is_paused = self._health.is_paused and not is_silent
             rank.drops_last_page = (self._known.options or ServerOptions()).drops_last_page
@@ -198,7 +183,7 @@ class Sidecar:
                 self._set_problem("/v1/models has not answered", _LEFT_OUT)
 
     async def _wait_for(self, *calls: "asyncio.Task[object]") -> None:
-        await asyncio.wait(calls, timeout=self._period_s / 2 if self._is_up else ANSWER_WAIT_S)
+        await asyncio.wait(calls, timeout=self._common.poll_period_s / 2 if self._is_up else ANSWER_WAIT_S)
 
     async def _check_health(self) -> Health:
         try:
@@ -238,7 +223,7 @@ class Sidecar:
             if adapter.parent and adapter not in models:
                 for rank in self.ranks.values():
                     rank.mirror.retire_adapter(adapter.id)
-        loading = self._tokenizers.find(facts.tokenizer or base.root, base.id)
+        loading = self._common.tokenizers.find(facts.tokenizer or base.root, base.id)
         await self._update_options()
         if not self._is_up:
             await asyncio.wait([loading], timeout=_TOKENIZER_WAIT_S)
@@ -282,9 +267,7 @@ class Sidecar:
             card,
             replace(facts, page_size=self._known.page_size(number), source=source),
             lambda: self._probe.is_running(card.data_parallel_rank, card.model.name),
-            self._others,
-            self._bus,
-            self._settings.heartbeat_interval_s,
+            self._common,
         )
 
     def _worker_id(self, rank: int) -> int:

@@ -1,12 +1,11 @@
-"""Several sidecars on one engine. All follow it, and one speaks for it, so routers count it once.
+"""Of the sidecars that follow an engine, one speaks for it, so routers count it once.
 
 Routers believe the heartbeat with the greatest (epoch, beat), and the sidecars go by the same rule: one that
 hears a greater than its own stands by. It takes over when the speaker is silent, leaving, or alone in finding
-the engine unwell.
+the engine unwell, or when the engine falls to its own share.
 """
 
 import asyncio
-import math
 import secrets
 from collections.abc import Callable
 
@@ -36,8 +35,6 @@ class OtherSidecars:
         self.own_id = 1 + secrets.randbelow(MAX_PROCESS_ID)
         # This process is stopping, and wants another to take over.
         self.is_leaving = False
-        # When this process last sent a heartbeat, by the loop's time.
-        self.spoke_at_s = -math.inf
         # By worker id. Called when another sidecar has spoken for that worker.
         self.listeners: dict[int, Callable[[], None]] = {}
         self._bus = bus
@@ -68,15 +65,8 @@ class OtherSidecars:
         quiet_s = asyncio.get_running_loop().time() - (heard.serving_at_s if is_well else heard.at_s)
         return quiet_s < TAKE_OVER_AFTER_BEATS * heard.heartbeat.interval_s
 
-    def goes_second(self, interval_s: float) -> bool:
-        """Whether a new engine is first left to another. If both began, routers would see a restart."""
-        since_s = asyncio.get_running_loop().time() - TAKE_OVER_AFTER_BEATS * interval_s
-        # One that has not spoken is unknown to the others, so they will not wait for it.
-        own_turn = self.own_id if self.spoke_at_s > since_s else math.inf
-        return any(
-            worker_id in self.listeners and heard.at_s > since_s and heard.heartbeat.sidecar < own_turn
-            for (worker_id, _), heard in self._heard.items()
-        )
+    def forget(self, worker_id: int, url: str) -> None:
+        self._heard.pop((worker_id, url), None)
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         if not heartbeat.card.engine_url or heartbeat.sidecar == self.own_id:
