@@ -214,3 +214,27 @@ def test_a_second_service_holds_the_engines_that_prefill_and_routers_reach_them(
     [policy] = [each for (kind, _), each in objects.items() if kind == "NetworkPolicy"]
     router = pod_of(objects, "router")["metadata"]["labels"]
     assert {each for each in (8000, 8100, 5557) if admits(policy, "ours", router, each)} == {8000, used}
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("values", "replicas", "cpu", "memory"),
+    [
+        ({}, 2, "250m", "512Mi"),
+        ({"engines": {"count": 200}}, 2, "1000m", "3000Mi"),
+        ({"engines": {"count": 201}}, 4, "670m", "2010Mi"),
+        ({"engines": {"count": 1000}}, 11, "1000m", "3000Mi"),
+        ({"engines": {"count": 100}, "sidecar": {"enginesEach": 20}}, 11, "250m", "512Mi"),
+        ({"engines": {"count": 300}, "sidecar": {"replicas": 7}}, 7, "500m", "1500Mi"),
+        ({"engines": {"count": 100}, "sidecar": {"resources": {"requests": {"cpu": 2}}}}, 2, 2, "1500Mi"),
+        (
+            {"autoscaling": {"enabled": True, "kind": "hpa", "deployment": "vllm", "maxReplicas": 400}},
+            *(5, "1000m", "3000Mi"),
+        ),
+    ],
+)
+def test_the_sidecars_are_sized_for_the_fleet(values, replicas, cpu, memory):
+    objects = render(**values | {"engines": {"service": "vllm", **values.get("engines", {})}})
+    assert objects["Deployment", "kvroute-sidecar"]["spec"]["replicas"] == replicas
+    [container] = pod_of(objects, "sidecar")["spec"]["containers"]
+    assert container["resources"] == {"requests": {"cpu": cpu, "memory": memory}, "limits": {"memory": "4Gi"}}

@@ -22,6 +22,8 @@ engines:
   prefill:
     service: ""
     port: ""
+  # The most engines that you will run, counting each data-parallel rank. It sizes the sidecars.
+  count: 0
   # vllm, sglang or openai.
   kind: vllm
   # A Secret whose entry api-key holds the key that the engines ask for.
@@ -104,12 +106,14 @@ router:
   priorityClassName: ""
 
 sidecar:
-  # Each follows every engine, and one speaks for it.
+  # They divide the engines, and two follow each. This is the fewest: the chart adds more for engines.count,
+  # so that none follows more than enginesEach, even while one is away.
   replicas: 2
+  enginesEach: 200
   # Seconds for which an engine that leaves is still watched, if it has requests.
   drainTimeout: 600
+  # Requests that are left out go by the engines that each follows: 5m and 15Mi for one, from 250m and 512Mi.
   resources:
-    requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 4Gi}
   args: []
   env: []

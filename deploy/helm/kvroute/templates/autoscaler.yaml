@@ -11,7 +11,7 @@
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." }}
 {{- end }}
 {{- if eq $scaling.kind "keda" }}
-{{- $labels := printf "namespace=%q,service=\"%s-router\"" .Release.Namespace $name }}
+{{- $labels := printf "namespace=%q,service=\"%s-router\",role=\"decode\"" .Release.Namespace $name }}
 {{- if $scaling.model }}{{ $labels = printf "%s,model=%q" $labels $scaling.model }}{{ end }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -54,7 +54,7 @@ spec:
         metric:
           name: kvroute_router_workers_needed
           selector:
-            matchLabels: {service: {{ $name }}-router}
+            matchLabels: {service: {{ $name }}-router, role: decode}
         target: {type: AverageValue, averageValue: "1"}
 {{- end }}
 {{- end }}

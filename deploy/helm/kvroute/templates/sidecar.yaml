@@ -15,7 +15,18 @@
 {{- if $prefill }}
 {{- $args = append $args (printf "--prefill-discovery=k8s:%s/%s:%v" $namespace $prefill ($engines.prefill.port | default $engines.port)) }}
 {{- end }}
-{{- include "kvroute.deployment" (dict "root" . "component" "sidecar" "values" .Values.sidecar "image" .Values.image.router
+{{- $values := deepCopy .Values.sidecar }}
+{{- $count := max ($engines.count | default 0) (ternary .Values.autoscaling.maxReplicas 0 .Values.autoscaling.enabled) }}
+{{- $each := int ($values.enginesEach | default 200) }}
+{{- if gt $count $each }}
+{{- /* Two follow each engine, and one more lets any of them be away. */}}
+{{- $_ := set $values "replicas" (max $values.replicas (add1 (int (ceil (divf (mul 2 $count) $each))))) }}
+{{- end }}
+{{- $followed := div (mul 2 $count) (max 2 (sub $values.replicas 1)) }}
+{{- $requests := dict "cpu" (printf "%dm" (mul 5 $followed | max 250 | min 1000))
+      "memory" (printf "%dMi" (mul 15 $followed | max 512 | min 4096)) }}
+{{- $_ := set $values "resources" (merge ($values.resources | default dict) (dict "requests" $requests)) }}
+{{- include "kvroute.deployment" (dict "root" . "component" "sidecar" "values" $values "image" .Values.image.router
       "args" $args "env" list "port" 9400 "drainSeconds" .Values.sidecar.drainTimeout "hasToken" true) }}
 ---
 apiVersion: v1
