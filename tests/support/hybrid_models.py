@@ -92,6 +92,8 @@ def hybrid_server(engine, name, root, *flags, **options):
     flags = ("--load-format", "dummy", "--dtype", "bfloat16", *flags)
     _, block_size, num_blocks = MODELS[name]
     if engine == "sglang":
+        # Its attention for CPUs reads the windows' pool at full attention's places, so that must be as large.
+        flags = ("--swa-full-tokens-ratio", "1", *flags)
         return SglangServer(
             None, "--context-length", str(CONTEXT_TOKENS), *flags, root=root, pool_tokens=16384, **options
         )
