@@ -90,16 +90,14 @@ async def test_sglangs_hybrid_models_are_approximate_though_their_evictions_are_
     await eventually(
         lambda: not any(each.worker.approximate for each in site.router.membership.members.values())
     )
+    unconfirmed, loop = site.router.placer.unconfirmed, asyncio.get_running_loop()
     for seed in (0, 1):
         await site.complete(tokens(65, seed))
         await site.settled()
         # Each time, or the next prompt could evict this one before the router has looked for it.
-        await eventually(
-            lambda: (
-                site.router.placer.unconfirmed.expire(asyncio.get_running_loop().time())
-                or not site.router.placer.unconfirmed.trie.num_entries
-            )
-        )
+        # The credit itself may end sooner, since the prompt turns the whole pool over.
+        await eventually(lambda: unconfirmed.expire(loop.time()) or not unconfirmed._expiring)
+        assert not unconfirmed.trie.num_entries
     assert (await site.complete(tokens(65, 0))).predicted == 0
 
 
