@@ -95,6 +95,7 @@ async def test_a_tenth_turn_with_ten_images_renders_only_the_new_one(
         predicted, cached = await send(site, engine, path, with_images(path, turns, as_results=as_results))
         assert predicted == cached >= 180 * number
         assert len(rendered) == number + 1 and site.traces[-1].request.tokens == "engine"
+        await events_arrive(site, engine)
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])

@@ -145,6 +145,7 @@ async def test_an_engine_that_names_images_otherwise_renders_none_and_keeps_its_
     *_, odd = await serve(site, paths=("/models/m", "/models/m", "/mnt/m"))
     odd.tokenizations.clear()
     await send(site, TURNS[:2], headers={"x-worker-instance-id": str(site.id_of(odd))})
+    await eventually(lambda: site.router.pipeline.outside.confirmations.unconfirmed)
     trace = await send(site, TURNS)
     assert trace.worker_id == site.id_of(odd) and trace.cached_tokens > 600
     assert not any("iVBOR" in json.dumps(each.body) for each in odd.tokenizations)
