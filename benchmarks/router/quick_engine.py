@@ -44,7 +44,8 @@ class QuickEngine(StandInEngine):
         opening, word, closing = reply.events[: said[0]], reply.events[said[0]], reply.events[said[-1] + 1 :]
         last = reply.events[said[-1]]
         if body.get("return_token_ids"):
-            ids = tokens or [_TOKEN_ID] * (request.content_length // 4)
+            # An image's bytes are far more than its tokens.
+            ids = tokens or [_TOKEN_ID] * min(request.content_length // 4, 100_000)
             opening = [opening[0] | {"prompt_token_ids": ids}] if opening else []
             word["choices"][0]["token_ids"] = last["choices"][0]["token_ids"] = [_TOKEN_ID]
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})

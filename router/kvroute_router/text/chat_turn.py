@@ -8,7 +8,8 @@ import msgspec
 
 from kvroute_protocols.apis.body import Json
 from kvroute_router.text.chat_prompt import ChatPrompt
-from kvroute_router.text.message_loop import MAX_CHECKPOINTS, Checkpoint
+from kvroute_router.text.message_loop import MAX_CHECKPOINTS
+from kvroute_router.text.template import Progress
 
 _pack = msgspec.msgpack.Encoder().encode
 # MessagePack gives an array's length in one byte below the first of these, and in three below the second.
@@ -19,33 +20,24 @@ class ChatTurn(NamedTuple):
     """A chat's prompt, and the points from which its template can be resumed."""
 
     prompt: ChatPrompt
-    checkpoints: list[Checkpoint]
+    progress: Progress
     num_messages: int
     # Where each of the last few messages ends in the chat's `packed_messages`.
     last_ends: list[int]
 
     @classmethod
-    def of(
-        cls, messages: list[Json], packed: bytes, prompt: ChatPrompt, checkpoints: list[Checkpoint]
-    ) -> "ChatTurn":
+    def of(cls, messages: list[Json], packed: bytes, prompt: ChatPrompt, progress: Progress) -> "ChatTurn":
         """Describe the turn with these messages, whose `packed_messages` are given too."""
-        sizes = [len(_pack(each)) for each in messages[1 - MAX_CHECKPOINTS :]] if checkpoints else []
-        return cls(
-            prompt, checkpoints, len(messages), list(accumulate(sizes, initial=len(packed) - sum(sizes)))
-        )
+        sizes = [len(_pack(each)) for each in messages[1 - MAX_CHECKPOINTS :]]
+        return cls(prompt, progress, len(messages), list(accumulate(sizes, initial=len(packed) - sum(sizes))))
 
-    @property
-    def size_bytes(self) -> int:
-        states = sum(len(each.namespaces) for each in self.checkpoints)
-        shared = sum(4 * len(each.head) + len(each.inputs) for each in self.checkpoints[:1])
-        return self.prompt.size_bytes + states + shared
+    def progress_for(self, common_bytes: int) -> Progress:
+        """Return what holds for a chat whose packed messages have this long a prefix of these."""
+        num_ends = bisect_right(self.last_ends, common_bytes)
+        return self.progress.within(num_ends and self.num_messages - (len(self.last_ends) - num_ends))
 
-    def checkpoints_for(self, common_bytes: int) -> list[Checkpoint]:
-        """Return those that hold for a chat whose packed messages have this long a prefix of these."""
-        if not (num_ends := bisect_right(self.last_ends, common_bytes)):
-            return []
-        num_same = self.num_messages - (len(self.last_ends) - num_ends)
-        return [each for each in self.checkpoints if each.messages_read <= num_same]
+
+NO_TURN = ChatTurn(ChatPrompt(), Progress([], []), 0, [])
 
 
 def packed_messages(messages: list[Json]) -> bytes:

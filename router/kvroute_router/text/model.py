@@ -17,12 +17,12 @@ from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_protocols.blocks import TOKEN_BYTES
 from kvroute_protocols.cards import TextFiles
 from kvroute_router.text.chat_prompt import ChatPrompt
-from kvroute_router.text.chat_turn import ChatTurn, packed_messages
+from kvroute_router.text.chat_turn import NO_TURN, ChatTurn, packed_messages
 from kvroute_router.text.detokenizer import ByteLevelDetokenizer, Detokenizer, Pieces, WindowDetokenizer
 from kvroute_router.text.heap import trim_heap
-from kvroute_router.text.message_loop import CannotResumeError, Checkpoint
+from kvroute_router.text.message_loop import CannotResumeError
 from kvroute_router.text.segments import CACHE_BYTES, SegmentCache
-from kvroute_router.text.template import ChatTemplates, Rendering
+from kvroute_router.text.template import ChatTemplates, Progress, Rendering
 from kvroute_router.text.tokenizer import AddedToken, Tokenizer
 from kvroute_router.text.turn_cache import MIN_LENGTH, NO_MATCH, TurnCache, common_length
 from kvroute_router.text.windows import (
@@ -49,7 +49,6 @@ _HUGE_CHARS, _HUGE_CHARS_PER_TOKEN = 2**23, 8
 # Comparing a longer chat with its last turn would hold the event loop.
 _MAX_KEPT_CHARS = 2**22
 _REASONING_WORDS = re.compile("think|thought|reason|channel", re.IGNORECASE)
-_NO_TURN = ChatTurn(ChatPrompt(), [], 0, [])
 
 
 class TextModel:
@@ -134,9 +133,9 @@ class TextModel:
         is_kept = turns and self._segments.cut_chars and len(chat.messages) > 2 and chars <= _MAX_KEPT_CHARS
         packed = packed_messages(chat.messages) if is_kept else b""
         match = turns.find(scope, packed) if turns else NO_MATCH
-        last: ChatTurn = match.value or _NO_TURN
-        earlier = last.checkpoints_for(match.length) if len(packed) >= MIN_LENGTH else None
-        skipped, text, checkpoints = await self._render(chat, chars, earlier, executor, limit)
+        last: ChatTurn = match.value or NO_TURN
+        earlier = last.progress_for(match.length) if len(packed) >= MIN_LENGTH else None
+        skipped, text, progress = await self._render(chat, chars, earlier, executor, limit)
         _check_chars(skipped + len(text), limit)
 
         same_chars = skipped + common_length(last.prompt.text_from(skipped), text)
@@ -148,8 +147,8 @@ class TextModel:
         cache = self._short_segments if start + len(rest) <= _INLINE_TOKENIZE_CHARS else self._segments
         prompt.extend(rest, *await self._encode_segments(cache, rest, salt, executor, limit))
         if turns and earlier is not None:
-            turn = ChatTurn.of(chat.messages, packed, prompt, checkpoints)
-            turns.keep(scope, packed, turn, len(packed) + turn.size_bytes, match)
+            turn = ChatTurn.of(chat.messages, packed, prompt, progress)
+            turns.keep(scope, packed, turn, len(packed) + prompt.size_bytes + progress.size_bytes, match)
         return prompt
 
     async def _encode_segments(
@@ -177,14 +176,14 @@ class TextModel:
         self,
         chat: Chat,
         chars: int,
-        earlier: list[Checkpoint] | None,
+        earlier: Progress | None,
         executor: Executor | None,
         limit: int | None,
     ) -> Rendering:
         """Apply the template to a chat whose texts have this many `chars`, resuming it if possible."""
         render = partial(self.templates.render_turn, chat, earlier)
-        if earlier and len(chat.messages) <= _INLINE_RESUMED_MESSAGES:
-            new = replace(chat, messages=chat.messages[earlier[0].passes :])
+        if earlier and earlier.checkpoints and len(chat.messages) <= _INLINE_RESUMED_MESSAGES:
+            new = replace(chat, messages=chat.messages[earlier.checkpoints[0].passes :])
             if _is_quick(new, _text_chars(new)):
                 with suppress(CannotResumeError):
                     return render(must_resume=True)

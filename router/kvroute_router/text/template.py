@@ -1,23 +1,39 @@
 """A model's Jinja chat templates."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
 import jinja2
-import msgspec
 
 from kvroute_protocols.apis.prompt_format import Chat
+from kvroute_router.text.call_arguments import DecodedCalls, decode_calls
 from kvroute_router.text.loop_analysis import make_resumable
 from kvroute_router.text.message_loop import RUN_VARIABLE, CannotResumeError, Checkpoint, MessageLoop
 from kvroute_router.text.sandbox import SANDBOX
 
-# JSON inside a string escapes the limits on a request body, so a chat's arguments have their own.
-_MAX_ARGUMENT_STRUCTURE = 500_000
-
 
 class TemplateError(Exception):
     """The model has no usable chat template, or it refused this conversation."""
+
+
+class Progress(NamedTuple):
+    """What the rendering of a chat leaves for that of the conversation's next turn."""
+
+    checkpoints: list[Checkpoint]
+    calls: list[DecodedCalls]
+
+    def within(self, num_messages: int) -> "Progress":
+        """Return what still holds for a chat that begins with this many of the same messages."""
+        checkpoints = [each for each in self.checkpoints if each.messages_read <= num_messages]
+        return Progress(checkpoints, self.calls[: bisect_left(self.calls, num_messages, key=itemgetter(0))])
+
+    @property
+    def size_bytes(self) -> int:
+        states = sum(len(each.namespaces) for each in self.checkpoints)
+        shared = sum(4 * len(each.head) + len(each.inputs) for each in self.checkpoints[:1])
+        return states + shared + sum(each.total_bytes for each in self.calls[-1:])
 
 
 class Rendering(NamedTuple):
@@ -25,31 +41,7 @@ class Rendering(NamedTuple):
 
     skipped_chars: int
     text: str
-    checkpoints: list[Checkpoint]
-
-
-def _with_parsed_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Decode each call's arguments, as templates expect. As in vLLM, any that are no object become `{}`."""
-    structure_left = _MAX_ARGUMENT_STRUCTURE
-
-    def parse(call: Any) -> Any:
-        nonlocal structure_left
-        if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
-            return call
-        if isinstance(arguments := function.get("arguments"), str):
-            structure_left -= sum(map(arguments.count, "[{,"))
-            if structure_left < 0:
-                return call
-            with suppress(RecursionError, msgspec.DecodeError):
-                arguments = msgspec.json.decode(arguments)
-        return {
-            **call,
-            "function": {**function, "arguments": arguments if isinstance(arguments, dict) else {}},
-        }
-
-    return [
-        {**m, "tool_calls": list(map(parse, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
-    ]
+    progress: Progress
 
 
 class ChatTemplates:
@@ -75,21 +67,22 @@ class ChatTemplates:
         """Return the chat's prompt, or raise TemplateError."""
         return self.render_turn(chat, None).text
 
-    def render_turn(
-        self, chat: Chat, earlier: list[Checkpoint] | None, *, must_resume: bool = False
-    ) -> Rendering:
-        """Render a chat from one of its last turn's checkpoints if possible, and take new ones unless None.
+    def render_turn(self, chat: Chat, earlier: Progress | None, *, must_resume: bool = False) -> Rendering:
+        """Render a chat with the help of its last turn's progress. With None, it takes no checkpoints.
 
         This may raise TemplateError, or with `must_resume` CannotResumeError.
         """
         name = "tool_use" if chat.tools is not None and "tool_use" in self._compiled else "default"
         if name not in self._compiled:
             raise TemplateError(self._problem)
-        messages = chat.messages
-        if not (self.knows_developer or chat.keeps_roles):
-            messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
+        if self.knows_developer or chat.keeps_roles:
+            messages = list(chat.messages)
+        else:
+            messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in chat.messages]
         try:
-            loop = MessageLoop(messages := _with_parsed_arguments(messages), earlier, must_resume=must_resume)
+            for each in (calls := decode_calls(messages, earlier.calls if earlier else [])):
+                messages[each.position] = each.message
+            loop = MessageLoop(messages, earlier.checkpoints if earlier else None, must_resume=must_resume)
             variables = {**self._special_tokens, "documents": None, **chat.variables, RUN_VARIABLE: loop}
             for piece in self._compiled[name].generate(
                 variables,
@@ -98,7 +91,7 @@ class ChatTemplates:
                 add_generation_prompt=chat.add_generation_prompt,
             ):
                 loop.pieces.append(piece)
-            return Rendering(loop.skipped_chars, "".join(loop.pieces), loop.checkpoints)
+            return Rendering(loop.skipped_chars, "".join(loop.pieces), Progress(loop.checkpoints, calls))
         except CannotResumeError:
             raise
         # A template is a program, and odd messages can make it fail in any way.

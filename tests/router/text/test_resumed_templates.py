@@ -8,7 +8,7 @@ import pytest
 
 from kvroute_protocols.apis.prompt_format import Chat
 from kvroute_router.text.chat_prompt import ChatPrompt
-from kvroute_router.text.chat_turn import ChatTurn, packed_messages
+from kvroute_router.text.chat_turn import NO_TURN, ChatTurn, packed_messages
 from kvroute_router.text.template import ChatTemplates, TemplateError
 from kvroute_router.text.turn_cache import common_length
 
@@ -85,7 +85,7 @@ def message(rng):
 def count_resumed(source, rng, fresh):
     """Take a conversation through its turns, and return how many were resumed."""
     templates, messages, flag, resumed = ChatTemplates({"default": source}, {}), [message(rng)], 1, 0
-    text, packed, turn = "", b"", ChatTurn(ChatPrompt(), [], 0, [])
+    text, packed, turn = "", b"", NO_TURN
     for _ in range(14):
         if (odds := rng.random()) < 0.25:
             messages[-rng.randint(1, min(6, len(messages)))] = message(rng)
@@ -96,8 +96,8 @@ def count_resumed(source, rng, fresh):
         messages = messages + [message(rng) for _ in range(rng.randrange(4))]
         chat = Chat(messages=messages, variables={"flag": flag})
         common = common_length(packed, packed := packed_messages(messages))
-        skipped, rest, checkpoints = templates.render_turn(chat, turn.checkpoints_for(common))
-        text, turn = text[:skipped] + rest, ChatTurn.of(messages, packed, ChatPrompt(), checkpoints)
+        skipped, rest, progress = templates.render_turn(chat, turn.progress_for(common))
+        text, turn = text[:skipped] + rest, ChatTurn.of(messages, packed, ChatPrompt(), progress)
         assert text == fresh(templates, chat), source
         resumed += skipped > 0
     return resumed
