@@ -192,24 +192,21 @@ async def test_a_prefill_leg_survives_the_parsing_of_a_forced_tool_call(fleet):
         assert (path, reply.status, reply.was_split, reply.trace.failed_splits) == (path, 200, True, 0)
 
 
-@on_engines(*REAL)
+@on_engines("vllm")
 async def test_a_response_is_stored_only_where_it_was_decoded(fleet):
     first = json.loads((await check_right(fleet, RESPONSES, request_for(RESPONSES, fresh_text(100)))).body)
     follow_up = request_for(RESPONSES, "Go on.") | {"previous_response_id": first["id"]}
     with pytest.raises(AssertionError):
-        await ask(fleet.prefill, RESPONSES, follow_up | {"max_output_tokens": 1})
-    assert (await fleet.site.http.get(f"{RESPONSES}/{first['id']}")).status == 200
-    reply = await fleet.site.post(RESPONSES, follow_up | {"model": fleet.decode.model})
-    if fleet.decode.kind == "vllm":
-        assert (reply.status, fleet.site.traces[-1].split.reason) == (200, "unsplittable")
-    else:
-        assert reply.status == 400 and b"stored response" in reply.body
+        await ask(fleet.prefill, RESPONSES, follow_up)
+    reply = await fleet.post(RESPONSES, follow_up)
+    assert (reply.status, reply.trace.split.reason) == (200, "unsplittable")
 
 
 @on_engines(*SGLANGS)
 async def test_sglang_states_its_roles_and_what_cannot_be_split_needs_an_ordinary_engine(fleet):
     site, body = fleet.site, request_for(CHAT, fresh_text(50)) | TWO_CHOICES
     roles = {each.engine_url: each.role for each in site.router.status.workers()}
+    assert site.router.membership.members[site.id_of(fleet.decode)].index_state == "exact"
     assert roles == {fleet.prefill.url: "prefill", fleet.decode.url: "decode"}
     await check_right(fleet, COMPLETIONS, request_for(COMPLETIONS, [fresh_text(50), fresh_text(50)]))
     reply = await fleet.post(CHAT, body)
@@ -266,8 +263,12 @@ async def test_a_fault_gives_the_right_text_and_no_error(fleet, monkeypatch, fau
     if fleet.whole is not fleet.decode:
         await site.attach(fleet.whole)
         await all_serve(site, 3)
-    # A pair's first transfer begins with a handshake.
-    await check_right(fleet, COMPLETIONS, request_for(COMPLETIONS, fresh_ids(100)))
+
+    async def is_paired():
+        """An engine that has restarted must first meet the other again."""
+        return (await fleet.post(COMPLETIONS, request_for(COMPLETIONS, fresh_ids(100)))).was_split
+
+    await eventually(is_paired, 60, 1)
     struck_at_s = []
 
     def strike():

@@ -225,7 +225,9 @@ class SglangServer(RealEngine):
             *f"--max-total-tokens {self.pool_tokens} --context-length {self.pool_tokens}".split(),
             *f"--max-running-requests {self.max_seqs} --page-size {self.page_size}".split(),
             *("--enable-cache-report", "--enable-metrics", "--tool-call-parser", "qwen"),
-            *("--enable-response-store", "--trust-request-chat-template"),
+            "--trust-request-chat-template",
+            # A prefill or decode server refuses this.
+            *("--enable-response-store",) * ("--disaggregation-mode" not in self._flags),
             *(("--kv-events-config", events) if events else ()),
         ]
 
