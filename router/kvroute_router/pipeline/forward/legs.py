@@ -23,6 +23,8 @@ from kvroute_router.pipeline.resume.planner import Plan
 # Shares of a handle's lease: it is sent only within the first, and must have been read within the second.
 SEND_SHARE, READ_SHARE = 1 / 3, 2 / 3
 _TICKS_PER_LEASE = 30
+# A decode engine whose last answer is this much older than the other's is why a handle went unread.
+_TICKS_BEHIND = 5
 # A sidecar's reading of an engine's counts is at most about this old.
 _READING_AGE_S = 2.0
 
@@ -147,7 +149,12 @@ class Legs:
 
     def _check_deadline(self) -> None:
         is_late = self._loop.time() > self._made_after_s + READ_SHARE * self._lease_s
-        if is_late and self.are_open and self._handed_at_s is not None:
+        if not (is_late and self.are_open and self._handed_at_s is not None):
+            return
+        decode, prefill = self._watch("decode", self._decode), self._watch("prefill", self._prefill)
+        if decode.not_silent_at_s < prefill.not_silent_at_s - _TICKS_BEHIND * self._tick_s:
+            self._fail("gone", "Its decode engine stopped answering.", "decode")
+        else:
             self._fail("handoff", "Its blocks were not read in time.")
 
     def _tick(self) -> None:

@@ -48,6 +48,15 @@ async def test_an_engine_that_is_left_serves_the_request_in_time(kind, roles, si
         assert took_s < (3 if fault == "kill" else 14)
 
 
+@pytest.mark.parametrize("side", [0, 1])
+@on_virtual_time
+async def test_a_frozen_engine_is_told_from_the_other_before_a_short_lease_ends(side):
+    async with SplitFleet("vllm", PAIR, lease_s=6.0) as site:
+        victim = site.engines[side]
+        trace, took_s = await ask_with_fault(site, victim.freeze, lambda: site.engines[1].side.waiting)
+        assert trace.worker_id != victim.id and took_s < 6
+
+
 @both_ways
 @on_virtual_time
 async def test_a_failed_transfer_is_no_move_and_is_held_against_the_prefill_engine(stream):
