@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 import msgspec
 
-from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, Tier, hash_blocks, split_ids
+from kvroute_protocols.blocks import ID_BYTES, TOKEN_BYTES, Run, Tier, hash_blocks
 from kvroute_protocols.engines.events import EngineHash
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
 
@@ -13,7 +13,7 @@ UNREPORTED_LIFE_S = 600.0
 
 
 class _Chunk(msgspec.Struct, gc=False):
-    ids: bytes
+    run: Run
     # It ends where a block does, so another can follow it.
     is_whole: bool
 
@@ -33,15 +33,15 @@ class Chunks:
 
     def last_block_of(self, engine_hash: EngineHash) -> bytes | None:
         chunk = self._chunks.get(engine_hash)
-        return chunk.ids[-ID_BYTES:] if chunk is not None and chunk.is_whole else None
+        return chunk.run.ids[-ID_BYTES:] if chunk is not None and chunk.is_whole else None
 
     def store(self, name: EngineHash, tokens: bytes, anchor: bytes, parent: bytes, *, expires: bool) -> None:
         """Add a chunk. `anchor` is the id of the block before it, or the root."""
         if name not in self._chunks:
             is_whole = len(tokens) % (self._block_size * TOKEN_BYTES) == 0
-            self._chunks[name] = chunk = _Chunk(hash_blocks(anchor, tokens, self._block_size), is_whole)
-            ids = split_ids(chunk.ids)
-            self._held.add(Tier.HOST, ids, [parent, *ids][:-1])
+            run = Run(parent, hash_blocks(anchor, tokens, self._block_size), Tier.HOST)
+            self._chunks[name] = _Chunk(run, is_whole)
+            self._held.add(run)
         if expires:
             self._expiry_s[name] = self._now_s + UNREPORTED_LIFE_S
             self._expiry_s.move_to_end(name)
@@ -50,7 +50,7 @@ class Chunks:
         """Drop a chunk, and return whether there was one of this name."""
         self._expiry_s.pop(name, None)
         if (chunk := self._chunks.pop(name, None)) is not None:
-            self._held.remove(Tier.HOST, split_ids(chunk.ids))
+            self._held.remove(chunk.run)
         return chunk is not None
 
     def expire(self, now_s: float) -> None:

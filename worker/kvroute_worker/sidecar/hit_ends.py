@@ -16,7 +16,7 @@ import msgspec
 from kvroute_protocols.blocks import Tier
 from kvroute_protocols.engines.events import WHOLE_PREFIX, BlockRemoved, BlockStored, EngineHash
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
-from kvroute_worker.sidecar.pages import Page, Pages
+from kvroute_worker.sidecar.pages import Pages, Span
 
 MAX_GROUPS = 256
 
@@ -206,7 +206,7 @@ class HitEnds:
         waiting.clear()
         self._batch += 1
 
-    def _update_page(self, name: EngineHash, page: Page) -> bool:
+    def _update_page(self, name: EngineHash, page: Span) -> bool:
         """Work out a page's state from its parent's, and return whether its children's may change."""
         groups, state = self.groups.values(), self.states[name]
         if page.previous is None:

@@ -22,7 +22,7 @@ from kvroute_protocols.engines.events import (
 from kvroute_worker.sidecar.chunks import Chunks
 from kvroute_worker.sidecar.held_blocks import HeldBlocks
 from kvroute_worker.sidecar.hit_ends import HitEnds
-from kvroute_worker.sidecar.pages import Page, Pages, pages_of
+from kvroute_worker.sidecar.pages import Span, Spans, root_span
 from kvroute_worker.sidecar.recent_prompts import RecentPrompts
 from kvroute_worker.sidecar.usable_pool import usable_pages
 
@@ -81,7 +81,8 @@ class Mirror:
         self._lacks_copies = False
         self._group: int | None = None
         self._reloads: Counter[str] = Counter()
-        self._pages: Pages = {}
+        self._spans = Spans(page_size, self.block_size, self.blocks.cut)
+        self._pages = self._spans.by_name
         self._last_orphan: EngineHash | None = None
 
     @property
@@ -157,6 +158,7 @@ class Mirror:
 
     def _other_groups(self) -> HitEnds:
         if self.ends is None:
+            self._spans.keep_pages_apart()
             self.ends = HitEnds(self._pages, self.blocks, self._page_size)
         return self.ends
 
@@ -182,21 +184,20 @@ class Mirror:
         stores = [event for event in events if isinstance(event, BlockStored) and event.block_hashes]
         last_pages = {event.block_hashes[-1] for event in stores}
         for name in last_pages ^ {event.parent_block_hash for event in stores}:
-            if name is not None and (page := self._pages.get(name)):
-                self.blocks.mark_end(page.anchor, True)
+            if name is not None and (span := self._spans.ending_with(name)):
+                self.blocks.mark_end(span.anchor, True)
 
     def _store(self, event: BlockStored, tier: Tier, *, is_inferred: bool = False) -> None:
         # A copy to another tier may come without tokens, so pages that we know need none.
-        names = event.block_hashes
-        pages = [] if all(map(self._pages.__contains__, names)) else self._learn(event, tier)
-        pages = pages or [*filter(None, map(self._pages.get, names))]
+        if not all(map(self._pages.__contains__, event.block_hashes)):
+            self._learn(event, tier)
         # vLLM reports a hit, when asked to, as a store from the first page. Taking a true second copy for one
         # can only lose a block early. A hybrid model is never asked, and stores second copies all the time.
         may_repeat = is_inferred or (event.parent_block_hash is None and not self.is_hybrid)
         if tier is _DEVICE:
-            self._count_on_device(pages, may_repeat)
+            self._store_on_device(event.block_hashes, may_repeat)
         else:
-            self._count_on_host(pages, may_repeat, has_tokens=bool(event.token_ids))
+            self._store_on_host(event, may_repeat)
         if self.ends is None:
             return
         self.ends.on_pages_stored(event)
@@ -205,58 +206,48 @@ class Mirror:
             if hit is not None and self._lacks_copies and not self._learn_from_hit(hit):
                 self.ends.on_hit_at(hit)
 
-    def _count_on_device(self, pages: list[Page], may_repeat: bool) -> None:
-        ids, parents, stores = [], [], len(pages)
-        for page in pages:
-            if not page.device_copies:
-                page.device_copies = 1
-                if not page.tail:
-                    ids.append(page.anchor)
-                    parents.append(page.parent)
+    def _store_on_device(self, names: list[EngineHash], may_repeat: bool) -> None:
+        for span in self._spans.covering(names):
+            if not span.device_copies:
+                self.blocks.add(span.run(_DEVICE))
             elif may_repeat:
-                stores -= 1
-            else:
-                page.device_copies += 1
-        self._stores += stores
-        self.blocks.add(_DEVICE, ids, parents)
-
-    def _count_on_host(self, pages: list[Page], may_repeat: bool, *, has_tokens: bool) -> None:
-        ids, parents = list[bytes](), []
-        for page in pages:
-            if may_repeat and page.host_copies:
                 continue
-            if not has_tokens and page.parent and self.host_hides_pages is not False:
-                self.host_hides_pages = not (self.blocks.has(_HOST, page.parent) or page.parent in ids)
-            page.host_copies += 1
-            if page.host_copies == 1 and not page.tail:
-                ids.append(page.anchor)
-                parents.append(page.parent)
-        self.blocks.add(_HOST, ids, parents)
+            span.device_copies += 1
+            self._stores += len(span.names)
 
-    def _learn(self, event: BlockStored, tier: Tier) -> list[Page]:
-        """Work out the ids of the event's pages and return those, if its tokens and its parent allow."""
+    def _store_on_host(self, event: BlockStored, may_repeat: bool) -> None:
+        # Whether pages are left out shows only page by page.
+        may_hide = not event.token_ids and self.host_hides_pages is not False
+        for names in ([name] for name in event.block_hashes) if may_hide else [event.block_hashes]:
+            for span in self._spans.covering(names):
+                if may_repeat and span.host_copies:
+                    continue
+                if may_hide and span.parent and self.host_hides_pages is not False:
+                    self.host_hides_pages = not self.blocks.is_on_host(span.parent)
+                if not span.host_copies:
+                    self.blocks.add(span.run(_HOST))
+                span.host_copies += 1
+
+    def _learn(self, event: BlockStored, tier: Tier) -> None:
+        """Work out the ids of the event's pages, if its tokens and its parent allow."""
         if not event.token_ids or len(event.token_ids) != len(event.block_hashes) * event.block_size:
-            return []
+            return
         if event.block_size != self._page_size:
             self.other_page_size = None if self.has_read_a_page else event.block_size
-            return []
+            return
         self.has_read_a_page, self.other_page_size = True, None
         content = event.content()
         if (parent := event.parent_block_hash) is None:
-            before = Page(self._root(event, content.salt), b"", NO_PARENT, None, 0)
-        elif found := self._pages.get(parent) or self._find_parent(event, parent, tier):
-            before = found
-        else:
-            return []
-        pages = pages_of(event, content, before, self.block_size)
-        return list(map(self._pages.setdefault, event.block_hashes, pages))
+            self._spans.learn(event, content, root_span(self._root(event, content.salt)))
+        elif before := self._spans.ending_with(parent) or self._find_parent(event, parent, tier):
+            self._spans.learn(event, content, before)
 
-    def _find_parent(self, orphan: BlockStored, parent: EngineHash, tier: Tier) -> Page | None:
+    def _find_parent(self, orphan: BlockStored, parent: EngineHash, tier: Tier) -> Span | None:
         """Return the unknown parent of a store if a recent prompt explains it, and else open a gap."""
         if tier is not _DEVICE:
             return None
         if parent != self._last_orphan and self._learn_from_hit(parent):
-            return self._pages[parent]
+            return self._spans.ending_with(parent)
         self._last_orphan = orphan.block_hashes[-1]
         # The hit has made unknown pages the most recently used, so they will outlast another turnover.
         self.gap = self.gap or "It has extended a prefix that its events had not shown."
@@ -295,8 +286,8 @@ class Mirror:
                 anchor, parent = self._root(event, content.salt), NO_PARENT
             elif last := self.chunks.last_block_of(before):
                 anchor = parent = last
-            elif (page := self._pages.get(before)) and not page.tail:
-                anchor = parent = page.anchor
+            elif (span := self._spans.ending_with(before)) and not span.tail:
+                anchor = parent = span.anchor
             else:
                 return
             own = tokens[index * stride : (index + 1) * stride]
@@ -304,34 +295,27 @@ class Mirror:
             before = name
 
     def _remove_from_device(self, names: list[EngineHash]) -> None:
-        pages, ends, gone = self._pages, self.ends, []
-        # Nearly every page goes, so it is quicker to put back those that stay.
-        for name in names:
-            if (page := pages.pop(name, None)) is None:
+        for span in self._spans.covering(names):
+            # Some copy of a page outlives the pages after it, so this one was a copy that we never saw.
+            is_last_known = self._lacks_copies and span.device_copies == 1
+            if not span.device_copies or (
+                is_last_known and self.ends and self.ends.has_next_page(span.names[0])
+            ):
                 continue
-            # Some copy of a page outlives the pages after it, so the last may be a copy that we never saw.
-            if page.device_copies == 1 and not (ends and self._lacks_copies and ends.has_next_page(name)):
-                page.device_copies = 0
-                if not page.tail:
-                    gone.append(page.anchor)
-            elif page.device_copies > 1:
-                page.device_copies -= 1
-            if page.device_copies or page.host_copies:
-                pages[name] = page
-            elif ends:
-                ends.on_page_gone(name)
-        self.blocks.remove(_DEVICE, gone)
+            span.device_copies -= 1
+            if not span.device_copies:
+                self._on_last_copy_gone(span, _DEVICE)
 
     def _remove_from_host(self, names: list[EngineHash]) -> None:
-        gone = []
-        for name in names:
-            if self.chunks.remove(name) or (page := self._pages.get(name)) is None or not page.host_copies:
-                continue
-            page.host_copies -= 1
-            if not (page.host_copies or page.tail):
-                gone.append(page.anchor)
-            if not (page.host_copies or page.device_copies):
-                del self._pages[name]
-                if self.ends:
-                    self.ends.on_page_gone(name)
-        self.blocks.remove(_HOST, gone)
+        for span in self._spans.covering([name for name in names if not self.chunks.remove(name)]):
+            if span.host_copies:
+                span.host_copies -= 1
+                if not span.host_copies:
+                    self._on_last_copy_gone(span, _HOST)
+
+    def _on_last_copy_gone(self, span: Span, tier: Tier) -> None:
+        self.blocks.remove(span.run(tier))
+        if not (span.device_copies or span.host_copies):
+            self._spans.drop(span)
+            if self.ends is not None:
+                self.ends.on_page_gone(span.names[0])
