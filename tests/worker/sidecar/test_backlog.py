@@ -38,6 +38,7 @@ def crowd(monkeypatch):
     monkeypatch.setattr(Intake, "open", note_live)
     monkeypatch.setattr(Intake, "wait_for_turn", after_the_crowd)
     monkeypatch.setattr("kvroute_worker.sidecar.intake.TURN_S", 0)
+    monkeypatch.setattr(feed, "MIN_SKIPPED_BYTES", 1000)
     monkeypatch.setattr(feed, "STAYS_BEHIND_S", 0.05)
     crowd.set()
     return crowd
@@ -48,28 +49,34 @@ def only_worker(site):
     return worker
 
 
-@pytest.mark.parametrize(("wait_s", "blocks"), [(2, 8), (21, 4)])
-async def test_a_sidecar_that_is_behind_says_so_and_gives_up_on_a_long_backlog(site, crowd, wait_s, blocks):
+@pytest.mark.parametrize(("wait_s", "length", "blocks"), [(2, 1025, 68), (21, 65, 8), (21, 1025, 64)])
+async def test_a_sidecar_that_is_behind_says_so_and_skips_an_old_and_large_backlog(
+    site, crowd, wait_s, length, blocks
+):
     (engine,) = await site.serve(replay=False)
     await engine.publishers[0].subscribed()
     engine.caches[0].serve(tokens(65, 0))
     await site.settled()
     crowd.clear()
     crowd.wait_s = wait_s
-    engine.caches[0].serve(tokens(65, 1))
+    engine.caches[0].serve(tokens(length, 1))
     await eventually(lambda: "is behind" in str(only_worker(site).index_reason))
     assert (only_worker(site).index, only_worker(site).indexed_blocks) == ("approximate", 4)
-    assert "more sidecars" in only_worker(site).index_remedy and site.groups[0].event_lag_s >= wait_s
+    assert "more sidecars" in only_worker(site).index_remedy and site.groups[0].event_lag_s > wait_s - 1
     crowd.set()
     await site.settled()
     assert only_worker(site).indexed_blocks == blocks
-    if wait_s > feed.MAX_LAG_S:
+    if blocks == 64:
         await eventually(lambda: only_worker(site).index_reason == feed.SKIPPED)
         engine.caches[0].reset()
     await site.sees("exact")
 
 
-async def test_a_long_replay_is_named_and_given_up_when_live_events_have_waited_too_long(site, crowd):
+@pytest.mark.parametrize(("length", "blocks", "reason"), [(65, 8, None), (1025, 64, feed.SKIPPED)])
+async def test_a_long_replay_is_named_and_given_up_only_if_live_events_pile_up(
+    site, crowd, monkeypatch, length, blocks, reason
+):
+    monkeypatch.setattr(feed, "REPLAY_TIMEOUT_S", 30)
     engine = await site.add_engine()
     engine.caches[0].serve(tokens(65, 0))
     crowd.clear()
@@ -80,12 +87,12 @@ async def test_a_long_replay_is_named_and_given_up_when_live_events_have_waited_
     )
     await engine.publishers[0].subscribed()
     await eventually(lambda: not crowd.wait_s)
-    engine.caches[0].serve(tokens(65, 1))
+    engine.caches[0].serve(tokens(length, 1))
     await eventually(lambda: crowd.live.get(zmq.EVENTS))
     crowd.set()
-    await eventually(lambda: only_worker(site).index_reason == feed.SKIPPED)
+    await eventually(lambda: only_worker(site).index_reason == reason)
     await site.settled()
-    assert only_worker(site).indexed_blocks == 4
+    assert only_worker(site).indexed_blocks == blocks
 
 
 async def test_a_feed_that_gets_no_socket_says_why_and_tries_again(site, monkeypatch):

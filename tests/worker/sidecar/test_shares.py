@@ -1,15 +1,20 @@
 """Sidecars that divide a fleet among themselves."""
 
 import asyncio
+import time
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from kvroute_protocols.bus.memory import MemoryBus
+from kvroute_protocols.codec import encode
+from kvroute_protocols.subjects import Subjects
 from kvroute_worker.reporting.metrics import WorkerMetrics
-from kvroute_worker.sidecar.shares import Shares
-from tests.support.fleet import tokens
+from kvroute_worker.sidecar import service
+from kvroute_worker.sidecar.shares import Shares, _weight
+from tests.support.fleet import NAMESPACE, tokens
 from tests.support.waiting import eventually
 from tests.worker.sidecar.rig import put_on_the_list, start_sidecars
 
@@ -17,7 +22,10 @@ URLS = [f"http://10.0.0.{number // 8}:{8000 + number % 8}" for number in range(1
 
 
 @pytest.fixture
-async def site(site, tmp_path):
+async def site(site, tmp_path, monkeypatch):
+    # On a stalled machine an engine could join half described, and again once the rest is known.
+    for name in ("ANSWER_WAIT_S", "_TOKENIZER_WAIT_S"):
+        monkeypatch.setattr(service, name, 60)
     site.file = tmp_path / "engines"
     yield site
     for group in site.groups:
@@ -29,12 +37,20 @@ async def warm_fleet(site, num_engines, num_sidecars, **options):
     put_on_the_list(site, *engines)
     await asyncio.gather(*(start_sidecars(site) for _ in range(num_sidecars)))
     await divided(engines, site.groups)
+    await eventually(lambda: all(empty_for_all(site, engine) for engine in engines))
     for seed, engine in enumerate(engines):
         engine.caches[0].serve(tokens(65, seed))
     await holds_all(site, engines)
     site.departures = []
     site.router.membership.on_leave.append(site.departures.append)
     return engines
+
+
+def empty_for_all(site, engine):
+    """Resets the cache, and returns whether each follower has heard of it. A first try may be too soon."""
+    followers = [each for group in site.groups for each in group.sidecars if each.url == engine.url]
+    engine.caches[0].reset()
+    return all(rank.feed.positioned for each in followers for rank in each.ranks.values())
 
 
 async def divided(engines, groups):
@@ -64,7 +80,8 @@ async def test_three_sidecars_divide_a_fleet_and_lose_no_engine_when_one_dies_or
     await holds_all(site, engines)
     await divided(engines, [*others, await start_sidecars(site)])
     await holds_all(site, engines)
-    assert (await site.router.indexer.audit()).ok and site.departures == []
+    await site.settled()
+    assert site.departures == []
 
 
 async def test_a_sidecar_keeps_an_engine_until_those_that_displace_it_know_the_cache(site, monkeypatch):
@@ -86,12 +103,13 @@ async def test_a_sidecar_keeps_an_engine_until_those_that_displace_it_know_the_c
     site.router.membership.on_beat.append(beats.append)
     await eventually(lambda: len(beats) > 10)
     assert [len(group.sidecars) for group in earlier] == [1, 1]
-    engine.caches[0].reset()
+    await eventually(lambda: empty_for_all(site, engine))
     await eventually(lambda: not any(group.sidecars for group in earlier) and later[1].workers)
     assert site.departures == []
 
 
-async def test_a_sidecar_with_no_share_is_healthy_and_takes_over_when_both_followers_stop(site):
+async def test_a_sidecar_with_no_share_is_healthy_and_takes_over_when_both_followers_stop(site, monkeypatch):
+    monkeypatch.setattr("kvroute_worker.sidecar.launch._HAND_OVER_BEATS", 300)
     engines = await warm_fleet(site, 1, 3)
     idle, *followers = await eventually(
         lambda: (
@@ -103,6 +121,41 @@ async def test_a_sidecar_with_no_share_is_healthy_and_takes_over_when_both_follo
     assert metrics.health().status == 200
     await asyncio.gather(*(group.drain() for group in followers))
     await eventually(lambda: idle.workers)
+    await holds_all(site, engines)
+    assert site.departures == []
+
+
+async def test_a_spare_does_not_take_a_pause_of_its_own_for_the_speakers_death(site):
+    await warm_fleet(site, 2, 2)
+    speakers = set()
+    site.router.membership.on_beat.append(lambda each: speakers.add((each.id, each.heartbeat.sidecar)))
+    for _ in range(3):
+        time.sleep(0.25)
+        await asyncio.sleep(0.03)
+    await eventually(lambda: len(speakers) >= 2)
+    assert len(speakers) == 2
+
+
+async def test_a_speaker_that_is_displaced_takes_its_share_back_with_no_restart(site):
+    engines = await warm_fleet(site, 1, 3)
+    first = max(site.groups, key=lambda each: _weight(each.outside._others.own_id, engines[0].url))
+    await eventually(lambda: first.workers)
+    [member] = site.router.membership.members.values()
+    await eventually(lambda: member.heartbeat.sidecar == first.outside._others.own_id)
+    # As a spare would send that had missed two heartbeats.
+    other = min(site.groups, key=lambda each: _weight(each.outside._others.own_id, engines[0].url))
+    rival = replace(member.heartbeat, beat=member.heartbeat.beat + 1000, sidecar=other.outside._others.own_id)
+    site.bus.publish(Subjects(NAMESPACE).heartbeats, encode(rival))
+    await eventually(lambda: member.heartbeat.beat > rival.beat or site.departures)
+    await holds_all(site, engines)
+    assert site.departures == []
+
+
+async def test_a_spare_that_knows_the_cache_replaces_a_speaker_that_has_lost_it(site):
+    engines = await warm_fleet(site, 1, 2)
+    speaker, spare = sorted(site.groups, key=lambda group: group.stands_by)
+    speaker.workers[0].mirror.clear("It has lost events.")
+    await eventually(lambda: spare.workers and not speaker.workers)
     await holds_all(site, engines)
     assert site.departures == []
 

@@ -23,7 +23,7 @@ class Common:
         self.interval_s = _POLL_SHARE * settings.heartbeat_interval_s
         self.num_engines = 0
         self.tokenizers = Tokenizers(settings.model, settings.chat_template)
-        self.others = OtherSidecars(bus, namespace)
+        self.others = OtherSidecars(bus, namespace, settings.heartbeat_interval_s)
         sources = [*settings.engine_discovery, *settings.prefill_discovery]
         self.shares = Shares(bus, namespace, self.others.own_id, sources, self.interval_s)
         self.intake = Intake()

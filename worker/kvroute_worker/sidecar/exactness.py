@@ -8,7 +8,7 @@ from kvroute_worker.sidecar.feed import ATTACHED_WARM, SKIPPED, Feed
 from kvroute_worker.sidecar.mirror import Mirror
 
 _SMALL_ERROR = "No setting is wrong, and its stores and evictions are still followed."
-_ADD_SIDECARS = "Start more sidecars with the same flags, which then divide the engines, or give it more CPU."
+_ADD_SIDECARS = "Give it more CPU, or run more sidecars with the same flags: three or more divide the work."
 
 
 class Inexactness(msgspec.Struct, frozen=True):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -24,8 +25,8 @@ REPLAY_TIMEOUT_S = 2.0
 SILENT_REPLAY_REST_S = 30.0
 # A feed is behind once events have waited this long, and until none has for a while.
 BEHIND_S, STAYS_BEHIND_S = 1.0, 3.0
-# It then gives up on those that are waiting, which bounds its memory.
-MAX_LAG_S = 20.0
+# After this long it gives up on the live ones, which bounds its memory, unless they amount to little.
+MAX_LAG_S, MIN_SKIPPED_BYTES = 20.0, 2**20
 RETRY_S = 5.0
 _REPLAY_TRIES = 2
 _PING_MS = 2000
@@ -69,6 +70,9 @@ class Feed:
             intake,
         )
         self._last_payload = b""
+        # Live batches that were taken from the socket to be weighed, and their size.
+        self._weighed: deque[list[bytes]] = deque()
+        self._weighed_bytes = 0
         self._last_live_seq = -1
         self._interrupted = self._has_news = False
         # By `time.monotonic`.
@@ -144,7 +148,7 @@ class Feed:
         while True:
             self._tell_of_changes()
             self._waiting_since_s = math.inf
-            was_idle = not _has_input(live)
+            was_idle = not (self._weighed or _has_input(live))
             wait_s = max(self._check_at_s - time.monotonic(), 0.0)
             if was_idle and not await live.poll(None if wait_s == math.inf else math.ceil(1000 * wait_s)):
                 await self._catch_up(live, is_long=False)
@@ -154,29 +158,37 @@ class Feed:
             if self.connected and not (self.replay_is_silent and self._mirror.gap):
                 self._plan_check()
             self._waiting_since_s = self._intake.clock_s
-            while await self._may_receive(live, live):
-                await self._on_live(live, await live.recv_multipart(zmq.NOBLOCK))
+            while (self._weighed or _has_input(live)) and await self._take_turn(live):
+                await self._on_live(live, await self._next_live(live))
                 if self.lag_s > BEHIND_S:
                     self._behind_until_s = time.monotonic() + STAYS_BEHIND_S
 
-    async def _may_receive(self, opened: zmq.asyncio.Socket, live: zmq.asyncio.Socket) -> bool:
-        """Wait for a turn if `opened` has a batch. Return False if it has none, or the feed has skipped."""
-        if not _has_input(opened):
-            return False
+    async def _next_live(self, live: zmq.asyncio.Socket) -> list[bytes]:
+        if not self._weighed:
+            return await live.recv_multipart(zmq.NOBLOCK)
+        self._weighed_bytes -= sum(map(len, self._weighed[0]))
+        return self._weighed.popleft()
+
+    async def _take_turn(self, live: zmq.asyncio.Socket) -> bool:
+        """Wait until this feed may apply a batch. Return False if it has skipped to the latest instead."""
         if time.monotonic() >= self._turn_ends_s:
             self._tell_of_changes()
             self._turn_ends_s = await self._intake.wait_for_turn()
         return not (self.lag_s > MAX_LAG_S and await self._skip_to_latest(live))
 
     async def _skip_to_latest(self, live: zmq.asyncio.Socket) -> bool:
-        """Drop all live batches but the last, and all that is known. Return False if there are none."""
-        frames = None
+        """Drop all live batches but the last, and all that is known. Return False if they are too few."""
         for _ in range(2 * MAX_QUEUED_BATCHES):
             if not _has_input(live):
                 break
-            frames = await live.recv_multipart(zmq.NOBLOCK)
-        if frames is None or (seq := self._seq_of(frames)) is None:
+            self._weighed.append(await live.recv_multipart(zmq.NOBLOCK))
+            self._weighed_bytes += sum(map(len, self._weighed[-1]))
+        if (
+            self._weighed_bytes <= MIN_SKIPPED_BYTES
+            or (seq := self._seq_of(frames := self._weighed[-1])) is None
+        ):
             return False
+        self._weighed, self._weighed_bytes = deque(), 0
         self._mirror.clear(SKIPPED)
         self.next_seq = self._last_live_seq = seq
         self._apply(seq, frames[2])
@@ -272,7 +284,7 @@ class Feed:
     async def _read_replay(self, dealer: zmq.asyncio.Socket, live: zmq.asyncio.Socket) -> bool:
         known_seq, is_first = self.next_seq - 1, True
         while _has_input(dealer) or await dealer.poll(round(1000 * REPLAY_TIMEOUT_S)):
-            if not await self._may_receive(dealer, live):
+            if not await self._take_turn(live):
                 return True
             # Older releases send no topic before these two.
             *_, seq_frame, payload = [b"", *await dealer.recv_multipart()]

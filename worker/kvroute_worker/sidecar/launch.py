@@ -152,6 +152,7 @@ class Sidecars:
         """Tell the other sidecars of our share, and take up what they have dropped."""
         while True:
             running = self._running
+            self._others.on_interval()
             readers = [rank for rank in self._ranks() if rank.endpoint and (rank.in_fleet or rank.stands_by)]
             self._shares.on_interval(
                 able=(each.url for each in self._listed if not (each in running and running[each].problem)),

@@ -35,6 +35,9 @@ from kvroute_worker.sidecar.exactness import Inexactness, check_events, check_fe
 from kvroute_worker.sidecar.feed import Feed
 from kvroute_worker.sidecar.mirror import Mirror
 
+# A change of speaker costs every router a snapshot, so one that knows less has this long to recover.
+_BETTER_FOR_BEATS = 10
+
 logger = logging.getLogger(__name__)
 
 
@@ -83,6 +86,8 @@ class Rank:
         self._state: State = "serving"
         self._bus, self._interval_s = common.bus, common.settings.heartbeat_interval_s
         self._speaks_from_s: float | None = None
+        # When the speaker last knew the cache as well as we did.
+        self._no_better_at_s = asyncio.get_running_loop().time()
         self._files: TextFiles | None = None
         self._announcer: Announcer | None = None
         self._epoch = 0
@@ -146,7 +151,8 @@ class Rank:
             and other.age > self._announcer.age
         ):
             self._announcer.silence()
-            self._announcer = None
+            self._announcer, self.stands_by = None, True
+            self._no_better_at_s = asyncio.get_running_loop().time()
         if self._announcer is None and not self._may_speak(is_well=state == "serving" and not self.problem):
             self._files, self.stands_by = files, True
             return
@@ -200,22 +206,28 @@ class Rank:
     def _may_speak(self, *, is_well: bool) -> bool:
         """Whether this sidecar should begin to report the rank."""
         url, now_s = self.card.engine_url, asyncio.get_running_loop().time()
+        other = self._others.latest(self.id, url)
         if self._speaks_from_s is None:
             # If two began a new engine at once, routers would see a restart.
-            goes_second = self._shares.place(url) or self._others.has_speaker(self.id, url, is_well=False)
+            goes_second = self._shares.place(url) or (other is not None and other.state != "gone")
             self._speaks_from_s = now_s + self._interval_s if goes_second else now_s
         if now_s < self._speaks_from_s:
             return False
-        if not self._others.has_speaker(self.id, url, is_well=is_well):
+        if other is None or not self._others.has_speaker(self.id, url, is_well=is_well):
             return True
-        other = self._others.latest(self.id, url)
-        assert other is not None
-        if not is_well or self._others.is_leaving or not self._shares.comes_before(other.sidecar, url):
-            return False
-        # It is ours to speak for, as soon as routers would lose nothing by the change.
-        theirs = Inexactness(other.approximate_reason, "", other.trust_events, other.has_gap)
         is_alike = (other.card.model, other.card.block_size) == (self.card.model, self.card.block_size)
-        return is_alike and self.inexactness().knows_cache >= theirs.knows_cache
+        return is_well and is_alike and not self._others.is_leaving and self._should_replace(other, now_s)
+
+    def _should_replace(self, speaker: Heartbeat, now_s: float) -> bool:
+        """Whether we know more than a live speaker, or know as much and the engine is of our own share."""
+        theirs = Inexactness(speaker.approximate_reason, "", speaker.trust_events, speaker.has_gap)
+        is_ours = self._shares.comes_before(speaker.sidecar, self.card.engine_url)
+        ours = self.inexactness()
+        if ours.knows_cache <= theirs.knows_cache:
+            self._no_better_at_s = now_s
+        # Of two with a gap, the speaker has had longer to learn the cache.
+        is_as_good = ours.knows_cache or (ours.reason == theirs.reason and not ours.has_gap)
+        return (is_ours and is_as_good) or now_s - self._no_better_at_s > _BETTER_FOR_BEATS * self._interval_s
 
     def _begin_epoch(self, files: TextFiles | None, state: State) -> None:
         if self._announcer is not None:
@@ -249,7 +261,7 @@ class Rank:
         self._progress += 1
         self.heard_at_s = asyncio.get_running_loop().time()
         if self._announcer is None:
-            self.mirror.blocks.drop_events()
+            self.mirror.blocks.take_events()
         else:
             self._announcer.publish_events()
             if self.mirror.is_hybrid != self.card.is_hybrid:

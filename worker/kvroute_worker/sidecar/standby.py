@@ -2,7 +2,7 @@
 
 Routers believe the heartbeat with the greatest (epoch, beat), and the sidecars go by the same rule: one that
 hears a greater than its own stands by. It takes over when the speaker is silent, leaving, or alone in finding
-the engine unwell, or when the engine falls to its own share.
+the engine unwell, and when it knows the cache better or the engine falls to its own share.
 """
 
 import asyncio
@@ -31,13 +31,15 @@ class _Heard(msgspec.Struct):
 class OtherSidecars:
     """What the other sidecars of the namespace have last said of each worker."""
 
-    def __init__(self, bus: Bus, namespace: str) -> None:
+    def __init__(self, bus: Bus, namespace: str, heartbeat_interval_s: float) -> None:
         self.own_id = 1 + secrets.randbelow(MAX_PROCESS_ID)
         # This process is stopping, and wants another to take over.
         self.is_leaving = False
         # By worker id. Called when another sidecar has spoken for that worker.
         self.listeners: dict[int, Callable[[], None]] = {}
-        self._bus = bus
+        self._bus, self._max_step_s = bus, heartbeat_interval_s
+        # How long this process had listened at the last interval, and the loop's time then.
+        self._listened_s, self._interval_at_s = 0.0, asyncio.get_running_loop().time()
         self._subject = Subjects(namespace).heartbeats
         self._heard: dict[tuple[int, str], _Heard] = {}
         self._unsubscribe: Unsubscribe | None = None
@@ -49,6 +51,9 @@ class OtherSidecars:
         unsubscribe, self._unsubscribe = self._unsubscribe, None
         if unsubscribe is not None:
             await unsubscribe()
+
+    def on_interval(self) -> None:
+        self._listened_s, self._interval_at_s = self._now_s(), asyncio.get_running_loop().time()
 
     def latest(self, worker_id: int, url: str) -> Heartbeat | None:
         heard = self._heard.get((worker_id, url))
@@ -62,16 +67,21 @@ class OtherSidecars:
             return True
         if heard.heartbeat.is_leaving and is_well:
             return False
-        quiet_s = asyncio.get_running_loop().time() - (heard.serving_at_s if is_well else heard.at_s)
+        quiet_s = self._now_s() - (heard.serving_at_s if is_well else heard.at_s)
         return quiet_s < TAKE_OVER_AFTER_BEATS * heard.heartbeat.interval_s
 
     def forget(self, worker_id: int, url: str) -> None:
         self._heard.pop((worker_id, url), None)
 
+    def _now_s(self) -> float:
+        """Return the time without this process's own pauses, in which no other could have been heard."""
+        since_s = asyncio.get_running_loop().time() - self._interval_at_s
+        return self._listened_s + min(since_s, self._max_step_s)
+
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         if not heartbeat.card.engine_url or heartbeat.sidecar == self.own_id:
             return
-        now, key = asyncio.get_running_loop().time(), (heartbeat.worker, heartbeat.card.engine_url)
+        now, key = self._now_s(), (heartbeat.worker, heartbeat.card.engine_url)
         before = self._heard.get(key)
         if before is not None and heartbeat.age <= before.heartbeat.age:
             return
