@@ -67,6 +67,8 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     digest: int = 0
     # Routers with requests here; each answers with a RouterHeartbeat.
     routers: list[int] = []
+    # It keeps a prompt of this length or more for a while, so that a later one can name it as its beginning.
+    min_kept_tokens: Size | None = None
     # The latest that a router has asked it to keep.
     cordon: Cordon | None = None
     # Why the events do not describe the whole cache, and what would put that right.
@@ -181,7 +183,7 @@ class Pull(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SamePrompt(msgspec.Struct, frozen=True, kw_only=True):
-    """The prompt of another attempt of this router. If that has ended, the worker answers "lost"."""
+    """The prompt of another attempt of this router. If the worker no longer has it, it answers "lost"."""
 
     attempt: int
     num_tokens: Size
@@ -206,6 +208,8 @@ class Generate(Message, tag="Generate", kw_only=True):
     pull: Pull | None = None
     # In place of `prompt`, which is then empty.
     same_prompt: SamePrompt | None = None
+    # `prompt` goes on from the first `num_tokens` of this one, which the worker then forgets.
+    prompt_beginning: SamePrompt | None = None
 
 
 class Cancel(Message, tag="Cancel", kw_only=True):

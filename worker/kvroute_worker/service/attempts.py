@@ -1,14 +1,20 @@
 """Tracks attempts. An attempt is one try of a request on one worker, numbered by its router."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from kvroute_protocols.messages import RouterHeartbeat
+from kvroute_protocols.blocks import TOKEN_BYTES
+from kvroute_protocols.messages import Generate, RouterHeartbeat
 from kvroute_worker.recent_keys import RecentKeys
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.tokens import Prompt
 
 # Until a router's first RouterHeartbeat states its own.
 DEFAULT_ROUTER_TIMEOUT_S = 10.0
+# A shorter prompt costs the bus little more than the rest of its message does.
+MIN_KEPT_TOKENS = 8192
+# Conversations that share a beginning take room for it once in the pool, and once each here.
+_POOLS_KEPT = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -90,3 +96,28 @@ class Attempts:
                 if not router.attempts:
                     del self._routers[router_id]
         return orphans
+
+
+class KeptPrompts:
+    """Holds each long prompt until the conversation's next turn, which then brings only what is new."""
+
+    def __init__(self, pool_tokens: int) -> None:
+        self._capacity_bytes = _POOLS_KEPT * pool_tokens * TOKEN_BYTES
+        self._size_bytes = 0
+        # By router and attempt, oldest first.
+        self._prompts: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+
+    def complete(self, request: Generate) -> bool:
+        """Give the request its whole prompt, and keep that. Return False if its beginning has gone."""
+        if (beginning := request.prompt_beginning) is not None:
+            earlier = self._prompts.pop((request.router, beginning.attempt), b"")
+            self._size_bytes -= len(earlier)
+            if len(earlier) < beginning.num_tokens * TOKEN_BYTES:
+                return False
+            request.prompt = earlier[: beginning.num_tokens * TOKEN_BYTES] + request.prompt
+        if len(request.prompt) >= MIN_KEPT_TOKENS * TOKEN_BYTES:
+            self._prompts[request.router, request.attempt] = request.prompt
+            self._size_bytes += len(request.prompt)
+            while self._size_bytes > self._capacity_bytes:
+                self._size_bytes -= len(self._prompts.popitem(last=False)[1])
+        return True

@@ -10,7 +10,7 @@ from kvroute_worker.scheduling.scheduler import Scheduler
 from kvroute_worker.scheduling.sequence import Sequence
 from kvroute_worker.scheduling.step import InvalidRequestError
 from kvroute_worker.scheduling.tokens import Prompt, Tokens
-from kvroute_worker.service.attempts import Attempt, Attempts
+from kvroute_worker.service.attempts import Attempt, Attempts, KeptPrompts
 
 
 class Intake:
@@ -20,6 +20,7 @@ class Intake:
         self, card: WorkerCard, scheduler: Scheduler, max_waiting: int, max_waiting_tokens: int
     ) -> None:
         self.attempts = Attempts()
+        self._kept = KeptPrompts(card.num_blocks * card.block_size)
         self._card = card
         self._scheduler = scheduler
         self._max_waiting = max_waiting
@@ -29,6 +30,8 @@ class Intake:
 
     def read(self, request: Generate, preparing: Collection[Attempt]) -> Attempt | Failure:
         """Return the request as an attempt, or why it is refused. `preparing` will be queued soon."""
+        if not self._kept.complete(request):
+            return Failure("lost", "The worker no longer has the prompt that this request continues.")
         if failure := self._check_count(request, len(preparing)):
             return failure
         if len(request.prompt) % TOKEN_BYTES or len(request.output) % TOKEN_BYTES:

@@ -29,6 +29,7 @@ from kvroute_worker.engines.base import Engine
 from kvroute_worker.reporting.announcer import Announcer
 from kvroute_worker.reporting.counters import Counters
 from kvroute_worker.scheduling.scheduler import Scheduler, SchedulerConfig
+from kvroute_worker.service.attempts import MIN_KEPT_TOKENS
 from kvroute_worker.service.intake import Intake
 from kvroute_worker.service.streams import Streams
 from kvroute_worker.settings.worker import DEFAULT_MAX_WAITING_TOKENS
@@ -217,6 +218,7 @@ class Worker:
     def _report(self, heartbeat: Heartbeat) -> None:
         self._streams.cancel_orphans()
         heartbeat.load, heartbeat.progress = self.load, self._runner.steps
+        heartbeat.min_kept_tokens = MIN_KEPT_TOKENS
         heartbeat.routers, heartbeat.cordon = self._streams.attempts.routers, self._cordon
 
     def _leave(self) -> None:
