@@ -44,6 +44,11 @@ class Match(NamedTuple):
     def value(self) -> Any:
         return self.entry.value if self.entry else None
 
+    @property
+    def is_continued(self) -> bool:
+        """Whether the new data is this turn's next, and not just another conversation that begins alike."""
+        return self.entry is not None and self.length >= (1 - _REWRITTEN_SHARE) * len(self.entry.data)
+
 
 NO_MATCH = Match()
 
@@ -76,12 +81,10 @@ class TurnCache:
         # One huge conversation must not push out everyone's.
         if len(data) < MIN_LENGTH or size_bytes > self.capacity_bytes // 8:
             return
-        earlier = match.entry
-        if earlier is None or match.length < (1 - _REWRITTEN_SHARE) * len(earlier.data):
-            ages = self._first
-        else:
+        ages = self._first
+        if match.entry and match.is_continued:
             ages = self._continued
-            self._remove(earlier)
+            self._remove(match.entry)
         entry = _Entry(scope, data, value, size_bytes + _ENTRY_BYTES, self._now_s)
         insort(self._sorted.setdefault(scope, []), entry, key=_data_of)
         ages[entry] = None

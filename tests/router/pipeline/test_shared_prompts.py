@@ -27,6 +27,7 @@ async def complete(fleet, prompt, n, **fields):
         {"model": MODEL, "prompt": prompt, "n": n, "max_tokens": 3, **fields},
     )
     caller = fleet.router.access.caller(None, "r", [])
+    caller.turns = fleet.router.pipeline.memory.turns
     plan = await own.plan(
         fleet.router.catalog.get(MODEL), COMPLETIONS, Body(msgspec.json.encode(body)), caller
     )
@@ -59,6 +60,35 @@ async def test_choices_whose_prompt_was_lost_on_the_way_send_their_own():
         await complete(fleet, tokens(2000), 4)
         assert [trace.retries for trace in fleet.traces] == [1] * 4
         fleet.excuse_predictions("The choice that was to fill the cache came last.")
+
+
+@on_virtual_time
+async def test_a_later_turn_is_sent_without_what_its_worker_has_kept():
+    async with Fleet() as fleet:
+        await fleet.add_router()
+        await fleet.add_mock_workers(1, **CARD)
+        tap, first = Tap(fleet.bus, Generate), tokens(10_000)
+        edited = first[:9500] + tokens(700, 1)
+        # The last is another conversation, which only begins alike.
+        for prompt in (first, first + tokens(300, 2), edited, first[:5000] + tokens(5000, 3)):
+            await complete(fleet, prompt, 1)
+        await complete(fleet, [*edited, 1], 1, cache_salt="another")
+        assert [len(each.prompt) // 4 for each in tap.seen] == [10_000, 300, 700, 10_000, 10_201]
+
+
+@on_virtual_time
+async def test_a_turn_that_its_worker_has_forgotten_is_sent_whole_and_is_no_retry():
+    async with Fleet() as fleet:
+        await fleet.add_router(admission="off")
+        await fleet.add_mock_workers(1, num_blocks=24, **CARD)
+        # The fifth pushes out the first.
+        for seed in range(5):
+            await complete(fleet, tokens(10_000, seed), 1)
+        tap = Tap(fleet.bus, Generate)
+        for seed in (4, 0):
+            await complete(fleet, tokens(10_100, seed), 1)
+        assert [len(each.prompt) // 4 for each in tap.seen] == [100, 100, 10_100]
+        assert not any(trace.retries for trace in fleet.traces)
 
 
 @on_virtual_time

@@ -15,7 +15,6 @@ from kvroute_protocols.messages import (
     Output,
     Pin,
     Pull,
-    SamePrompt,
     Sampling,
     TokenLogprobs,
 )
@@ -28,6 +27,7 @@ from kvroute_router.pipeline.lifecycle.carrier import Attempt
 from kvroute_router.pipeline.lifecycle.lifecycle import NewLifecycle
 from kvroute_router.pipeline.request.token_request import TokenRequest
 from kvroute_router.pipeline.request.trace import RequestTrace
+from kvroute_router.pipeline.tokens.sending import send_work
 from kvroute_router.settings.router import RouterSettings
 
 GRANT_TTL_S = 30.0
@@ -69,6 +69,8 @@ class TokenCarrier:
         self._grant: tuple[Member, bytes] | None = None
         # A worker has lost an attempt, perhaps for lack of the prompt that it referred to.
         self._was_lost = False
+        # The worker was sent only what is new since the conversation's last turn.
+        self._sent_only_rest = False
 
     async def wait(self, seen_tokens: int, on_more: Callable[[], bool] | None = None) -> None:
         """Return once there are more tokens than that, or `finish` is set. A failure raises RequestError.
@@ -141,16 +143,8 @@ class TokenCarrier:
             attempt.member.send(Pin(ids=attempt.booking.ids[: blocks * ID_BYTES], ttl_s=ttl_s))
 
     def _start(self, member: Member, work: Generate, listener: Listener) -> None:
-        """Send work to a worker, without the prompt if another choice has already brought it there."""
-        request = self.request
-        shared = request.shared if work.prompt == request.prompt else None
-        earlier = shared.attempts.get(member.id) if shared and not self._was_lost else None
-        if earlier is not None and self._dispatch.is_live(member, earlier):
-            work.prompt = b""
-            work.same_prompt = SamePrompt(attempt=earlier, num_tokens=request.num_prompt_tokens)
-        self._sent = member, self._dispatch.start(member, work, listener)
-        if shared:
-            shared.attempts[member.id] = self._sent[1]
+        attempt = send_work(self._dispatch, member, self.request, work, listener, is_whole=self._was_lost)
+        self._sent, self._sent_only_rest = (member, attempt), work.prompt_beginning is not None
 
     def _arrange_pull(self, source: Member, tokens: int, *, required: bool) -> Pull | None:
         ids = self._attempt.booking.ids[: tokens // self._attempt.member.card.block_size * ID_BYTES]
@@ -195,6 +189,11 @@ class TokenCarrier:
     def _on_failure(self, failure: Failure) -> None:
         kind: FailureKind = failure.kind
         self._was_lost = kind == "lost"
+        if self._was_lost and self._sent_only_rest and not self._attempt.booking.output_tokens:
+            # A worker may forget a turn, which is no failure of the attempt.
+            self._stop_listening(cancel=True)
+            self.send(self._attempt)
+            return
         if kind == "draining" and self._attempt.booking.first_token_at_s is not None:
             kind = "handed_over"
         self._attempt.on_failed(AttemptFailure(kind, failure.message))
