@@ -46,7 +46,7 @@ async def prefill_of(http: aiohttp.ClientSession, prompts, path: str, tenant: st
     return total
 
 
-async def savings(folder: Path, seeds: int) -> None:
+async def savings(folder: Path, seeds: int, workers: int) -> None:
     cases = [(habit, seed) for habit in WASTEFUL + RARER + HEALTHY for seed in range(seeds)]
     tenants = [f"{habit}-{seed}{state}" for habit, seed in cases for state in ("", "-mended")]
     keys = [f'{{key = "{each}", tenant = "{each}"}}' for each in tenants]
@@ -58,7 +58,9 @@ async def savings(folder: Path, seeds: int) -> None:
             router = deployment.router("--processes", 2, "--api-keys", folder / "keys.toml")
             model = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=MODEL_FILES)
             pool = ("--block-size", 16, "--num-gpu-blocks", 2**17)
-            deployment.worker(model, "--engine", "mock", "--num-workers", 2, "--speedup-ratio", 1000, *pool)
+            deployment.worker(
+                model, "--engine", "mock", "--num-workers", workers, "--speedup-ratio", 1000, *pool
+            )
             await router.says("Serving")
             # A new connection for each request spreads a conversation's turns over the processes.
             connector = aiohttp.TCPConnector(force_close=True)
@@ -105,12 +107,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=("savings", "cost"))
     parser.add_argument("--seeds", type=int, default=4, help="tenants for each habit")
+    parser.add_argument("--workers", type=int, default=1, help="with more, placement moves the saving too")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         if args.measure == "savings":
-            asyncio.run(savings(Path(name), args.seeds))
+            asyncio.run(savings(Path(name), args.seeds, args.workers))
         else:
             asyncio.run(cost(Path(name), args.workload or ["long"], args.runs))
 
