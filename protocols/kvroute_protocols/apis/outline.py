@@ -20,6 +20,7 @@ PLAIN_PLACE, STORED_PLACE = "prompt", "previous_response_id"
 NEEDLE_BYTES = 32
 MAX_PARTS = 8192
 _LARGE_BODY_BYTES, _MAX_OBJECTS = 2**20, 50_000
+_NO_BODY, _KEPT_BYTES = Body(b"{}"), 64 * 1024
 _TEXT_KEYS = ("content", "text", "output", "refusal")
 # An image counts for this much, however long its encoding is.
 _MAX_OTHER_BYTES = 4096
@@ -74,12 +75,12 @@ class Outline:
         self.parts = messages[:before] + tools + messages[before:] if tools else messages
         # The indexes of the tools among the parts.
         self.tools = range(before, before + len(tools))
-
-    @cached_property
-    def first_reply(self) -> int:
-        """The index of the first part that the model wrote, or else the number of parts."""
+        # The index of the first part that the model wrote, or else the number of parts.
         replies = (index for index, part in enumerate(self.parts) if part.speaker == "model")
-        return next(replies, len(self.parts))
+        self.first_reply = next(replies, len(self.parts))
+        self._opening: list[Any] | None = None
+        if self.first_reply < len(self.parts) and not earlier:
+            self._keep_only_opening()
 
     def message_number(self, index: int) -> int | None:
         """Return where a part is in the client's list of messages, or None if it is not in that list."""
@@ -95,12 +96,25 @@ class Outline:
         return self._system_field if self._has_system and index == 0 else STORED_PLACE
 
     def text(self, index: int) -> bytes:
-        """Return the text of a part that is not a tool. This may read the whole body."""
+        """Return the text of a message before the model's first reply. This may read the whole body."""
+        if self._opening is not None:
+            return _text_of(self._opening[self._position(index)])
         if (number := self.message_number(index)) is None:
             return _text_of(next(islice(self._unlisted(), self._position(index), None)))
         if self._is_one_text:
             return _text_of(self._body.get(self._field))
         return _text_of(msgspec.json.decode(self._raw_messages[number]))
+
+    def _keep_only_opening(self) -> None:
+        """Let go of a conversation's body, if the messages before the model's first reply are small.
+
+        An outline outlives its request a little, and long bodies that linger make the next ones cost more.
+        """
+        opening = self.parts[: self.tools.start] + self.parts[self.tools.stop : self.first_reply]
+        has_media = any(part.other_bytes == _MAX_OTHER_BYTES for part in opening)
+        if not has_media and sum(part.size_bytes for part in opening) <= _KEPT_BYTES:
+            listed = self._body.values([self._field])[self._field][: len(opening) - self._num_unlisted]
+            self._opening, self._body = [*self._unlisted(), *listed], _NO_BODY
 
     def _unlisted(self) -> Iterator[Any]:
         """Yield the messages that come before the client's list: a system prompt, and stored turns."""
