@@ -1,11 +1,14 @@
 """How well the report of wasted prefill predicts, and what it costs, with real processes.
 
 python -m benchmarks.observe.waste savings    # seeded tenants, before and after following the advice
-python -m benchmarks.observe.waste cost       # the router's CPU, beside a router that makes no outlines
+python -m benchmarks.observe.waste cost       # its share of the router's CPU on the workload `long`
 """
 
 import argparse
 import asyncio
+import json
+import os
+import signal
 import sys
 import tempfile
 from dataclasses import replace
@@ -15,24 +18,52 @@ from pathlib import Path
 import aiohttp
 from huggingface_hub import snapshot_download
 
-from benchmarks.router import forward_cost
-from benchmarks.router.front_cost import compare
-from benchmarks.router.front_load import WORKLOADS
+from benchmarks.router.forward_cost import fronted_by, kvroute
+from benchmarks.router.front_cost import MODEL
+from benchmarks.router.front_load import WORKLOADS, measure
 from tests.support.applications import HEALTHY, PATHS, RARER, WASTEFUL, Application
 from tests.support.long_tokenizer import download
 from tests.support.nats_server import NatsServer
-from tests.support.processes import KVROUTE, Deployment
+from tests.support.processes import Deployment
+from tests.support.waiting import eventually
 
 # Its template shows tools.
 MODEL_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja"]
-# With no outline, a request is not examined for waste, and its explanation names no place.
-WITHOUT = f"""#!{sys.executable}
-import sys
+# Two routers side by side differ by more than is to be measured, so this one times its own functions.
+TIMED = f"""#!{sys.executable}
+import json, signal, sys, time
+from pathlib import Path
 from kvroute.cli import main
+from kvroute_router.observe import explanation
+from kvroute_router.observe.waste.finder import WasteFinder
 from kvroute_router.pipeline import entry
-entry.outline_of = lambda *_: None
+
+spent = dict.fromkeys(("outline_of", "add", "locate_match_end"), 0.0)
+
+def time_it(owner, name):
+    function = getattr(owner, name)
+    def timed(*arguments):
+        if name == "outline_of":
+            # It is only the first to ask for these, which tokenizing needs anyway.
+            arguments[1].values(("messages", "input", "tools"))
+        start = time.thread_time()
+        try:
+            return function(*arguments)
+        finally:
+            spent[name] += time.thread_time() - start
+            if name == "add":
+                readings.append(spent | dict(all=time.process_time()))
+    setattr(owner, name, timed)
+
+readings = []
+for owner, name in zip((entry, WasteFinder, explanation), spent):
+    time_it(owner, name)
+path = Path(__file__).with_suffix(".json")
+signal.signal(signal.SIGUSR1, lambda *_: path.write_text(json.dumps(readings) + "\\n"))
 sys.exit(main())
 """
+# A healthy conversation is sketched once in dozens of turns, so a fair run needs that many.
+TURNS, WARM_TURNS = 120, 10
 
 
 async def prefill_of(http: aiohttp.ClientSession, prompts, path: str, tenant: str) -> int:
@@ -90,17 +121,20 @@ async def check_cases(http: aiohttp.ClientSession, cases: list[tuple[str, int]])
     print(f"The report said {min(ratios):.2f} to {max(ratios):.2f} times what was saved.")
 
 
-async def cost(folder: Path, workloads: list[str], runs: int) -> None:
+async def cost(folder: Path) -> None:
     download(folder / "model")
-    (without := folder / "without").write_text(WITHOUT)
-    without.chmod(0o700)
-    # A healthy conversation is sketched once in dozens of turns, so a fair run needs that many.
-    WORKLOADS["long"] = replace(WORKLOADS["long"], turns=100)
-    sides = {
-        name: partial(forward_cost.fronted_by, partial(forward_cost.kvroute, program), folder / "model")
-        for name, program in (("with", KVROUTE), ("without", without))
-    }
-    await compare(sides, workloads, runs, together=True)
+    (program := folder / "timed").write_text(TIMED)
+    program.chmod(0o700)
+    load, path = replace(WORKLOADS["long"], turns=TURNS), program.with_suffix(".json")
+    async with fronted_by(partial(kvroute, program), folder / "model", folder) as (url, pids):
+        await measure(url, MODEL, pids, load, 0)
+        os.kill(pids[0], signal.SIGUSR1)
+        await eventually(lambda: path.exists() and path.read_text().endswith("\n"))
+    readings = json.loads(path.read_text())[WARM_TURNS * load.clients :]
+    spent = {name: (readings[-1][name] - first) / (len(readings) - 1) for name, first in readings[0].items()}
+    print(f"A turn takes {1000 * (total := spent.pop('all')):.2f} ms of the router's CPU.")
+    for name, seconds in (*spent.items(), ("together", sum(spent.values()))):
+        print(f"{name:18}{1e6 * seconds:5.0f} us  {seconds / total:.1%}")
 
 
 def main() -> None:
@@ -108,14 +142,12 @@ def main() -> None:
     parser.add_argument("measure", choices=("savings", "cost"))
     parser.add_argument("--seeds", type=int, default=4, help="tenants for each habit")
     parser.add_argument("--workers", type=int, default=1, help="with more, placement moves the saving too")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--workload", action="append", choices=WORKLOADS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         if args.measure == "savings":
             asyncio.run(savings(Path(name), args.seeds, args.workers))
         else:
-            asyncio.run(cost(Path(name), args.workload or ["long"], args.runs))
+            asyncio.run(cost(Path(name)))
 
 
 if __name__ == "__main__":
