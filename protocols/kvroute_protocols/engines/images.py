@@ -8,7 +8,9 @@ from hashlib import sha256
 
 import msgspec
 
+from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Json
+from kvroute_protocols.apis.chat import CHAT
 
 # By the type of an image part: that of a text part in the same API.
 _TEXT_TYPES = {"image_url": "text", "image": "text", "input_image": "input_text"}
@@ -44,6 +46,11 @@ class ImageFormat(msgspec.Struct, frozen=True, kw_only=True):
     placeholder: str = ""
     # Whether a message's images go before all of its text.
     are_first: bool = False
+
+    @property
+    def render_api(self) -> Api:
+        """The API on which an image is rendered alone, whichever it came on."""
+        return CHAT
 
     @property
     def option_fields(self) -> tuple[str, ...]:

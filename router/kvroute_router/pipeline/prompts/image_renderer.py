@@ -17,7 +17,6 @@ import msgspec
 from msgspec.structs import replace
 
 from kvroute_protocols.apis.body import Json
-from kvroute_protocols.apis.chat import CHAT
 from kvroute_protocols.blocks import TOKEN_BYTES, pack_tokens, unpack_tokens
 from kvroute_protocols.engines.base import Engine, Query
 from kvroute_protocols.engines.images import MEDIA_TOKENS, Image, ImageFormat
@@ -169,9 +168,8 @@ class ImageRenderer:
 
 def alone_query(engine: Engine, part: Json, options: Json) -> Query | None:
     """Return how to have one image rendered."""
-    return engine.render_query(
-        CHAT, {"messages": [_around(part)], **options, **engine.image_format.render_fields}
-    )
+    request = {"messages": [_around(part)], **options, **engine.image_format.render_fields}
+    return engine.render_query(engine.image_format.render_api, request)
 
 
 async def render_sample(client: ProbeClient, engine: Engine) -> Rendered | None:
@@ -192,7 +190,8 @@ async def detect_layout(
     placeholder = pack_tokens([token])
     for are_first in (False, True):
         tried = replace(engine.image_format, placeholder=tokenizer.spelling(token), are_first=are_first)
-        query = engine.render_query(CHAT, {"messages": tried.without_images(_around(_sample_part()))[0]})
+        messages, _ = tried.without_images(_around(_sample_part()))
+        query = engine.render_query(tried.render_api, {"messages": messages})
         texts = _split((query and await client.tokens(query)) or b"", placeholder)
         if len(texts) == 2 and (layout := Layout(tried, placeholder, texts[0], texts[1], tokenizer)).run_in(
             sample
