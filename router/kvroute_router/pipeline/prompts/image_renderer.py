@@ -75,17 +75,22 @@ class Layout(msgspec.Struct, frozen=True):
         is_inside = 0 <= offset * TOKEN_BYTES < len(run)
         return Run(rendered.items[0].identifier, offset, zlib.compress(run, 1)) if is_inside else None
 
-    def assemble(self, text_tokens: bytes, runs: Sequence[Run]) -> bytes | None:
-        """Return the tokens for block ids, or None if the text has not one placeholder for each run."""
+    def assemble(self, text_tokens: bytes, runs: Sequence[Run], max_tokens: int) -> bytes | None:
+        """Return the tokens for block ids, or None if the text has not one placeholder for each run.
+
+        No image is added once there are `max_tokens`, since a short request can repeat a long run many times.
+        """
         first, *texts = _split(text_tokens, self.placeholder)
         if len(texts) != len(runs):
             return None
         tokens, starts = bytearray(first), []
         for run, text in zip(runs, texts, strict=True):
+            if len(tokens) >= max_tokens * TOKEN_BYTES:
+                break
             self._append(tokens, ids := zlib.decompress(run.compressed))
             starts.append((len(tokens) - len(ids)) // TOKEN_BYTES + run.offset)
             self._append(tokens, text)
-        for run, start in zip(runs, starts, strict=True):
+        for run, start in zip(runs, starts, strict=False):
             mark_media(tokens, start, run.identifier)
         return bytes(tokens)
 

@@ -49,6 +49,8 @@ class ImagePrompt:
         """Take the images out of a request. A malformed one may raise anything at all."""
         self._engines, self._api, self._body, self._caller, self._salt = engines, api, body, caller, salt
         self._renderer, self._engine = engines.image_renderer, engines.detected.engine
+        # Far more than this would be refused, and meanwhile count as an absurd load.
+        self._max_tokens = 2 * engines.model.card.context_length
         layout = self._renderer and self._renderer.layout
         self._format = layout.image_format if layout else self._engine.image_format
         self._images: list[Image] = []
@@ -75,8 +77,7 @@ class ImagePrompt:
             found = await self._assembled_or_whole(renderer, layout, agreement, tokenize)
         if isinstance(found, str):
             return found
-        # Far more than this would be refused, and meanwhile count as an absurd load.
-        found.tokens = found.tokens[: 2 * self._engines.model.card.context_length * TOKEN_BYTES]
+        found.tokens = found.tokens[: self._max_tokens * TOKEN_BYTES]
         if found.source != "estimate":
             found.agreement, found.matching_engines = agreement, renderer.engines
         return found
@@ -106,7 +107,7 @@ class ImagePrompt:
             return text
         options = self._body.values(self._format.option_fields)
         runs, num_rendered = await renderer.runs_of(self._images, options, self._caller, self._salt)
-        if (tokens := layout.assemble(text.tokens, runs)) is None:
+        if (tokens := layout.assemble(text.tokens, runs, self._max_tokens)) is None:
             return NOT_RENDERED
         source = "engine" if num_rendered and text.source == "router" else text.source
         found = PromptTokens(tokens=tokens, source=source, note=text.note, has_media=True)

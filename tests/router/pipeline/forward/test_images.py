@@ -1,6 +1,7 @@
 """Images on models of several kinds, apart for each tenant, and where the engine does not render them."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -102,6 +103,22 @@ async def test_options_for_the_processor_make_another_image(site, serve, rendere
         trace = await send(site, [[1, "What is this?"]], mm_processor_kwargs={"tokens": count})
         assert is_exact(trace) and trace.request.num_prompt_tokens == trace.prompt_tokens
     assert trace.cached_tokens >= 48 and len(rendered) == 2
+
+
+async def test_one_large_image_given_many_times_is_not_written_out_whole(site, serve):
+    (engine,) = await serve(site)
+    options = {"model": engine.model, "mm_processor_kwargs": {"tokens": 20_000}}
+    await site.post("/admin/route", with_images(CHAT, [[1]]) | options)
+    tracemalloc.start()
+    try:
+        reply = await site.post("/admin/route", with_images(CHAT, [[1] * 500]) | options)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # All of its tokens would take 40 MB.
+    assert peak_bytes < 20e6
+    context_length = site.router.catalog.served()[0].card.context_length
+    assert json.loads(reply.body)["prompt_tokens"] == 2 * context_length
 
 
 async def test_a_tenant_can_neither_time_nor_name_anothers_image(make_site, serve, rendered, keys):
