@@ -13,6 +13,7 @@ from kvroute.process import allow_more_open_files
 from tests.support.stand_in_engine import byte_model
 from tests.support.stand_in_events import PagedCache
 from tests.support.stand_in_pages import TalkativeEngine
+from tests.support.stand_in_prompts import load_tokenizer
 
 TOKENS_PER_S, POOL_TOKENS, PROMPT_TOKENS = 20_000, 320_000, 8000
 # Each engine puts a token of its own in place of this first one, so that no two hold the same blocks.
@@ -70,6 +71,8 @@ class Traffic:
 @asynccontextmanager
 async def stand_ins(count, page_size=16):
     allow_more_open_files()
+    # Two fleets would import transformers in two threads at once, which fails.
+    load_tokenizer("vllm", byte_model())
     zmq.asyncio.Context.instance().set(zmq.MAX_SOCKETS, 2**15)
     async with AsyncExitStack() as stack:
         engines = []
