@@ -32,6 +32,15 @@ async def site(site, tmp_path, monkeypatch):
         await group.close()
 
 
+@pytest.fixture
+def newcomers_first(monkeypatch):
+    """Each sidecar comes before all that were started earlier."""
+    order = {}
+    monkeypatch.setattr(
+        "kvroute_worker.sidecar.shares._weight", lambda sidecar, _: order.setdefault(sidecar, len(order))
+    )
+
+
 async def warm_fleet(site, num_engines, num_sidecars, **options):
     engines = [await site.add_engine(**options) for _ in range(num_engines)]
     put_on_the_list(site, *engines)
@@ -84,12 +93,7 @@ async def test_three_sidecars_divide_a_fleet_and_lose_no_engine_when_one_dies_or
     assert site.departures == []
 
 
-async def test_a_sidecar_keeps_an_engine_until_those_that_displace_it_know_the_cache(site, monkeypatch):
-    # Each newcomer comes before all earlier ones.
-    order = {}
-    monkeypatch.setattr(
-        "kvroute_worker.sidecar.shares._weight", lambda sidecar, _: order.setdefault(sidecar, len(order))
-    )
+async def test_a_sidecar_keeps_an_engine_until_those_that_displace_it_know_the_cache(site, newcomers_first):
     [engine] = await warm_fleet(site, 1, 2, replay=False)
     earlier, engine.queried = site.groups.copy(), 65
     later = [await start_sidecars(site) for _ in range(2)]
@@ -157,6 +161,25 @@ async def test_a_spare_that_knows_the_cache_replaces_a_speaker_that_has_lost_it(
     speaker.workers[0].mirror.clear("It has lost events.")
     await eventually(lambda: spare.workers and not speaker.workers)
     await holds_all(site, engines)
+    assert site.departures == []
+
+
+async def test_a_newcomer_that_pauses_as_it_joins_takes_over_without_a_restart(
+    site, monkeypatch, newcomers_first
+):
+    wait_for_events = service.Sidecar._wait_for_events
+    await warm_fleet(site, 1, 2)
+
+    async def then_pause(sidecar):
+        await wait_for_events(sidecar)
+        time.sleep(0.3)
+
+    monkeypatch.setattr(service.Sidecar, "_wait_for_events", then_pause)
+    newcomer = await start_sidecars(site)
+    await eventually(lambda: newcomer.workers)
+    beats = []
+    site.router.membership.on_beat.append(beats.append)
+    await eventually(lambda: len(beats) > 2)
     assert site.departures == []
 
 

@@ -148,6 +148,7 @@ class Feed:
         while True:
             self._tell_of_changes()
             self._waiting_since_s = math.inf
+            await self._intake.rest()
             was_idle = not (self._weighed or _has_input(live))
             wait_s = max(self._check_at_s - time.monotonic(), 0.0)
             if was_idle and not await live.poll(None if wait_s == math.inf else math.ceil(1000 * wait_s)):

@@ -11,6 +11,8 @@ MAX_BATCH_BYTES = 256 * 2**20
 # An engine sends a whole replay at once and drops what is not taken, so these few may queue more.
 MAX_LONG_REPLAYS, MAX_QUEUED_IN_LONG_REPLAY = 8, 100_000
 TURN_S = 0.005
+# A turn has a fixed cost, so with many feeds each rests after one, and then applies several batches at once.
+_MAX_TURNS_PER_S, _MIN_REST_S, _MAX_REST_S = 1500, 0.02, 0.2
 # A pause of the whole process counts as no more than this, since it says nothing of the load.
 _MAX_STEP_S = 0.25
 
@@ -42,6 +44,10 @@ class Intake:
         before_s, self._last_turn_s = self._last_turn_s, time.monotonic()
         self.clock_s += min(self._last_turn_s - before_s, _MAX_STEP_S)
         return self._last_turn_s + TURN_S
+
+    async def rest(self) -> None:
+        if (rest_s := self.num_feeds / _MAX_TURNS_PER_S) >= _MIN_REST_S:
+            await asyncio.sleep(min(rest_s, _MAX_REST_S))
 
     def close(self) -> None:
         self._context.destroy(linger=0)
