@@ -43,6 +43,8 @@ class Engine(engines.Engine):
     def __init__(self, number, kind, role, bus, rng, network, lease_s):
         super().__init__(number, kind, bus, rng)
         self.kind, self.role, self.requests = kind, role, []
+        # Seconds for which its server prepares a request, and how many it is preparing. No count shows them.
+        self.prepare_s = self._preparing = 0
         self.side = SIDES[kind](role, network, lease_s=lease_s)
         self.side.prefill_s, self.side.queue_s = 0.3, 0.1
         self._answered_at_s, self._load = 0.0, Load()
@@ -64,7 +66,7 @@ class Engine(engines.Engine):
             waiting = self.side.waiting
             self._answered_at_s, self._load = (
                 now(),
-                Load(running=len(self.responses) - waiting, waiting=waiting),
+                Load(running=len(self.responses) - waiting - self._preparing, waiting=waiting),
             )
         is_silent = now() - self._answered_at_s > 10
         return {"load": self._load, "is_silent": is_silent, "problem": "it answers nothing" * is_silent}
@@ -86,6 +88,11 @@ class Engine(engines.Engine):
     async def answer(self, path, body):
         """The status and the type, and then the pieces."""
         self.requests.append(body)
+        self._preparing += 1
+        try:
+            await asyncio.sleep(self.prepare_s)
+        finally:
+            self._preparing -= 1
         if is_streamed := body.get("stream"):
             yield 200, "text/event-stream"
         try:
@@ -241,9 +248,10 @@ class Simulation:
         lasts_s = self.rng.choice((0.1, 3, 8, 15, 25, 40))
         if kind == "backlog":
             side.prefill_s = side.queue_s = lasts_s
+            engine.prepare_s = self.rng.choice((0, 6))
         {"kill": engine.kill, "freeze": engine.freeze, "cut": engine.cut}.get(kind, lambda: None)()
         await asyncio.sleep(lasts_s)
-        side.prefill_s, side.queue_s = 0.3, 0.1
+        side.prefill_s, side.queue_s, engine.prepare_s = 0.3, 0.1, 0
         (engine.restart if kind == "kill" else engine.thaw)()
 
     async def client(self, burst_at_s, number):

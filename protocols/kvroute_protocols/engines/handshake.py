@@ -7,6 +7,9 @@ from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.cards import WorkerCard
 
+PROMPT_SCORES = "It asks for the prompt's own scores or text, which the decode engine does not compute."
+BEAM_SEARCH = "A beam search makes many requests of it, and a transfer serves only one."
+
 
 class Handshake:
     """The requests of the prefill leg and the decode leg. Each engine's folder has a subclass."""

@@ -6,6 +6,7 @@ Nothing checks that they have the same prompt. Two prompts in one room give wron
 import random
 from urllib.parse import urlsplit
 
+from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.chat import CHAT
 from kvroute_protocols.apis.completions import COMPLETIONS
@@ -13,7 +14,7 @@ from kvroute_protocols.apis.generate import GENERATE
 from kvroute_protocols.apis.messages import MESSAGES
 from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.cards import WorkerCard
-from kvroute_protocols.engines.handshake import Handshake
+from kvroute_protocols.engines.handshake import BEAM_SEARCH, PROMPT_SCORES, Handshake
 
 
 class BootstrapHandshake(Handshake):
@@ -22,6 +23,14 @@ class BootstrapHandshake(Handshake):
     apis = (CHAT, COMPLETIONS, MESSAGES, RESPONSES, GENERATE)
     is_simultaneous = True
     client_headers = rb"x-override-(bootstrap|disagg|routed)-.*"
+
+    def obstacle(self, api: Api, body: Body) -> str:
+        scores_from_start = body.is_set("return_logprob") and body.get("logprob_start_len") not in (None, -1)
+        if scores_from_start or (body.is_set("echo") and body.is_set("logprobs")):
+            return PROMPT_SCORES
+        if api.options_in(body).get("beam_width") not in (None, 1):
+            return BEAM_SEARCH
+        return super().obstacle(api, body)
 
     def invitation(self, prefill: WorkerCard, rng: random.Random) -> Json:
         fields = {

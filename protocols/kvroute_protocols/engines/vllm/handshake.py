@@ -6,6 +6,7 @@ wrong text with the status 200.
 
 import random
 import re
+from typing import Any
 
 import msgspec
 
@@ -16,17 +17,16 @@ from kvroute_protocols.apis.completions import COMPLETIONS
 from kvroute_protocols.apis.messages import MESSAGES
 from kvroute_protocols.apis.responses import RESPONSES
 from kvroute_protocols.cards import WorkerCard
-from kvroute_protocols.engines.handshake import Handshake
+from kvroute_protocols.engines.handshake import BEAM_SEARCH, PROMPT_SCORES, Handshake
 from kvroute_protocols.engines.parsing import dig, parse_json
 
 _FIELD = "kv_transfer_params"
-_HANDSHAKE_KEYS = re.compile(r"(do_|_)?remote_.*|(tp|dcp|pp)_size|transfer_(mode|id)")
-_SCORES = "It asks for the prompt's own scores or text, which the decode engine does not compute."
+_HANDSHAKE_KEYS = re.compile(r"_.*|(do_)?remote_.*|(tp|dcp|pp)_size|transfer_(mode|id)")
 _TRUNCATES = "It may be truncated, and each leg would cut it in another place."
 _OBSTACLES = {
-    "echo": _SCORES,
-    "prompt_logprobs": _SCORES,
-    "use_beam_search": "A beam search makes many requests of it, and a transfer serves only one.",
+    "echo": PROMPT_SCORES,
+    "prompt_logprobs": PROMPT_SCORES,
+    "use_beam_search": BEAM_SEARCH,
     "prompt_embeds": "It has embeddings for a prompt.",
     "truncate_prompt_tokens": _TRUNCATES,
 }
@@ -34,7 +34,7 @@ _OBSTACLES = {
 _SERVER_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
 # Media that is given by its address, in OpenAI's forms and in Anthropic's.
 _MEDIA_ADDRESSES = (
-    re.compile(rb'_url"\s*:\s*(?:\{[^{}]{0,200}?"url"\s*:\s*)?"(?!data:)'),
+    re.compile(rb'"(?:image|video|audio|file)_url"\s*:\s*(?:\{[^{}]{0,200}?"url"\s*:\s*)?"(?!data:)'),
     re.compile(rb'"url"\s*[,}]'),
 )
 
@@ -55,13 +55,15 @@ class NixlHandshake(Handshake):
     def obstacle(self, api: Api, body: Body) -> str:
         if obstacle := super().obstacle(api, body):
             return obstacle
-        if len(api.plain_prompts(body)) > 1:
+        # What we cannot read may still be a list to vLLM, which takes 1.0 or "1" for a token.
+        if api is COMPLETIONS and len(api.plain_prompts(body)) != 1:
             return "It has a list of prompts, and a transfer serves only one."
         if name := next(filter(body.is_set, _OBSTACLES), None):
             return _OBSTACLES[name]
         if api is RESPONSES and body.get("truncation") == "auto":
             return _TRUNCATES
-        if api is RESPONSES and any(t.type in _SERVER_TOOLS for t in body.get("tools", list[_Tool]) or ()):
+        tools = body.get("tools", list[_Tool]) if api is RESPONSES and body.is_set("tools") else []
+        if tools is None or any(tool.type in _SERVER_TOOLS for tool in tools):
             return "The engine may run its tools itself, and a transfer serves only one turn."
         turns = body.fields.get("input" if api is RESPONSES else "messages", b"")
         if any(pattern.search(memoryview(turns)) for pattern in _MEDIA_ADDRESSES):
@@ -85,13 +87,14 @@ class NixlHandshake(Handshake):
         return {_FIELD: handle} if is_usable and handle.get("transfer_mode", "pull") == "pull" else None
 
     def remove_client_fields(self, body: Body) -> None:
-        if given := body.get(_FIELD, Json):
+        # What cannot be read is refused, since vLLM's parser may make more of it.
+        if given := body.require(_FIELD, Json | None):
             body.set(_FIELD, _without_handshake(given))
         # vLLM copies both of these into the place where the connector looks.
-        if _FIELD in (extra := body.get("vllm_xargs", Json) or {}):
+        if _FIELD in (extra := body.require("vllm_xargs", Json | None) or {}):
             del extra[_FIELD]
             body.set("vllm_xargs", extra)
-        options = body.get("sampling_params", Json)
+        options = body.require("sampling_params", Any)
         if isinstance(given := dig(options, "extra_args", _FIELD), dict):
             options["extra_args"][_FIELD] = _without_handshake(given)
             body.set("sampling_params", options)

@@ -33,13 +33,15 @@ class Doubts:
     def __init__(
         self, placer: Placer, client: EngineClient, tell_peers: Callable[[BlocksDoubted], None]
     ) -> None:
-        self._placer, self._client, self._tell_peers = placer, client, tell_peers
+        self.placer, self._client, self._tell_peers = placer, client, tell_peers
         # By their salts, each with the time at which it arose.
         self._doubts: OrderedDict[str, tuple[BlocksDoubted, float]] = OrderedDict()
 
     def on_abandoned(self, member: Member, booking: Booking, expires_at_s: float) -> None:
         """Doubt what a request would have read, unless the engine answers before the handle expires."""
-        position = min(booking.cached_tokens, self.indexed_tokens(booking)) // member.card.block_size
+        position = min(booking.cached_tokens, indexed_tokens(self.placer, booking)) // member.card.block_size
+        # Under an earlier doubt's salt, the index says nothing of what the engine had.
+        position = min([position, *(each.position for each, _ in self._about(member, booking))])
         if not (block := booking.ids[position * ID_BYTES : (position + 1) * ID_BYTES]):
             return
         salt = self._client.rng.randbytes(16).hex()
@@ -63,13 +65,9 @@ class Doubts:
 
     def salt_for(self, member: Member, booking: Booking, salt: str) -> str | None:
         """Return the salt that the prompt needs on this engine, or None if its own will do."""
-        for doubt, since_s in list(reversed(self._doubts.values())):
-            if doubt.worker != member.id or not booking.ids.startswith(
-                doubt.block, doubt.position * ID_BYTES
-            ):
-                continue
+        for doubt, since_s in self._about(member, booking):
             is_known = not (member.approximate or booking.prompt.opaque or booking.worker.sync.resyncing)
-            is_held = self.indexed_tokens(booking) > doubt.position * member.card.block_size
+            is_held = indexed_tokens(self.placer, booking) > doubt.position * member.card.block_size
             # A survey leaves out the block with a prompt's last token.
             is_last = (doubt.position + 1) * member.card.block_size == booking.prompt.num_tokens
             if is_held or is_last or not is_known or member.replied_at_s < since_s + _SETTLED_S:
@@ -77,11 +75,18 @@ class Doubts:
             del self._doubts[doubt.salt]
         return None
 
-    def indexed_tokens(self, booking: Booking) -> int:
-        """Return how much of a booked prompt its worker's events have confirmed."""
-        if booking.worker.gone:
-            return 0
-        found = self._placer.survey(
-            booking.prompt, np.array([booking.worker.row]), asyncio.get_running_loop().time()
-        )
-        return int(found.indexed_tokens[0])
+    def _about(self, member: Member, booking: Booking) -> list[tuple[BlocksDoubted, float]]:
+        """Return the doubts that touch a prompt on this engine, the newest first."""
+        return [
+            (doubt, since_s)
+            for doubt, since_s in reversed(self._doubts.values())
+            if doubt.worker == member.id and booking.ids.startswith(doubt.block, doubt.position * ID_BYTES)
+        ]
+
+
+def indexed_tokens(placer: Placer, booking: Booking) -> int:
+    """Return how much of a booked prompt its worker's events have confirmed."""
+    if booking.worker.gone:
+        return 0
+    found = placer.survey(booking.prompt, np.array([booking.worker.row]), asyncio.get_running_loop().time())
+    return int(found.indexed_tokens[0])

@@ -14,7 +14,7 @@ from kvroute_router.core.retry import AttemptFailure, FailureKind, Leg, kind_of_
 from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
 from kvroute_router.pipeline.engine_client.headers import to_engine
 from kvroute_router.pipeline.engine_client.liveness import SILENCE_S, Signs
-from kvroute_router.pipeline.forward.doubts import Doubts
+from kvroute_router.pipeline.forward.doubts import Doubts, indexed_tokens
 from kvroute_router.pipeline.lifecycle.carrier import Attempt
 from kvroute_router.pipeline.prompts.engines import OTHER_TOKENS
 from kvroute_router.pipeline.request.caller import Caller
@@ -42,7 +42,7 @@ class Legs:
 
     def __init__(self, attempt: Attempt, decode: Call, client: EngineClient, doubts: Doubts) -> None:
         assert attempt.prefill_member is not None
-        self._attempt, self._client, self._doubts = attempt, client, doubts
+        self._attempt, self._client, self._doubts, self._placer = attempt, client, doubts, doubts.placer
         self._prefill, self._decode = Call(client, attempt.prefill_member), decode
         card = attempt.prefill_member.card
         self._engine = ENGINES[card.engine]
@@ -55,6 +55,9 @@ class Legs:
         self._made_after_s = self._answered_at_s = self._opened_at_s
         self._handed_at_s: float | None = None
         self._old_progress: int | None = None
+        self._indexed_before = 0
+        # Whether the decode leg's first token will be seen as soon as it is made.
+        self._shows_tokens = False
         # True until the decode engine is known to have the blocks, or to have given up on them.
         self.are_open = True
         self.error: LegError | None = None
@@ -81,6 +84,8 @@ class Legs:
         self.check()
         assert handle is not None
         self._handed_at_s = self._loop.time()
+        self._indexed_before = indexed_tokens(self._placer, self._attempt.booking)
+        self._shows_tokens = caller.is_streamed and plan.method is None
         return _merged(plan, edits, handle)
 
     def check(self) -> None:
@@ -155,7 +160,8 @@ class Legs:
         if decode.not_silent_at_s < prefill.not_silent_at_s - _TICKS_BEHIND * self._tick_s:
             self._fail("gone", "Its decode engine stopped answering.", "decode")
         else:
-            self._fail("handoff", "Its blocks were not read in time.")
+            # Where no token would show it, the read may well have happened, so nobody is blamed.
+            self._fail("handoff" if self._shows_tokens else "refused", "Its blocks were not read in time.")
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(self._tick_s, self._tick)
@@ -179,16 +185,22 @@ class Legs:
         """Return whether the decode engine's events show the blocks that it was to read."""
         booking, size = self._attempt.booking, self._decode.member.card.block_size
         whole_tokens = reusable_blocks(booking.prompt.num_tokens, size) * size
-        return booking.cached_tokens < whole_tokens <= self._doubts.indexed_tokens(booking)
+        return self._indexed_before < whole_tokens <= indexed_tokens(self._placer, booking)
 
     def _has_none_waiting(self, signs: Signs, handed_at_s: float) -> bool:
         """Return whether the decode engine's counts show the read. A request waits until its blocks come."""
         heartbeat, before = self._decode.member.heartbeat, self._old_progress
-        if before is None or signs.answered_at_s < handed_at_s + _READING_AGE_S:
+        if self._shows_tokens or before is None or signs.answered_at_s < handed_at_s + _READING_AGE_S:
             # Its server may not have the request yet, and a heartbeat repeats the last counts that it gave.
             self._old_progress = heartbeat.progress
             return False
-        return heartbeat.progress != before and heartbeat.load.running > 0 and not heartbeat.load.waiting
+        # A request that its server is still preparing is counted nowhere, so every one must be running.
+        bookings, load = (
+            self._placer.ledger.bookings.get(self._attempt.booking.worker.row, ()),
+            heartbeat.load,
+        )
+        num_sent = max(1, sum(each.prefill_leg is None or each.prefill_leg.released for each in bookings))
+        return heartbeat.progress != before and not load.waiting and load.running >= num_sent
 
 
 def _merged(plan: Plan, edits: Json, fields: Json) -> Json:

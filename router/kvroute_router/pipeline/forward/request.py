@@ -20,8 +20,8 @@ from kvroute_router.pipeline.request.token_request import NO_PROMPT, TokenReques
 from kvroute_router.settings.router import RouterSettings
 
 _PLACEMENT_FIELDS = ("backend_instance_id", "decode_worker_id", "prefill_worker_id", "agent_hints")
-# Where nothing can split, no request is examined for it.
-_CAME_EARLY = "It arrived before any prefill engine had joined."
+# A reply of this length ends well within a handle's lease.
+_SHORT_REPLY_TOKENS = 256
 
 
 class ForwardedRequest(msgspec.Struct, kw_only=True):
@@ -93,7 +93,6 @@ class RequestReader:
         loses_rank = not abilities.takes_rank and any(
             m.card.data_parallel_rank for m in model.members.values()
         )
-        may_split = model.eligible.has_roles or self._enforces_splits
         limit, options = api.limit_in(body), api.options_in(body)
         request = TokenRequest(
             request_id=caller.request_id,
@@ -105,7 +104,7 @@ class RequestReader:
             tokens=prompt.source,
             tokens_note=prompt.note,
             bypasses_cache=loses_rank or caller.is_model_unlisted or options.is_set("prompt_logprobs"),
-            split_obstacle=_split_obstacle(model, api, body) if may_split else _CAME_EARLY,
+            split_obstacle=self._split_obstacle(model, api, body, prompt),
             **placement,
         )
         is_adapter = caller.is_model_unlisted or model.name != card.model.name
@@ -121,10 +120,24 @@ class RequestReader:
             is_timed=caller.is_streamed and prompt.is_single and (options.get("n", int) or 1) == 1,
         )
 
-
-def _split_obstacle(model: ServedModel, api: Api, body: Body) -> str:
-    engine = ENGINES[model.first_member.card.engine]
-    return engine.handshake.obstacle(api, body) if engine.handshake else "Its engines have no handshake."
+    def _split_obstacle(self, model: ServedModel, api: Api, body: Body, prompt: PromptTokens) -> str:
+        """Return a sentence on why the request is not to be split, or nothing if it may be."""
+        if not (model.eligible.has_roles or self._enforces_splits):
+            return "It arrived before any prefill engine had joined."
+        if (handshake := ENGINES[model.first_member.card.engine].handshake) is None:
+            return "Its engines have no handshake."
+        if obstacle := handshake.obstacle(api, body):
+            return obstacle
+        limit = api.limit_in(body)
+        is_seen_soon = body.get("stream") is True or (limit is not None and limit[1] <= _SHORT_REPLY_TOKENS)
+        if is_seen_soon or handshake.is_simultaneous or self._enforces_splits:
+            return ""
+        decoders = (each for each in model.members.values() if each.card.role != "prefill")
+        if prompt.source == "estimate" or all(each.worker.approximate for each in decoders):
+            return (
+                "It may be long and is not streamed, and no events would show that its blocks came in time."
+            )
+        return ""
 
 
 def _keep_within(context_length: int, api: Api, body: Body, prompt: PromptTokens) -> None:

@@ -8,7 +8,9 @@ from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.body import Body
 from kvroute_protocols.engines import ENGINES
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline.forward.tenancy import Confinement
 from kvroute_router.pipeline.prompts.engines import OTHER_TOKENS
+from kvroute_router.pipeline.request.caller import Caller
 from tests.faults.splits import CHAT, COMPLETIONS, SplitFleet
 from tests.support.stand_in_transfers import now
 from tests.support.virtual_time import on_virtual_time
@@ -121,6 +123,29 @@ async def test_an_old_reading_of_its_load_does_not_show_that_an_engine_has_read_
         await earlier
 
 
+@both_ways
+@on_virtual_time
+async def test_a_request_that_is_still_being_prepared_has_not_read_its_handle(stream):
+    async with SplitFleet("vllm", PAIR) as site:
+        decode = site.engines[1]
+        decode.writer._token_s, earlier = 2, asyncio.create_task(site.ask("An earlier prompt"))
+        await asyncio.sleep(3)
+        decode.prepare_s, decode.side.queue_s = 6, 31
+        await site.ask(stream=stream)
+        await earlier
+
+
+@on_virtual_time
+async def test_a_long_whole_reply_whose_read_nothing_would_show_is_not_split_or_held_against_anyone():
+    async with SplitFleet("vllm", PAIR) as site:
+        await site.ask(stream=False, max_tokens=257)
+        assert site.traces[-1].split.reason == "unsplittable"
+        site.engines[1].writer._token_s, site.engines[1].side.waiting = 1, 1
+        for _ in range(4):
+            await site.ask(stream=False)
+        assert [trace.failed_splits for trace in site.traces] == [0, 1, 1, 1, 1]
+
+
 @pytest.mark.parametrize("client_leaves", [False, True])
 @on_virtual_time
 async def test_no_router_uses_the_blocks_that_a_thawed_engine_has_read_late(client_leaves):
@@ -219,8 +244,43 @@ async def test_each_attempt_has_its_own_room_and_names_the_prefill_rank():
         ("/v1/responses", '{"input": "a", "background": true}', False),
         (COMPLETIONS, '{"prompt": [[1, 2]]}', True),
         (COMPLETIONS, '{"prompt": "a", "use_beam_search": true}', False),
+        (COMPLETIONS, '{"prompt": [[1.0, 2], ["3"]]}', False),
+        ("/v1/responses", '{"input": "a", "tools": [{"type": "mcp"}, 1]}', False),
+        ("/v1/messages", '{"messages": [{"content": [{"input": {"repo_url": "http://a"}}]}]}', True),
         ("/v1/embeddings", '{"input": "a"}', False),
     ],
 )
 def test_what_vllm_can_split(path, body, can_split):
     assert (ENGINES["vllm"].handshake.obstacle(APIS[path], Body(body.encode())) == "") == can_split
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "can_split"),
+    [
+        (COMPLETIONS, '{"prompt": "a", "echo": true, "logprobs": 0}', False),
+        (COMPLETIONS, '{"prompt": ["a", "b"], "logprobs": 1}', True),
+        ("/generate", '{"text": "a", "return_logprob": true, "logprob_start_len": 0}', False),
+        ("/generate", '{"text": "a", "return_logprob": true}', True),
+        ("/generate", '{"text": "a", "sampling_params": {"beam_width": 2}}', False),
+        ("/generate", '{"text": "a", "sampling_params": {"n": 2}}', False),
+    ],
+)
+def test_what_sglang_can_split(path, body, can_split):
+    assert (ENGINES["sglang"].handshake.obstacle(APIS[path], Body(body.encode())) == "") == can_split
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        '{"kv_transfer_params": %s}',
+        '{"vllm_xargs": {"kv_transfer_params": %s}}',
+        '{"sampling_params": {"extra_args": {"kv_transfer_params": %s}}}',
+    ],
+)
+def test_not_even_an_admin_can_hide_a_handle_in_a_request(form):
+    admin, body = Caller(request_id="r"), Body(form.encode() % b'{"remote_port": 1, "_p_side_truncated": 1}')
+    Confinement().apply(body, admin)
+    assert b"remote" not in body.encode() and b"truncated" not in body.encode()
+    # Python reads this number as infinite, and msgspec not at all.
+    with pytest.raises(RequestError, match="Invalid"):
+        Confinement().apply(Body(form.encode() % b'{"remote_port": 1, "x": 1e999}'), admin)
