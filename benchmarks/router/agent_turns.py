@@ -33,7 +33,7 @@ _SOURCE = "".join(map(inspect.getsource, (inspect, random, base64, json.decoder)
 
 
 class Agent:
-    """One conversation. A large one has 30 tools and begins after 150 calls, at about 70,000 tokens."""
+    """One conversation. A large one has 30 tools and begins after 150 calls, at about 75,000 tokens."""
 
     def __init__(self, path, seed, *, is_large, images=0):
         self.path, self._rng, self._is_large = path, random.Random(seed), is_large

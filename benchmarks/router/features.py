@@ -2,7 +2,7 @@
 
     python -m benchmarks.router.features [GROUP ...]
 
-A request has 8 output tokens. A small one has a new prompt of 150 tokens, and a large one is the next turn
+A request has 8 output tokens. A small one has a new prompt of 130 tokens, and a large one is the next turn
 of a coding agent. Figures are the router's for each request, or those of the whole command.
 """
 

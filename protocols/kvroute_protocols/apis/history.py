@@ -1,11 +1,12 @@
 """The words of a conversation's messages, on whichever API, without what clients change between turns."""
 
 from collections.abc import Iterator
+from hashlib import blake2b
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
-import msgspec
-
 from kvroute_protocols.apis.body import Body
+from kvroute_protocols.apis.parsed_list import ParsedList
 
 Speaker = Literal["system", "user", "model"]
 # Clients move cache marks to the newest message, and write one text now as a string and now as a part.
@@ -14,22 +15,31 @@ _SPEAKERS: dict[str, Speaker] = {"system": "system", "developer": "system", "ass
 
 
 class Said(NamedTuple):
-    """One message or item. A tool's result counts as the user's."""
+    """One message or item, with a digest of its words. A tool's result counts as the user's."""
 
     speaker: Speaker
-    words: bytes
+    digest: bytes
 
 
 def history_in(body: Body, max_messages: int) -> list[Said]:
-    """Return the system prompt and the first messages. A malformed request raises one of MISSHAPEN."""
-    said = [
-        Said("system", words_of(body.get(name))) for name in ("system", "instructions") if body.is_set(name)
-    ]
-    given = body.get("messages" if "messages" in body.fields else "input", str | list[msgspec.Raw]) or []
+    """Return the system prompt and the first messages. A malformed request raises RequestError or MISSHAPEN."""
+    said = [_said("system", body.get(name)) for name in ("system", "instructions") if body.is_set(name)]
+    given = body.values([name := "messages" if "messages" in body.fields else "input"]).get(name)
     if isinstance(given, str):
-        return [*said, Said("user", words_of(given))]
-    messages = map(msgspec.json.decode, given[:max_messages])
-    return said + [Said(speaker_of(message), words_of(message)) for message in messages]
+        return [*said, _said("user", given)]
+    if not isinstance(given, list):
+        return said
+    # A slice would lose what earlier turns have worked out.
+    messages = given.map(_said_in) if isinstance(given, ParsedList) else map(_said_in, given)
+    return [*said, *islice(messages, max_messages)]
+
+
+def _said_in(message: dict[str, Any]) -> Said:
+    return _said(speaker_of(message), message)
+
+
+def _said(speaker: Speaker, value: object) -> Said:
+    return Said(speaker, blake2b(words_of(value), digest_size=16, person=speaker.encode()).digest())
 
 
 def speaker_of(message: dict[str, Any]) -> Speaker:

@@ -14,6 +14,7 @@ from kvroute_protocols.apis.base import Api
 from kvroute_protocols.apis.body import Body
 from kvroute_protocols.apis.history import history_in
 from kvroute_protocols.apis.sse import MISSHAPEN
+from kvroute_protocols.errors import RequestError
 from kvroute_protocols.messages import Message
 from kvroute_router.aliases.file import Shares
 from kvroute_router.aliases.fingerprints import (
@@ -64,7 +65,7 @@ class Conversations:
     def fingerprints(self, tenant: str, name: str, api: Api, body: Body) -> Fingerprints:
         """Return the digests of a tenant's request for the model or alias `name`."""
         scope = msgspec.json.encode([tenant, name])
-        with suppress(*MISSHAPEN):
+        with suppress(RequestError, *MISSHAPEN):
             if api.converter is not None:
                 return of_messages(scope, history_in(body, MAX_MESSAGES))
             first = api.plain_prompts(body)[0]

@@ -44,8 +44,7 @@ def of_messages(scope: bytes, messages: Sequence[Said]) -> Fingerprints:
         elif message.speaker != "model" and speaker == "model":
             exchanges.append(_number(exchange))
             exchange = start.copy()
-        speaker = message.speaker
-        digest = blake2b(message.words, digest_size=16, person=speaker.encode()).digest()
+        speaker, digest = message
         chain.update(digest)
         if speaker != "system":
             exchange.update(digest)
