@@ -268,7 +268,7 @@ async def test_a_fault_gives_the_right_text_and_no_error(fleet, monkeypatch, fau
         """An engine that has restarted must first meet the other again."""
         return (await fleet.post(COMPLETIONS, request_for(COMPLETIONS, fresh_ids(100)))).was_split
 
-    await eventually(is_paired, 60, 1)
+    await eventually(is_paired, 120, 1)
     struck_at_s = []
 
     def strike():

@@ -112,7 +112,9 @@ def real_engine(kind, role, log):
     # Without this, a decode server asks for CUDA.
     flags += ("--disaggregation-decode-retraction-backup", "cpu_tensor") * (role == "decode")
     server = SglangServer(None, *flags * (role != "agg"), **options)
-    server.own_variables = {"SGLANG_HOST_IP": "127.0.0.1"}
+    server.own_variables = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "25"}
+    # So a decode server never notices a restart by itself, as it may not when one is quick.
+    server.own_variables["SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL"] = "3600"
     return server
 
 

@@ -128,6 +128,8 @@ class BootstrapSide(Side):
     """SGLang. `held` has a prefill server's open rooms."""
 
     TIMEOUT_S = 300
+    # A decode server has the old address of a prefill server that has restarted, until a request times out.
+    is_stale = False
 
     async def serve(self, body, tokens, cached=0):
         room = body.get("bootstrap_room")
@@ -143,6 +145,7 @@ class BootstrapSide(Side):
                     return await self._offer(room, tokens, cached)
                 return await self._take(body["bootstrap_port"], room, tokens)
         except TimeoutError:
+            self.is_stale = False
             raise EngineError(500, "The other side did not come.") from None
 
     async def _offer(self, room, tokens, cached):
@@ -158,7 +161,7 @@ class BootstrapSide(Side):
         return Kv()
 
     async def _take(self, port, room, tokens):
-        await self._work(self.queue_s)
+        await self._work(self.queue_s + self.TIMEOUT_S * self.is_stale)
         while not ((source := self.network.get(port)) and source.running.is_set() and room in source.held):
             if source is None:
                 await self._work(10)

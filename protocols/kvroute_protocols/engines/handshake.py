@@ -46,5 +46,9 @@ class Handshake:
         """Return the decode leg's fields from the prefill leg's reply, or None if it has no usable ones."""
         raise NotImplementedError
 
+    def lone_leg(self, model: str) -> tuple[str, Json] | None:
+        """Return the path and body that, sent alone to a decode engine, make it look up its partner anew."""
+        return None
+
     def remove_client_fields(self, body: Body) -> None:
         """Remove the handshake's fields from a client's request, where they could name anyone's blocks."""

@@ -43,5 +43,10 @@ class BootstrapHandshake(Handshake):
         # Otherwise the room's number would choose the rank.
         return fields if rank is None else fields | {"disagg_prefill_dp_rank": rank}
 
+    def lone_leg(self, model: str) -> tuple[str, Json] | None:
+        # After a quick restart of a prefill server, a decode server keeps its old ports until some request
+        # times out there. An aborted one does not count.
+        return COMPLETIONS.path, {"model": model, "prompt": [0], "max_tokens": 1}
+
     def remove_client_fields(self, body: Body) -> None:
         body.remove([name for name in body.fields if name.startswith(("bootstrap_", "disagg_"))])

@@ -5,7 +5,8 @@ import errno
 import logging
 import os
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 
 import aiohttp
 from yarl import URL
@@ -27,6 +28,8 @@ _KEEP_ALIVE_S = 2.0
 STOPPED_SILENCE_S = 5.0
 _WATCH_INTERVAL_S = 1.0
 _MAX_STATE_BYTES = 4096
+# Twice the time after which SGLang gives up on a transfer.
+_UNATTENDED_S = 600.0
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM)
 
 logger = logging.getLogger(__name__)
@@ -169,7 +172,8 @@ class EngineClient:
         # Open calls, by the engine's URL.
         self.calls: dict[str, set[Call]] = {}
         self.liveness = Liveness(lambda: self.session)
-        self._stall_timeout_s = settings.stall_timeout
+        self.stall_timeout_s = settings.stall_timeout
+        self._unattended: dict[Hashable, asyncio.Task[None]] = {}
         self._session: aiohttp.ClientSession | None = None
         self._watches: dict[str, asyncio.Task[None]] = {}
         membership.on_leave.append(self._on_leave)
@@ -201,6 +205,21 @@ class EngineClient:
         except (aiohttp.ClientError, OSError):
             return 0, b""
 
+    def post_unattended(self, key: Hashable, url: str, headers: list[tuple[str, str]], body: bytes) -> None:
+        """Send a request whose reply nobody wants, unless one with this key is still open."""
+
+        async def post() -> None:
+            with suppress(aiohttp.ClientError, OSError):
+                async with asyncio.timeout(_UNATTENDED_S):
+                    reply = await self.session.request(
+                        "POST", URL(url), headers=headers, data=body, allow_redirects=False
+                    )
+                    reply.close()
+
+        if key not in self._unattended:
+            self._unattended[key] = asyncio.create_task(post())
+            self._unattended[key].add_done_callback(lambda _: self._unattended.pop(key))
+
     def _on_stall(self, member: Member) -> None:
         for call in self.calls.get(member.card.engine_url, ()):
             if call.member is member:
@@ -213,9 +232,9 @@ class EngineClient:
             self._watches[url] = asyncio.create_task(self._watch(url))
 
     async def close(self) -> None:
-        for watch in self._watches.values():
-            watch.cancel()
-        await asyncio.gather(*self._watches.values(), return_exceptions=True)
+        for task in (tasks := [*self._watches.values(), *self._unattended.values()]):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self.liveness.close()
         if self._session is not None:
             await self._session.close()
@@ -224,7 +243,7 @@ class EngineClient:
         """Abort the calls to an engine if it freezes, or if it closes its port and leaves them hanging."""
         # Since when each call has had no more than this many bytes, once the port has closed.
         quiet: dict[tuple[Call, int], float] = {}
-        timeout, stranded = aiohttp.ClientTimeout(total=self._stall_timeout_s), set(self.calls.get(url, ()))
+        timeout, stranded = aiohttp.ClientTimeout(total=self.stall_timeout_s), set(self.calls.get(url, ()))
         try:
             while stranded & self.calls.get(url, set()):
                 try:
@@ -254,9 +273,7 @@ class EngineClient:
         quiet = {key: quiet.get(key, now) for key in ((call, call.received_bytes) for call in calls)}
         for (call, received_bytes), since_s in quiet.items():
             # Silence proves little before a stream has begun.
-            limit_s = (
-                min(STOPPED_SILENCE_S, self._stall_timeout_s) if received_bytes else self._stall_timeout_s
-            )
+            limit_s = min(STOPPED_SILENCE_S, self.stall_timeout_s) if received_bytes else self.stall_timeout_s
             if now - since_s > limit_s:
                 call.abort()
         return quiet

@@ -216,8 +216,8 @@ class ForwardCarrier(Relay):
             edits["cache_salt"] = salt
         call = self._call = Call(self._client, member)
         if attempt.prefill_member is not None:
-            self._legs = Legs(attempt, call, self._client, self._doubts)
-            edits = await self._legs.open(plan, edits, forwarded.caller, self._model.name)
+            self._legs = Legs(attempt, forwarded.caller, call, self._client, self._doubts)
+            edits = await self._legs.open(plan, edits, self._model.name)
         headers = to_engine(forwarded.caller, member, self._client.key, plan.body.content_type)
         await call.send("POST", forwarded.caller.target(plan.api.path), headers, plan.body.encode(edits))
         return call

@@ -23,6 +23,8 @@ from kvroute_router.pipeline.resume.planner import Plan
 # Shares of a handle's lease: it is sent only within the first, and must have been read within the second.
 SEND_SHARE, READ_SHARE = 1 / 3, 2 / 3
 _TICKS_PER_LEASE = 30
+# Simultaneous legs get the stall timeout, and this many times the predicted time to the first token.
+_PREDICTIONS_ALLOWED = 4
 # A decode engine whose last answer is this much older than the other's is why a handle went unread.
 _TICKS_BEHIND = 5
 # A sidecar's reading of an engine's counts is at most about this old.
@@ -40,11 +42,13 @@ class LegError(Exception):
 class Legs:
     """One split attempt. Call `open` before the decode leg is sent, and always `close`."""
 
-    def __init__(self, attempt: Attempt, decode: Call, client: EngineClient, doubts: Doubts) -> None:
+    def __init__(
+        self, attempt: Attempt, caller: Caller, decode: Call, client: EngineClient, doubts: Doubts
+    ) -> None:
         assert attempt.prefill_member is not None
         self._attempt, self._client, self._doubts, self._placer = attempt, client, doubts, doubts.placer
         self._prefill, self._decode = Call(client, attempt.prefill_member), decode
-        card = attempt.prefill_member.card
+        self._caller, card = caller, attempt.prefill_member.card
         self._engine = ENGINES[card.engine]
         assert self._engine.handshake is not None
         self._handshake = self._engine.handshake
@@ -64,7 +68,7 @@ class Legs:
         self._task: asyncio.Task[Json | None] | None = None
         self._timer = self._loop.call_later(self._tick_s, self._tick)
 
-    async def open(self, plan: Plan, edits: Json, caller: Caller, model: str) -> Json:
+    async def open(self, plan: Plan, edits: Json, model: str) -> Json:
         """Send the prefill leg, and return the decode leg's edits once that may follow. Raises LegError."""
         prefill, decode = self._prefill.member, self._decode.member
         if OTHER_TOKENS in (prefill.token_doubt, decode.token_doubt):
@@ -74,7 +78,7 @@ class Legs:
         invitation = self._handshake.invitation(prefill.card, self._client.rng)
         own = plan.edits | self._engine.address_edits(plan.api, prefill.card, model)
         request = self._handshake.prefill_request(plan.api, plan.body.fields | _merged(plan, own, invitation))
-        sending = self._send_prefill(plan, msgspec.json.encode(request), caller)
+        sending = self._send_prefill(plan, msgspec.json.encode(request))
         if self._handshake.is_simultaneous:
             self._task = asyncio.create_task(sending)
             return _merged(plan, edits, invitation)
@@ -85,7 +89,7 @@ class Legs:
         assert handle is not None
         self._handed_at_s = self._loop.time()
         self._indexed_before = indexed_tokens(self._placer, self._attempt.booking)
-        self._shows_tokens = caller.is_streamed and plan.method is None
+        self._shows_tokens = self._caller.is_streamed and plan.method is None
         return _merged(plan, edits, handle)
 
     def check(self) -> None:
@@ -111,9 +115,9 @@ class Legs:
             expires_at_s = self._made_after_s + self._lease_s
             self._doubts.on_abandoned(self._decode.member, self._attempt.booking, expires_at_s)
 
-    async def _send_prefill(self, plan: Plan, request: bytes, caller: Caller) -> Json | None:
+    async def _send_prefill(self, plan: Plan, request: bytes) -> Json | None:
         """Run the prefill leg, and return its handle if it has one. A failure is noted, and not raised."""
-        call, api = self._prefill, plan.api
+        call, api, caller = self._prefill, plan.api, self._caller
         try:
             headers = to_engine(caller, call.member, self._client.key)
             await call.send("POST", caller.target(api.path), headers, request)
@@ -167,12 +171,29 @@ class Legs:
         self._timer = self._loop.call_later(self._tick_s, self._tick)
         self._check_deadline()
         decode, prefill = self._watch("decode", self._decode), self._watch("prefill", self._prefill)
-        if self._handed_at_s is None:
+        if self._handshake.is_simultaneous:
+            self._check_meeting()
+        elif self._handed_at_s is None:
             # Had the handle been there when the server answered, it would have come by now, a tick later.
             self._made_after_s = self._answered_at_s
             self._answered_at_s = max(self._answered_at_s, prefill.answered_at_s)
         elif self.error is None and (self._has_blocks() or self._has_none_waiting(decode, self._handed_at_s)):
             self.settle()
+
+    def _check_meeting(self) -> None:
+        """Give up on simultaneous legs that are long overdue, though both engines answer."""
+        allowed_s = (
+            self._client.stall_timeout_s + _PREDICTIONS_ALLOWED * self._attempt.decision.predicted_ttft_s
+        )
+        if self.error is not None or self._loop.time() < self._opened_at_s + allowed_s:
+            return
+        self._fail("handoff", "Its two legs did not meet in time.")
+        prefill, decode, client = self._prefill.member.card, self._decode.member.card, self._client
+        if lone := self._handshake.lone_leg(decode.model.name):
+            body = msgspec.json.encode(lone[1] | self._handshake.invitation(prefill, client.rng))
+            headers = to_engine(self._caller, self._decode.member, client.key)
+            pair = self._prefill.member.id, self._decode.member.id
+            client.post_unattended(pair, decode.engine_url + lone[0], headers, body)
 
     def _watch(self, leg: Leg, call: Call) -> Signs:
         """Return the signs that a leg's engine is alive, and fail the attempt if there are none."""

@@ -214,6 +214,20 @@ async def test_engines_that_tokenize_differently_are_not_paired():
 
 
 @on_virtual_time
+async def test_legs_that_never_meet_are_given_up_and_the_pair_still_gets_over_it():
+    async with SplitFleet("sglang", MIXED) as site:
+        decode, started_s = site.engines[1], now()
+        decode.side.is_stale = True
+        await asyncio.gather(site.ask(), site.ask(stream=False))
+        assert [trace.failed_splits for trace in site.traces] == [1, 1] and now() - started_s < 70
+        await asyncio.sleep(1)
+        assert len(decode.responses) == 1
+        await asyncio.sleep(300)
+        await site.ask()
+        assert was_split(site.traces[-1])
+
+
+@on_virtual_time
 async def test_each_attempt_has_its_own_room_and_names_the_prefill_rank():
     async with SplitFleet("sglang", MIXED[:2]) as site:
         prefill, decode = site.engines
