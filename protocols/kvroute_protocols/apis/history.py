@@ -22,7 +22,7 @@ class Said(NamedTuple):
 
 
 def history_in(body: Body, max_messages: int) -> list[Said]:
-    """Return the system prompt and the first messages. A malformed request raises RequestError or MISSHAPEN."""
+    """Return the system prompt and the first messages. A bad one raises RequestError or MISSHAPEN."""
     said = [_said("system", body.get(name)) for name in ("system", "instructions") if body.is_set(name)]
     given = body.values([name := "messages" if "messages" in body.fields else "input"]).get(name)
     if isinstance(given, str):
