@@ -14,6 +14,8 @@ from kvroute_router.pipeline.request.memory import SMALL_BODY_BYTES, Share, held
 # these to begin with, and earns the rest by arriving at the slowest rate or faster.
 BODY_GRACE_S, BODY_TIMEOUT_S = 20.0, 120.0
 SLOWEST_BYTES_PER_S = 8 * 1024
+# Each scan of the JSON has a fixed cost, so an ordinary body gets only one.
+_SCAN_BYTES = 512 * 1024
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -55,17 +57,20 @@ class BodyReader:
                 return chunk.removeprefix(_BYTE_ORDER_MARK)
             for piece in unpacker.feed(chunk, is_last) if unpacker else (chunk,):
                 self._check_size(size_bytes := body.tell() + len(piece))
-                if self._is_json:
-                    limits.feed(piece)
                 share.grow_to(held_bytes(size_bytes))
                 body.write(piece)
+                if self._is_json and size_bytes - limits.fed_bytes >= _SCAN_BYTES:
+                    limits.feed(bytes(body.getbuffer()[limits.fed_bytes :]))
                 if unpacker:
                     # A few kilobytes can unpack to the whole limit, and streams must go on meanwhile.
                     await asyncio.sleep(0)
+        data = body.getvalue()
+        if self._is_json:
+            limits.feed(data[limits.fed_bytes :])
         # A body that is mostly structure takes far more than one of text.
-        share.grow_to(limits.parsed_bytes + body.tell())
-        share.body_bytes = body.tell()
-        return body.getvalue().removeprefix(_BYTE_ORDER_MARK)
+        share.grow_to(limits.parsed_bytes + len(data))
+        share.body_bytes = len(data)
+        return data.removeprefix(_BYTE_ORDER_MARK)
 
     async def _in_time(self, receive: Receive) -> Message:
         """Only the time spent waiting for the client counts."""

@@ -28,6 +28,7 @@ class JsonLimits:
     """Counts a body's nesting and elements piece by piece, and raises RequestError beyond a limit."""
 
     def __init__(self) -> None:
+        self.fed_bytes = 0
         self._in_string = self._escaped = False
         self._depth = self._containers_and_keys = self._elements = 0
 
@@ -39,6 +40,7 @@ class JsonLimits:
     def feed(self, chunk: bytes) -> None:
         if not chunk:
             return
+        self.fed_bytes += len(chunk)
         structure = self._outside_strings(chunk[self._escaped :]).translate(None, _NOT_STRUCTURE)
         opened, closed = (sum(map(structure.count, marks)) for marks in (b"[{", b"]}"))
         room = MAX_DEPTH - self._depth
@@ -75,5 +77,6 @@ class JsonLimits:
         starts, ends = edges[self._in_string : -1 : 2], edges[self._in_string + 1 :: 2]
         self._in_string ^= len(edges) % 2 == 1
         lengths = ends - starts
-        offsets = np.repeat(ends - lengths.cumsum(), lengths)
-        return bytes(codes[offsets + np.arange(len(offsets))])
+        offsets = (ends - lengths.cumsum()).astype(np.int32).repeat(lengths)
+        offsets += np.arange(len(offsets), dtype=np.int32)
+        return bytes(codes[offsets])
