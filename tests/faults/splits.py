@@ -174,13 +174,12 @@ class SplitFleet:
             engine.thaw()
         if kind is None:
             for router in self.routers:
+                # A lone leg is meant to wait for its engine's timeout.
+                await eventually(lambda router=router: not router.pipeline.outside.client._unattended, 320, 1)
+            for router in self.routers:
                 await eventually(lambda router=router: check_router_is_idle(router) is None, 5)
                 assert not router.pipeline.outside.client.calls
-            # Only a lone leg may wait for its engine's timeout.
-            has_lone_leg = any(router.pipeline.outside.client._unattended for router in self.routers)
-            await eventually(
-                lambda: not any(each.responses for each in self.engines), 5 + 300 * has_lone_leg, 0.1
-            )
+            await eventually(lambda: not any(engine.responses for engine in self.engines), 5)
             uses = sum((getattr(engine.side, "uses", Counter()) for engine in self.engines), Counter())
             assert set(uses.values()) <= {1}, "A handle was used twice."
         for sidecar in self._sidecars:
