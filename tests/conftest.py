@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 
@@ -24,6 +25,14 @@ settings.load_profile("seeded")
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since tests also wait. Beyond six, the longest file sets the time."""
     return min(os.cpu_count() + 1, 6)
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """A command that runs in this process sets them, and a later test would capture more lines."""
+    yield
+    for name in ("kvroute", "kvroute_protocols", "kvroute_router", "kvroute_worker", "kvroute_harness"):
+        logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -83,6 +83,19 @@ async def look_up(page, request_id):
     await page.submit("#request-id", request_id)
 
 
+async def heard_again(router, workers):
+    """A worker that dies before its second heartbeat may count as replaced by one that started beside it."""
+    members = [router.membership.members[each.id] for each in workers]
+    before = [each.heartbeat.beat for each in members]
+    await eventually(lambda: all(m.heartbeat.beat > beat for m, beat in zip(members, before, strict=True)))
+
+
+async def kill(site, worker):
+    await heard_again(site.router, [worker])
+    await site.fleet.kill(worker)
+    await lose(site.router, worker.id)
+
+
 async def lose(router, *worker_ids):
     """Makes the router find that the liveness timeout of these dead workers has passed."""
 

@@ -16,6 +16,8 @@ from tests.support.dashboard import (
     PATIENT,
     column,
     each_size,
+    heard_again,
+    kill,
     look_up,
     lose,
     open_dashboard,
@@ -61,6 +63,7 @@ async def status_text(site, capsys):
 
 
 async def kill_all(site):
+    await heard_again(site.router, site.fleet.workers)
     for worker in list(site.fleet.workers):
         await site.fleet.kill(worker)
         await lose(site.router, worker.id)
@@ -286,8 +289,7 @@ async def test_only_the_table_with_the_focus_holds_still(calm, dashboard):
             await eventually(lambda: page.evaluate("location.hash === ''"))
             held, place = await column(page, "requests", "Request"), await page.evaluate(top)
             await site.post(site.body(model="unknown"))
-            await site.fleet.kill(dead := site.fleet.workers[0])
-            await lose(site.router, dead.id)
+            await kill(site, dead := site.fleet.workers[0])
             await page.shows("#down", str(dead.id))
             assert len(await page.texts("#problems li")) == 2
             assert await page.evaluate(

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.browser import needs_chromium, open_page
 from tests.support.crowd import Crowd
-from tests.support.dashboard import NEVER_S, lose, open_dashboard, refreshed
+from tests.support.dashboard import NEVER_S, kill, open_dashboard, refreshed
 from tests.support.metrics import Scrape
 from tests.support.waiting import eventually
 
@@ -31,11 +31,6 @@ WORKER_IDS = "#workers tbody td:first-child"
 @pytest.fixture
 def dashboard(chromium):
     return lambda site, *size, **options: open_dashboard(chromium, site.server.url, *size, **options)
-
-
-async def kill(site, worker):
-    await site.fleet.kill(worker)
-    await lose(site.router, worker.id)
 
 
 async def test_the_counts_equal_the_clients_and_the_metrics_in_an_incident(serve, dashboard, tmp_path):
