@@ -67,7 +67,7 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
     digest: int = 0
     # Routers with requests here; each answers with a RouterHeartbeat.
     routers: list[int] = []
-    # It keeps a prompt of this length or more for a while, so that a later one can name it as its beginning.
+    # It can keep prompts for later ones to name as their beginning, which pays from this length on.
     min_kept_tokens: Size | None = None
     # The latest that a router has asked it to keep.
     cordon: Cordon | None = None
@@ -208,6 +208,8 @@ class Generate(Message, tag="Generate", kw_only=True):
     pull: Pull | None = None
     # In place of `prompt`, which is then empty.
     same_prompt: SamePrompt | None = None
+    # A later request may name this one's prompt as its beginning.
+    keeps_prompt: bool = False
     # `prompt` goes on from the first `num_tokens` of this one, which the worker then forgets.
     prompt_beginning: SamePrompt | None = None
 

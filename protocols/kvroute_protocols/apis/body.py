@@ -58,11 +58,13 @@ class Body:
 
         Do not change them, since other turns of the conversation may have the very same objects.
         """
-        decoded = self._decoded
-        for name in (given := [name for name in names if self.fields.get(name, _NULL) != _NULL]):
-            if name not in decoded:
-                decoded[name] = self._reused_list(name) or self.require(name, Any)
-        return {name: decoded[name] for name in given}
+        decoded, given = self._decoded, {}
+        for name in names:
+            if self.fields.get(name, _NULL) != _NULL:
+                if name not in decoded:
+                    decoded[name] = self._reused_list(name) or decode_request(self.fields[name], Any, name)
+                given[name] = decoded[name]
+        return given
 
     def map_items(self, name: str, func: Callable[[Any], T]) -> list[T]:
         """Return `func` of each item of a field, if that is a list, by `parsed_list.map_items`."""

@@ -3,6 +3,7 @@
 import abc
 import time
 from collections.abc import Iterator, Sequence
+from operator import attrgetter, methodcaller
 from typing import ClassVar
 
 import msgspec
@@ -28,6 +29,7 @@ from kvroute_protocols.apis.writer import Pieces, Writer
 # What OpenAI reports for an impossible token, since JSON has no infinity.
 LOWEST_LOGPROB = -9999.0
 _encode = msgspec.json.Encoder().encode
+_finish_of = methodcaller("get", "finish_reason")
 
 
 class ChoicesApi(Api):
@@ -47,7 +49,7 @@ class ChoicesApi(Api):
         if event.get("error") or event.get("object") == "error":
             return error_in(event.get("error") or event)
         choices = event.get("choices")
-        finishes = [choice.get("finish_reason") for choice in choices or ()]
+        finishes = list(map(_finish_of, choices or ()))
         if "abort" in finishes or "error" in finishes:
             return ABORTED
         if choices == [] or any(finishes):
@@ -55,14 +57,16 @@ class ChoicesApi(Api):
         if choices and (choices[0].get("delta") or {}).get("content"):
             return Stage.OUTPUT
         parts = list(self.parts_of(event))
-        return Stage.FRAMING if parts and all(part.is_marker for part in parts) else Stage.OUTPUT
+        return Stage.FRAMING if parts and all(map(attrgetter("is_marker"), parts)) else Stage.OUTPUT
 
     def parts_of(self, event: Json) -> Iterator[Part]:
         for choice in event.get("choices") or ():
             index, delta = choice.get("index", 0), choice.get("delta") or {}
             if delta.get("role"):
                 yield Part((index, "role"), delta, "role", is_marker=True)
-            yield from parts_in((index,), delta, "reasoning", "reasoning_content", "content", "refusal")
+            for name in ("reasoning", "reasoning_content", "content", "refusal"):
+                if delta.get(name):
+                    yield Part((index, name), delta, name)
             if choice.get("text"):
                 yield Part((index, "content"), choice, "text")
             for call in delta.get("tool_calls") or ():
@@ -76,7 +80,7 @@ class ChoicesApi(Api):
                 yield Part((index, "finish_reason"), choice, "finish_reason", is_marker=True)
 
     def ends_choice(self, event: Json) -> bool:
-        return any(choice.get("finish_reason") for choice in event.get("choices") or ())
+        return any(map(_finish_of, event.get("choices") or ()))
 
     def delta_in(self, event: Json) -> Delta | None:
         if not event.get("choices"):

@@ -139,7 +139,7 @@ def outline_of(api: Api, body: Body, earlier: Sequence[Turn] = ()) -> Outline | 
         return None
     with suppress(RequestError):
         lists = body.values(("messages", "input", "tools")).values()
-        if sum(len(each) for each in lists if isinstance(each, list)) <= MAX_PARTS:
+        if sum([len(each) for each in lists if isinstance(each, list)]) <= MAX_PARTS:
             return Outline(api, body, earlier)
     return None
 

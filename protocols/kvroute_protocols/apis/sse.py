@@ -56,6 +56,9 @@ def split_events(piece: bytes) -> list[bytes]:
 
 def data_of(event: bytes) -> bytes | None:
     """Return an event's data, or None if it is only a comment."""
+    if event.startswith(b"data:") and event.find(b"\n") == len(event) - 2 and b"\r" not in event:
+        # It is one line, as nearly all are.
+        return event[5:].strip()
     lines = [line[5:].strip() for line in event.splitlines() if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None
 

@@ -135,7 +135,8 @@ class App(FastAPI):
             if handler:
                 with self._access.open_request(key), Share(self._memory.held) as share:
                     caller.memory = share
-                    await self._handle(handler, exchange, share)
+                    if (body := await exchange.read_body(self._body_limit_bytes, share)) is not None:
+                        await exchange.while_connected(handler(exchange, body))
                 return
         except Exception as error:
             await exchange.fail(as_request_error(error, exchange.request_id))
@@ -169,10 +170,6 @@ class App(FastAPI):
             others = [each for each in message["headers"] if not each[0].startswith(b"x-ratelimit-")]
             message["headers"] = others + self._rates.headers(*scope["kvroute.rate"])
         return send(message)
-
-    async def _handle(self, handler: Handler, exchange: Exchange, share: Share) -> None:
-        if (body := await exchange.read_body(self._body_limit_bytes, share)) is not None:
-            await exchange.while_connected(handler(exchange, body))
 
     def count_refusal(self, refusal: RequestError) -> None:
         """Count a refusal that the server has made before there was a request."""

@@ -1,5 +1,8 @@
 """One life of one worker, as a router knows it."""
 
+from operator import attrgetter
+from typing import cast
+
 from kvroute_protocols.bus import Bus
 from kvroute_protocols.cards import WorkerCard, engine_name
 from kvroute_protocols.codec import encode
@@ -36,9 +39,8 @@ class Member:
         self._bus = bus
         self._inbox = Subjects(heartbeat.card.namespace).worker(worker.id)
 
-    @property
-    def card(self) -> WorkerCard:
-        return self.worker.card
+    # A request reads this a dozen times, and such a getter costs no Python call.
+    card = cast(WorkerCard, property(attrgetter("worker.card")))
 
     @property
     def name(self) -> str:

@@ -74,7 +74,7 @@ class SegmentCache:
         """Cut a text into segments. Each cut is a token, so more than `limit` raise PromptTooLongError."""
         if self._cuts is None:
             return [text]
-        cuts = [cut.start() for cut in islice(self._cuts.finditer(text), limit and limit + 1)]
+        cuts = list(map(re.Match.start, islice(self._cuts.finditer(text), limit and limit + 1)))
         check_tokens(len(cuts) * TOKEN_BYTES, limit)
         return [text[start:end] for start, end in pairwise([0, *cuts, len(text)]) if start < end]
 

@@ -115,7 +115,7 @@ class KeptPrompts:
             if len(earlier) < beginning.num_tokens * TOKEN_BYTES:
                 return False
             request.prompt = earlier[: beginning.num_tokens * TOKEN_BYTES] + request.prompt
-        if len(request.prompt) >= MIN_KEPT_TOKENS * TOKEN_BYTES:
+        if request.keeps_prompt:
             self._prompts[request.router, request.attempt] = request.prompt
             self._size_bytes += len(request.prompt)
             while self._size_bytes > self._capacity_bytes:

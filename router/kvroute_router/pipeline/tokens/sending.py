@@ -27,6 +27,7 @@ def send_work(
     elif turns is None or least is None or len(prompt) < least * TOKEN_BYTES:
         attempt = dispatch.start(member, work, listener)
     else:
+        work.keeps_prompt = True
         match = turns.find(scope := (member.id, member.heartbeat.epoch, request.salt), prompt)
         # Sending the work again, if the worker has forgotten the last turn, would need another grant too.
         if match.is_continued and not is_whole and work.pull is None:
