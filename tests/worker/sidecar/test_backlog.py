@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import resource
+from functools import partial
 
 import pytest
 import zmq
@@ -114,3 +115,17 @@ def test_a_process_can_have_more_sockets_than_zeromq_allows_by_default():
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
         intake = stack.enter_context(contextlib.closing(Intake()))
         assert len({stack.enter_context(intake.open(zmq.SUB)) for _ in range(1100)}) == 1100
+
+
+async def test_among_many_engines_one_that_goes_on_publishing_is_still_found_unwell(site, monkeypatch):
+    monkeypatch.setattr("kvroute_worker.sidecar.common.MAX_POLLS_PER_S", 10)
+    (engine,) = await site.serve()
+    [sidecar] = site.groups[0].sidecars
+
+    def publishes_until(is_unwell):
+        engine.caches[0].reset()
+        return bool(sidecar.problem) == is_unwell
+
+    for is_unwell in (True, False):
+        engine.healthy = not is_unwell
+        await eventually(partial(publishes_until, is_unwell))

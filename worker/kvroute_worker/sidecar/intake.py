@@ -12,7 +12,7 @@ MAX_BATCH_BYTES = 256 * 2**20
 MAX_LONG_REPLAYS, MAX_QUEUED_IN_LONG_REPLAY = 8, 100_000
 TURN_S = 0.005
 # A turn has a fixed cost, so with many feeds each rests after one, and then applies several batches at once.
-_MAX_TURNS_PER_S, _MIN_REST_S, _MAX_REST_S = 1500, 0.02, 0.2
+_MAX_TURNS_PER_S, _MIN_REST_S, _MAX_REST_S = 1000, 0.03, 0.3
 # A pause of the whole process counts as no more than this, since it says nothing of the load.
 _MAX_STEP_S = 0.25
 

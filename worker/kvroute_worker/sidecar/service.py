@@ -152,7 +152,8 @@ class Sidecar:
 
     async def _refresh(self) -> None:
         """Take in the answers that have come. Raises ProbeError only if the engine cannot serve."""
-        await self._wait_for(self._health_call.start(), self._status_call.start())
+        health_calls = [] if self._can_skip_health() else [self._health_call.start()]
+        await self._wait_for(*health_calls, self._status_call.start())
         was_paused = self._health.is_paused
         with suppress(NoAnswerError):
             self._health = self._health_call.take() or self._health
@@ -181,6 +182,15 @@ class Sidecar:
                 await self._on_models(models)
             elif not self._is_up:
                 self._set_problem("/v1/models has not answered", _LEFT_OUT)
+
+    def _can_skip_health(self) -> bool:
+        """Whether fresh events may stand for this poll's health check, as they do among many engines."""
+        period_s = self._common.poll_period_s
+        if period_s <= self._common.interval_s or self._polls % POLLS_PER_MODEL_LIST == 0:
+            return False
+        since_s = asyncio.get_running_loop().time() - period_s
+        has_events = all(rank.heard_at_s > since_s for rank in self.ranks.values())
+        return self._is_up and has_events and self._health == Health()
 
     async def _wait_for(self, *calls: "asyncio.Task[object]") -> None:
         await asyncio.wait(calls, timeout=self._common.poll_period_s / 2 if self._is_up else ANSWER_WAIT_S)
