@@ -19,6 +19,7 @@ _CUSTOM_KINDS = {
     "ServiceMonitor": "monitoring.coreos.com/v1",
     "PrometheusRule": "monitoring.coreos.com/v1",
     "ScaledObject": "keda.sh/v1alpha1",
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
 }
 
 
@@ -29,7 +30,9 @@ async def define_custom_kinds(plane):
         versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
         names = {"kind": kind, "plural": plural}
         spec = {"group": group, "scope": "Namespaced", "names": names, "versions": versions}
-        body = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        # A group under k8s.io needs this annotation.
+        approval = {"api-approved.kubernetes.io": "unapproved, a stand-in"}
+        body = {"metadata": {"name": f"{plural}.{group}", "annotations": approval}, "spec": spec}
         await plane.request("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
 
 
