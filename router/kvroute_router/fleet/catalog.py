@@ -108,6 +108,8 @@ class Catalog:
 
     def find(self, name: str) -> ServedModel | None:
         groups = self._groups.get(name, {}).values()
+        if len(groups) == 1:
+            return next(iter(groups))
         return max(groups, key=lambda model: (model.ready, bool(model.members)), default=None)
 
     def get(self, name: str) -> ServedModel:
