@@ -67,7 +67,8 @@ def test_a_splice_that_repeats_text_is_caught(monkeypatch):
 
 
 def test_no_split_request_has_wrong_text():
-    totals = sum(map(splits.simulate, range(20)), Counter())
+    # In the last, requests that have ended are still among those that an engine reports as running.
+    totals = sum(map(splits.simulate, [*range(20), 1012]), Counter())
     assert totals["split"] > 2 * totals["fell back"] > 0 and totals["moved"] and totals["late reads"]
 
 

@@ -1,6 +1,8 @@
 """The prefill leg of a split attempt, and the watch over both legs until the decode engine has the blocks."""
 
 import asyncio
+import math
+from collections import deque
 from contextlib import suppress
 
 import msgspec
@@ -10,6 +12,7 @@ from kvroute_protocols.apis.events import StreamError, error_in_reply
 from kvroute_protocols.apis.sse import MISSHAPEN
 from kvroute_protocols.blocks import reusable_blocks
 from kvroute_protocols.engines import ENGINES
+from kvroute_router.core.load.booking import Booking
 from kvroute_router.core.retry import AttemptFailure, FailureKind, Leg, kind_of_status
 from kvroute_router.pipeline.engine_client.client import Call, EngineClient, EngineLostError
 from kvroute_router.pipeline.engine_client.headers import to_engine
@@ -59,6 +62,8 @@ class Legs:
         self._made_after_s = self._answered_at_s = self._opened_at_s
         self._handed_at_s: float | None = None
         self._old_progress: int | None = None
+        # The requests that the decode engine had been sent, at each tick within the age of a reading.
+        self._sent: deque[set[Booking]] = deque(maxlen=1 + math.ceil(_READING_AGE_S / self._tick_s))
         self._indexed_before = 0
         # Whether the decode leg's first token will be seen as soon as it is made.
         self._shows_tokens = False
@@ -211,16 +216,15 @@ class Legs:
     def _has_none_waiting(self, signs: Signs, handed_at_s: float) -> bool:
         """Return whether the decode engine's counts show the read. A request waits until its blocks come."""
         heartbeat, before = self._decode.member.heartbeat, self._old_progress
+        bookings = self._placer.ledger.bookings.get(self._attempt.booking.worker.row, ())
+        self._sent.append({each for each in bookings if not each.prefill_leg or each.prefill_leg.released})
         if self._shows_tokens or before is None or signs.answered_at_s < handed_at_s + _READING_AGE_S:
             # Its server may not have the request yet, and a heartbeat repeats the last counts that it gave.
             self._old_progress = heartbeat.progress
             return False
-        # A request that its server is still preparing is counted nowhere, so every one must be running.
-        bookings, load = (
-            self._placer.ledger.bookings.get(self._attempt.booking.worker.row, ()),
-            heartbeat.load,
-        )
-        num_sent = max(1, sum(each.prefill_leg is None or each.prefill_leg.released for each in bookings))
+        # A request that its server is still preparing is counted nowhere, so every one must be running,
+        # with all those that have ended since the reading.
+        load, num_sent = heartbeat.load, max(1, len(set().union(*self._sent)))
         return heartbeat.progress != before and not load.waiting and load.running >= num_sent
 
 
