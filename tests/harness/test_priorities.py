@@ -106,6 +106,14 @@ def test_high_goes_before_normal_and_tenants_share_a_priority():
     assert median_ttft_ms(simulation, "high") < median_ttft_ms(simulation, "few") / 4
 
 
+@pytest.mark.parametrize(("reply_tokens", "slots_in_use"), [(6, 8), (400, 7)])
+def test_batch_work_takes_the_last_slot_only_if_its_replies_end_often(reply_tokens, slots_in_use):
+    bulk = [itertools.repeat(request("bulk", priority="batch", output_length=reply_tokens))] * 64
+    chats = [iter([request("chat", output_length=100_000, delay_ms=5000)]) for _ in range(4)]
+    simulation = simulate(bulk + chats, replace(ENGINES, outside_engines=False), 30)
+    assert simulation.placer.table.requests.tolist() == [slots_in_use] * 2
+
+
 def test_batch_work_is_no_flood_waits_long_and_calls_for_no_workers():
     arriving = [iter([request("a", priority="batch", delay_ms=20 * number)]) for number in range(2000)]
     simulation = simulate(arriving, admission_timeout_secs=5)
