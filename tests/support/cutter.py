@@ -1,9 +1,12 @@
 """A TCP proxy that breaks a stream of events on its way from an engine."""
 
 import asyncio
+import re
 from contextlib import suppress
 
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
+# A field with some of the model's output, on any of the APIs.
+_OUTPUT = re.compile(rb'"(?:text|content|delta|thinking|reasoning\w*|arguments|partial_json)": ?"[^"]')
 
 
 class Cutter:
@@ -11,7 +14,8 @@ class Cutter:
 
     Each number in `plan` is the share of one stream's events that pass before its connection is cut, in
     mid-event. That stream is first read to its end, because its length cannot be foretold: an engine that
-    runs ahead of its HTTP server puts several tokens into one event.
+    runs ahead of its HTTP server puts several tokens into one event. The first event with output always
+    passes, since a cut before it is not in mid-reply.
     """
 
     def __init__(self, engine, plan):
@@ -57,7 +61,8 @@ class Cutter:
         while not data.endswith(_LAST_CHUNK) and (more := await source.read(2**16)):
             data += more
         events = data.split(b"\n\n")[:-1]
-        count = int(len(events) * share)
+        first_output = next((at for at, event in enumerate(events) if _OUTPUT.search(event)), 0)
+        count = max(int(len(events) * share), first_output + 1)
         sink.write(b"\n\n".join([*events[:count], events[count][:-5]]))
         await sink.drain()
         await let_the_router_read()
