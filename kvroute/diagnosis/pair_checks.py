@@ -24,12 +24,16 @@ _ALIKE = "Give both the same release, weights, tokenizer, data types, block size
 
 
 class _Choice(msgspec.Struct):
+    """A completion's text, and its token ids if the engine gave them."""
+
     text: str
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
 
 
 class _Reply(msgspec.Struct):
+    """The parts of a completion by which a split is judged."""
+
     choices: tuple[_Choice]
     usage: dict[str, Any] | None = None
 

@@ -10,6 +10,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class ClientSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that `status` and `doctor` share."""
+
     url: Annotated[str, option(f"A router's address; {DEFAULT_URL} if not given.", flag="URL")] | None = None
     api_key: Annotated[
         Text | None, option("An admin key, if it has keys. The variable keeps it out of `ps`.")

@@ -42,10 +42,14 @@ _DIFFERENCES = {
 
 
 class WorkerList(msgspec.Struct):
+    """The router's list of its workers."""
+
     workers: list[WorkerStatus]
 
 
 class _Reply(msgspec.Struct):
+    """A completion, of which only the counts are read."""
+
     usage: dict[str, Any]
 
 

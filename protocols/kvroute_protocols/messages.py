@@ -95,6 +95,8 @@ class Heartbeat(Message, tag="Heartbeat", kw_only=True):
 
 
 class DownEngine(msgspec.Struct, frozen=True, kw_only=True):
+    """An engine that a sidecar knows of but cannot use, and why."""
+
     url: str
     pod: str | None = None
     reason: str
@@ -121,15 +123,19 @@ class SidecarReport(Message, tag="SidecarReport", kw_only=True):
 
 
 class Stored(msgspec.Struct, tag=0, array_like=True, frozen=True, gc=False):
+    """A run of blocks has entered a worker's cache."""
+
     run: Run
 
 
 class Removed(msgspec.Struct, tag=1, array_like=True, frozen=True, gc=False):
+    """A run of blocks has left a worker's cache."""
+
     run: Run
 
 
 class Cleared(msgspec.Struct, tag=2, array_like=True, frozen=True, gc=False):
-    pass
+    """A worker's cache has been emptied."""
 
 
 BlockEvent = Stored | Removed | Cleared
@@ -148,6 +154,8 @@ class EventBatch(Message, tag="EventBatch", kw_only=True):
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a reply's tokens are chosen, and when it ends."""
+
     temperature: float = 1.0
     top_p: float = 1.0
     # 0 keeps every token.
@@ -215,6 +223,8 @@ class Generate(Message, tag="Generate", kw_only=True):
 
 
 class Cancel(Message, tag="Cancel", kw_only=True):
+    """Tells a worker to stop an attempt."""
+
     router: ProcessId
     attempt: int
 
@@ -233,11 +243,15 @@ class RouterHeartbeat(Message, tag="Roll", kw_only=True):
 
 
 class SnapshotRequest(Message, tag="SnapshotRequest", kw_only=True):
+    """Asks a worker for all the blocks that it holds."""
+
     router: ProcessId
     nonce: int
 
 
 class FilesRequest(Message, tag="FilesRequest", kw_only=True):
+    """Asks a worker for the files that a router needs to tokenize its model's prompts."""
+
     router: ProcessId
 
 
@@ -281,6 +295,8 @@ class PromptSent(Message, tag="PromptSent", kw_only=True):
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A token's log probability, and those of the likeliest tokens in its place."""
+
     logprob: float
     # (token, log probability), likeliest first.
     top: list[tuple[TokenId, float]] = []
@@ -297,6 +313,8 @@ class Failure(msgspec.Struct, frozen=True):
 
 
 class Output(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step has added to one attempt."""
+
     attempt: int
     # How many output tokens, counted over all attempts, come before these.
     offset: Size
@@ -330,6 +348,8 @@ class Snapshot(Message, tag="Snapshot", kw_only=True):
 
 
 class Files(Message, tag="Files", kw_only=True):
+    """A worker's answer to a `FilesRequest`."""
+
     files: TextFiles
 
 

@@ -71,10 +71,14 @@ _DIALECTS = (
 
 
 class _Model(msgspec.Struct):
+    """One entry of `/v1/models`."""
+
     id: str
 
 
 class _Models(msgspec.Struct):
+    """The reply of `/v1/models`."""
+
     data: list[_Model]
 
 

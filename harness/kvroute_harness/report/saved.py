@@ -19,6 +19,8 @@ class _Envelope(msgspec.Struct):
 
 
 class _Details(msgspec.Struct):
+    """What `--save` adds to a run's summary."""
+
     workload: str = ""
     results: list[RequestResult] = []
 

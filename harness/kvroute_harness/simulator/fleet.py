@@ -10,6 +10,8 @@ MAX_WORKERS = 4096
 
 
 class FleetSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """The number, sizes and speeds of the simulated workers."""
+
     workers: Annotated[int, option("Workers, prefill workers included.", ge=1, le=MAX_WORKERS)] = 8
     prefill_workers: Annotated[int, option("How many of the workers only prefill.", ge=0)] = 0
     worker_speeds: Annotated[

@@ -18,6 +18,8 @@ _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 
 
 class _Replay(msgspec.Struct):
+    """A prompt's length and block hashes, from which it can be replayed."""
+
     trace_block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
     input_length: _Tokens
     # One for each block, the last partial one included. Each stands for all the tokens up to its end.
@@ -44,6 +46,8 @@ class _AgentContext(msgspec.Struct):
 
 
 class _Record(msgspec.Struct):
+    """One line of a trace, which may wrap the real record in `event`."""
+
     schema: str | None = None
     event_type: str | None = None
     event_time_unix_ms: Milliseconds | None = None

@@ -31,6 +31,8 @@ _TRUE = ("true", "1", "yes", "on", "t", "y")
 
 
 class _Part(NamedTuple):
+    """One field or file of a form."""
+
     name: str
     # Where it is in the body, from the start of its boundary line up to the next one's.
     span: slice

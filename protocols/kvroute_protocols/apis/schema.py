@@ -64,16 +64,22 @@ class Nvext(Strict):
 
 
 class StreamOptions(Strict):
+    """What a stream carries besides its output."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: Ignored = None
 
 
 class JsonSchemaFormat(msgspec.Struct):
+    """The schema that a reply must match."""
+
     schema: dict[str, Any] | None = None
 
 
 class ResponseFormat(Strict):
+    """Whether a reply is free text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
@@ -110,17 +116,23 @@ class GenerationRequest(Strict, kw_only=True):
 
 
 class CalledFunction(TypedDict):
+    """The name and arguments of an earlier tool call."""
+
     name: str
     arguments: NotRequired[str | dict[str, Any] | None]
 
 
 class ToolCall(TypedDict):
+    """A call that the assistant made in an earlier turn."""
+
     id: NotRequired[str]
     type: NotRequired[Literal["function"]]
     function: CalledFunction
 
 
 class ChatMessage(TypedDict):
+    """One turn of a chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: NotRequired[str | list[dict[str, Any]] | None]
     name: NotRequired[str | None]
@@ -131,12 +143,16 @@ class ChatMessage(TypedDict):
 
 
 class Function(msgspec.Struct):
+    """A function that the model may call, with the schema of its arguments."""
+
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,128}$(?!\n)")]
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
 class Tool(msgspec.Struct):
+    """One entry of a request's `tools`."""
+
     type: Literal["function"]
     function: Function
 

@@ -47,6 +47,8 @@ class Content(msgspec.Struct, gc=False):
 
 
 class _BlockEvent(msgspec.Struct, kw_only=True, tag=True, gc=False):
+    """The fields that a store and a removal share."""
+
     block_hashes: list[EngineHash]
     medium: str | None = None
     group_idx: int | None = None
@@ -131,6 +133,8 @@ EngineEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class _Batch(msgspec.Struct, Generic[E], array_like=True):
+    """The events that an engine publishes in one message."""
+
     time: Any
     events: list[E]
 

@@ -39,6 +39,8 @@ class Http(Protocol):
 
 
 class _ModelList(msgspec.Struct):
+    """The reply of `/v1/models`."""
+
     data: list[ListedModel]
 
 

@@ -39,6 +39,8 @@ class ApiKey(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 class _KeyTables(msgspec.Struct, forbid_unknown_fields=True):
+    """The whole of a file of keys."""
+
     keys: list[ApiKey]
     version: Literal[1] = 1
 

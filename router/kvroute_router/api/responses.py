@@ -9,6 +9,8 @@ from kvroute_router.errors import RequestError
 
 
 class ErrorDetail(msgspec.Struct):
+    """An error in OpenAI's shape."""
+
     message: str
     type: str
     param: str | None

@@ -41,6 +41,8 @@ class AttemptFailure(msgspec.Struct, frozen=True):
 
 
 class RetryLimits(msgspec.Struct, frozen=True, kw_only=True):
+    """How often a request may be sent again, and how long it may wait for a worker to move to."""
+
     moves: int
     retries: int = 8
     # From a failure to the next token.

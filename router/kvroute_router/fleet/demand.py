@@ -10,6 +10,8 @@ from kvroute_router.fleet.catalog import Catalog
 
 
 class FleetDemand:
+    """Estimates how many workers each model needs."""
+
     def __init__(self, placer: Placer, catalog: Catalog) -> None:
         self._placer, self._catalog = placer, catalog
         self._by_model: dict[str, Demand] = {}

@@ -11,6 +11,8 @@ READING_INTERVAL_S = 5.0
 
 
 class _Reading(NamedTuple):
+    """A worker's running totals at one moment."""
+
     at_s: float
     queried_tokens: int
     hit_tokens: int

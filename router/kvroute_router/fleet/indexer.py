@@ -20,6 +20,8 @@ _AUDIT_POLL_S = 0.005
 
 
 class WorkerAudit(msgspec.Struct, kw_only=True):
+    """How the index differs from one worker's cache."""
+
     id: int
     # Blocks in the pool but not the index, and the other way round. None if they could not be compared.
     missing: int | None = None
@@ -29,6 +31,8 @@ class WorkerAudit(msgspec.Struct, kw_only=True):
 
 
 class AuditReport(msgspec.Struct, kw_only=True):
+    """The result of comparing the index with every worker's cache."""
+
     ok: bool
     workers: list[WorkerAudit]
     # Indexed runs whose parent block is on no worker. They are harmless, and match again if it returns.

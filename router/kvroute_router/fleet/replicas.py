@@ -20,6 +20,8 @@ ENDS_WAIT_S = 0.025
 
 
 class _Peer(msgspec.Struct):
+    """Another router, and the load that it has booked."""
+
     heard_at_s: float
     bookings: dict[int, Booking] = {}
     # On workers that this router has not heard from yet, as when it has just started.

@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Entry(msgspec.Struct):
+    """One line of a batch file."""
+
     text: str
 
 

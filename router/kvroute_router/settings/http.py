@@ -13,6 +13,8 @@ _ROOT_PATH = re.compile(r"(/[\w~@:+-][\w.~@:+-]*)*/?", re.ASCII)
 
 
 class HttpSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the router listens, and what it accepts."""
+
     http_host: Annotated[str, option("Address to listen on.", min_length=1)] = "127.0.0.1"
     http_port: Annotated[int, option("Port to listen on; 0 takes a free one.", ge=0, le=65535)] = 8000
     tls_cert_path: Annotated[str, option("PEM certificate chain. With its key, serves HTTPS.")] | None = None

@@ -8,6 +8,8 @@ from kvroute_protocols.options import Text, option
 
 
 class ObserveSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags for metrics, explanations, logs and traces."""
+
     metrics_prefix: Annotated[
         str,
         option(

@@ -33,6 +33,8 @@ NO_THRESHOLDS = BusyThresholds()
 
 
 class PlacementSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags that decide where a request goes, and when it waits."""
+
     router_mode: Annotated[
         RouterMode, option("How to pick a worker. With direct, each request must name one.")
     ] = "kv"

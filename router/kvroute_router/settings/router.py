@@ -16,6 +16,8 @@ _DEFAULT_SNAPSHOT_THRESHOLD = 1_000_000
 
 
 class DurabilitySettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags for keeping cache events and snapshots in JetStream."""
+
     router_durable_kv_events: Annotated[
         bool, option("Keep block events in JetStream, and catch up from there at start and after an outage.")
     ] = False
@@ -35,6 +37,8 @@ class DurabilitySettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RouterSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """All the groups of a router's flags."""
+
     http: HttpSettings = HttpSettings()
     inputs: InputSettings = InputSettings()
     placement: PlacementSettings = PlacementSettings()

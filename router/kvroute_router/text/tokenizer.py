@@ -21,6 +21,8 @@ class AddedToken(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _Component(msgspec.Struct):
+    """One stage of a tokenizer, as its JSON file describes it."""
+
     type: str = ""
     dropout: float | None = None
 

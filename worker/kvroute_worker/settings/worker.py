@@ -27,6 +27,8 @@ else:
 
 
 class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True):
+    """The flags of a worker or a sidecar."""
+
     model: Annotated[
         Text | None,
         option(

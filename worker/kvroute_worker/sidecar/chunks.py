@@ -13,6 +13,8 @@ UNREPORTED_LIFE_S = 600.0
 
 
 class _Chunk(msgspec.Struct, gc=False):
+    """The blocks that one chunk holds."""
+
     run: Run
     # It ends where a block does, so another can follow it.
     is_whole: bool

@@ -18,6 +18,8 @@ MAX_PROMPTS = 1024
 
 
 class _Prompt(msgspec.Struct):
+    """A prompt's tokens and salt, and its block hashes once they are needed."""
+
     tokens: bytes
     salt: str
     hash_size: int = 0

@@ -27,6 +27,8 @@ _NEW_INTERVALS = 4
 
 
 class _Peer(msgspec.Struct):
+    """Another sidecar's share of the engines, and how long it has been silent."""
+
     share: SidecarShare
     # Counted only while we listen, so that neither an outage of NATS nor a pause of ours makes it seem gone.
     silent_s: float = 0.0

@@ -23,6 +23,8 @@ _REMEMBER_S = 60.0
 
 
 class _Heard(msgspec.Struct):
+    """Another sidecar's latest heartbeat for an engine."""
+
     heartbeat: Heartbeat
     at_s: float
     serving_at_s: float

@@ -11,15 +11,21 @@ Content = str | list[dict[str, Any]]
 
 
 class Message(TypedDict):
+    """One turn of a conversation."""
+
     role: Literal["user", "assistant", "system"]
     content: Content
 
 
 class Thinking(msgspec.Struct):
+    """Whether the model is asked to reason."""
+
     type: Name
 
 
 class ToolChoice(msgspec.Struct):
+    """Whether the model may or must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: Name | None = None
     disable_parallel_tool_use: bool | None = None

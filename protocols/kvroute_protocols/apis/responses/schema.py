@@ -9,6 +9,8 @@ from kvroute_protocols.apis.schema import Ignored, Limit, Name, Share, Temperatu
 
 
 class Reasoning(msgspec.Struct):
+    """How much the model is asked to reason."""
+
     effort: Name | None = None
 
 

@@ -11,11 +11,15 @@ from kvroute_protocols.engines.probe import Probe
 
 
 class _Slot(msgspec.Struct):
+    """The context length and sampling defaults of one of llama.cpp's slots."""
+
     n_ctx: int | None = None
     params: dict[str, Any] = {}
 
 
 class _LlamaProperties(msgspec.Struct):
+    """The reply of llama.cpp's `/props`."""
+
     default_generation_settings: _Slot
     total_slots: int | None = None
     endpoint_slots: bool = False

@@ -40,6 +40,8 @@ _ROLES: dict[str, Role] = {"null": "agg", "prefill": "prefill", "decode": "decod
 
 
 class _RankLoad(msgspec.Struct):
+    """The load of one data-parallel rank."""
+
     dp_rank: int | None = None
     num_running_reqs: int = 0
     num_waiting_reqs: int = 0
@@ -50,6 +52,8 @@ class _RankLoad(msgspec.Struct):
 
 
 class _Loads(msgspec.Struct):
+    """The reply of `/v1/loads`."""
+
     loads: list[_RankLoad]
     process_start_time: float | None = None
 

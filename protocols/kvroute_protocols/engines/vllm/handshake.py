@@ -40,10 +40,14 @@ _MEDIA_ADDRESSES = (
 
 
 class _Tool(msgspec.Struct):
+    """One of a request's tools, of which only the type is read."""
+
     type: str = ""
 
 
 class _Reply(msgspec.Struct):
+    """A prefill engine's reply, of which only the handle is read."""
+
     kv_transfer_params: Json
 
 

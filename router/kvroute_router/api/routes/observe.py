@@ -29,6 +29,8 @@ _REPLY_ID = re.compile(r"(?:chatcmpl-|cmpl-|msg_|resp_)(.+)")
 
 
 class _Messages(msgspec.Struct):
+    """Shows whether a body is a chat, without decoding its messages."""
+
     messages: msgspec.Raw = msgspec.Raw()
 
 

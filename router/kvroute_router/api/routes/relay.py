@@ -47,6 +47,8 @@ def stored_response_routes(pipeline: Pipeline) -> APIRouter:
 
 
 class _StoredResponse(Response):
+    """Answers for a stored response from the router's memory, or else from the engine that has it."""
+
     def __init__(self, pipeline: Pipeline, response_id: str) -> None:
         super().__init__()
         self._pipeline, self._id = pipeline, response_id

@@ -56,6 +56,8 @@ def wait_s(booked_s: Number, elapsed_s: Number) -> Number:
 
 
 class _Sums(msgspec.Struct):
+    """The time, the work and the number of samples from which a rate is estimated."""
+
     seconds: float = 0.0
     work: float = 0.0
     samples: float = 0.0

@@ -41,6 +41,8 @@ class LMetric(Policy):
 
 
 class LeastLoaded(Policy):
+    """Picks the worker with the fewest requests in flight."""
+
     unit = "requests"
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
@@ -57,6 +59,8 @@ class RoundRobin(Policy):
 
 
 class Random(Policy):
+    """Picks a worker at random."""
+
     has_temperature = False
 
     def terms(self, c: Candidates) -> dict[str, Floats]:

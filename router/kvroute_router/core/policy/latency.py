@@ -14,6 +14,8 @@ SHORTLIST = 32
 
 
 class Latency(Policy):
+    """Picks the worker that adds the fewest seconds, to this request and to others."""
+
     unit = "seconds"
 
     def terms(self, c: Candidates) -> dict[str, Floats]:

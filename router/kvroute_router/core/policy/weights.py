@@ -4,6 +4,8 @@ import msgspec
 
 
 class Weights(msgspec.Struct, frozen=True, kw_only=True):
+    """The constants that turn a placement's effects into seconds."""
+
     # A reply is taken to be this long, unless the client's limit or estimate is shorter.
     reply_tokens: float = 330
     # Its own decoding, and twice as much for the steps of others that it slows.

@@ -78,6 +78,8 @@ class Prefill(msgspec.Struct):
 
 
 class _Minute(msgspec.Struct):
+    """The prefill and the waste of one minute."""
+
     prefilled_tokens: int = 0
     prefills: dict[Owner, Prefill] = {}
     wastes: dict[tuple[Owner, Kind, str], Waste] = {}

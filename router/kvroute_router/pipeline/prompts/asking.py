@@ -57,6 +57,8 @@ class Rendered(msgspec.Struct, frozen=True):
 
 
 class _Range(msgspec.Struct):
+    """The tokens of a prompt that stand for one piece of media."""
+
     offset: int
     length: int
 

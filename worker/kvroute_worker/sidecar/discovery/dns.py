@@ -11,6 +11,8 @@ TIMEOUT_S = 10.0
 
 
 class DnsSource:
+    """Lists the engines again and again by resolving a name."""
+
     def __init__(self, name: str, port: int) -> None:
         self._name = name
         self._port = port

@@ -14,6 +14,8 @@ _READS_TO_BELIEVE, _READS_TO_BELIEVE_EMPTY = 2, 8
 
 
 class FileSource:
+    """Lists the engines in a file, and again whenever it changes."""
+
     def __init__(self, path: str) -> None:
         """Raises SourceError if the file cannot be used, since at the start that is likely a slip."""
         self._path = Path(path).expanduser()

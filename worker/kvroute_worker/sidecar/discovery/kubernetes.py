@@ -19,23 +19,31 @@ logger = logging.getLogger(__name__)
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
+    """An object's name, and the version from which a watch goes on."""
+
     name: str = ""
     resource_version: str = ""
 
 
 class _Conditions(msgspec.Struct):
+    """Whether an endpoint is ready, and whether its Pod is ending."""
+
     # Unknown counts as ready.
     ready: bool | None = None
     terminating: bool | None = None
 
 
 class _Target(msgspec.Struct):
+    """The object behind an endpoint, which is usually a Pod."""
+
     kind: str = ""
     name: str = ""
     uid: str = ""
 
 
 class _Endpoint(msgspec.Struct, rename="camel"):
+    """One of a Service's endpoints."""
+
     # Only the first has a meaning.
     addresses: list[str]
     conditions: _Conditions | None = None
@@ -43,11 +51,15 @@ class _Endpoint(msgspec.Struct, rename="camel"):
 
 
 class _Port(msgspec.Struct):
+    """One of the ports that a slice's endpoints serve."""
+
     name: str | None = None
     port: int | None = None
 
 
 class EndpointSlice(msgspec.Struct, rename="camel"):
+    """Some of a Service's endpoints, with the fields that discovery reads."""
+
     metadata: _Metadata
     address_type: str = "IPv4"
     endpoints: list[_Endpoint] | None = None
@@ -55,16 +67,22 @@ class EndpointSlice(msgspec.Struct, rename="camel"):
 
 
 class _SliceList(msgspec.Struct):
+    """The API server's answer to a request for a Service's slices."""
+
     metadata: _Metadata
     items: list[EndpointSlice] | None = None
 
 
 class _Event(msgspec.Struct):
+    """One line of a watch."""
+
     type: str
     object: msgspec.Raw
 
 
 class KubernetesSource:
+    """Lists a Service's engines, and again whenever its endpoints change."""
+
     def __init__(self, namespace: str, service: str, port: int | str) -> None:
         """`port` is the Pods' own, or its name in the Service."""
         self.api = KubernetesApi()

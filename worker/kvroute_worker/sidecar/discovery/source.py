@@ -22,6 +22,8 @@ class Engine(msgspec.Struct, frozen=True):
 
 
 class Listing(msgspec.Struct, frozen=True):
+    """All the engines that a source knows of at one moment."""
+
     ready: frozenset[Engine] = frozenset()
     # Known, but to get no requests.
     unready: frozenset[Engine] = frozenset()
@@ -30,6 +32,8 @@ class Listing(msgspec.Struct, frozen=True):
 
 
 class Source(Protocol):
+    """Anything that says which engines there are."""
+
     def listings(self) -> AsyncIterator[Listing]:
         """Yield the whole list, at once and after each change. It ends only with a SourceError."""
 
