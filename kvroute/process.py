@@ -91,6 +91,7 @@ def run_fleet(
     shutdown = Shutdown()
 
     async def serve() -> int:
+        """Start what was asked for, and return the exit status once it has ended."""
         async with (
             open_bus(bus, echo=workers is not None) as opened,
             Serving(opened, address or Address(bus.namespace)) as serving,

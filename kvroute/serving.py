@@ -77,6 +77,7 @@ class Serving(AsyncExitStack):
         runtime_data: dict[str, Any] | None = None,
         metrics: MetricsSettings | None = None,
     ) -> None:
+        """Start the workers, and their metrics port if one is given. Both stop with this object."""
         from kvroute_worker.launch.group import start_workers
 
         namespace, component, endpoint = self._address

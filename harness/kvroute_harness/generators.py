@@ -87,6 +87,8 @@ def generate(shape: Shape, name: str, until_s: float = math.inf) -> Generated:
 def _sessions(
     shape: Shape, rng: random.Random, fresh_ids: Iterator[int], until_s: float
 ) -> Iterator[TraceRequest]:
+    """Yield the requests of one session after another, until `until_s` in the workload's time."""
+
     def about(mean: float) -> float:
         return mean * rng.lognormvariate(-(shape.spread**2) / 2, shape.spread)
 

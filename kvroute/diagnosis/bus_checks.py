@@ -21,6 +21,7 @@ _LISTEN_S = 1.2
 
 
 async def check_nats(bus: NatsBus, namespace: str, *, needs_jetstream: bool) -> AsyncIterator[Finding]:
+    """Yield findings on the connection, on large messages and, if it is needed, on JetStream."""
     if not (client := bus.client).is_connected:
         remedy = "Start nats-server there, or correct --nats and its credentials."
         yield Finding("failure", "nats", f"Cannot connect to NATS: {bus.problem}.", remedy)

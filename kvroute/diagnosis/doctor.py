@@ -76,6 +76,7 @@ async def _start_own_router(
 
 
 async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: float) -> AsyncIterator[Finding]:
+    """Yield findings on the router's state, and then on each model, worker and pair."""
     overview = await _once_settled(client, wait_s)
     if not overview.bus_connected:
         remedy = "Start nats-server, or correct the router's --nats. The router's log has the cause."
@@ -110,6 +111,7 @@ async def _examine_fleet(client: RouterClient, bus: NatsBus | None, wait_s: floa
 
 
 def _check_model(model: str, workers: list[WorkerStatus]) -> Finding:
+    """Find whether any worker can decode the model, and whether all have the same weights."""
     if any(each.role != "prefill" and each.state in ("serving", "sidelined", "paused") for each in workers):
         if len(weights := sorted({each.weights for each in workers if each.weights})) > 1:
             message = (

@@ -132,6 +132,7 @@ class PairCheck:
         return self._finding("ok", "the blocks moved, and the text equals an unsplit request's.", None)
 
     async def _equals_unsplit(self, request: dict[str, Any], split: _Choice) -> bool:
+        """Return whether an engine that serves the request alone writes what the pair wrote."""
         prefill, decode = self._prefill, self._decode
         if not needs_partner(decode):
             # Under the same salt it would use the blocks that it has just been given.

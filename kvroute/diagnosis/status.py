@@ -24,6 +24,7 @@ _STYLES = {"ok": "bold green", "warning": "bold yellow", "failure": "bold red"}
 
 
 def print_status(url: str, overview: Overview) -> None:
+    """Print the verdict, the workers, the last minute, the tenants and the wasted prefill."""
     console = Console(width=_WIDTH, markup=False, highlight=False, emoji=False)
     if health := overview.health:
         verdict = (f"{health.verdict}.", _STYLES[health.level])
@@ -65,6 +66,7 @@ def print_status(url: str, overview: Overview) -> None:
 
 
 def _print_last_minute(console: Console, overview: Overview) -> None:
+    """Print the last minute's outcomes, hit rate, latencies and splits."""
     minute = overview.last_minute
     counts = (
         f"{minute.served} served ({minute.moved} after a move, {minute.slow} slowly), "
@@ -123,6 +125,7 @@ def describe_missing(overview: Overview) -> list[str]:
 
 
 def _worker_table(workers: list[WorkerStatus]) -> Table:
+    """Return a table with a row for each worker, and with addresses only if any has one."""
     table = Table(*_HEADINGS, box=None, pad_edge=False)
     for heading in _NUMBER_HEADINGS:
         table.add_column(heading, justify="right")

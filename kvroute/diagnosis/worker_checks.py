@@ -76,6 +76,7 @@ class WorkerCheck:
         self._salt_holds: dict[str, bool] = {}
 
     async def run(self) -> list[Finding]:
+        """Return the findings on this worker. Trial requests go only to one that can serve them."""
         worker = self._worker
         if worker.state == "kept_apart":
             message = (
@@ -110,6 +111,7 @@ class WorkerCheck:
             ]
 
     async def _probe(self) -> list[Finding]:
+        """Try the worker on each of its APIs, and stop at the first failure."""
         worker = self._worker
         if self._engine and not self._engine.events:
             return [await self._check_repeat(CHAT.path, self._trial(CHAT.path))]
@@ -261,6 +263,7 @@ class WorkerCheck:
         return self._failure("events", message, remedy)
 
     async def _check_prediction(self, path: str, body: dict[str, Any]) -> Finding:
+        """Send a prompt that the worker has just served, and compare its hit with the prediction."""
         predicted = (await self._dry_run(path, body)).predicted_cached_tokens
         cached = (await self._send(path, body)).cached_tokens
         # Without those flags, /v1/responses says 0 where the others say nothing.

@@ -129,6 +129,7 @@ def run_input(
 async def _run(
     runtime: DistributedRuntime, config: EngineConfig, router: RouterSettings | None, address: Address
 ) -> None:
+    """Start the router and the workers that are asked for, and serve until the input ends."""
     with runtime._shutdown_event() as stopping:
         async with runtime._connect() as bus, Serving(bus, address) as serving:
             prepare_router = None
@@ -158,6 +159,7 @@ def _router_settings(config: RouterConfig, values: dict[str, Any]) -> RouterSett
 def _worker_settings(
     args: EntrypointArgs, runtime_config: ModelRuntimeConfig, values: dict[str, Any]
 ) -> WorkerSettings:
+    """Return the settings of echo or mock workers, and raise now if they could not start."""
     if not runtime_config.enable_local_indexer:
         raise ValueError("enable_local_indexer cannot be off: workers always answer for their blocks.")
     values = setting_values(runtime_config) | values

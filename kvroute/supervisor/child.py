@@ -48,6 +48,7 @@ class _ChildProcess:
         self._serving: Serving | None = None
 
     async def run(self, descriptor: int) -> int:
+        """Run a router with the settings that the supervisor sends, and return the exit status."""
         channel = Channel(*await asyncio.open_unix_connection(sock=socket.socket(fileno=descriptor)))
         listening, task = asyncio.create_task(channel.serve(self._answer)), asyncio.current_task()
         assert task is not None
@@ -64,6 +65,8 @@ class _ChildProcess:
         return 0
 
     async def _serve(self, config: ChildConfig, channel: Channel) -> None:
+        """Start the router, tell the supervisor that it has started, and serve until it is drained."""
+
         async def ask(topic: Topic, argument: Any, timeout_s: float) -> list[Any]:
             return await channel.request((topic, argument, timeout_s), 2 * timeout_s) or []
 

@@ -76,6 +76,7 @@ class Supervisor:
             raise errors.exceptions[0] from None
 
     async def _keep_running(self, number: int) -> None:
+        """Restart this router process whenever it ends, with growing pauses. Give up if none starts."""
         config, pause_s = replace(self._config, number=number, prints_welcome=number == 0), FIRST_PAUSE_S
         drain = self._shutdown.drain
         while not drain.is_set():

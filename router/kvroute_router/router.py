@@ -197,6 +197,7 @@ class Router:
         )
 
     async def start(self) -> None:
+        """Subscribe each part to its messages, and start the clock."""
         now = asyncio.get_running_loop().time
         subjects, peers, replicas = self.subjects, self.peer_subjects, self.replicas
         self.monitor.start(self._siblings.recording, self._siblings.age_s())
@@ -227,6 +228,7 @@ class Router:
         self._tick(now())
 
     async def close(self) -> None:
+        """Stop the clock and the subscriptions, close the parts, and flush the usage log."""
         if self._timer is not None:
             self._timer.cancel()
         while self._subscriptions:
@@ -284,6 +286,7 @@ class Router:
             self.controls.on_message(message)
 
     def _tick(self, due_s: float) -> None:
+        """Give each part its periodic turn, and say for how long the event loop was held up."""
         loop = asyncio.get_running_loop()
         now = loop.time()
         self._timer = loop.call_later(TICK_S, self._tick, now + TICK_S)

@@ -61,6 +61,7 @@ class LoadTest:
         self._started_at_s = self._lasted_s = 0.0
 
     async def run(self) -> None:
+        """Send the requests as agents, in a closed loop, or each at its own time."""
         settings, requests = self._settings, self._workload.requests[: self._settings.max_requests]
         self._started_at_s = time.perf_counter()
         watcher = asyncio.create_task(self._measure_loop_lag())
@@ -82,6 +83,7 @@ class LoadTest:
             watcher.cancel()
 
     def outcome(self, name: str, slo: Slo) -> Run:
+        """Return what has been measured so far, with warnings where the figures may mislead."""
         settings, results = self._settings, self._results
         if any(result.cached_tokens for result in results):
             # vLLM and SGLang leave the count out when it is 0.
@@ -159,6 +161,7 @@ class LoadTest:
             await self._send(request, now_s)
 
     async def _send(self, request: TraceRequest, due_s: float) -> RequestResult:
+        """Send one request, and record its times or its error."""
         number, result = (
             len(self._results),
             RequestResult(arrived_at_s=due_s, input_tokens=request.input_length),

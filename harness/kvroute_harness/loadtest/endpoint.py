@@ -132,6 +132,7 @@ class Endpoint:
             raise UserError(f"{self.url} does not serve {wanted} ({problem}). {remedy}") from None
 
     async def _only_model(self) -> str:
+        """Return the name of the server's model. It is an error if there is not exactly one."""
         async with self._exchange("GET", "/models") as response:
             body = await _read_some(response)
         try:
@@ -179,6 +180,7 @@ class Endpoint:
     async def _exchange(
         self, method: str, path: str, body: bytes | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yield a response with status 200. Any other outcome is a ReplyError that hides the key."""
         timeout_s, key = self._settings.timeout, self._settings.api_key
         # aiohttp warns of large plain bytes.
         data = None if body is None else io.BytesIO(body) if len(body) > _LARGE_BODY_BYTES else body

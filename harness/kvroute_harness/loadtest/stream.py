@@ -64,6 +64,7 @@ class ReplyReader:
                 raise ReplyError("bad_stream", f"An event does not fit the API: {error}.") from None
 
     def _on_event(self, data: bytes, now_s: float) -> None:
+        """Note an event's usage, whether it ends the reply, and the time of any token in it."""
         if data == DONE:
             self._finished = True
             return

@@ -114,6 +114,7 @@ def _are_level(best: Summary, second: Summary) -> bool:
 
 
 def _rank_runs(summaries: list[Summary]) -> str:
+    """Return the verdict on several runs, in which one that failed more requests cannot win."""
     served = [each for each in summaries if _num_complete(each)]
     if len(served) < 2:
         return f"Only {served[0].policy} finished any request." if served else "No run finished a request."
@@ -132,6 +133,7 @@ def _rank_runs(summaries: list[Summary]) -> str:
 
 
 def _rank_sound_runs(summaries: list[Summary]) -> str:
+    """Return the verdict by the first measure that has a clear leader, or else the trade-off."""
     leaders, most_in_slo = summaries, max(summaries, key=lambda each: each.in_slo)
     for measure in _MEASURES:
         ranked = [(value, each) for each in leaders if (value := measure.value_of(each)) is not None]

@@ -60,6 +60,7 @@ def draw_plots(runs: Sequence[Run], slo: Slo) -> Iterator[tuple[str, str]]:
 def _distribution(
     axes: Axes, runs: Sequence[Run], measure: Callable[[RequestResult], float | None], limit_ms: float
 ) -> None:
+    """Plot each run's cumulative distribution of a latency, with a line at the SLO."""
     shares = np.linspace(0, 1, _CURVE_POINTS)
     for index, run in enumerate(runs):
         if values := [ms for result in run.results if not result.error and (ms := measure(result))]:

@@ -137,6 +137,7 @@ class Simulation:
         heapq.heappush(self._events, (time_s, next(self._serial), act))
 
     def _arrive(self, request: TraceRequest) -> None:
+        """Put a request that has just arrived in the queue, or refuse it if no pool can hold it."""
         number, size = len(self.results), self._workload.block_size
         result = RequestResult(
             arrived_at_s=self._now, input_tokens=request.input_length, tenant=request.tenant
@@ -282,6 +283,7 @@ class Simulation:
         self._at(time_s, partial(self._between_steps, worker, worker.plan))
 
     def _between_steps(self, worker: SimulatedWorker, plan: int) -> None:
+        """End a worker's step and plan its next. Do nothing if a newer plan has replaced `plan`."""
         if plan != worker.plan:
             return
         now, scheduler, freed = self._now, worker.scheduler, False
@@ -334,6 +336,7 @@ class Simulation:
             self.placer.ledger.on_tokens(booking, count, now)
 
     def _on_first_or_last_token(self, leg: _Leg) -> None:
+        """Record a leg's first token or its end. A prefill leg that ends hands over to the decoder."""
         sequence, result = leg.sequence, leg.result
         self._on_tokens(leg.booking, 1, self._now)
         if result.cached_tokens is None:

@@ -127,6 +127,7 @@ class SimulatedWorker:
 
 
 def _card(fleet: FleetSpec, block_size: int, number: int) -> WorkerCard:
+    """Return the card with which the fleet's worker of this number would join a router."""
     return WorkerCard(
         model=ModelCard(name=MODEL, context_length=fleet.pool_tokens),
         engine="mock",

@@ -73,6 +73,7 @@ class SteadyTraffic:
         return min(most_s, scale * min(most_s, wanted_s)), most_s < self._steady_s
 
     def _generated(self, workload: Generated, speedup: float, scale: float) -> Traffic:
+        """Return steady traffic made by letting the workload's generator run for longer."""
         shape = workload.shape
         per_s, session_requests = shape.rate * speedup, shape.turns * shape.siblings
         length_s, is_cut = self._length_s(per_s, scale, session_requests)
@@ -92,6 +93,7 @@ class SteadyTraffic:
         )
 
     def _repeated(self, speedup: float, scale: float) -> Traffic:
+        """Return steady traffic made by repeating a trace, with a lead and a tail that do not count."""
         repeats = self._repeats = self._repeats or Repeats(self._workload)
         count, to_ms = len(self._workload.requests), 1000 * speedup
         # Requests that all come at once have no rate. Each burst then has the time to be served.
@@ -121,6 +123,7 @@ class SteadyTraffic:
         )
 
     def _closed_loop(self, agents: int, speedup: float, scale: float) -> Traffic:
+        """Return steady traffic made by keeping this many agents at work for longer."""
         requests, given = self._workload.requests, self._agents
         sessions = len({~number if r.session is None else r.session for number, r in enumerate(requests)})
         turns = len(requests) / sessions

@@ -33,6 +33,7 @@ class DateColumn:
         return 1000 * moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def _parse(self, cell: str) -> datetime:
+        """Return the moment that a cell names. Raise ValueError unless it has exactly one reading."""
         if found := _find_numeric_date(cell):
             cell = cell.replace(found[0], self._date(found[0]).isoformat(), 1)
         readings: set[datetime] = set()

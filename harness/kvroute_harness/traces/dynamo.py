@@ -103,6 +103,7 @@ def read_dynamo_trace(
 
 
 def _read_request(record: _Record, request: _Request) -> Entry:
+    """Return a record's request as an entry. One with no output counts as failed."""
     start_ms, end_ms, took_ms = request.request_received_ms, record.event_time_unix_ms, request.total_time_ms
     if start_ms is None:
         if end_ms is None or took_ms is None:

@@ -80,6 +80,7 @@ def read_trace(path: str, block_size: int | None = None) -> Workload:
 
 
 def _requests(entries: list[Entry], has_timestamps: bool) -> list[TraceRequest]:
+    """Return the entries as requests, with times from 0 and with blocks and sessions renumbered."""
     # A request that failed had no chance to show its length, but is part of the demand.
     served = [entry.output_length for entry in entries if entry.outcome != "error"]
     usual_length = statistics.median_low(served) if served else 1

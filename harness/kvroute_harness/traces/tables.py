@@ -137,6 +137,8 @@ def _read_cell(table: TableFormat, column: str, cell: str, convert: Callable[[st
 
 
 def _read_row(table: TableFormat, row: dict[str, str]) -> Entry:
+    """Return a row's lengths, session and duration. A row with no output counts as failed."""
+
     def read(column: str, convert: Callable[[str], T]) -> T:
         return _read_cell(table, column, row.get(_normalize(column), ""), convert)
 

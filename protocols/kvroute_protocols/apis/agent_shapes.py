@@ -21,6 +21,7 @@ def agent_requests(text: str) -> dict[str, tuple[str, Json]]:
 
 
 def _claude_code(text: str) -> Json:
+    """Return a request to /v1/messages in Claude Code's shape, with `text` as its system prompt."""
     tool = _READ | {"input_schema": _SCHEMA}
     return {
         "system": [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}],
@@ -44,6 +45,7 @@ def _claude_code(text: str) -> Json:
 
 
 def _codex(text: str) -> Json:
+    """Return a request to /v1/responses in Codex's shape, with `text` as its developer message."""
     function = {"type": "function", **_READ, "strict": False, "parameters": _SCHEMA}
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
     return {

@@ -60,6 +60,7 @@ class ChoicesApi(Api):
         return Stage.FRAMING if parts and all(map(attrgetter("is_marker"), parts)) else Stage.OUTPUT
 
     def parts_of(self, event: Json) -> Iterator[Part]:
+        """Yield each piece of output in an event, under a key that is the same from event to event."""
         for choice in event.get("choices") or ():
             index, delta = choice.get("index", 0), choice.get("delta") or {}
             if delta.get("role"):
@@ -83,6 +84,7 @@ class ChoicesApi(Api):
         return any(map(_finish_of, event.get("choices") or ()))
 
     def delta_in(self, event: Json) -> Delta | None:
+        """Return what an engine's event adds to its first choice, or None if it has no choice."""
         if not event.get("choices"):
             return None
         choice = event["choices"][0]

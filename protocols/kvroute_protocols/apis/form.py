@@ -69,6 +69,7 @@ class FormBody(Body):
         return b"%b\r\n%b\r\n\r\n%b\r\n" % (self._boundary, head, text)
 
     def _find_parts(self) -> list[_Part]:
+        """Return each part's name and place in the form, and its value unless it is a file."""
         form, boundary = self._form, self._boundary
         parts: list[_Part] = []
         start = 0

@@ -148,6 +148,7 @@ class NatsBus:
             return None
 
     async def _use(self, client: NatsClient, url: str) -> None:
+        """Move the subscriptions to a new connection, and return once it is lost or is closing."""
         # A server that is shutting down is used until here, when another has taken over.
         previous, self.client, self.url, self.problem = self.client, client, url, None
         for listener in self._listeners:

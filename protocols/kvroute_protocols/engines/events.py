@@ -202,6 +202,7 @@ class EventFormat:
 
 
 def _join_removals(events: list[EngineEvent | None]) -> list[EngineEvent | None]:
+    """Merge each run of removals from the same cache into its first event."""
     joined: list[EngineEvent | None] = []
     first: BlockRemoved | None = None
     for event in events:

@@ -80,6 +80,7 @@ class ImageFormat(msgspec.Struct, frozen=True, kw_only=True):
         return parts
 
     def _replaced(self, holder: Json, images: list[Image]) -> Json:
+        """Return `holder` with text in place of its images, which are appended to `images`."""
         for name in _PART_FIELDS:
             if not isinstance(parts := holder.get(name), list):
                 continue

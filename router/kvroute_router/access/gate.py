@@ -87,6 +87,7 @@ class Access:
         return key
 
     def caller(self, key: ApiKey | None, request_id: str, headers: HeaderList, query: bytes = b"") -> Caller:
+        """Return who is calling and what they may do, from their key and the request's headers."""
         named = dict(headers)
         return Caller(
             request_id=request_id,
@@ -112,6 +113,7 @@ class Access:
 
     @contextmanager
     def _open_request(self, key: ApiKey) -> Iterator[None]:
+        """Count a request as open under its key while the block runs, or refuse it with a 429."""
         limit, counts, shared = key.max_concurrent, self.open_requests, self._shared_counts
         counts[key.key] += 1
         try:

@@ -57,6 +57,7 @@ class KeyFile(WatchedFile[dict[bytes, ApiKey]]):
         return self.current().get(hashlib.sha256(presented).digest())
 
     def parse(self, tables: dict[str, Any]) -> dict[bytes, ApiKey]:
+        """Return the keys by their SHA-256 digest. No error's message shows a key."""
         try:
             given = msgspec.convert(tables, _KeyTables).keys
         except msgspec.ValidationError as error:

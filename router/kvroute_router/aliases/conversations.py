@@ -106,6 +106,7 @@ class Conversations:
         self._tell_peers(news)
 
     def on_message(self, message: VersionsChosen | VersionsWanted) -> None:
+        """Keep the versions that another router has chosen, or send it ours if it asks for them."""
         if message.router == self._router_id:
             return
         if isinstance(message, VersionsChosen):

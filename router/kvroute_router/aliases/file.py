@@ -61,6 +61,7 @@ class AliasFile(WatchedFile[Aliases]):
 
 
 def _weights_of(alias: str, targets: object) -> dict[str, float]:
+    """Return the weight of each model that an alias leads to. A lone name has the weight 1."""
     weights = {targets: 1.0} if isinstance(targets, str) else targets
     if not isinstance(weights, dict):
         raise ValueError(f"{alias!r} needs a model's name or a table of weights")

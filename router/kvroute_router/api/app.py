@@ -119,6 +119,7 @@ class App(FastAPI):
             await self._entry(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Check a request's key, and give it to its inference handler or else to FastAPI."""
         # Some proxies strip the prefix, and probes never send it.
         if self._prefix and scope["path"].startswith(f"{self._prefix}/"):
             scope["path"] = scope["path"].removeprefix(self._prefix)

@@ -38,6 +38,7 @@ class JsonLimits:
         return _CONTAINER_BYTES * self._containers_and_keys + _ELEMENT_BYTES * self._elements
 
     def feed(self, chunk: bytes) -> None:
+        """Count the next piece of the body, and refuse the request once it passes a limit."""
         if not chunk:
             return
         self.fed_bytes += len(chunk)

@@ -157,6 +157,7 @@ class Listener:
         self._accept(has_client=False)
 
     def _accept(self, has_client: bool = True) -> None:
+        """Accept waiting connections. At the limit, close an idle one to make room, or else pause."""
         for accepts in range(_ACCEPTS_AT_ONCE):
             if self._defers_to_siblings and self._exceeds_share():
                 self._pause(_DEFER_S, self._accept_unclaimed)
@@ -179,6 +180,8 @@ class Listener:
             self._open(accepted)
 
     def _open(self, accepted: socket.socket) -> None:
+        """Start the protocol on an accepted socket, which has a limited time for its TLS handshake."""
+
         def finish(task: "asyncio.Task[object]") -> None:
             self._opening.discard(task)
             self.forget(opening)

@@ -68,6 +68,7 @@ class ConnectionProtocol(HttpToolsProtocol, Served):
             self.connection_lost(None)
 
     def data_received(self, data: bytes) -> None:
+        """Parse what has arrived, and refuse a request that is not HTTP or has too large a head."""
         if self._discards_input:
             return
         self._unset_keepalive_if_required()
@@ -116,6 +117,7 @@ class ConnectionProtocol(HttpToolsProtocol, Served):
         self._is_in_head, self._head_began_s = True, self.loop.time()
 
     def on_headers_complete(self) -> None:
+        """Start the request, unless its head is too large or the router has no room for it."""
         listener, limit_bytes = self._listener, self._header_limit_bytes
         if len(self.headers) > MAX_HEADER_FIELDS or (
             self._unparsed_bytes > limit_bytes

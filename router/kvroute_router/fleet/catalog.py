@@ -136,6 +136,7 @@ class Catalog:
         return model is not None and member.id not in model.members
 
     def _on_change(self, member: Member) -> None:
+        """File a worker under the model and the adapters that it now serves, or under none."""
         before = self._models_of.pop(member, [])
         for model in before:
             del model.members[member.id]

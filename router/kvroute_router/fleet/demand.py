@@ -22,6 +22,7 @@ class FleetDemand:
         return unsampled | {name: demand.needed for name, demand in self._by_model.items()}
 
     def on_tick(self, now: float) -> None:
+        """Sample each model's workers and waiting requests, if a sample is due."""
         if now < self._due_s:
             return
         self._due_s, placer = now + SAMPLE_INTERVAL_S, self._placer

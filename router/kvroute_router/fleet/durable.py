@@ -107,6 +107,7 @@ class DurableEvents:
             yield log, connection
 
     async def _run(self) -> None:
+        """Catch up and then keep the stream compact, again after each loss of JetStream."""
         # Events count only for workers that are known, so their heartbeats come first.
         await asyncio.sleep(self._settings.liveness_timeout / 2)
         failing = False
@@ -140,6 +141,7 @@ class DurableEvents:
         self.catching_up = False
 
     async def _restore(self, log: EventLog) -> None:
+        """Load the stored snapshot into the index. One that cannot be read is logged and skipped."""
         try:
             data = await asyncio.wait_for(log.load_snapshot(), LOAD_TIMEOUT_S)
             if data is None:

@@ -85,6 +85,7 @@ class Indexer:
         return AuditReport(ok=ok, workers=workers, orphan_runs=self._placer.index.count_orphans())
 
     async def _audit_worker(self, member: Member) -> WorkerAudit:
+        """Compare a worker's snapshot with the index, and return the counts or why there are none."""
         if not self._follows_events:
             return WorkerAudit(id=member.id, note="This router does not follow block events.")
         sync, audit = member.worker.sync, None

@@ -84,6 +84,7 @@ class Losses:
         self._lives[member].last_beat = self._beats
 
     def _on_leave(self, member: Member) -> None:
+        """Remember a worker as lost if it went silent and none of its kind has joined since."""
         life, now, card = self._lives.pop(member), self._now(), member.card
         if not went_silent(self._membership, member, now):
             if any(_kind(each.card) == _kind(card) for each in self.standing()):

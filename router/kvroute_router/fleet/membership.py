@@ -51,6 +51,7 @@ class Membership:
         return np.array([now - each.heard_at_s < self.timeout_s(each) / 2 for each in members], np.bool_)
 
     def on_heartbeat(self, heartbeat: Heartbeat, now: float) -> None:
+        """Add, update or remove the worker that sent a heartbeat, and take in the load that it reports."""
         prefix = self._settings.namespace_prefix
         if (prefix and not heartbeat.card.namespace.startswith(prefix)) or self._is_late(heartbeat):
             return
@@ -134,6 +135,7 @@ class Membership:
         return member
 
     def _update(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
+        """Take in a known worker's heartbeat, and tell the listeners if it has changed or stalled."""
         before = member.state, member.card
         has_work = bool(heartbeat.load.running or heartbeat.load.waiting)
         has_progressed = heartbeat.progress != member.heartbeat.progress
@@ -183,6 +185,7 @@ class Membership:
             member.send(EngineInquiry(has_requests=has_requests, wants_probe=wants_probe))
 
     def _judge_cache_knowledge(self, member: Member) -> None:
+        """Note whether the index of this worker is approximate, with the reason and the remedy."""
         heartbeat = member.heartbeat
         if not self._settings.placement.follows_events:
             member.approximate = (

@@ -63,6 +63,7 @@ class Replicas:
             self._pending(can_wait=True).released.append(number)
 
     def on_news(self, news: BookingNews, now: float) -> None:
+        """Book and release what another router has. A router that is new to us is sent our bookings."""
         if news.router == self._router_id:
             return
         peer = self.peers.get(news.router)

@@ -121,6 +121,7 @@ class FleetStatus:
         return list(map(self.describe, self.membership.members.values()))
 
     def describe(self, member: Member) -> WorkerStatus:
+        """Return one worker's entry in /admin/workers."""
         card, load, sync = member.card, member.heartbeat.load, member.worker.sync
         table, row = self.placer.table, member.worker.row
         reason, remedy = member.approximate or (None, None)

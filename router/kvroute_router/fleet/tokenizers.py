@@ -58,6 +58,7 @@ class Tokenizers:
                 self._ask_for_files(digest, tokenizer, now)
 
     def on_files(self, files: TextFiles) -> None:
+        """Load a wanted tokenizer from the files that a worker has sent, off the event loop."""
         tokenizer = self._tokenizers.get(files.digest())
         if tokenizer is None or not tokenizer.wanted:
             return

@@ -78,6 +78,7 @@ class BatchInput(ChatInput):
         self._tokens_in = self._tokens_out = 0
 
     async def run(self) -> None:
+        """Run every line and log the totals. Raise at the end if any line failed."""
         model, now = await self.wait_for_model(), asyncio.get_running_loop().time
         started_at_s = now()
         try:
@@ -100,6 +101,7 @@ class BatchInput(ChatInput):
             )
 
     async def _run_lines(self, model: ServedModel, output: TextIO) -> None:
+        """Run the lines several at a time, and write each one's record as it ends."""
         lines, console = self._read_lines(), Console(stderr=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         progress = Progress(*columns, console=console, disable=not console.is_terminal)
@@ -124,6 +126,7 @@ class BatchInput(ChatInput):
                     tasks.create_task(run_next_lines())
 
     async def _run_line(self, model: ServedModel, number: int, line: str) -> Record:
+        """Return one line's reply or its error. A busy fleet is asked again, for a limited time."""
         now = asyncio.get_running_loop().time
         record, started_at_s = Record(line=number), now()
         try:

@@ -23,6 +23,7 @@ class TextInput(ChatInput):
     """An interactive chat, in which each line is a turn."""
 
     async def run(self) -> None:
+        """Answer each typed line as the next turn of one chat. A turn that fails is forgotten."""
         model = await self.wait_for_model()
         _show(f"Chatting with {model.name}. Ctrl-C or Ctrl-D ends it.\n> ")
         history: list[Json] = []
@@ -43,6 +44,7 @@ class StdinInput(ChatInput):
     """Sends all of standard input as one message, and prints the reply."""
 
     async def run(self) -> None:
+        """Read all of standard input as one message, and print the reply."""
         data = bytearray()
         async for piece in _read():
             data += piece

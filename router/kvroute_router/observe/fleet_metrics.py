@@ -58,6 +58,7 @@ class FleetMetrics:
         ]
 
     def _models(self, running: Iterable[RequestTrace], in_line: Iterable[RequestTrace]) -> Iterator[Metric]:
+        """Yield each model's requests, its queue, the workers that it needs, and its limits."""
         fleet = self._fleet
         models = {model.name: model for model in fleet.catalog.served()}
         queued = Counter(dict.fromkeys(models, 0))
@@ -113,6 +114,7 @@ class FleetMetrics:
         yield by_model(f"{self._prefix}_model_migration_limit", "Moves allowed to a request.", limits)
 
     def _workers(self) -> Iterator[Metric]:
+        """Yield each worker's bookings, and the number of workers in each state."""
         fleet, table = self._fleet, self._fleet.placer.table
         members = list(fleet.membership.members.values())
         rows = np.array([member.worker.row for member in members], np.int64)
@@ -165,6 +167,7 @@ class FleetMetrics:
         yield _gauge("kvroute_router_discovery_failing", "1 while its last list stands.", ["source"], failing)
 
     def _index(self) -> Iterator[Metric]:
+        """Yield the index's size and repairs, and how well prompts for outside engines were foreseen."""
         counts = self._counts_of_departed.copy()
         for member in self._fleet.membership.members.values():
             counts.update(_sync_counts(member))

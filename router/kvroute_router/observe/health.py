@@ -98,6 +98,7 @@ def _models(overview: Overview) -> Iterator[Problem]:
 
 
 def _workers(overview: Overview) -> Iterator[Problem]:
+    """Yield the problems of workers that are down or unwell, of splits, and of discovery."""
     if down := overview.down:
         first = f"{engine_name(down[0].url, down[0].pod)} is down: {down[0].reason}."
         text = f"The engine {first}" if len(down) == 1 else f"{len(down):,} engines are down. {first}"

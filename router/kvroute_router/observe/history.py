@@ -115,6 +115,7 @@ class Totals:
         return sorted(found, key=lambda each: (each.status < 500, -each.count))
 
     def _unserved(self, tenant: str, model: str, status: int, code: str, count: int) -> Unserved:
+        """Return one kind of request that was not served, with its latest example."""
         examples = [
             part.examples[model, code] for part in self._parts[tenant] if (model, code) in part.examples
         ]

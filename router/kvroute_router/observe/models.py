@@ -81,6 +81,7 @@ def describe_models(
 
 
 def _describe(fleet: FleetStatus, name: str, states: dict[Member, str], minute: Traffic) -> ModelStatus:
+    """Return one model's workers by state, its working set, and its last minute of traffic."""
     table, rows = fleet.placer.table, [member.worker.row for member in states]
     is_known = all(member.card.known_num_blocks for member in states)
     by_role: dict[Side, dict[str, int]] = {"decode": {}}

@@ -98,6 +98,7 @@ class DecisionCapture:
             listeners.append(lambda _: self._rows_by_model.clear())
 
     def take(self, decision: Decision, request: TokenRequest) -> Placement:
+        """Return a copy of the decision's figures, with what is needed to give each miss a cause."""
         c, worker, policy = decision.candidates, decision.worker, self._placer.policy
         prompt, block_size = c.prompt, worker.card.block_size
         longest = int(c.cached_tokens.argmax())
@@ -182,6 +183,7 @@ class DecisionCapture:
         return len(rows), shown
 
     def _why_filtered(self, member: Member, decision: Decision, request: TokenRequest) -> str:
+        """Return the code of the reason why a worker was not a candidate for this request."""
         prompt = decision.candidates.prompt
         if not any(decision.worker.id in model.members for model in self._catalog.models_of(member)):
             return "kept_apart"

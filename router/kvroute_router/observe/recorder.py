@@ -102,6 +102,8 @@ class Recorder:
         logger.info("Recorded %d requests in %s, and left out %d.", self.recorded, self.path, self.dropped)
 
     def _describe(self, trace: RequestTrace) -> dict[str, Any]:
+        """Return the fields of a request's line, but for its hashes, which the writer's thread adds."""
+
         def after_arrival_ms(at_s: float | None) -> float | None:
             return None if at_s is None else round(1000 * (at_s - trace.received_at_s), 2)
 
@@ -142,6 +144,7 @@ class Recorder:
         return numbers
 
     def _write_pending(self) -> None:
+        """Write lines on the recorder's thread until it is closed, the file is full, or a write fails."""
         try:
             while pending := self._pending.get():
                 line = msgspec.json.encode(pending.fields | {"hash_ids": self._hash_ids(pending)}) + b"\n"

@@ -87,6 +87,7 @@ def notes(record: Explanation) -> Iterator[str]:
 
 
 def _failure(record: Explanation) -> str:
+    """Return a sentence on when and why a request was refused or failed."""
     verb = "was refused" if record.status and record.status < 500 else "failed"
     status = f" with {record.status}" if record.status else ""
     if record.output_tokens:
@@ -155,6 +156,7 @@ def _move(record: Explanation) -> str | None:
 
 
 def _miss(record: Explanation) -> str | None:
+    """Return a sentence on the largest cause of a request's miss, or None if that is small."""
     if (misses := record.misses) is None:
         return None
     cause = max((name for name in CAUSES if name != "tail"), key=lambda name: getattr(misses, name))

@@ -64,6 +64,7 @@ def _searched_text(member: Member, state: str) -> str:
 
 
 def _sort_key(fleet: FleetStatus, states: dict[Member, str], order: Order) -> Callable[[Member], Any]:
+    """Return the function by which workers are sorted in this order."""
     table = fleet.placer.table
     keys: dict[Order, Callable[[Member], Any]] = {
         "state": lambda m: (_RANKS.get(states[m], 0), m.index_state == "exact", m.card.model.name),

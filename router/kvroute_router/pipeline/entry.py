@@ -90,6 +90,7 @@ class Pipeline:
             return await self._open(api, data, caller)
 
     async def _open(self, api: Api, data: bytes, caller: Caller) -> Answer:
+        """Find the request's model, and return its answer from outside engines or our own workers."""
         if self.names.is_starting:
             await self.names.wait_for_versions()
         name, body = self._read(api, data, caller)

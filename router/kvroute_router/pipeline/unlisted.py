@@ -137,6 +137,7 @@ class FirstToServe(Relay):
         await self._entered.__aexit__(*failure)
 
     async def read(self, outlet: Outlet | None = None) -> bytes:
+        """Return the next piece of the reply, and try the next candidate whenever one answers 404."""
         piece = await self._relay.read(outlet)
         while self._relay.status == 404 and self._others:
             await self._entered.aclose()

@@ -62,6 +62,7 @@ class WatchedFile(abc.ABC, Generic[T]):
         return status.st_ino, status.st_ctime_ns, status.st_size
 
     def _read(self) -> T:
+        """Return the file's parsed contents, or raise an error that says what is wrong with it."""
         problem = f"Cannot use the {self.contents} in {self._path}"
         try:
             with open_text(self._path.open("rb")) as file:

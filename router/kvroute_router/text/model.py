@@ -210,6 +210,7 @@ class TextModel:
     async def _encode_in_turns(
         self, segments: list[str], salt: str, executor: Executor | None, limit: int | None
     ) -> list[bytes]:
+        """Return each segment's tokens, made in batches so that other prompts get turns in between."""
         run, cache = asyncio.get_running_loop().run_in_executor, self._segments
         encoded: list[bytes] = []
         size_bytes = 0

@@ -93,6 +93,7 @@ class UsageLog:
         return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o640)
 
     def _write_pending(self) -> None:
+        """Write lines on the log's thread until it is closed. After a failure, keep them and try again."""
         lines, is_failing = bytearray(), False
         while True:
             if is_failing:

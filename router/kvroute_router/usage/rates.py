@@ -105,6 +105,7 @@ class TenantRates:
         ]
 
     def on_message(self, message: RateMessage) -> None:
+        """Count what another router has spent, adopt its windows, or send it ours if it asks."""
         now = self._now()
         if isinstance(message, WindowCopy):
             if message.to_router == self._router_id:

@@ -239,6 +239,7 @@ class BlockCache:
             self._allocator.free([block])
 
     def _evict(self) -> int:
+        """Free and return the longest idle block, and move its contents to the host tier if possible."""
         block, _ = (self._idle or self._idle_pinned).popitem(last=False)
         block_id, self._ids[block] = self._ids[block], None
         assert block_id is not None

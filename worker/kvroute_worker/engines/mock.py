@@ -63,6 +63,7 @@ class MockEngine(Engine):
         return results
 
     def _compute(self, step: Step) -> list[Sampled]:
+        """Carry out a step with a checksum as each block's contents, and return the tokens made."""
         device, host = self._checksums.values()
         for block, host_block in step.swap_out:
             host[host_block] = device[block]

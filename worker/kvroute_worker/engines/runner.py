@@ -82,6 +82,7 @@ class Runner:
         return await self._between_steps(lambda: self._import(ids, first, data))
 
     async def _run_step(self, step: ScheduledStep) -> None:
+        """Run one step and report its tokens. A step that fails takes only its own requests with it."""
         self._listener.on_blocks_changed()
         self._in_step, has_failed = True, False
         try:
@@ -140,6 +141,7 @@ class Runner:
         ]
 
     async def _import(self, ids: list[bytes], first: int, data: memoryview) -> bool:
+        """Cache transferred blocks from block `first` on. Return False if they lack a parent or room."""
         cache = self.cache
         held = cache.match(ids)
         if held == len(ids):

@@ -30,6 +30,7 @@ _SIDECAR_SETTINGS = {
 
 
 def check_settings(settings: WorkerSettings) -> None:
+    """Raise an error that names the first flag which cannot do what it says."""
     defaults = WorkerSettings()
     changed = {
         name: engine

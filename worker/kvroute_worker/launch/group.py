@@ -126,6 +126,7 @@ async def start_workers(
 async def _start_own(
     group: WorkerGroup, settings: WorkerSettings, base_card: WorkerCard, bus: Bus, peer_pull: bool
 ) -> None:
+    """Load the engines, and start a worker of our own on each."""
     block_size = settings.block_size or (64 if settings.engine == "mock" else 16)
     loaded = await in_daemon_thread(lambda: load(settings, block_size))
     if settings.engine == "torch":

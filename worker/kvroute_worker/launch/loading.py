@@ -60,6 +60,7 @@ def load(settings: WorkerSettings, block_size: int) -> LoadedEngines:
 
 
 def _load_torch(settings: WorkerSettings, block_size: int) -> LoadedEngines:
+    """Load the model into a torch engine for each worker, or say which package is missing."""
     for package in ("torch", "transformers"):
         if find_spec(package) is None:
             raise UserError(

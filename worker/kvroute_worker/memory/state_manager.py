@@ -116,6 +116,7 @@ DSStateManager = StateManager
 def _count_blocks(
     memory: MemoryConfig, kv_configs: Sequence[KVCacheConfig], device: torch.device, ranks: Any
 ) -> int:
+    """Return how many blocks each group gets, which is the least that any of the ranks can hold."""
     block_bytes = sum(block_layout(kv_config).block_bytes for kv_config in kv_configs)
     count = memory.size if memory.mode == "allocate" else (free_bytes(device) - memory.size) // block_bytes
     if ranks is not None:

@@ -26,6 +26,7 @@ def _byte_level_vocab() -> dict[str, int]:
 
 
 def _tokenizer_json() -> bytes:
+    """Return the built-in model's tokenizer.json, a byte-level BPE with no merges."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     marker = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     tokenizer = {

@@ -123,6 +123,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _download(model: str, weights: bool) -> Path:
+    """Fetch a model's text files from the hub, and its weights if asked, and return the folder."""
     from huggingface_hub import errors, snapshot_download
 
     try:

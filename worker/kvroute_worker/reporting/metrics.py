@@ -87,6 +87,7 @@ class WorkerMetrics(Collector):
             ProcessCollector(registry=self._registry)
 
     def collect(self) -> Iterable[Metric]:
+        """Yield each worker's load and counters, and the state of the sidecars and of the bus."""
         present = () if self.group is None else self.group.workers
         workers = {(each.card.model.name, str(each.id)): each for each in present}
         loads = {key: worker.load for key, worker in workers.items()}

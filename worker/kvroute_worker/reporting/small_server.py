@@ -54,6 +54,7 @@ async def serve_pages(pages: Pages, host: str, port: int) -> AsyncIterator[int]:
 
 
 async def _serve(pages: Pages, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Answer the one request on a connection, and close it."""
     with suppress(OSError, EOFError):
         method, page = await _find_page(pages, reader)
         head = (

@@ -52,6 +52,7 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     def from_card(
         cls, card: WorkerCard, watermark: float, chunked_prefill: bool, run_ahead: bool = False
     ) -> Self:
+        """Return the configuration that holds a scheduler to what its worker's card states."""
         limits = {"max_num_seqs": card.max_num_seqs, "max_num_batched_tokens": card.max_num_batched_tokens}
         stated: dict[str, Any] = {name: limit for name, limit in limits.items() if limit}
         return cls(

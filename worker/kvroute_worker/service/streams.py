@@ -80,6 +80,7 @@ class Streams:
         self._announcer.publish_events()
 
     def on_tokens(self, sequences: list[Sequence], results: list[Sampled]) -> None:
+        """Send each sequence's new token to its router, and end the attempts that are over."""
         live = self.attempts.live
         for sequence, result in zip(sequences, results, strict=True):
             if (attempt := live.get(sequence)) is None:
@@ -166,6 +167,7 @@ class Streams:
         self._send_frames()
 
     async def _pull(self, attempt: Attempt, pull: Pull) -> Failure | None:
+        """Fetch a prompt's blocks from a peer. Return a failure only if the transfer was required."""
         sequence, block_size = attempt.sequence, self._announcer.card.block_size
         try:
             if not self.puller:

@@ -199,6 +199,7 @@ class Worker:
             await unsubscribe()
 
     def _on_message(self, message: ToWorker) -> None:
+        """Give a message from a router to the part of the worker that handles it."""
         if self._announcer.state == "gone":
             return
         match message:

@@ -48,6 +48,7 @@ def apply_engine_args(settings: WorkerSettings, path: str) -> WorkerSettings:
 
 
 def _read(path: str) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise a ValueError that says what is wrong with it."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -66,6 +67,7 @@ def _read(path: str) -> dict[str, Any]:
 
 
 def _parse(content: dict[str, Any]) -> dict[str, Any]:
+    """Return the mocker's arguments as settings, and refuse those that are unknown or unsupported."""
     types = typing.get_type_hints(WorkerSettings, include_extras=True)
     values = {}
     for key, value in content.items():

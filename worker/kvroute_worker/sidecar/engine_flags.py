@@ -55,6 +55,7 @@ class EngineFlags:
         return EventSource(events, own(self._settings.engine_replay)) if events else None
 
     def _check_endpoints(self, endpoints: tuple[str, ...], flag: str) -> None:
+        """Refuse event endpoints that are malformed, or that cannot be matched to the engines."""
         for endpoint in endpoints:
             if not is_endpoint(endpoint):
                 raise UserError(f"{flag} {endpoint!r} is not a ZeroMQ endpoint. Write it like tcp://*:5557.")

@@ -113,6 +113,7 @@ class Feed:
             self._start_over()
 
     async def _follow(self) -> None:
+        """Keep a subscription open, and start reading afresh each time that its link comes or goes."""
         with self._intake.open(zmq.SUB) as live:
             live.subscribe(self.source.topic)
             # Without pings, a machine that loses power leaves the connection open for ever.
@@ -140,6 +141,7 @@ class Feed:
         self._interrupted, self._check_at_s, self._waiting_since_s = True, math.inf, math.inf
 
     async def _read(self, live: zmq.asyncio.Socket, is_new_link: bool) -> None:
+        """Apply live events for ever. A new link, and a quiet one, are checked against the replay."""
         if is_new_link:
             self.replay_is_silent, self.is_catching_up = False, True
             self._waiting_since_s = self._intake.clock_s
@@ -244,6 +246,7 @@ class Feed:
         self._check_at_s = time.monotonic() + rest_s if self.source.replay_endpoint else math.inf
 
     async def _catch_up(self, live: zmq.asyncio.Socket, *, is_long: bool) -> None:
+        """Fetch what was missed from the replay port, and give up after a few tries with no progress."""
         if not self.source.replay_endpoint:
             return
         was_silent, tries_left = self.replay_is_silent, _REPLAY_TRIES
@@ -283,6 +286,7 @@ class Feed:
                 return await self._read_replay(dealer, live)
 
     async def _read_replay(self, dealer: zmq.asyncio.Socket, live: zmq.asyncio.Socket) -> bool:
+        """Apply a replay's batches. Return False if it broke off and must be asked for again."""
         known_seq, is_first = self.next_seq - 1, True
         while _has_input(dealer) or await dealer.poll(round(1000 * REPLAY_TIMEOUT_S)):
             if not await self._take_turn(live):

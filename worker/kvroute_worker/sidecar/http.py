@@ -31,6 +31,7 @@ class EngineHttp:
     async def request(
         self, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> tuple[int, bytes]:
+        """Return the status and body of a GET, or of a POST if there is a body to send."""
         method, content = "GET" if body is None else "POST", bytearray()
         try:
             async with self.session.request(

@@ -123,6 +123,7 @@ class Sidecars:
         self._report([], [])
 
     def _follow_lists(self) -> None:
+        """Merge the engines from the flags and from each source, and follow those of our share."""
         listings = [watch.listing for watch in self._watches]
         found = [*self._flags.engines, *(engine for watch in self._watches for engine in watch.ready)]
         # Of two entries for one address, the one that knows its Pod holds. A Service of all engines may
@@ -212,6 +213,7 @@ class Sidecars:
             await asyncio.wait(self._changes.values())
 
     async def _keep_reporting(self) -> None:
+        """Tell routers which engines and sources are down, at intervals, until a sidecar breaks."""
         while not any(sidecar.broken.is_set() for sidecar in self.all):
             down = [
                 DownEngine(

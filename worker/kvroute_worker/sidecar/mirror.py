@@ -188,6 +188,7 @@ class Mirror:
                 self.blocks.mark_end(span.anchor, True)
 
     def _store(self, event: BlockStored, tier: Tier, *, is_inferred: bool = False) -> None:
+        """Record pages that the engine has stored, and for a hybrid model where a hit can now end."""
         # A copy to another tier may come without tokens, so pages that we know need none.
         if not all(map(self._pages.__contains__, event.block_hashes)):
             self._learn(event, tier)
@@ -275,6 +276,7 @@ class Mirror:
         return bool(event.token_ids and event.block_hashes) and not (is_in_pages and event.is_ever_removed)
 
     def _store_chunks(self, event: BlockStored) -> None:
+        """Record chunks that the engine has copied to its host tier, if their parent is known."""
         content = event.content()
         tokens, count, before = content.tokens, len(event.block_hashes), event.parent_block_hash
         if content.marks or (count > 1 and len(event.token_ids) != count * event.block_size):

@@ -144,6 +144,7 @@ class Spans:
         return rest
 
     def _part(self, span: Span, start: int, end: int) -> Span:
+        """Return a new span of the pages from `start` to `end`, with the blocks that end in them."""
         depth_before = span.depth - len(span.names)
         # Counted from the start of the block in which the span begins.
         offset = depth_before % self._pages_per_block

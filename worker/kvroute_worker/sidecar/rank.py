@@ -230,6 +230,7 @@ class Rank:
         return (is_ours and is_as_good) or now_s - self._no_better_at_s > _BETTER_FOR_BEATS * self._interval_s
 
     def _begin_epoch(self, files: TextFiles | None, state: State) -> None:
+        """Begin to report the rank in a new epoch, taking over from another sidecar where possible."""
         if self._announcer is not None:
             self._announcer.silence()
         other = self._others.latest(self.id, self.card.engine_url)
@@ -268,6 +269,7 @@ class Rank:
                 self.announce_again()
 
     def _on_message(self, message: ToWorker) -> None:
+        """Act on a message from a router. Only the sidecar that speaks for the rank answers any."""
         if self._announcer is None and not self.stands_by:
             return
         match message:
@@ -284,6 +286,7 @@ class Rank:
                     self.probe_call.start()
 
     def _report(self, heartbeat: Heartbeat) -> None:
+        """Fill in a heartbeat with the rank's load, health and exactness, and log a change in the last."""
         found = self.inexactness()
         heartbeat.sidecar, heartbeat.is_leaving = self._others.own_id, self._others.is_leaving
         heartbeat.load, heartbeat.progress, heartbeat.is_paused = self.load, self._progress, self.is_paused

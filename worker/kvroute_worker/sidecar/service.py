@@ -128,6 +128,7 @@ class Sidecar:
             self.broken.set()
 
     async def _poll(self) -> None:
+        """Ask the engine for its state once, and announce each of its ranks with the result."""
         try:
             await self._refresh()
         except ProbeError as error:
@@ -243,6 +244,7 @@ class Sidecar:
         known.files = loading.result() if loading.done() else None
 
     async def _update_options(self) -> None:
+        """Read the engine's options and weights again, and warn of routes that may ignore a salt."""
         known = self._known
         if not self._is_up:
             # An engine that has restarted may have read other weights from the same path.

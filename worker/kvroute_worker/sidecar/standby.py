@@ -81,6 +81,7 @@ class OtherSidecars:
         return self._listened_s + min(since_s, self._max_step_s)
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Remember another sidecar's newest heartbeat for a rank, and tell our own follower of it."""
         if not heartbeat.card.engine_url or heartbeat.sidecar == self.own_id:
             return
         now, key = self._now_s(), (heartbeat.worker, heartbeat.card.engine_url)

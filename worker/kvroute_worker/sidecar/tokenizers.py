@@ -56,6 +56,7 @@ class Tokenizers:
             task.cancel()
 
     def _load(self, names: tuple[str, ...], served_name: str) -> ModelFiles | None:
+        """Return the files of the first of these models that loads, or None with a warning."""
         problems = []
         for name in names:
             try:

@@ -82,6 +82,7 @@ class Puller:
             self._forget_at_s = now + SPEED_MEMORY_S
 
     async def _arrivals(self, pull: Pull, ids: list[bytes], first: int) -> AsyncGenerator[_ReceivedPiece]:
+        """Yield the pieces that the source sends, over as many connections as it offers."""
         engine, asked = self._runner.engine, messages.STREAMS if self._is_large(len(ids) - first) else 1
         fetch = Fetch(
             ticket=pull.ticket, kv_layout=engine.kv_layout, first=first, end=len(ids), streams=asked
@@ -149,6 +150,7 @@ class Puller:
             await self._store(batch, ids, wait_for_room)
 
     async def _store(self, batch: list[_ReceivedPiece], ids: list[bytes], wait_for_room: bool) -> None:
+        """Cache the pieces that are intact, and then raise an error if any was not."""
         loop, runner = asyncio.get_running_loop(), self._runner
         checksums = await asyncio.gather(*(messages.checksum(each.data) for each in batch))
         num_intact = next((n for n, each in enumerate(batch) if each.crc32 != checksums[n]), len(batch))

@@ -89,6 +89,7 @@ class TransferSource:
         return ids
 
     async def _serve(self, connection: Connection) -> None:
+        """Serve one connection: a transfer, which ends with its outcome, or one more stream of one."""
         try:
             try:
                 async with asyncio.timeout(messages.PIECE_TIMEOUT_S):
@@ -113,6 +114,7 @@ class TransferSource:
             await extra.finished.wait()
 
     async def _transfer(self, connection: Connection, fetch: Fetch) -> None:
+        """Redeem a ticket and send its blocks, which stay pinned until the transfer is over."""
         ids = await self._redeem(fetch.ticket)
         # With many peers at once, their transfers are streams enough.
         count = min(fetch.streams, messages.STREAMS) if len(self._transfers) < messages.WINDOW_PIECES else 1

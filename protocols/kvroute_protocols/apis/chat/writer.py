@@ -36,6 +36,7 @@ class ChatWriter(ChoicesWriter):
         return {"index": of.index, **body, "logprobs": logprobs, "finish_reason": of.finish}
 
     def _fields(self, delta: Delta) -> Json:
+        """Return a delta's text, reasoning and tool calls as the fields of a chat message."""
         fields: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             fields.update(dict.fromkeys(self._reasoning_fields, delta.reasoning))

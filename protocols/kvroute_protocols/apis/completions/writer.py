@@ -24,6 +24,7 @@ class CompletionWriter(ChoicesWriter):
         return self._streamed(delta)
 
     def _logprobs(self, delta: Delta) -> Json:
+        """Return a delta's scores in the completions format, and advance its choice's text offset."""
         result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         offset = self._offsets.get(delta.index, 0)
         for scored in delta.scored:

@@ -32,6 +32,7 @@ class MessagesConverter(Converter):
     _block_separator = "\n"
 
     def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
+        """Return the chat's messages, its tools, and the options that change its prompt."""
         self._tools: list[Json] = request.get("tools") or []
         self._system = self._texts(request.get("system"))
         self._messages: list[Json] = []
@@ -123,6 +124,7 @@ class MessagesConverter(Converter):
         return ["\n".join(self._texts(others) + [each["name"] for each in references])]
 
     def _add_blocks(self, role: str, blocks: list[Json]) -> None:
+        """Add one message's blocks to the chat as a turn, after any tool results among them."""
         texts: list[str] = []
         thoughts, calls = [], []
         for block in blocks:
@@ -165,6 +167,7 @@ class MessagesConverter(Converter):
         return function_tool(function)
 
     def _prompt_options(self, request: Json) -> Json:
+        """Return the chat options that a template can see: effort, thinking and the choice of tool."""
         options: Json = {}
         if variables := request.get("chat_template_kwargs"):
             options["chat_template_kwargs"] = variables

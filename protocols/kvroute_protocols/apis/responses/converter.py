@@ -33,6 +33,7 @@ class ResponsesConverter(Converter):
     _function_fields: tuple[str, ...] = ("name", "description", "parameters", "strict")
 
     def prompt(self, request: Json, earlier: Sequence[Turn] = ()) -> Json:
+        """Return the chat's messages, earlier turns first, with the options that change its prompt."""
         messages = [message for turn in earlier for message in self._earlier_messages(turn)]
         messages += self._messages(request["input"])
         if instructions := request.get("instructions"):
@@ -54,6 +55,7 @@ class ResponsesConverter(Converter):
         return chat
 
     def options(self, request: Json) -> Json:
+        """Return the chat options that shape the reply and leave the prompt as it is."""
         options = {"max_completion_tokens": request.get("max_output_tokens")}
         if request.get("tool_choice") == "required":
             options["tool_choice"] = "required"
@@ -122,6 +124,7 @@ class ResponsesConverter(Converter):
         return False
 
     def _message(self, item: Json) -> Json | None:
+        """Return an input item as a chat message, or None if it adds nothing to the prompt."""
         match item.get("type") or "message":
             case "message":
                 return {"role": item["role"], "content": self._content(item["content"])}

@@ -65,6 +65,7 @@ class ResponseWriter(BlockWriter):
         return self._response
 
     def _finish(self, last: Delta | None, usage: Usage | None, extra: Json) -> Json:
+        """Return the finished response, which is incomplete if it ran into the limit on tokens."""
         is_cut = last is not None and last.finish == "length"
         status = "incomplete" if is_cut else "completed"
         self._response = (
@@ -113,6 +114,7 @@ class ResponseWriter(BlockWriter):
         return {"type": "response.function_call_arguments.delta", **self._place(block), "delta": text}
 
     def _closing_events(self, block: Block, status: str = "completed") -> list[Json]:
+        """Return the events that end a block's output item, each with its whole content."""
         item, place = self._item(block, status), self._place(block)
         events: list[Json]
         if "input" in item:
@@ -137,6 +139,7 @@ class ResponseWriter(BlockWriter):
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _item(self, block: Block, status: str) -> Json:
+        """Return a block as an output item: reasoning, a message or a tool call."""
         item, text = {"id": self._place(block)["item_id"], "status": status}, "".join(block.pieces)
         if block.kind == "reasoning":
             return item | {

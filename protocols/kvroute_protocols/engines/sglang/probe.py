@@ -69,6 +69,7 @@ class SglangProbe(Probe):
         self._info: dict[str, Any] = {}
 
     async def describe(self) -> Facts:
+        """Return the server's ranks, limits, tokenizer and role, as /server_info gives them."""
         info = (
             await self._get_json("/server_info", dict[str, Any])
             or await self._get_json("/get_server_info", dict[str, Any])
@@ -108,6 +109,7 @@ class SglangProbe(Probe):
         )
 
     async def options(self, facts: Facts) -> ServerOptions:
+        """Return the server's weights, its sampling defaults, and the routes that may ignore a salt."""
         # An update of the weights shows only in /model_info.
         info = self._info | await self._poll_object("/model_info")
         is_salted = is_at_least(facts.version, _SALTED_RELEASE)
@@ -137,6 +139,7 @@ class SglangProbe(Probe):
         return Health()
 
     async def status(self) -> Status:
+        """Return each rank's load, from /v1/loads where it is given and otherwise from the metrics."""
         loads, totals = defaultdict[int, RankLoad](RankLoad), defaultdict[str, int](int)
         for sample in await self._get_metrics(*_COUNTS, _USAGE, _QUERIED, _HITS):
             rank = positive(sample.labels.get("dp_rank")) or 0

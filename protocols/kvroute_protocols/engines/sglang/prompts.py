@@ -129,6 +129,7 @@ class SglangResponses(ResponsesConverter):
         return True
 
     def _message(self, item: Json) -> Json | None:
+        """Return an input item as SGLang converts it, which makes a developer's message a system one."""
         # It shows the model no namespace, neither among the tools nor in a call.
         message = super()._message(item | {"namespace": None})
         if message is None or "content" not in message:

@@ -57,6 +57,7 @@ class NixlHandshake(Handshake):
     apis = (CHAT, COMPLETIONS, MESSAGES, RESPONSES)
 
     def obstacle(self, api: Api, body: Body) -> str:
+        """Return why this request cannot be split, or an empty string if it can."""
         if obstacle := super().obstacle(api, body):
             return obstacle
         # What we cannot read may still be a list to vLLM, which takes 1.0 or "1" for a token.

@@ -66,6 +66,7 @@ class VllmProbe(Probe):
         self._config: dict[str, Any] = {}
 
     async def describe(self) -> Facts:
+        """Return each rank's pool and source of events, with the server's release and connector."""
         samples = await self._get_metrics(_CACHE_CONFIG, _TRANSFERS)
         configs = {_rank(each): each.labels for each in samples if each.name == _CACHE_CONFIG}
         sources = await self._get_json("/kv_event_sources", dict[int, dict[str, Any]]) or {}
@@ -94,6 +95,7 @@ class VllmProbe(Probe):
         return Facts(ranks=ranks, version=text_of(version), kv_layout="nixl" if has_nixl else "unstated")
 
     async def options(self, facts: Facts) -> ServerOptions:
+        """Return the options that the server shows, and cautious values for those that it does not."""
         # /server_info and /weight_info exist only with VLLM_SERVER_DEV_MODE=1.
         if not self._config:
             self._config = await self._poll_object("/server_info?config_format=json")
@@ -127,6 +129,7 @@ class VllmProbe(Probe):
         return Health(is_paused=bool(is_asleep or await self._poll_field("/is_paused", "is_paused")))
 
     async def status(self) -> Status:
+        """Return each rank's load from the metrics, and note whether it is asleep or speculates."""
         status, loads = Status(), defaultdict[int, RankLoad](RankLoad)
         is_asleep = speculates = False
         for sample in await self._get_metrics(*_COUNTS, *_USAGE, _STARTED, _SLEEP_STATE, _DRAFTS):

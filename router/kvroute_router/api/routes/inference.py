@@ -50,6 +50,7 @@ async def _whole(exchange: Exchange, reply: Reply) -> None:
 
 
 async def _stream(exchange: Exchange, reply: Reply) -> None:
+    """Write a reply as server-sent events, and store it if the request asked for that."""
     plan, writer = reply.plan, reply.plan.writer
 
     def write_now(delta: Delta) -> bool:

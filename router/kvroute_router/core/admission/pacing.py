@@ -80,6 +80,7 @@ class Pacing(BacklogRule):
         self._passing = list(filter(_is_prefilling, self._passing))
 
     def ready_workers(self, rows: Ints, waiter: Waiter, is_owed: bool, now: float) -> Flags:
+        """Return which workers can take this waiter now, and note when the next one will be able to."""
         table = self._table
         size, prefilling = np.minimum(table.token_budget[rows], BATCH_TOKENS), table.prefilling_requests[rows]
         batches_booked = np.clip(table.prefill_tokens[rows] / size, prefilling / BATCH_REQUESTS, prefilling)

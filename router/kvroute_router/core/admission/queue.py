@@ -152,6 +152,7 @@ class Queue:
             self._release_for_cache(now)
 
     def _release_for_cache(self, now: float) -> None:
+        """Place those at the front of the line for cache room that now fit, or have waited too long."""
         line = self.lines["cache"]
         for waiter in list(itertools.islice(line, LOOKAHEAD)):
             if self._sits_out_outage(waiter, rows := self._rows(waiter), now):
@@ -171,6 +172,7 @@ class Queue:
             self._grant(line, waiter, self._place(waiter, rows, now))
 
     def _release_for_compute(self, now: float) -> None:
+        """Place those who wait for compute, taking the lanes in turn until no worker is ready."""
         line = self.lines["compute"]
         # The model names whose workers are not ready. A lower priority must not get in there either.
         names, blocked, tries = {lane.model for lane in line.lanes}, set[str](), 0
@@ -283,6 +285,7 @@ class Queue:
         return self._floods.get(lane.priority) if lane.home < 0 else None
 
     def _join(self, reason: WaitReason, waiter: Waiter, now: float, home: int = -1) -> None:
+        """Put a waiter in its lane. If the queue overflows, refuse the last of the longest lane."""
         prompt = waiter.prompt
         lane = Lane(prompt.priority, waiter.tenant, prompt.model, 0, home)
         self._no_workers_since_s.pop(prompt.model, None)

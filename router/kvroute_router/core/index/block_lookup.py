@@ -57,6 +57,7 @@ class _Table:
             at = (at + 1) % self._size
 
     def add(self, ids: bytes, number: int, live: Container[int]) -> None:
+        """Note by linear probing that the extent with this number has these blocks."""
         self.room -= len(ids) // ID_BYTES
         if len(ids) <= _FEW_BLOCKS * ID_BYTES:
             left = [word % self._size for word in memoryview(ids).cast("Q")[::2]]
@@ -130,6 +131,7 @@ class BlockLookup:
                 return self._last_number
 
     def _renew(self, stored_bytes: int) -> None:
+        """Replace a full table a little with each store, so that no store pays for the whole move."""
         if len(self._tables) == 1:
             if self._tables[0].room > 0:
                 return

@@ -153,6 +153,7 @@ class IndexSync:
                 self._index.retire_slot(slot)
 
     def _run(self) -> Iterator[int]:
+        """Do whatever is due, in order, and yield the cost of each slice of work in blocks."""
         while True:
             audit = self._audit
             if self._snapshot is not None:
@@ -173,6 +174,7 @@ class IndexSync:
                 return
 
     def _apply(self, events: list[BlockEvent]) -> Iterator[int]:
+        """Apply the next batch of events, and yield the cost of each slice of work in blocks."""
         for event in events:
             if isinstance(event, Stored):
                 for run in _slices(event.run):
@@ -196,6 +198,7 @@ class IndexSync:
         self._check_claim()
 
     def _load(self, snapshot: Snapshot) -> Iterator[int]:
+        """Fill a spare slot from a snapshot, a slice at a time, and then make it the worker's."""
         self._spare_slot = spare = self._index.open_slot()
         for whole in snapshot.runs:
             for run in _slices(whole):

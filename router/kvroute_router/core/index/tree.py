@@ -87,6 +87,7 @@ class PrefixIndex:
         return deepest_spans(found)
 
     def store(self, slot: int, run: Run) -> None:
+        """Record that the worker in this slot holds a run of blocks. Those it already has are skipped."""
         device, host, ends = _masks(slot, run.tier)
         ids, position = run.ids, 0
         while position < len(ids):

@@ -160,6 +160,7 @@ class Ledger:
             self.on_tokens(booking, 0, max(due_s, self.table.prefill_since_s.item(booking.worker.row)))
 
     def on_tokens(self, booking: Booking, count: int, now: float) -> None:
+        """Count a request's new tokens, and now and then learn the worker's speed from their timing."""
         if booking.released:
             return
         worker, seen = booking.worker, booking.own and booking.timed
@@ -276,6 +277,7 @@ class Ledger:
         table.unseen_until_s[row] = now + overdue_tokens * table.prefill_token_s.item(row)
 
     def _on_first_token(self, booking: Booking, seen: bool, now: float) -> None:
+        """End a request's prefill in the books, and learn from its time if this router saw it."""
         table, row = self.table, booking.worker.row
         if not seen:
             self.deadlines.forget(booking)
@@ -336,6 +338,7 @@ class Ledger:
         return distinct_blocks if self.settings.router_assume_kv_reuse else len(ids) // ID_BYTES
 
     def _book_output_blocks(self, booking: Booking, new_tokens: int) -> None:
+        """Book the blocks that a reply has grown into, whenever it begins a new one."""
         prompt, worker = booking.prompt, booking.worker
         size, total = worker.card.block_size, prompt.num_tokens + booking.output_tokens
         blocks = -(-total // size)

@@ -68,6 +68,7 @@ class Sessions:
                 heapq.heappush(self._holds, (session.held_until_s, next(self._serial), session))
 
     def on_booked(self, booking: Booking, now: float) -> None:
+        """Find or begin the session of a booked request, and put its prompt in the working set."""
         ids, worker = booking.ids, booking.worker
         if not ids or worker.card.role == "prefill":
             return
@@ -92,6 +93,7 @@ class Sessions:
         self.trim(worker.row)
 
     def on_released(self, booking: Booking, now: float) -> None:
+        """Begin a session's pause, during which its prompt and its reply keep their room."""
         if (session := booking.session) is None:
             return
         table, row = self._table, session.row

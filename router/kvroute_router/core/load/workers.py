@@ -129,6 +129,7 @@ class WorkerTable:
         return worker
 
     def set_card(self, worker: Worker, card: WorkerCard) -> None:
+        """Copy a worker's stated sizes and abilities into its row."""
         worker.card, row = card, worker.row
         self._pools.clear()
         self.block_size[row] = card.block_size

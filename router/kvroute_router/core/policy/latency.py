@@ -19,6 +19,7 @@ class Latency(Policy):
     unit = "seconds"
 
     def terms(self, c: Candidates) -> dict[str, Floats]:
+        """Return each named part of the cost, in seconds, with an entry for each candidate."""
         table, settings, weights, prompt, rows = self.table, self.settings, self.weights, c.prompt, c.rows
         token_s, idle_step_s = table.prefill_token_s[rows], table.idle_step_s[rows]
         holder = int(c.cached_tokens.argmax())

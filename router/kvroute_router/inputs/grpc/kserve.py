@@ -48,6 +48,7 @@ class KServe:
         self._fleet = fleet
 
     def handler(self) -> Any:
+        """Return the gRPC handler that serves each call of the KServe service."""
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         calls = {
             "ServerLive": (unary, self._live, messages.Empty),
@@ -122,6 +123,7 @@ class KServe:
                         await context.write(messages.StreamResponse(infer_response=response))
 
     async def _complete(self, request: Any, context: Any, key: ApiKey | None) -> AsyncGenerator[Any]:
+        """Run an inference as a completion, and yield its response, in pieces if it is streamed."""
         prompt, streams = _read_inputs(request)
         body = _read_parameters(request) | {"prompt": prompt, "model": request.model_name or None}
         if template := self._pipeline.template:

@@ -22,6 +22,7 @@ def cut(data: bytes, seed: int, step: int = 1) -> "tuple[array[int], array[int]]
 
 
 def _cuts(data: bytes, step: int) -> list[int]:
+    """Return the offsets at which to cut: those whose window has the lowest hash nearby."""
     # Taking local minima, where the usual way is a threshold, also cuts text that repeats a short phrase.
     count, reach = (len(data) - _WINDOW_BYTES) // step + 1, _REACH_BYTES // step
     if count <= 2 * reach:

@@ -76,6 +76,7 @@ def _common_chunks(chunks: Chunks, outline: Outline, earlier: Sketch, theirs: li
 def _compare(
     chunks: Chunks, outline: Outline, earlier: Sketch, theirs: list[int], start: int
 ) -> Repeat | None:
+    """Return what repeats an earlier prompt after chunk `start`, or None if too little does."""
     their_rest, their_sizes = set(theirs[start:]), array("I", earlier.sizes)
     is_known = [digest in their_rest for digest in chunks.digests[start:]]
     if not outline.is_plain:

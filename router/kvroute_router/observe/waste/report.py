@@ -164,6 +164,7 @@ def advice_for(causes: tuple[Cause, ...]) -> str:
 
 
 def _advice_on(cause: Cause) -> str:
+    """Return what to change in the prompts, and where, to end this cause of waste."""
     place = cause.place if cause.place.endswith("]") else f'the field "{cause.place}"'
     if cause.offset_bytes <= _NEAR_START_BYTES and cause.position < 0.5:
         where = f"near the start of {place}"

@@ -103,6 +103,7 @@ class Sketcher:
         chunks.sketch.ending = max(0, len(chunks.digests) - _PLAIN_ENDING_CHUNKS)
 
     def _add_parts(self, chunks: Chunks, outline: Outline) -> None:
+        """Add a chat's chunks. Text before the first reply is cut, and each other part is one chunk."""
         parts, sketch, seed, left_bytes = outline.parts, chunks.sketch, _seed(chunks), MAX_CUT_BYTES
         chunks.wholes = [part.digest ^ seed for part in parts]
         for index, part in enumerate(parts[: outline.first_reply]):
@@ -124,6 +125,7 @@ class Sketcher:
             sketch.tool_spelling = crc32(array("I", [tool.spelling for tool in tools]), seed)
 
     def _cut_part(self, chunks: Chunks, outline: Outline, index: int) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the digests and sizes of a part's chunks, from memory if it was cut lately."""
         part = outline.parts[index]
         if kept := self._cuts.get(key := (chunks.sketch.scope, part.digest, part.text_bytes)):
             self._cuts.move_to_end(key)

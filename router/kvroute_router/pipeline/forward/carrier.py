@@ -96,6 +96,7 @@ class ForwardCarrier(Relay):
             self._close(is_whole=self.is_whole)
 
     async def read(self, outlet: Outlet | None = None) -> bytes:
+        """Return the next bytes for the client, from whichever attempt is serving the request by then."""
         stream = self._stream
         while True:
             attempt, call = self._attempt or await self._next_attempt(), self._call

@@ -79,6 +79,7 @@ class Confirmations:
                 placer.unconfirmed.remember(booking.worker.row, corrected, until_s)
 
     def _look_for_events(self, booking: Booking, checked: PromptTokens | None, looks: int = 0) -> None:
+        """Check that a served prompt is in the index. If it stays missing, remember the placement."""
         worker, prompt, placer = booking.worker, booking.prompt, self._placer
         if worker.gone or worker.approximate or not (prompt.chains and worker.card.prefix_caching):
             return

@@ -73,6 +73,7 @@ class _Search(NamedTuple):
     allowed_domains: frozenset[str] | None
 
     def confined(self, holder: Json, *, is_part: bool) -> Json:
+        """Return an object with its media sources checked and its media ids made the tenant's own."""
         changes = {}
         for key, value in holder.items():
             # On vLLM's token route, a part has its source directly under `url`.
@@ -104,6 +105,7 @@ class _Search(NamedTuple):
         return items if all(map(is_, confined, items)) else confined
 
     def _checked_source(self, key: str, source: Any) -> Any:
+        """Return a media source that is safe to pass on, or refuse the request."""
         if isinstance(source, list):
             checked = [self._checked_source(key, each) for each in source]
             return source if all(map(is_, checked, source)) else checked

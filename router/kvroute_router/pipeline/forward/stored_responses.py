@@ -132,6 +132,7 @@ class StoredResponseCall(Relay):
             self._call.close()
 
     async def _first_piece(self) -> bytes:
+        """Ask each engine in turn, and return the start of the first answer that is not a 404."""
         target, was_lost = self._caller.target(self._path), False
         for member in self._members:
             self.close()

@@ -143,6 +143,7 @@ class Leases:
     async def _wait_in_queue(
         self, model: ServedModel, trace: RequestTrace, prompt: Prompt, carrier: Carrier
     ) -> Lease:
+        """Wait in the model's queue for a lease. A request that is cancelled leaves nothing booked."""
         request, queue, loop = trace.request, model.queue, asyncio.get_running_loop()
         answer: asyncio.Future[Lease | Refusal] = loop.create_future()
 

@@ -111,6 +111,7 @@ class Lifecycle:
             self._carrier.send(attempt)
 
     def _on_failed(self, attempt: "_Attempt", failure: AttemptFailure) -> bool:
+        """Retry, move or end the request. Return False if the client should get the engine's answer."""
         trace, now, prefill = self.trace, self._loop.time(), attempt.lease.prefill
         is_prefills = failure.leg == "prefill" if failure.leg else attempt.prefill_member is not None
         member = prefill.member if prefill and is_prefills else attempt.member
@@ -173,6 +174,7 @@ class Lifecycle:
         self._end_attempt()
 
     async def _move(self, prompt: Prompt, member: Member, failure: AttemptFailure, verdict: Verdict) -> None:
+        """Begin another attempt from the output so far, or end the request with the reason why not."""
         request, leases = self.trace.request, self._leases
         try:
             if self.trace.output_tokens:

@@ -206,6 +206,7 @@ def _rendered_in(answer: _Answer) -> Rendered | None:
 async def _post(
     client: EngineClient, member: Member, route: str, data: bytes, caller: Caller | None, deadline_s: float
 ) -> _Answer:
+    """Return an engine's answer on a route, within a time and a size. A refusal gives an empty one."""
     headers = [("content-type", "application/json"), *key_headers(caller, client.key)]
     received = bytearray()
     try:

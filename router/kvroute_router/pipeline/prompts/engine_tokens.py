@@ -229,6 +229,7 @@ class EngineTokens:
     async def _as_answered(
         self, engines: ModelEngines, tokenizer: PromptTokenizer, agreement: TokenizerAgreement, tokens: bytes
     ) -> PromptTokens:
+        """Return the tokens that the engine gave, and now and then compare them with the router's."""
         answered, detected = (
             PromptTokens(tokens=tokens, source="engine", agreement=agreement),
             engines.detected,

@@ -143,6 +143,7 @@ class ImageRenderer:
     async def _render(
         self, new: list[tuple[bytes, Image]], options: Json, caller: Caller
     ) -> dict[bytes, Run]:
+        """Return the images' runs of tokens by key, without those that were not rendered in time."""
         layout = self.layout
         assert layout is not None
         made: dict[bytes, Run] = {}

@@ -112,6 +112,7 @@ class PromptTokenizer:
         return await self._encode(text) if text else None
 
     async def _encode(self, text: TextModel) -> PromptTokens | None:
+        """Return the router's own tokens for the prompt, or None if it cannot make them."""
         limit = self._engines.model.card.context_length
         try:
             if self.is_chat:

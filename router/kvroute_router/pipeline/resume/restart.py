@@ -40,6 +40,7 @@ class Restart:
         return True
 
     def _keep_what_is_new(self, part: Part) -> bool:
+        """Cut from a part what the client already has, and return whether anything is left."""
         key, value = part.key, part.holder[part.name]
         if part.is_marker:
             if is_repeated := key in self._sent.markers:

@@ -75,6 +75,7 @@ class ClientStream:
         return b"" if was_aborted else b"".join(self._release([]))
 
     def _read(self, piece: bytes, is_last: bool) -> bytes:
+        """Return the bytes of this piece that the client should get now, and note any failure."""
         if self._hides_ids:
             piece, ids = take_prompt_ids(piece)
             self._echoed_ids = self._echoed_ids or ids
@@ -115,6 +116,7 @@ class ClientStream:
         return [ready for each in split_events(events) for ready in self._on_event(each)]
 
     def _on_event(self, raw: bytes) -> list[bytes]:
+        """Return the events to pass on after this one. Framing is held back until output follows it."""
         if self._output_sign and self._output_sign in raw and raw.endswith(b"\n\n"):
             self.num_tokens += 1
             return self._release([raw])

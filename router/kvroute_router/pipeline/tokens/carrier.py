@@ -93,6 +93,7 @@ class TokenCarrier:
         self.lifecycle.close("ok" if complete else "cancelled")
 
     def send(self, attempt: Attempt) -> None:
+        """Send the request and its output so far to the attempt's worker, or first to its prefill one."""
         self._attempt, request, decision = attempt, self.request, attempt.decision
         work = Generate(
             router=0,
@@ -164,6 +165,7 @@ class TokenCarrier:
         self._attempt.on_prefilled(output.cached_tokens, seq)
 
     def _on_output(self, output: Output, seq: int) -> None:
+        """Keep the tokens that are new, and pass them on. A gap in them fails the attempt."""
         tokens = self.tokens
         repeated = len(tokens) - output.offset
         if output.failure is not None or repeated < 0:

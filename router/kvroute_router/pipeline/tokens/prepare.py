@@ -131,6 +131,7 @@ async def prepare(
 def _sampling(
     request: ChatRequest | CompletionRequest, constraints: Constraints, encoder: PromptEncoder
 ) -> Sampling:
+    """Return the request's sampling options, and refuse those that contradict each other."""
     limit, echo = _limit(request), isinstance(request, CompletionRequest) and bool(request.echo)
     if limit == 0 and not echo:
         raise RequestError(400, "`max_tokens` must be at least 1, unless `echo` is set.", param="max_tokens")

@@ -31,6 +31,7 @@ class StrictCalls:
             self._check()
 
     def _check(self) -> None:
+        """Raise an error if the call that has just ended does not fit its tool's strict schema."""
         if self._name not in self._schemas:
             return
         try:

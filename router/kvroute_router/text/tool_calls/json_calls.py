@@ -80,6 +80,7 @@ class _JsonParser:
         return "" if self._in_call else self._give_up() + self._object, []
 
     def _read_text(self, scanner: Scanner, text: str) -> str:
+        """Take in ordinary text up to the start of a call, and return what is left unread."""
         if self._may_be_bare and (start := text.lstrip()):
             self._may_be_bare = False
             if start[0] in self._format.bare_starts:
@@ -96,6 +97,7 @@ class _JsonParser:
         return scanner.rest
 
     def _read_calls(self, text: str) -> str:
+        """Take in calls and what stands between them. Return what must be read as ordinary text."""
         for at, char in enumerate(text):
             if self._depth:
                 self._read_object(char)
@@ -121,6 +123,7 @@ class _JsonParser:
         return not before
 
     def _read_object(self, char: str) -> None:
+        """Take in one character of a call's object, and pass it on if it belongs to the arguments."""
         opened = False
         if self._in_string:
             self._in_string = self._escaped or char != '"'

@@ -72,6 +72,7 @@ class _TaggedParser(Reader):
         return True
 
     def _read_value(self, types: set[str]) -> Steps[None]:
+        """Read one argument's value and pass it on as JSON: a string as it comes, others when whole."""
         tags = self._tags
         ends = closings = [tags.value[1]]
         if tags.value_has_own_lines:

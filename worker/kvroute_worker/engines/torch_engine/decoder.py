@@ -59,6 +59,7 @@ class _AttentionProbe:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, options: dict[str, Any]
     ) -> torch.Tensor:
+        """Note a layer's heads and window in place of attending, and refuse what we cannot compute."""
         for option, feature in _UNSUPPORTED_OPTIONS.items():
             if options.get(option) is not None:
                 raise _UnsupportedError(f"it {feature}")

@@ -154,6 +154,7 @@ class TorchEngine(Engine):
 
     @torch.inference_mode()
     def _run(self, step: Step) -> list[Sampled]:
+        """Carry out a step's swaps and passes, and return its tokens in the order of its chunks."""
         device, host = self._pools[Tier.DEVICE], self._pools[Tier.HOST]
         # By destination: if a step fills a block twice, the later contents stand.
         out = {host_block: device_block for device_block, host_block in step.swap_out}

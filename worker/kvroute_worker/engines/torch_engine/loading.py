@@ -116,6 +116,7 @@ def parse_devices(text: str) -> list[torch.device]:
 def _blocks_that_fit(
     decoder: Decoder, layout: BlockLayout, limits: PassLimits, settings: TorchSettings, free: int
 ) -> int:
+    """Return how many blocks fit in the cache's share of the `free` bytes of a device."""
     if decoder.device == _CPU:
         budget = min(free * settings.kv_memory_share * _CPU_SHARE, _MAX_CPU_POOL_BYTES)
     else:

@@ -92,6 +92,7 @@ class KubernetesSource:
         self._port = port
 
     async def listings(self) -> AsyncIterator[Listing]:
+        """Yield the Service's engines at the start, and again after each change."""
         while True:
             try:
                 async with self.api.call("GET", self._path, params=self._selector) as response:

@@ -88,6 +88,7 @@ class KubernetesApi:
             raise SourceError(f"the call to {self._server} failed ({str(error) or 'no answer'})") from None
 
     def _use_kubeconfig(self, paths: list[Path]) -> None:
+        """Take the server, its certificate and the credentials from the current context."""
         configs = []
         for path in paths:
             with open_text(path.open("rb")) as file:

@@ -44,6 +44,7 @@ class Watch:
         return [replace(engine, is_prefill=self._is_prefill) for engine in self.listing.ready]
 
     async def run(self, on_change: Callable[[], None]) -> None:
+        """Follow the source for ever, and call `on_change` whenever its list is new."""
         while True:
             try:
                 async for listing in self.source.listings():

@@ -41,6 +41,7 @@ def start_backend(wanted: str, model: PagedModel, pool: Pool, limits: PassLimits
 
 
 def _start_cuda(model: PagedModel, pool: Pool, limits: PassLimits) -> Backend:
+    """Return the CUDA back end once its kernels are compiled and have passed their checks."""
     # Only now, since it needs Triton.
     from kvroute_worker.engines.torch_engine.backends.cuda import checks, compiling
     from kvroute_worker.engines.torch_engine.backends.cuda.backend import CudaBackend

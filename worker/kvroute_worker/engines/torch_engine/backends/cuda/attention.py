@@ -97,6 +97,7 @@ class KernelBatch:
         output = query.new_zeros(size, num_heads, head_size)
 
         def launch(name: str, count: int, rows: int, bounds: int, splits: int, tile: _Tile) -> torch.Tensor:
+            """Run the attention kernel on one kind of rows, and return their log-sum-exp for each split."""
             splits = min(_MAX_SPLITS, triton.next_power_of_2(max(1, splits)))
             lse = query.new_empty(rows, num_heads, splits, dtype=torch.float32)
             parts = output if splits == 1 else lse.new_empty(*lse.shape, head_size)

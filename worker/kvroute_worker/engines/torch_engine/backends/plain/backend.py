@@ -25,6 +25,7 @@ class PlainBackend:
     def forward(
         self, spans: Sequence[Span], wanted: Wanted, tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """Run the model over these spans, and return the logits of the wanted rows."""
         module, device = self._model.module, self._pool.device
         batch = PagedBatch(spans, self._pool, self._model.windows, module.dtype)
         if tokens is not None:
