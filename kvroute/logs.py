@@ -37,6 +37,7 @@ class JsonFormatter(logging.Formatter):
     """Formats a record as one JSON object, with its `extra` attributes as fields."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return a record as one line of JSON, with any extra fields that it was given."""
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -106,6 +107,7 @@ class BoundedHandler(logging.Handler):
             self._write(summary)
 
     def _write(self, record: logging.LogRecord) -> None:
+        """Write a record, after a notice of how many lines were dropped before it, if any were."""
         try:
             lines = self.format(record)
         except Exception:

@@ -46,6 +46,7 @@ class NonBlockingOutput:
                 self._is_stuck = not self._changed.wait_for(lambda: not self._unwritten, FLUSH_TIMEOUT_S)
 
     def _write_all(self) -> None:
+        """Write queued lines for ever, on the thread that alone may block on the stream."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._unwritten)

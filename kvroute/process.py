@@ -45,6 +45,8 @@ class Shutdown:
         self.drain = asyncio.Event()
 
     def watch(self, task: "asyncio.Task[Any]") -> None:
+        """Drain at SIGTERM where that is possible, and cancel the task at any other signal to stop."""
+
         def on_signal(number: int) -> None:
             is_second_signal = self.drain.is_set() and self._stops_at_second_signal
             if number == signal.SIGTERM and self.can_drain and not is_second_signal:
@@ -134,6 +136,7 @@ async def announce_once_ready(serving: Serving, instead: Alongside | None = None
 
 
 async def _print_welcome(router: "Router", url: str) -> None:
+    """Print what is being served and a request to try, and then wait until cancelled."""
     model = next(model.name for model in router.catalog.served() if model.ready)
     message = f"\nServing {json.dumps(model)} at {url}."
     if router.settings.inputs.kind == "http":

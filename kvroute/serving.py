@@ -131,6 +131,7 @@ class Serving(AsyncExitStack):
             await self._drain()
 
     async def _drain(self) -> None:
+        """Stop taking requests, and let those that have begun end: the router's, then the workers'."""
         logger.info("Draining.")
         if self.router is not None and self.input is not None:
             self.router.status.draining = True

@@ -49,6 +49,7 @@ def run(settings: Settings) -> int:
     rate = settings.rate or _RATE_PER_WORKER * settings.num_workers
 
     async def send_chats(_: "Router", url: str) -> None:
+        """Print the dashboard's address, and send generated chats for ever."""
         print(
             f"\n{settings.num_workers} mock workers are answering generated chats. Ctrl-C stops them.\n\n"
             f"  Open {url}/dashboard\n",

@@ -58,6 +58,7 @@ async def namespaces_with_workers(bus: NatsBus) -> list[str]:
 
 
 async def _carries_a_large_message(bus: NatsBus, namespace: str) -> bool:
+    """Return whether a large message that we send to ourselves arrives unchanged."""
     subject = Subjects(namespace).router_bulk(secrets.randbelow(MAX_PROCESS_ID))
     sent, received = secrets.token_bytes(_TRIAL_BYTES), asyncio.Queue[bytes]()
     unsubscribe = await bus.subscribe(subject, received.put_nowait)

@@ -88,6 +88,7 @@ class PairCheck:
         self._name = f"Prefill on {prefill.engine_url} and decode on {decode.engine_url}"
 
     async def run(self) -> list[Finding]:
+        """Return one finding on the pair. Texts that differ count only if they do in every trial."""
         try:
             for _ in range(_TRIALS):
                 if finding := await self._try():

@@ -101,6 +101,7 @@ def _print_last_minute(console: Console, overview: Overview) -> None:
 
 
 def _print_waste(console: Console, waste: WasteReport) -> None:
+    """Print the largest findings of wasted prefill, each with its advice."""
     if waste.findings:
         console.print(f"\nWasted prefill in the last {waste.window_s // 60} minutes:")
     for each in waste.findings[:_MAX_FINDINGS]:
@@ -149,6 +150,7 @@ def _worker_table(workers: list[WorkerStatus]) -> Table:
 
 
 def _tenant_table(tenants: list[TenantStatus]) -> Table:
+    """Return a table of each tenant's last minute."""
     table = Table("Tenant", box=None, pad_edge=False)
     for heading in ("Served", "Slow", "Gave up", "Failed", "Refused", "Prefilled tokens", "Hit rate"):
         table.add_column(heading, justify="right")

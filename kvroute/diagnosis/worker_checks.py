@@ -197,6 +197,7 @@ class WorkerCheck:
             self._salt_holds[path] = not usage.cached_tokens
 
     async def _check_api(self, path: str, body: dict[str, Any]) -> Finding:
+        """Check on one API that the tokens agree, the blocks reach the index, and a repeat hits."""
         check = _check_of(path)
         ours = await self._dry_run(path, body)
         theirs = (await self._send(path, body)).prompt_tokens
@@ -239,6 +240,7 @@ class WorkerCheck:
         return Finding("ok", "prediction", message, worker=self._worker.id)
 
     async def _reaches_the_index(self, path: str, body: dict[str, Any]) -> bool:
+        """Wait for a served prompt's blocks to show in the index, and return whether they did."""
         loop = asyncio.get_running_loop()
         deadline_s = loop.time() + self._wait_s
         while True:
@@ -250,6 +252,7 @@ class WorkerCheck:
             await asyncio.sleep(_POLL_S)
 
     async def _explain_missing_blocks(self) -> Finding:
+        """Return whether the worker sent no events, or events with other tokens than ours."""
         workers = (await self._client.call("/admin/workers", WorkerList)).workers
         now = next((each for each in workers if each.id == self._worker.id), self._worker)
         if now.event_batches > self._worker.event_batches and not now.index_reason:
@@ -289,6 +292,7 @@ class WorkerCheck:
         return APIS[path].usage_in({"usage": reply.usage}) or Usage()
 
     def _trial(self, path: str) -> dict[str, Any]:
+        """Return a short greedy request for this API, with a prompt that no cache has."""
         body, text = {"model": self._worker.model, "temperature": 0}, self._fresh_text()
         if path == RESPONSES.path:
             return body | {"input": text, "max_output_tokens": 16, "store": False}

@@ -117,6 +117,7 @@ class _ChatRelay(Relay):
         self.headers = list(EVENT_STREAM_HEADERS)
 
     async def read(self, outlet: Outlet | None = None) -> bytes:
+        """Return the next chunk as an event, or for an unstreamed chat all chunks merged into one."""
         if self._head is None:
             chunk = await anext(self._chunks, None)
             self.ended = chunk is None
@@ -171,6 +172,8 @@ class ChatEngines:
                 task.add_done_callback(self._setups.discard)
 
     async def _set_up(self, name: str, card: WorkerCard) -> PythonAsyncEngine | None:
+        """Return the engine that the user's factory makes for a model, or None if that fails."""
+
         async def call() -> object:
             return await self._factory(ModelCardInstanceId(card), ModelDeploymentCard(name, card))
 

@@ -55,6 +55,7 @@ class DynamoSettings(msgspec.Struct, frozen=True, kw_only=True):
         return replace(workers, model=self.model_path)
 
     def address(self, bus: BusSettings) -> Address:
+        """Return the address that --endpoint names, or else the default one in the bus's namespace."""
         if self.endpoint is None:
             return Address(bus.namespace)
         try:

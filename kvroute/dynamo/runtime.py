@@ -49,6 +49,7 @@ class DistributedRuntime:
 
     @contextmanager
     def _shutdown_event(self) -> Iterator[asyncio.Event]:
+        """Yield an event that is set when the runtime shuts down, or at once if it already has."""
         stopping = asyncio.Event()
         self._inputs[stopping] = asyncio.get_running_loop()
         if self._is_shut_down:

@@ -62,6 +62,7 @@ class Supervisor:
         self._counts_of_ended: list[Metric] = []
 
     async def run(self) -> None:
+        """Keep the router processes running until a drain, and then wait for each to finish its own."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 for number in range(self._config.processes):
@@ -186,6 +187,7 @@ def run_processes(processes: int, bus: BusSettings, router: RouterSettings, log:
     shutdown = Shutdown()
 
     async def supervise() -> int:
+        """Open the port and what else the processes share, and supervise them until they have ended."""
         with HttpServer(router.http).listener as listener:
             config = ChildConfig(
                 bus=bus,

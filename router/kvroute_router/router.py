@@ -173,6 +173,7 @@ class Router:
 
     @cached_property
     def app(self) -> App:
+        """Return the HTTP application, which is built at first use."""
         return App(
             self.settings,
             self.pipeline,
@@ -185,6 +186,7 @@ class Router:
         )
 
     def open_input(self) -> Input:
+        """Return the input that the settings name, joined to this router's parts."""
         return open_input(
             self.settings,
             self.app,

@@ -79,6 +79,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
         return replace(fitted, decode_linear_ms=linear_ms, decode_quadratic_ms=quadratic_ms)
 
     def describe(self) -> str:
+        """Return the fitted terms, what they were fitted on, and the findings, for a terminal."""
         terms = ", ".join(
             f"{name} {ms:.3g}" for name, ms in asdict(self.fitted).items() if name in TERMS and ms
         )
@@ -170,6 +171,7 @@ def calibrate(path: str) -> Calibration:
 
 
 def _read_recording(path: str) -> list[_Recorded]:
+    """Return a recording's lines. It must have timings, and be of one model."""
     texts = trace_lines(path)
     head = list(itertools.islice(texts, 1))
     if not any('"kvroute_trace"' in text for _, text in head):

@@ -113,6 +113,7 @@ class LoadTest:
         return run
 
     def _work(self) -> dict[str, str]:
+        """Return what this run was asked to do, so that reports compare only runs that did the same."""
         load = self._settings
         is_endless = load.agents and load.duration
         is_cut = is_endless or (load.max_requests or math.inf) < len(self._workload.requests)
@@ -145,6 +146,7 @@ class LoadTest:
                     tasks.create_task(self._run_agent(start_s, turns))
 
     async def _run_agent(self, start_s: float, turns: Iterator[TraceRequest]) -> None:
+        """Send one agent's turns, each after the reply to the last and the turn's own pause."""
         await self._sleep_until(start_s)
         min_pause_s = 0.0
         for turn in turns:
@@ -192,6 +194,7 @@ class LoadTest:
             self._loop_delays_s.append(self._now_s() - due_s)
 
     def _client_warnings(self, summary: Summary) -> Iterator[str]:
+        """Yield warnings about the client: it ran late, counted nothing, or was interrupted."""
         delays_s = (self._send_delays_s, self._loop_delays_s)
         delay_ms = 1000 * max(float(np.percentile(delays or [0], 99)) for delays in delays_s)
         if delay_ms > max(_TOLERATED_DELAY_MS, _TOLERATED_DELAY_SHARE * (summary.ttft_mean_ms or 0)):
@@ -206,6 +209,7 @@ class LoadTest:
             yield f"The run was interrupted, and {abandoned} open requests are left out."
 
     def _server_warnings(self, summary: Summary, lengths: dict[str, float]) -> Iterator[str]:
+        """Yield warnings about the server: errors, unexpected lengths, or no count of cached tokens."""
         for label, count in summary.errors.items():
             yield f"{counted(count, 'request')} failed with {label}. The first: {self._error_examples[label]}"
         if prompts := lengths.get("prompts"):

@@ -149,6 +149,7 @@ class Endpoint:
         return names[0]
 
     async def _find_dialect(self) -> None:
+        """Try each form of request until the server accepts one, and keep that one."""
         refusals: list[ReplyError] = []
         for dialect in (each for each in _DIALECTS if self._settings.prompts in ("auto", each.form)):
             self.dialect = dialect
@@ -164,6 +165,7 @@ class Endpoint:
         raise min(refusals, key=lambda error: error.status in (404, 405))
 
     def body(self, request: TraceRequest, block_size: int, number: int) -> bytes:
+        """Return the JSON of a streamed request, in the form that the server accepts."""
         dialect, (api, prompt_fields) = self.dialect, _FORMS[self.dialect.form]
         prompt = prompt_json(
             request, block_size, seed=self._seed, number=number, as_ids=dialect.form == "ids"

@@ -70,6 +70,7 @@ def evidence(summary: Summary) -> str:
 
 
 def _fewer(search: Search, workers: int) -> str:
+    """Return a sentence on how the fleet does with one worker fewer, if that was tried."""
     if search.fewer_in_slo is None:
         return ""
     if search.fewer_in_slo + search.fewer_noise < search.goal:
@@ -82,6 +83,7 @@ def _fewer(search: Search, workers: int) -> str:
 
 
 def _other_split(search: Search, summary: Summary) -> str:
+    """Return a sentence on the choice that lost: no split, or else the best split."""
     if search.question != "split":
         return ""
     if summary.prefill_workers:

@@ -102,6 +102,7 @@ def _rank_searches(summaries: list[Summary]) -> str:
 
 
 def _are_level(best: Summary, second: Summary) -> bool:
+    """Return whether two searches' answers differ by no more than their noise."""
     if best.capacity and second.capacity:
         return best.capacity <= second.capacity * (1 + CAPACITY_MARGIN)
     search = second.search
@@ -157,6 +158,7 @@ def _rank_sound_runs(summaries: list[Summary]) -> str:
 
 
 def _trade_off(in_slo: Summary, quick: Summary) -> str:
+    """Return the verdict when one run has more requests in SLO and another is quicker."""
     if in_slo.requests_per_s < quick.requests_per_s * 0.99:
         cost = f"finishes {1 - in_slo.requests_per_s / quick.requests_per_s:.0%} fewer requests a second"
     else:

@@ -79,6 +79,7 @@ def _distribution(
 def _over_time(
     axes: Axes, runs: Sequence[Run], measure: Callable[[Summary], float | None], unit: str
 ) -> None:
+    """Plot a measure of each run's complete requests, in bins by their time of arrival."""
     for index, run in enumerate(runs):
         results = sorted((result for result in run.results if not result.error), key=lambda r: r.arrived_at_s)
         size = max(_MIN_REQUESTS_PER_BIN, -(-len(results) // _MAX_TIME_BINS))

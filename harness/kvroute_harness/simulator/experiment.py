@@ -57,6 +57,7 @@ class Experiment(msgspec.Struct, frozen=True, kw_only=True):
         return best
 
     def simulation(self) -> Simulation:
+        """Return a new simulation of this experiment, which has not yet run."""
         return Simulation(
             self.workload,
             self.fleet,

@@ -124,6 +124,8 @@ class Simulation:
                 yield result
 
     def _take_turn(self, turns: Iterator[TraceRequest], least_pause_s: float = 0.0) -> None:
+        """Schedule an agent's next turn, if it has one, after the turn's pause."""
+
         def send(turn: TraceRequest) -> None:
             self._arrive(turn)
             self._turns_after[id(self.results[-1])] = turns
@@ -195,6 +197,7 @@ class Simulation:
             self._plan_tick()
 
     def _give_up(self, waiter: Waiter, sequence: Sequence, result: RequestResult) -> None:
+        """End a request whose client has run out of patience, wherever it is by then."""
         if result.ended_at_s is None:
             self._refuse(result, GAVE_UP)
             self._queue.withdraw(waiter, self._now)
@@ -211,6 +214,7 @@ class Simulation:
         self._ended.append(result)
 
     def _launch(self, leg: _Leg, decision: Decision) -> None:
+        """Start a placed request: on its prefill worker, with a pull from a peer, or directly."""
         booking = leg.booking
         leg.result.worker = str(decision.worker.id)
         self._legs[leg.sequence] = leg
@@ -230,6 +234,7 @@ class Simulation:
             self._start(leg)
 
     def _pull(self, leg: _Leg, source: SimulatedWorker, tokens: int) -> None:
+        """Give a worker a peer's blocks for this request, after the time that copying them takes."""
         worker, size = self._worker_of(leg), self._workload.block_size
         ids = leg.sequence.block_ids[: tokens // size]
         ids = ids[: source.scheduler.cache.match(ids)]
@@ -269,6 +274,7 @@ class Simulation:
         return self.workers[leg.booking.worker.id]
 
     def _wake(self, worker: SimulatedWorker) -> None:
+        """Make a worker look at its work: now if it is idle, or else after its present step."""
         if not worker.awake:
             worker.awake = True
             self._plan(worker, self._now)

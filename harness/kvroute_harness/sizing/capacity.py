@@ -84,6 +84,7 @@ class _Fleets:
         return leaders[0], low or high
 
     def capacity(self, prefill_workers: int, start: float) -> _Capacity:
+        """Search for the highest speed-up that meets the goal with this many prefill workers."""
         best = None
 
         def meets(speedup: float) -> bool:

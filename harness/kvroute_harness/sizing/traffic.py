@@ -148,6 +148,7 @@ class SteadyTraffic:
 
 
 def _describe_repeats(repeats: Repeats, times: float) -> str:
+    """Return how a trace was repeated, with a caution if it has too few conversations."""
     words = (
         f"The trace of {repeats.span_ms / 1000:,.0f} s was sent {times:,.0f} times, "
         "with new conversations behind the same shared prefixes."

@@ -133,6 +133,7 @@ def _is_rising(results: Sequence[RequestResult], parts: int, slo: Slo, goal: flo
     """Return whether latency rose steadily through the run, so that a longer one would miss the goal."""
 
     def rises(measure: Callable[[RequestResult], float | None], limit_ms: float) -> bool:
+        """Return whether this latency climbs steadily, and will soon pass its limit."""
         times_ms = [ms for each in results if not each.error and (ms := measure(each))]
         if len(times_ms) < parts:
             return False

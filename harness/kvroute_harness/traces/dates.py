@@ -50,6 +50,7 @@ class DateColumn:
         return readings.pop()
 
     def _date(self, spelling: str) -> date:
+        """Return the day that a numeric date names, in the orders that all rows allow."""
         if spelling not in self._dates:
             readings = sorted({day for order in self._orders if (day := _as_date(spelling, order))})
             if not readings:

@@ -66,6 +66,7 @@ def _codex(text: str) -> Json:
 
 
 def _opencode(text: str) -> Json:
+    """Return a chat in opencode's shape, with `text` as its system prompt."""
     return {
         "tools": [function_tool(_READ | {"parameters": _SCHEMA})],
         "messages": [

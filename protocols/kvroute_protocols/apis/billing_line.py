@@ -40,6 +40,7 @@ def remove_billing_line(body: Body) -> None:
 
 
 def _clean_messages(raw: Raw) -> Raw:
+    """Return the messages without the billing line, or `raw` itself if they have none."""
     kept, is_changed = [], False
     for message in msgspec.json.decode(raw, type=list[_Object]):
         if "content" in message and bytes(message.get("role", b"")) in _SYSTEM_ROLES:
@@ -53,6 +54,7 @@ def _clean_messages(raw: Raw) -> Raw:
 
 
 def _clean_content(raw: Raw) -> Raw:
+    """Return a text or a list of parts without the billing line, or `raw` itself if it has none."""
     content = msgspec.json.decode(raw, type=str | list[_Object] | None)
     if isinstance(content, str):
         return _raw(content[line.end() :]) if (line := _LINE.match(content)) else raw

@@ -46,6 +46,7 @@ class ChoicesApi(Api):
         return body.decode(self.schema), []
 
     def stage_of(self, event: Json) -> Stage | StreamError:
+        """Return whether an event is output or framing, or the error that it stands for."""
         if event.get("error") or event.get("object") == "error":
             return error_in(event.get("error") or event)
         choices = event.get("choices")
@@ -109,6 +110,7 @@ class ChoicesApi(Api):
         copy_fields(sent.first_event, event, "id", "created")
 
     def usage_in(self, event: Json) -> Usage | None:
+        """Return the counts of tokens in an event, from its usage or from llama.cpp's timings."""
         if not (timings := event.get("timings")):
             return super().usage_in(event)
         # These are llama.cpp's counts, in which the prompt's leave out the cached ones.
@@ -166,6 +168,7 @@ class ChoicesWriter(Writer):
         return reply | (_usage_field(usage) if usage else {}) | extra
 
     def _chunk(self, delta: Delta, extra: Json | None) -> bytes:
+        """Return a delta's event. One with only text is put into a frame that is encoded once."""
         around = self._around_text.get(delta.index)
         if around is None:
             before, _, after = self._event([self._streamed(Delta(delta.index, "?"))]).rpartition(b'"?"')

@@ -55,6 +55,7 @@ def words_of(value: object) -> bytes:
 
 
 def _strings(value: object) -> Iterator[str]:
+    """Yield the strings in a JSON value in a fixed order, but for fields that are not words."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):

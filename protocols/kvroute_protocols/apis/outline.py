@@ -166,6 +166,7 @@ def _message_part(message: Any) -> Part:
 
 
 def _tool_part(tool: Any) -> Part:
+    """Return a tool's outline. Its digest ignores the order of keys, and its spelling does not."""
     if not isinstance(tool, dict):
         return Part("tool", 0)
     # Clients move the cache mark to whichever tool is last.
@@ -182,6 +183,7 @@ def _text_of(message: Any) -> bytes:
 
 
 def _texts_in(value: Any) -> Iterator[bytes]:
+    """Yield the texts in a message or a part of one, as UTF-8."""
     if isinstance(value, str):
         yield value.encode()
     elif isinstance(value, list):

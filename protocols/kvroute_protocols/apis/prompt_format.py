@@ -73,6 +73,7 @@ class PromptFormat(msgspec.Struct, frozen=True, kw_only=True):
         return self.part_separator.join(map(str.strip, texts) if self.trims_parts else texts)
 
     def _message(self, given: Json) -> Json:
+        """Return a message with its parts joined, and its reasoning where templates look for it."""
         # Templates cope with a missing key, but would print a null as "None".
         message = {name: value for name, value in given.items() if value is not None}
         reasoning = message.pop("reasoning", message.get("reasoning_content"))

@@ -74,6 +74,7 @@ class BlockWriter(Writer):
         return self._encode(self._events_for(delta))
 
     def _events_for(self, delta: Delta) -> list[Json]:
+        """Return the events that add a delta to the reply, opening new blocks as they are needed."""
         events: list[Json] = []
         calls = list(delta.calls)
         # The end of the open call was written before any text of this delta.

@@ -41,6 +41,7 @@ class MemoryBus:
                 handler(payload)
 
     async def subscribe(self, subject: str, handler: Handler) -> Unsubscribe:
+        """Give the subject's messages to `handler`, and return the function that ends this."""
         self._handlers[subject].append(handler)
 
         async def unsubscribe() -> None:

@@ -90,6 +90,7 @@ class NatsBus:
         await self._tried.wait()
 
     def publish(self, subject: str, payload: bytes) -> None:
+        """Send a message without waiting. One that cannot be sent now is dropped and counted."""
         client, size = self.client, len(payload)
         if not client.is_connected or size > min(
             MAX_MESSAGE_BYTES, MAX_UNSENT_BYTES - client.pending_data_size
@@ -100,6 +101,7 @@ class NatsBus:
             at_once(client.publish(subject, part))
 
     async def subscribe(self, subject: str, handler: Handler) -> Unsubscribe:
+        """Give the subject's messages to `handler`, across reconnects, until it is unsubscribed."""
         listener = _Listener(subject, handler)
         self._listeners.append(listener)
         listener.move_to(self.client)
@@ -118,6 +120,7 @@ class NatsBus:
         await self.client.finish()
 
     async def _stay_connected(self) -> None:
+        """Connect to one of the servers, and again after each loss, with growing random pauses."""
         wait_s = _FIRST_RECONNECT_WAIT_S
         while True:
             # The server that was just lost comes last: if it is frozen, a try takes seconds.
@@ -133,6 +136,7 @@ class NatsBus:
             wait_s = min(2 * wait_s, MAX_RECONNECT_WAIT_S)
 
     async def _connect(self, url: str) -> NatsClient | None:
+        """Return a connection to this server, or None. Only the first failure in a row is logged."""
         client = NatsClient()
         try:
             await client.open(self.access.options(url) | {"no_echo": not self._echo}, self._on_error)

@@ -80,6 +80,7 @@ def _check_url(url: str) -> str:
 
 
 def _load_tls(settings: BusSettings) -> ssl.SSLContext | None:
+    """Return the TLS context that the --nats-tls flags describe, or None if none is given."""
     if settings.nats_tls_key is not None and settings.nats_tls_cert is None:
         raise UserError("--nats-tls-key needs its certificate. Add --nats-tls-cert.")
     if settings.nats_tls_ca is None and settings.nats_tls_cert is None:

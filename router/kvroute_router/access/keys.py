@@ -77,6 +77,7 @@ class KeyFile(WatchedFile[dict[bytes, ApiKey]]):
 
 
 def _rates_of_tenants(keys: list[ApiKey]) -> dict[str, int]:
+    """Return each tenant's tokens a minute. It is an error if its keys disagree."""
     rates: dict[str, int] = {}
     for number, key in enumerate(keys, 1):
         rate = key.tokens_per_minute

@@ -182,6 +182,7 @@ def _as_browsers_send(origin: str) -> str:
 
 
 async def _on_error(request: Request, error: Any) -> Response:
+    """Return any error from FastAPI's routes in our own format."""
     exchange: Exchange = request.scope["kvroute.exchange"]
     request_id, path, allowed = exchange.request_id, exchange.scope["path"], {}
     if isinstance(error, HTTPException):

@@ -143,6 +143,7 @@ class ConnectionProtocol(HttpToolsProtocol, Served):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        """Note that the request's body has all arrived, and go on reading."""
         if self._offers_upgrade():
             return
         super().on_message_complete()
@@ -237,6 +238,7 @@ class ConnectionProtocol(HttpToolsProtocol, Served):
             self.scope = None  # type: ignore[assignment]
 
     def _write_refusal(self, reason: RequestError) -> None:
+        """Write an error straight to the connection, for a request that the application never saw."""
         body = error_json(reason)
         lines = [
             f"HTTP/1.1 {reason.status} {HTTPStatus(reason.status).phrase}",

@@ -135,6 +135,7 @@ class HttpServer:
         self.listener.close()
 
     def _bind(self) -> socket.socket:
+        """Return the listening socket, or raise an error that names the flags to change."""
         host, port = self._settings.http_host, self._settings.http_port
         try:
             listener = listen_on(host, port, _BACKLOG)
@@ -150,6 +151,7 @@ class HttpServer:
         return listener
 
     def _check_tls(self) -> None:
+        """Raise an error now if the certificate or its key cannot be used."""
         certificate, key = self._settings.tls_cert_path, self._settings.tls_key_path
         if certificate is None:
             return

@@ -220,6 +220,7 @@ class Placer:
         )
 
     def busy(self, rows: Ints, thresholds: BusyThresholds) -> Flags:
+        """Return which of these workers are above any of the thresholds."""
         table = self.table
         busy = np.zeros(len(rows), np.bool_)
         if (share := thresholds.active_decode_blocks_threshold) is not None:
@@ -231,6 +232,7 @@ class Placer:
         return busy
 
     def _pick(self, costs: Floats, rows: Ints) -> int:
+        """Return the position of the lowest cost, or of a random one if there is a temperature."""
         lowest = costs.item(costs.argmin())
         if self.settings.router_temperature and self.policy.has_temperature:
             scale = (costs.max() - lowest) * self.settings.router_temperature or 1.0

@@ -173,6 +173,7 @@ class Catalog:
         return self.queues[key]
 
     def _forget_idle_models(self) -> None:
+        """Drop the oldest models that have no workers, and the queues and tokenizers left unused."""
         idle = [
             (name, key)
             for name, groups in self._groups.items()

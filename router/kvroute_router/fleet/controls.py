@@ -67,6 +67,7 @@ class Controls:
             logger.info("The policy is now %s.", policy)
 
     def _merge(self, cordons: dict[int, Cordon]) -> None:
+        """Take in cordons from another router. For each worker, the newest one holds."""
         members = self._membership.members
         for worker_id, cordon in cordons.items():
             if worker_id not in self._cordons or cordon > self._cordons[worker_id]:
@@ -83,6 +84,7 @@ class Controls:
         return max(filter(None, (self._cordons.get(worker_id), kept)), default=None)
 
     def _apply_cordon(self, member: Member) -> None:
+        """Cordon or release a worker by its newest cordon, and have the worker keep that too."""
         if (cordon := self._latest(member.id)) is None:
             return
         if len(self._cordons) < MAX_CORDONS:

@@ -62,6 +62,7 @@ class Dispatch:
             member.send(Cancel(router=self._router_id, attempt=attempt))
 
     def on_frame(self, frame: Frame) -> None:
+        """Give each output in a worker's frame to the attempt that it belongs to."""
         if attempts := self._attempts.get(frame.worker):
             for output in frame.outputs:
                 if listener := attempts.get(output.attempt):

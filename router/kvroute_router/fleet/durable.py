@@ -77,6 +77,7 @@ class DurableEvents:
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
+        """Begin to follow the stream. It is an error only if the server has no JetStream at all."""
         try:
             async with self._open():
                 pass
@@ -126,6 +127,7 @@ class DurableEvents:
             await asyncio.sleep(CHECK_INTERVAL_S if failing else _POLL_S)
 
     async def _catch_up(self, log: EventLog) -> None:
+        """Apply the stored events that we lack, within a time limit, after the snapshot at first."""
         is_first, self.catching_up = self.catching_up, True
         if is_first:
             await self._restore(log)
@@ -164,6 +166,7 @@ class DurableEvents:
         self._indexer.on_batch(batch)
 
     async def _compact_while_connected(self, log: EventLog, connection: NatsClient) -> None:
+        """Whenever the stream grows past the threshold, store a snapshot and purge what it covers."""
         threshold = self._settings.durability.router_snapshot_threshold
         while connection.is_connected and not connection.ending.is_set():
             state = await log.state()
@@ -177,6 +180,7 @@ class DurableEvents:
                 await asyncio.wait_for(connection.ending.wait(), CHECK_INTERVAL_S)
 
     async def _save(self) -> bytes:
+        """Return the index as a stored snapshot, without the workers that are being repaired."""
         saved = SavedIndex(self._position, [])
         for member in list(self._members.values()):
             # A worker at a time, each at its own sequence number, so that requests get their turns.

@@ -69,6 +69,7 @@ class Losses:
         }
 
     def _on_join(self, member: Member) -> None:
+        """Count a new worker as the replacement of one that was stopped or lost, if there is one."""
         life = self._lives[member] = _Life(self._beats + 1, self._beats + 1)
         kind, url = _kind(member.card), member.card.engine_url
         alike = [each for each in self.standing() if each.id == member.id or _kind(each.card) == kind]

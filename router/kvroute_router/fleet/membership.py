@@ -204,6 +204,7 @@ class Membership:
         member.approximate = member.approximate or member.token_doubt
 
     def _remove(self, member: Member, what_happened: str, now: float) -> None:
+        """Take a worker out of the fleet, log what happened to it, and tell the listeners."""
         logger.log(
             logging.INFO if what_happened == "left" else logging.WARNING,
             "Worker %s %s.",

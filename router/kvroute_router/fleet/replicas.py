@@ -105,6 +105,7 @@ class Replicas:
             self._end(peer, news, now)
 
     def _end(self, peer: _Peer, news: BookingNews, now: float) -> None:
+        """End the prefills and the bookings that another router says are over."""
         for number in news.prefilled:
             if number in peer.bookings:
                 self._placer.ledger.on_tokens(peer.bookings[number], 0, now)
@@ -117,6 +118,7 @@ class Replicas:
                 self._placer.ledger.release(peer.bookings.pop(number), now)
 
     def on_tick(self, now: float, paused_s: float) -> None:
+        """Release the bookings of routers that have gone silent, and send our heartbeat when due."""
         for router_id, peer in list(self.peers.items()):
             peer.heard_at_s += paused_s
             if now - peer.heard_at_s > self._timeout_s:
@@ -141,6 +143,7 @@ class Replicas:
         self._flush()
 
     def _describe(self, booking: Booking) -> Booked:
+        """Return one of our bookings as other routers are told of it."""
         prompt = booking.prompt
         return Booked(
             self._numbers[booking],

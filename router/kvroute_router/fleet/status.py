@@ -169,6 +169,7 @@ class FleetStatus:
         )
 
     def _served_only_by(self, member: Member) -> list[str]:
+        """Return the models that have no other worker in this one's role."""
         names = []
         for model in self.catalog.models_of(member):
             eligible = model.eligible

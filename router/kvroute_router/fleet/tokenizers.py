@@ -64,6 +64,7 @@ class Tokenizers:
             return
 
         def finish(loaded: asyncio.Future[TextModel]) -> None:
+            """Keep the loaded tokenizer, or the reason why it could not be loaded."""
             tokenizer.loading = False
             if loaded.cancelled():
                 return

@@ -108,6 +108,7 @@ class BatchInput(ChatInput):
         bar = progress.add_task("Batch", total=self._num_lines)
 
         async def run_next_lines() -> None:
+            """Take one line after another from those that are left, and write each one's record."""
             for number, line in lines:
                 record = await self._run_line(model, number, line)
                 output.write(msgspec.json.encode(record).decode() + "\n")
@@ -147,6 +148,7 @@ class BatchInput(ChatInput):
         return record
 
     def _parse(self, line: str) -> str:
+        """Return the prompt on one line of the file, or raise an error that says what is wrong."""
         if len(line) > self.limit_bytes:
             raise RequestError(413, f"It is over {self.limit_bytes >> 20} MiB (--http-body-limit-mb).")
         try:

@@ -67,6 +67,7 @@ class ChatInput(Input):
         return await self._ask(body, on_text)
 
     async def _ask(self, body: Json, on_text: Callable[[str], None] | None) -> tuple[str, str | None]:
+        """Return a chat's text and its finish reason, and give `on_text` each piece as it comes."""
         pieces, finish_reason = [], None
         async with aclosing(
             self._pipeline.deltas(CHAT.path, body, Caller(request_id=request_id_in({})))

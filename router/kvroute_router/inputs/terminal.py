@@ -67,6 +67,7 @@ def _show(text: str) -> None:
 
 
 async def _read() -> AsyncIterator[bytes]:
+    """Yield the bytes of standard input as they come, until it ends."""
     descriptor = 0 if sys.stdin is None else sys.stdin.fileno()
     while True:
         # The loop's own readers refuse files and make a terminal non-blocking for its other users too.
@@ -79,6 +80,7 @@ async def _read() -> AsyncIterator[bytes]:
 
 
 async def _read_lines(limit_bytes: int) -> AsyncIterator[str]:
+    """Yield the lines of standard input as they are typed, and refuse one that is too long."""
     # Erasing a character on a terminal can leave part of it behind, which is no reason to end a chat.
     decoder, unread = codecs.getincrementaldecoder("utf-8-sig")(errors="replace"), ""
     async for data in _read():

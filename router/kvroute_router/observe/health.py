@@ -74,6 +74,7 @@ def _notices(overview: Overview) -> Iterator[str]:
 
 
 def _router(overview: Overview) -> Iterator[Problem]:
+    """Yield the problems of the router itself: its bus, its drain and its processes."""
     if not overview.bus_connected:
         yield Problem("failure", "router", "The router cannot reach NATS, so it hears nothing from workers.")
     if overview.draining:

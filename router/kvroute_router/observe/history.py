@@ -31,6 +31,7 @@ class History:
             part.examples[call.model, code] = call.request_id, call.unknown_model
 
     def add_request(self, summary: Summary, increments: list[Increment], now: float) -> None:
+        """Count a request that has ended, and sample its latencies unless it was batch work."""
         interval = self._interval_at(now)
         part = interval.part_of(summary.tenant)
         _add(part.counts, increments)
@@ -44,6 +45,7 @@ class History:
         return now - self._started_at_s
 
     def _interval_at(self, now: float) -> Interval:
+        """Return the present interval. Beginning a new one drops or thins out the oldest."""
         number = int(self.age_s(now) // INTERVAL_S)
         if number not in self.intervals:
             self.intervals = {n: each for n, each in self.intervals.items() if n >= number - NUM_INTERVALS}

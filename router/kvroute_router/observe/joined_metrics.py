@@ -41,6 +41,7 @@ def join(pages: list[list[Metric]]) -> list[Metric]:
 
 
 def _join_family(parts: list[Metric]) -> Metric:
+    """Return one metric for all processes: their sum, least or greatest, or else the first's."""
     first = parts[0]
     if first.type == "gauge" and not first.name.endswith(_SUMMED + _MINIMUM + _MAXIMUM):
         return first

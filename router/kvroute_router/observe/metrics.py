@@ -162,6 +162,7 @@ class RequestMetrics:
             counts[model, tenant, "output"] += usage.output_tokens
 
     def collect(self) -> list[Metric]:
+        """Return the metrics of requests and of this process, for one scrape."""
         calls = self._counts["calls"]
         num_left = sum(count for (*_, outcome), count in calls.items() if outcome == "cancelled")
         return [

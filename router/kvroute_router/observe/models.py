@@ -119,6 +119,7 @@ def _highest(one: Needed, other: Needed) -> Needed:
 
 
 def _why_unavailable(served: ServedModel | None, model: ModelStatus) -> str:
+    """Return why a model cannot be served, as the end of a sentence."""
     decoding = model.role_states["decode"]
     if served is None or not model.worker_states:
         return "it has no workers"

@@ -171,6 +171,7 @@ class Monitor:
         return record
 
     def _find_locally(self, request_id: str) -> bytes | None:
+        """Return the explanation of a request that this process has open or remembers, as JSON."""
         self.catch_up()
         # A client may use an id again, and then the latest request has it.
         for trace, placement in reversed((dict.fromkeys(self.waiting) | self.running).items()):

@@ -115,6 +115,7 @@ def _progress(record: Explanation) -> str:
 
 
 def _slowness(record: Explanation, targets: PlacementSettings) -> str | None:
+    """Return a sentence on why a request missed its latency targets, or None if it did not."""
     ttft_ms, tpot_ms = record.ttft_ms, record.tpot_ms
     if ttft_ms and targets.target_ttft_ms and ttft_ms > targets.target_ttft_ms:
         return f"Its first token took {duration(ttft_ms)}, mostly because {_delay(record, ttft_ms)}."

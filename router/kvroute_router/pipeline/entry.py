@@ -127,6 +127,7 @@ class Pipeline:
         """Forward a request for a name that its engines may turn out to lack."""
 
         def forward(candidate: Candidate) -> Awaitable[AbstractAsyncContextManager[Relay]]:
+            """Forward a copy of the request to one of the candidates, under the name that it knows."""
             caller.model, caller.is_model_unlisted = candidate.model.name, candidate.is_unlisted
             # Forwarding edits the body, as with the tenant's salt, and must not do so twice.
             own = copy.copy(body)
@@ -144,6 +145,7 @@ class Pipeline:
     async def _forward(
         self, model: ServedModel, api: Api, body: Body, caller: Caller, *, has_fallback: bool = False
     ) -> AbstractAsyncContextManager[Relay]:
+        """Return the relay of a request to outside engines, metered if it has a tenant or is logged."""
         is_logged = self.metering.log is not None
         if is_logged or caller.tokens_per_minute is not None:
             caller.hides_usage = ask_for_usage(api, body)

@@ -44,6 +44,7 @@ class WatchedFile(abc.ABC, Generic[T]):
         return self._value
 
     def _reload_if_changed(self) -> None:
+        """Read the file again if it has changed. After a bad edit, the last good contents stay."""
         if (version := self._current_version()) == self._version:
             return
         self._version = version

@@ -30,6 +30,7 @@ def decode_calls(messages: list[Json], known: list[DecodedCalls]) -> list[Decode
     last, _, structure, size_bytes = known[-1] if known else DecodedCalls(-1, {}, 0, 0)
 
     def decode(call: Any) -> Any:
+        """Return a call with its arguments as an object, unless the chat's limit has been passed."""
         nonlocal structure, size_bytes
         if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
             return call

@@ -58,6 +58,7 @@ class ByteLevelDetokenizer:
         self._held = b""
 
     def step(self, token: int) -> str:
+        """Return the text that this token completes, and hold back the bytes of a partial character."""
         if token in self._hidden:
             return ""
         piece = self._pieces[token]
@@ -85,6 +86,7 @@ class WindowDetokenizer:
         self._held: list[int] = []
 
     def step(self, token: int) -> str:
+        """Return the text that this token completes, found by decoding it after those before it."""
         if token in self._hidden:
             return ""
         self._held.append(token)

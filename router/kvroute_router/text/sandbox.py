@@ -43,6 +43,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    """Return a value as JSON, as the `tojson` filter of transformers does."""
     # Jinja's own filter sorts keys and escapes HTML, which models were not trained on.
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
@@ -63,6 +64,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     """Jinja's sandbox, with short ways for plain data, on which its checks would spend most of the time."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        """Return an attribute, skipping the sandbox's slow checks for those known to be safe."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)

@@ -15,6 +15,7 @@ class Scanner:
         self.rest = ""
 
     def feed(self, piece: str) -> str:
+        """Return the text before any marker, and hold back an ending that may be the start of one."""
         text = self._held + piece
         if self._firsts.isdisjoint(text):
             return text

@@ -106,6 +106,7 @@ class TurnCache:
         return entry if entry and self._now_s - entry.kept_at_s >= min_age_s else None
 
     def _remove(self, entry: _Entry) -> None:
+        """Drop a turn from the cache, if it is still there."""
         ages = self._first if entry in self._first else self._continued
         # Two requests at once may both continue the same turn.
         if entry in ages:

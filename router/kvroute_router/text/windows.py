@@ -91,6 +91,7 @@ async def encode_in_windows(
 
 
 def _next_cut(tokenizer: Tokenizer, text: str, start: int) -> _Cut:
+    """Return the next place to cut: the end of a word where the text after it changes no token."""
     stop = min(len(text), start + MAX_UNBROKEN_BYTES)
     # The overlap starts at the end of a word too: how a long run is tokenized depends on where it starts.
     overlap_start = _word_end(text, start + WINDOW_CHARS, stop)

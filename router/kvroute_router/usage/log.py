@@ -70,6 +70,7 @@ class UsageLog:
         self._thread.start()
 
     def add(self, record: UsageRecord) -> None:
+        """Queue a record for the writer, or count it as lost if too much is waiting."""
         if self._queued_bytes - self._written_bytes > MAX_PENDING_BYTES:
             self.dropped_lines += 1
             if self.dropped_lines.bit_count() == 1:

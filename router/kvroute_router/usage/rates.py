@@ -135,6 +135,7 @@ class TenantRates:
             account.window = window
 
     def _account(self, tenant: str, limit: int) -> _Account:
+        """Return a tenant's account with this limit. Beyond the most tenants, the idlest is dropped."""
         if (account := self._accounts.get(tenant)) is None:
             account = self._accounts[tenant] = _Account(Window(limit))
             if len(self._accounts) > MAX_TENANTS:

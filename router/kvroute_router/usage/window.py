@@ -61,6 +61,7 @@ class Window:
         return slot.ends_at_s - now + minutes * WINDOW_S
 
     def _admit_debt(self, now: float) -> None:
+        """Move as much of the debt into the window as the limit has room for."""
         if (tokens := min(self.debt, self.limit - self._tokens)) <= 0:
             return
         self.debt -= tokens

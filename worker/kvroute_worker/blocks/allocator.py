@@ -22,6 +22,7 @@ class Allocator:
         return len(self._free)
 
     def allocate(self, count: int) -> list[int]:
+        """Return the numbers of `count` free blocks, or raise an error and take none."""
         if operator.index(count) < 0:
             raise ValueError(f"Cannot allocate {count} blocks.")
         if count > len(self._free):

@@ -225,6 +225,7 @@ class BlockCache:
         self._changes.store(Tier.DEVICE, block_id, parent)
 
     def _drop(self, block_id: bytes) -> None:
+        """Remove a block from the cache, in whichever tier it is."""
         tier, block = self.locate(block_id)
         self._changes.remove(tier, block_id, self._parents.pop(block_id))
         if tier is Tier.HOST:

@@ -28,6 +28,7 @@ class _PointLog(ChangeLog):
         self.num_point_blocks = 0
 
     def store(self, tier: Tier, block_id: bytes, parent: bytes) -> None:
+        """Log a stored block. The first block of a window or state is logged as a hit's end."""
         if len(block_id) == ID_BYTES:
             super().store(tier, block_id, parent)
             return
@@ -38,6 +39,7 @@ class _PointLog(ChangeLog):
             super().store(Tier.HIT_END, end, parent)
 
     def remove(self, tier: Tier, block_id: bytes, parent: bytes) -> None:
+        """Log a removed block. Losing the first block of a window or state removes its hit's end."""
         if len(block_id) == ID_BYTES:
             super().remove(tier, block_id, parent)
             return

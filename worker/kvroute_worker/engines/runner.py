@@ -118,6 +118,7 @@ class Runner:
         return future
 
     async def _run_job(self, job: Callable[[], Awaitable[Any]], future: asyncio.Future[Any]) -> None:
+        """Run a transfer's job between steps, and give its result or error to whoever waits for it."""
         if future.done():
             return
         try:

@@ -114,6 +114,7 @@ def load_timing(name: str) -> MockTiming:
 
 
 def _from_terms(terms: dict[str, float]) -> MockTiming:
+    """Return the timing that a file's terms describe, or raise a ValueError that names the fault."""
     if terms.pop("kvroute_timing", None) != FORMAT_VERSION:
         raise ValueError(f"this kvroute reads files whose `kvroute_timing` is {FORMAT_VERSION}")
     for term, value in terms.items():

@@ -47,6 +47,7 @@ class CacheGroup:
         return blocks
 
     def attach(self, slot: int, lists: Sequence[BlockNumbers]) -> None:
+        """Give blocks to a sequence, all or none. Outside a dense group, its oldest make way for them."""
         additions, limit = self._per_row(slot, lists), self.config.max_blocks_per_allocation_group
         for row, blocks in additions.items():
             if any(self._owners[block] is not None for block in blocks):
@@ -102,6 +103,7 @@ class CacheGroup:
         return numbers
 
     def _per_row(self, slot: int, lists: Sequence[BlockNumbers]) -> dict[Row, list[int]]:
+        """Return the given blocks by row of the table, once each is known to be allocated."""
         rows = self.rows(slot)
         if len(lists) != len(rows):
             raise ValueError(

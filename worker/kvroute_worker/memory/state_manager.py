@@ -94,6 +94,7 @@ class StateManager:
         return None if scales is None else scales[:, cache_id]
 
     def _create_sequence(self, uid: int) -> DSSequenceDescriptor:
+        """Begin to track a sequence in a free slot, and return its descriptor."""
         if uid in self.tracked_sequences:
             raise ValueError(f"Sequence {uid} is already tracked.")
         if not self._slots.num_free:

@@ -121,6 +121,7 @@ class Announcer:
         self._bus.publish(self.subjects.events, encode(batch))
 
     def answer(self, request: SnapshotRequest | FilesRequest) -> None:
+        """Send a router the snapshot or the tokenizer's files that it has asked for."""
         subject = self.subjects.router_bulk(request.router)
         if isinstance(request, SnapshotRequest):
             # The snapshot must show the pool at exactly `seq`.

@@ -161,6 +161,7 @@ def _json_page(status: int, body: dict[str, str]) -> Page:
 
 
 def _counted(counters: dict[tuple[str, str], Counters]) -> Iterator[Metric]:
+    """Yield the metrics that only our own workers count."""
     for field, text in _GAUGES.items():
         yield _family(GaugeMetricFamily, f"worker_{field}", text, _column(counters, field))
     for field, text in _COUNTERS.items():
@@ -182,6 +183,7 @@ def _family(
     text: str,
     values: Mapping[tuple[str, str], float],
 ) -> Metric:
+    """Return a metric with one sample for each model and worker."""
     family = kind(f"kvroute_{name}", text, labels=_LABELS)
     for key, value in values.items():
         family.add_metric(key, value)

@@ -67,6 +67,7 @@ class Intake:
         return prompt, len(prompt.tokens)
 
     def _check_count(self, request: Generate, num_preparing: int) -> Failure | None:
+        """Return the refusal for a request that would make the queue too long, or None."""
         max_running = self._scheduler.config.max_num_seqs
         # Requests that the next step will take in do not count as queued.
         free_seqs = max(0, max_running - len(self._scheduler.running))

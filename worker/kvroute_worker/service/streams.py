@@ -51,6 +51,7 @@ class Streams:
         self._outbox: defaultdict[int, list[Output]] = defaultdict(list)
 
     def handle(self, message: Generate | Cancel | RouterHeartbeat) -> None:
+        """Start, cancel or check attempts as a router's message says, and send what results."""
         match message:
             case Generate():
                 self._on_generate(message)
@@ -107,6 +108,7 @@ class Streams:
         self._send_frames()
 
     def _on_generate(self, request: Generate) -> None:
+        """Begin an attempt or refuse it. One that has been seen before is ignored."""
         now = asyncio.get_running_loop().time()
         if not self.attempts.claim(request.router, request.attempt, now):
             return
@@ -120,6 +122,7 @@ class Streams:
         self.preparing[outcome] = asyncio.create_task(self._prepare(outcome, request.pull))
 
     def _on_router_heartbeat(self, heartbeat: RouterHeartbeat) -> None:
+        """End the attempts that a router no longer wants, and tell it of those that we lack."""
         now = asyncio.get_running_loop().time()
         abandoned, missing = self.attempts.compare(heartbeat, now)
         for attempt in abandoned:

@@ -109,6 +109,7 @@ class Worker:
 
     @property
     def load(self) -> Load:
+        """Return the worker's load, as its heartbeats report it."""
         scheduler, puller = self.scheduler, self._streams.puller
         return Load(
             running=len(scheduler.running),
@@ -123,6 +124,7 @@ class Worker:
 
     @property
     def counters(self) -> Counters:
+        """Return a copy of the worker's counts, for its metrics."""
         return msgspec.structs.replace(
             self._counters,
             outcomes=self._counters.outcomes.copy(),
@@ -154,6 +156,7 @@ class Worker:
         self._announcer.publish_events()
 
     async def start(self) -> None:
+        """Open the transfer port if it is needed, start the engine's loop, and join the fleet."""
         if self._network:
             address = ""
             if self._sends_blocks:

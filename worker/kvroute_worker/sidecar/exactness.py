@@ -114,6 +114,7 @@ def check_events(
 
 
 def _limit_on_hybrid(mirror: Mirror) -> str:
+    """Return why a hybrid model's hits are only estimated, or an empty string if they are exact."""
     if mirror.guesses_ends:
         return (
             "The model has sliding-window or state layers, which its events leave out, so where a hit can "

@@ -205,6 +205,7 @@ class Feed:
         return None
 
     async def _on_live(self, live: zmq.asyncio.Socket, frames: list[bytes]) -> None:
+        """Apply a live batch, after fetching any that were missed. A lower number means a restart."""
         if (seq := self._seq_of(frames)) is None:
             return
         if seq <= self._last_live_seq:

@@ -65,6 +65,7 @@ class HeldBlocks:
         return block_id in self._parents[Tier.HOST]
 
     def add(self, run: Run) -> None:
+        """Count one more copy of each block in a run. A run that is all new is kept whole."""
         if not run.ids:
             return
         if run.tier is Tier.DEVICE and self._runs is not None:
@@ -125,6 +126,7 @@ class HeldBlocks:
             self._parents[Tier.DEVICE].update(zip(ids, [run.parent, *ids], strict=False))
 
     def _count(self, run: Run, change: int) -> None:
+        """Change the count of each block's copies, and log those that appear or disappear."""
         tier, parent = run.tier, run.parent
         copies, parents = self._copies[tier], self._parents[tier]
         for block_id in split_ids(run.ids):

@@ -121,6 +121,7 @@ class HitEnds:
             self._on_group_change(group, [event.parent_block_hash, *event.block_hashes])
 
     def on_group_removed(self, event: BlockRemoved) -> None:
+        """Note that window or state blocks were evicted, and which pages' hits that may change."""
         if event.tier is Tier.HOST or (group := self.groups.get(event.group_idx)) is None:
             return
         for name in event.block_hashes:

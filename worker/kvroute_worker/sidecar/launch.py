@@ -113,6 +113,7 @@ class Sidecars:
         await self.close()
 
     async def close(self) -> None:
+        """Stop every sidecar at once, and tell routers that no engine is down on our account."""
         self._others.is_leaving = True
         await self._stop_tasks()
         await _cancel(list(self._changes.values()))
@@ -169,6 +170,7 @@ class Sidecars:
             await asyncio.sleep(self._common.interval_s)
 
     def _keep_only(self, engines: Collection[Engine]) -> None:
+        """Start a sidecar for each of these engines that has none, and drain all others."""
         for engine in self._running.keys() - engines:
             if self._running[engine].workers:
                 logger.info("%s leaves, once its requests have ended.", engine_name(engine.url, engine.pod))
@@ -196,6 +198,7 @@ class Sidecars:
     async def _replace(
         self, url: str, newcomer: Sidecar | None, earlier: "asyncio.Task[None] | None"
     ) -> None:
+        """Drain the former sidecars at an address and then start the new one, after earlier changes."""
         if earlier is not None:
             await asyncio.wait([earlier])
         for former in [each for each in self._draining if each.url == url]:
@@ -235,6 +238,7 @@ class Sidecars:
         self.broken.set()
 
     def _report(self, down: list[DownEngine], failing: list[FailingSource]) -> None:
+        """Publish what is down or failing, and once more when nothing is any longer."""
         if down or failing or self._has_reported:
             interval_s = _REPORT_BEATS * self._settings.heartbeat_interval_s
             report = SidecarReport(

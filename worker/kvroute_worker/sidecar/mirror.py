@@ -217,6 +217,7 @@ class Mirror:
             self._stores += len(span.names)
 
     def _store_on_host(self, event: BlockStored, may_repeat: bool) -> None:
+        """Count a copy of these pages in the host tier, and learn whether the engine leaves some out."""
         # Whether pages are left out shows only page by page.
         may_hide = not event.token_ids and self.host_hides_pages is not False
         for names in ([name] for name in event.block_hashes) if may_hide else [event.block_hashes]:
@@ -297,6 +298,7 @@ class Mirror:
             before = name
 
     def _remove_from_device(self, names: list[EngineHash]) -> None:
+        """Count one copy fewer of each of these pages on the device."""
         for span in self._spans.covering(names):
             # Some copy of a page outlives the pages after it, so this one was a copy that we never saw.
             is_last_known = self._lacks_copies and span.device_copies == 1

@@ -117,6 +117,7 @@ class Spans:
             del by_name[name]
 
     def _add(self, span: Span) -> None:
+        """File a span under each of its pages' names, or page by page where it cannot stay whole."""
         by_name, names = self.by_name, span.names
         if len(names) == 1 or not self._keeps_pages_apart:
             known = len(by_name)

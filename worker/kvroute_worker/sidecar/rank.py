@@ -103,6 +103,7 @@ class Rank:
 
     @property
     def load(self) -> Load:
+        """Return the engine's latest load, in our blocks and within their bounds."""
         load = self._engine_load or RankLoad()
         return Load(
             running=max(0, load.running),
@@ -181,6 +182,7 @@ class Rank:
             self.feed.on_engine_restart()
 
     async def close(self) -> None:
+        """Leave the fleet, and stop following the engine's events and the routers' messages."""
         self._others.listeners.pop(self.id, None)
         self.leave()
         if self._following is not None:
@@ -192,6 +194,7 @@ class Rank:
         await self.probe_call.cancel()
 
     def inexactness(self) -> Inexactness:
+        """Return why this rank's cache is not known exactly. The reason is empty if it is."""
         if self.card.cannot_prefill and not self.card.prefix_caching:
             # It keeps nothing, and its prefill server's cache serves in its place.
             return Inexactness()
@@ -259,6 +262,7 @@ class Rank:
             self.mirror.blocks.restate()
 
     def _on_events(self) -> None:
+        """Publish what the engine's events have changed, or discard that if we do not speak for it."""
         self._progress += 1
         self.heard_at_s = asyncio.get_running_loop().time()
         if self._announcer is None:

@@ -114,6 +114,7 @@ class Sidecar:
         await self._http.session.close()
 
     async def _watch(self) -> None:
+        """Poll the engine for ever. After an unforeseen error, leave the fleet and report it."""
         loop, took_s = asyncio.get_running_loop(), 0.0
         try:
             while True:
@@ -272,6 +273,7 @@ class Sidecar:
             await asyncio.sleep(_EVENTS_POLL_S)
 
     def _make_rank(self, number: int) -> Rank:
+        """Return the follower of one data-parallel rank, with its own card and source of events."""
         card, facts = self._known.with_facts(self._card, number), self._known.facts.ranks[number]
         source = self._source.for_rank(number) if self._source else facts.source
         return Rank(

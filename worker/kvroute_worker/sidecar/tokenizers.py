@@ -78,6 +78,7 @@ class Tokenizers:
 
 
 def _read_template(path: str) -> str:
+    """Return the text of --chat-template, or raise an error if it is unreadable or empty."""
     try:
         template = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:

@@ -56,6 +56,7 @@ class TcpNetwork:
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "kvroute-transfer")
 
     async def listen(self, accept: Accept) -> tuple[str, Callable[[], object]]:
+        """Listen on a free port, and return its address and the function that closes it."""
         try:
             listener = await asyncio.to_thread(listen_on, self._host, 0)
         except (OSError, UnicodeError) as error:
@@ -77,6 +78,7 @@ class TcpNetwork:
         return await self._connect(last[0], last[4])
 
     async def _connect(self, family: int, place: tuple[object, ...]) -> Connection:
+        """Return a connection to one address, and leave no socket open if that fails."""
         link = socket.socket(family)
         try:
             connection = _TcpConnection(link, self._threads)
@@ -87,6 +89,7 @@ class TcpNetwork:
         return connection
 
     async def _accept_all(self, listener: socket.socket, accept: Accept) -> None:
+        """Give each new connection to `accept`, for ever."""
         while True:
             try:
                 link, _ = await asyncio.get_running_loop().sock_accept(listener)

@@ -47,6 +47,7 @@ class TransferSource:
         return len(self._grants) + len(self._connections)
 
     def grant(self, grant: Grant) -> None:
+        """Pin blocks for a peer that holds the ticket, for a limited time. No blocks revoke it."""
         if not grant.ids:
             self._revoke(grant.ticket)
         elif grant.ticket not in self._seen and len(self._grants) < MAX_GRANTS and grant.ttl_s > 0:
@@ -60,6 +61,7 @@ class TransferSource:
         self._granted.clear()
 
     def accept(self, connection: Connection) -> None:
+        """Serve a peer's connection, or close it if there are too many."""
         if len(self._connections) >= MAX_CONNECTIONS:
             logger.warning(
                 "A peer was turned away: the KV transfer port has %d connections.", MAX_CONNECTIONS

@@ -52,6 +52,7 @@ class MessagesApi(Api):
     summary_fields = ("type", "usage", "stop_reason")
 
     def stage_of(self, event: Json) -> Stage | StreamError:
+        """Return the stage of the stream that an event belongs to, or the error that it stands for."""
         kind, delta = event["type"], event.get("delta") or {}
         if kind == "error":
             error = error_in(event["error"])
@@ -73,6 +74,7 @@ class MessagesApi(Api):
             yield from parts_in(block, event.get("content_block") or {}, "name")
 
     def usage_in(self, event: Json) -> Usage | None:
+        """Return the counts of tokens in an event, with the cached ones included in the prompt's."""
         if not (usage := event.get("message", event).get("usage")):
             return None
         # The input's count leaves out what was read from the cache or written to it.

@@ -62,6 +62,7 @@ class MessagesConverter(Converter):
         return self._messages if self._tools is no_tools else None
 
     def _add_message(self, message: Json) -> None:
+        """Add one of the request's messages to the chat."""
         role, content = message["role"], message["content"]
         self._note_unknown(message, _MESSAGE_FIELDS, "message")
         if role != "system" and isinstance(content, str):
@@ -72,6 +73,7 @@ class MessagesConverter(Converter):
             self._add_system(texts)
 
     def options(self, request: Json) -> Json:
+        """Return the chat options that shape the reply and leave the prompt as it is."""
         options, choice = {"stop": request.get("stop_sequences")}, request.get("tool_choice") or {}
         if choice.get("type") == "any":
             options["tool_choice"] = "required"
@@ -155,6 +157,7 @@ class MessagesConverter(Converter):
             self._messages.append(turn)
 
     def _tool(self, tool: Json) -> Json:
+        """Return one of Anthropic's tools as a chat's function tool."""
         self._note_unknown(tool, _TOOL_FIELDS, "tool")
         schema = tool["input_schema"]
         function = {

@@ -57,6 +57,7 @@ class MessageWriter(BlockWriter):
 
 
 def _content(block: Block) -> Json:
+    """Return a block as a message's content: text, thinking or the use of a tool."""
     text = "".join(block.pieces)
     if block.kind == "text":
         return {"type": "text", "text": text}
@@ -79,6 +80,7 @@ def _ending(last: Delta | None) -> Json:
 
 
 def _usage(usage: Usage | None) -> Json:
+    """Return usage in Anthropic's form, whose input leaves out the cached tokens."""
     usage = usage or Usage()
     cached = usage.cached_tokens
     counts = {

@@ -58,6 +58,7 @@ class ResponsesApi(Api):
         return response
 
     def stage_of(self, event: Json) -> Stage | StreamError:
+        """Return the stage of the stream that an event belongs to, or the error that it stands for."""
         kind, response = event["type"], event.get("response") or {}
         if kind in ("error", "response.failed"):
             return error_in(response.get("error") or event.get("error") or event)
@@ -69,6 +70,7 @@ class ResponsesApi(Api):
         return Stage.FRAMING if is_framing else Stage.OUTPUT
 
     def parts_of(self, event: Json) -> Iterator[Part]:
+        """Yield an event's piece of output, or else a marker that stands for the event itself."""
         key = (0, event["type"], *map(event.get, ("output_index", "content_index", "summary_index")))
         if "delta" in event:
             if event["delta"]:

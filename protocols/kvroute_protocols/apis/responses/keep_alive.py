@@ -33,6 +33,7 @@ class ResponsesKeepAlive(KeepAlive):
         return b"".join(self._encode({"type": kind, "response": self._response}) for kind in kinds)
 
     def failure(self, error_reply: Json) -> bytes:
+        """Return the events that end the stream with an error, in each form that clients look for."""
         error = error_reply["error"]
         # The API has the fields at the top, but the official client raises only for those under `error`.
         raised = error_reply | error | {"type": "error"}
@@ -49,6 +50,7 @@ class ResponsesKeepAlive(KeepAlive):
         return b"".join(map(self._fit_event, split_events(piece)))
 
     def _fit_event(self, raw: bytes) -> bytes:
+        """Return an engine's event so that it continues the stream that our signs of life began."""
         if not isinstance((event := _decoded(raw)).get("type"), str):
             return raw
         if event["type"] in OPENING_EVENTS:

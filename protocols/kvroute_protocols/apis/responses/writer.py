@@ -196,6 +196,7 @@ def item_sent(sent: Transcript, index: int | None) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
+    """Return usage under the names that a response gives it."""
     prompt, output = usage.prompt_tokens or 0, usage.output_tokens or 0
     return {
         "input_tokens": prompt,

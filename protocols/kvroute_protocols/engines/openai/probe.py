@@ -42,6 +42,7 @@ class OpenaiProbe(Probe):
         )
 
     async def options(self, facts: Facts) -> ServerOptions:
+        """Return the server's options, with llama.cpp's weights and sampling defaults if it has them."""
         params = self._llama.default_generation_settings.params
         renamed = {
             "repetition_penalty": params.get("repeat_penalty"),

@@ -33,6 +33,7 @@ class BootstrapHandshake(Handshake):
         return super().obstacle(api, body)
 
     def invitation(self, prefill: WorkerCard, rng: random.Random) -> Json:
+        """Return the fields that name the prefill server, and a fresh room on it, for both legs."""
         fields = {
             "bootstrap_host": urlsplit(prefill.engine_url).hostname,
             "bootstrap_port": prefill.bootstrap_port,

@@ -126,6 +126,7 @@ class SglangProbe(Probe):
         )
 
     async def check_health(self) -> Health:
+        """Return whether the server is well, paused or failing."""
         try:
             # /health generates a token, which takes a second, so it is only for releases without /ready.
             if await self._require("/ready") is None:

@@ -16,6 +16,7 @@ class SglangFormat(PromptFormat, frozen=True, kw_only=True):
     """Prepares a chat for the template as SGLang does."""
 
     def template_input(self, chat: Json, *, knows_developer: bool = True) -> Chat:
+        """Return the template's input, with only the tools that `tool_choice` allows."""
         made = super().template_input(chat)
         match chat.get("tool_choice"):
             case "none":
@@ -26,6 +27,7 @@ class SglangFormat(PromptFormat, frozen=True, kw_only=True):
         return made
 
     def as_tokenized(self, chat: Json) -> Json:
+        """Return the chat as SGLang's /tokenize will see it, which may reorder a tool's keys."""
         # Its /tokenize reads the request twice. In between it drops a function's nulls, which then come back
         # last, and gives the function its tool's `defer_loading`, which so comes before them.
         tools = chat.get("tools") or ()
@@ -56,6 +58,7 @@ class SglangMessages(MessagesConverter):
     """Converts a request to /v1/messages as SGLang does."""
 
     def _add_system(self, texts: list[str]) -> None:
+        """Add a system message: in place, to the system prompt, or as a note in another's turn."""
         messages = self._messages
         if self._format.inline_system:
             messages.append({"role": "system", "content": content_of(texts)})
@@ -77,6 +80,7 @@ class SglangMessages(MessagesConverter):
         super()._add_tool_result(block, role, texts_before)
 
     def _result_contents(self, result: str | list[Json]) -> list[str | list[Json]]:
+        """Return the content of each message that a tool's result becomes."""
         if isinstance(result, str):
             return [result]
         # Each run of texts, and each run of tools that were found, is a message of its own.
@@ -117,6 +121,7 @@ class SglangResponses(ResponsesConverter):
             yield function | {"strict": bool(tool.get("strict"))}
 
     def _merge(self, last: Json, message: Json) -> bool:
+        """Merge a message into the last one if SGLang would, and return whether it did."""
         if super()._merge(last, message):
             return True
         if not last["role"] == message["role"] == "assistant":

@@ -57,6 +57,7 @@ class Vllm(Engine):
         return _ABILITIES.get(api, NO_ABILITIES)
 
     def report_hits_edits(self, api: Api, body: Body, card: WorkerCard) -> Json | None:
+        """Return the edits that make vLLM report a request's hits as events, or None if it must not."""
         if card.is_hybrid:
             # The mode would falsify the events of window and state layers, for every subscriber.
             return None
@@ -68,6 +69,7 @@ class Vllm(Engine):
         return {"vllm_xargs": extra | {_REPORT_MODE: "full"}} if api in _ABILITIES else {}
 
     def sanitize(self, body: Body) -> None:
+        """Remove a client's own request for hits to be reported as events."""
         # It makes vLLM announce hits as new copies, which the index would go on crediting after eviction.
         if "vllm_xargs" in body.fields and _REPORT_MODE in (extra := body.get("vllm_xargs", Json) or {}):
             del extra[_REPORT_MODE]
@@ -97,6 +99,7 @@ class Vllm(Engine):
         return {"messages": [*messages, {"role": "assistant", "content": text}], **edits}
 
     def chat_query(self, chat: Json) -> Query:
+        """Return the call that asks for a chat's tokens, as the chat route would make them."""
         # The chat route translates the effort and `reasoning_content`, and /tokenize does not.
         messages = [
             {**each, "reasoning": each["reasoning_content"]}

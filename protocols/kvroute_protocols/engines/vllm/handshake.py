@@ -92,6 +92,7 @@ class NixlHandshake(Handshake):
         return {_FIELD: handle} if is_usable and handle.get("transfer_mode", "pull") == "pull" else None
 
     def remove_client_fields(self, body: Body) -> None:
+        """Remove the handshake's fields from each place where a client could have put them."""
         # What cannot be read is refused, since vLLM's parser may make more of it.
         if given := body.require(_FIELD, Json | None):
             body.set(_FIELD, _without_handshake(given))

@@ -17,6 +17,7 @@ class VllmImages(ImageFormat, frozen=True, kw_only=True):
         return {"mm_payload": "none"}
 
     def _arranged(self, item: Json) -> list[Json]:
+        """Return the messages that vLLM makes of this one, with its images in their new places."""
         # On /v1/messages, the images of a tool's result follow it in a user's message of their own. All
         # results go before the rest of the message that they are in.
         blocks = item.get("content")

@@ -148,6 +148,7 @@ class VllmProbe(Probe):
         return status
 
     async def is_running(self, position: int | None, model: str) -> bool:
+        """Return whether the engine, or its rank at this position, can generate a token."""
         status = (await self._http.request("/health_generate"))[0]
         if status == 200 or not self._has_counts:
             return status < 500

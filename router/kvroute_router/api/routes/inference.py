@@ -73,6 +73,7 @@ async def _stream(exchange: Exchange, reply: Reply) -> None:
 
 
 async def _dry_run(exchange: Exchange, dry_run: DryRun) -> None:
+    """Answer with the worker and the tokens that a request would get, and run nothing."""
     plan, worker_id = dry_run.plan, dry_run.decision.worker.id
     token_ids = unpack_tokens(plan.choices[0].request.prompt)
     extra = {"nvext": {"worker_id": _ids(worker_id, worker_id), "token_ids": token_ids}}

@@ -62,6 +62,7 @@ class _StoredResponse(Response):
             await exchange.fail(as_request_error(error, exchange.request_id))
 
     async def _answer(self, exchange: Exchange, method: str) -> None:
+        """Fetch or cancel a stored response, from our own store or from the engine that has it."""
         caller = exchange.caller
         stored = self._pipeline.own.responses.turns.find(self._id, caller.tenant)
         if stored is None or not stored.reply:

@@ -25,6 +25,7 @@ class BatchSlots:
         self._usual_s = math.inf
 
     def on_booked(self, booking: Booking) -> None:
+        """Time one batch request after another, to learn how long a reply usually takes."""
         if (last := self._timed) is not None:
             if not last.released:
                 return
@@ -36,6 +37,7 @@ class BatchSlots:
         self._timed = booking
 
     def has_slot(self, rows: Ints, now: float) -> Flags:
+        """Return which workers can take a batch request: those with a slot to spare, or one free soon."""
         table, reply_s = self._table, self._usual_s
         if self._timed is not None and not self._timed.released:
             reply_s = max(reply_s, now - self._timed.booked_at_s)

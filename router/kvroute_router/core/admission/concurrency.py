@@ -42,6 +42,7 @@ class ConcurrencyLimit:
             self._watched.append(booking)
 
     def on_tick(self, now: float) -> None:
+        """Count how the watched requests ended, and halve the limit if too many were given up on."""
         for booking in self._watched:
             if booking.is_finished:
                 self._finished += 1

@@ -86,6 +86,7 @@ class Flood:
         )
 
     def _end_period(self, now: float, has_grown: bool) -> None:
+        """Begin a new period. It is a flood once the backlog has grown for enough periods in a row."""
         self._period_began_s, self._arrived, self._served, self._lost = now, 0, 0, 0
         self._booked_before = None
         self._grown_periods = self._grown_periods + 1 if has_grown else 0

@@ -110,6 +110,7 @@ class Line:
         return outranks or self._granted_tokens[lane] < self._level_tokens[lane.priority]
 
     def add(self, waiter: Waiter) -> None:
+        """Put a waiter in its lane by age. A lane that was empty gets only a limited credit."""
         lane = waiter.lane
         if lane not in self.lanes:
             if len(self._granted_tokens) > MAX_REMEMBERED_LANES:

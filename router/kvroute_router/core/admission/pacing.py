@@ -55,6 +55,7 @@ class Pacing(BacklogRule):
         self._passing: list[Booking] = []
 
     def is_backlogged(self, rows: Ints, now: float) -> bool:
+        """Return whether each of these workers is backlogged. With no workers, it is False."""
         if not len(rows):
             return False
         # A look at the worker with the fewest prefills is quick, and nearly always settles it.
@@ -125,6 +126,7 @@ class Pacing(BacklogRule):
         return flags & (batches < 1)
 
     def on_booked(self, booking: Booking, waited_s: float, *, alone: bool) -> None:
+        """Count a request that has been placed toward its worker's next batch of prefills."""
         if booking.prompt.priority == "batch":
             self._batch_slots.on_booked(booking)
         else:

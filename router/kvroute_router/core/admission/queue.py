@@ -257,6 +257,7 @@ class Queue:
         return now - self._no_workers_since_s.setdefault(waiter.prompt.model, now) < self._outage_s
 
     def _with_room(self, waiter: Waiter, rows: Ints, now: float) -> Ints:
+        """Return the workers with cache room for the waiter, or all of them if it need not wait."""
         prompt, session = waiter.prompt, waiter.session
         used_patience = self._used_patience(waiter, now)
         if (

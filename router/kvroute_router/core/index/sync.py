@@ -97,6 +97,7 @@ class IndexSync:
             self._snapshot = snapshot
 
     def on_tick(self, now: float) -> None:
+        """Start a repair if a batch of events has been missing for longer than its grace."""
         self._now = now
         behind = self._highest_seq > self.seq and self.seq + 1 not in self._waiting and self._work is None
         if not behind or self.resyncing or self._audit is not None:
@@ -216,6 +217,7 @@ class IndexSync:
         self._check_claim()
 
     def _compare(self, audit: Audit, snapshot: Snapshot) -> Iterator[int]:
+        """Count where the index and a snapshot differ, in slices, and start a repair if they do."""
         in_pool = in_both = 0
         for whole in snapshot.runs:
             for run in _slices(whole):

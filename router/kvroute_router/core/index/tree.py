@@ -106,6 +106,7 @@ class PrefixIndex:
             position += length
 
     def remove(self, slot: int, run: Run) -> None:
+        """Record that the worker in this slot no longer holds a run of blocks."""
         device, host, ends = _masks(slot, run.tier)
         ids, position = run.ids, 0
         while position < len(ids):
@@ -118,6 +119,7 @@ class PrefixIndex:
             position += length
 
     def count_held(self, slot: int, run: Run) -> int:
+        """Return how many of a run's blocks the worker in this slot is credited with."""
         device, host, ends = _masks(slot, run.tier)
         held = position = 0
         while position < len(run.ids):
@@ -213,6 +215,7 @@ class PrefixIndex:
         return lower
 
     def _join_neighbours(self, node: Node) -> None:
+        """Merge a node with the one before or after it, where the same workers hold both."""
         extent = self._lookup.nodes[node.extent]
         position = extent.index(node)
         for at in (position + 1, position):

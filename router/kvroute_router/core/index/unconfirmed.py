@@ -79,6 +79,7 @@ class UnconfirmedPrefixes:
             self.trie.remove(row, entry[0])
 
     def _prune(self) -> None:
+        """Forget the prompts that expire first, or only the end of one, until the rest fit."""
         while self._expiring and (excess := self.trie.num_entries - self._prune_target) > 0:
             _, serial, row = self._expiring[0]
             path, gone_at = self._remembered[row].get(serial, (None, 0))

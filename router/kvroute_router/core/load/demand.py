@@ -117,6 +117,7 @@ class Demand:
         return round(max(1.0, busy / TARGET_SHARE), 2), waiting._replace(prefill_tokens=left_tokens)
 
     def _for_compute(self, rows: Ints, requests: Ints, prefilled_per_s: Floats, waiting: Waiting) -> float:
+        """Return how many workers the prefills, their backlog and the decoding would keep busy."""
         table = self._table
         token_s, share = table.prefill_token_s[rows], self._interactive_share(rows)
         prefill = (prefilled_per_s * token_s).sum()
@@ -132,6 +133,7 @@ class Demand:
         return float((prefill + backlog + decode) / usable)
 
     def _for_cache(self, rows: Ints, waiting: Waiting) -> float:
+        """Return how many workers it takes to hold the conversations and the running requests."""
         table = self._table
         size, capacity = table.block_size[rows], table.cache_blocks[rows]
         # If a prompt finds no room, what is left in each cache is of no use.

@@ -56,6 +56,7 @@ class Ledger:
         self._serial = itertools.count(1)
 
     def add_worker(self, worker_id: int, card: WorkerCard) -> Worker:
+        """Give a worker a row, and begin to track its bookings and its speeds."""
         worker = self.table.add(worker_id, card)
         worker.approximate = not self.settings.follows_events
         self.bookings[worker.row] = {}
@@ -303,6 +304,7 @@ class Ledger:
         )
 
     def _sample_gap(self, booking: Booking, count: int, now: float) -> None:
+        """Learn a worker's decode speed from the gap between tokens, unless a prefill fell in it."""
         table, worker = self.table, booking.worker
         stalled = (
             table.prefill_tokens[worker.row] or table.prefill_since_s[worker.row] > booking.last_token_at_s
@@ -323,6 +325,7 @@ class Ledger:
                 booking.worker.overflow_tokens += booking.prefill_tokens * booking.is_overflow
 
     def _end_prefill(self, booking: Booking) -> None:
+        """Take a request's prefill out of its worker's load."""
         self.table.prefilling_requests[booking.worker.row] -= 1
         if booking.awaited is not None:
             self.awaited.remove(booking.worker.row, booking.awaited)

@@ -47,6 +47,7 @@ class Sessions:
         return self._open(prompt.chains.values(), now)
 
     def _open(self, chains: Iterable[bytes], now: float) -> Session | None:
+        """Return the session that one of these chains continues, with one more request open."""
         self.expire(now)
         for ids in chains:
             if session := self._find(ids):
@@ -58,6 +59,7 @@ class Sessions:
         return None
 
     def close(self, session: Session | None) -> None:
+        """Note that a request of the session has ended. After the last, its hold begins to run out."""
         if session is None:
             return
         session.open_requests -= 1
@@ -175,6 +177,7 @@ class Sessions:
             self._remember(session)
 
     def _give_up_room(self, session: Session, *, stays: bool = False) -> None:
+        """Take a session's blocks out of the working set, if it has any there."""
         if session.held is not None:
             freed = self.working_set.remove(session.row, session.held) + session.reply_blocks
             self._working_blocks[session.row] -= freed

@@ -60,6 +60,7 @@ class SlotEstimate:
         self.batch_slots = max(self.batch_slots, 2 * booked)
 
     def _lacks_slots(self, running: int, bookings: Iterable[Booking]) -> bool:
+        """Return whether requests wait for want of slots, and not because of a long prefill."""
         oldest = list(itertools.islice(bookings, running))
         if (
             sum(each.prefill_tokens for each in oldest if each.first_token_at_s is None)

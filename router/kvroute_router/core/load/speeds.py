@@ -72,6 +72,7 @@ class _Rates:
         self._refreshed_at_s = -math.inf
 
     def add(self, row: int, sample: _Sums, leeway_s: float, now: float, column: Floats) -> None:
+        """Add a worker's sample, cut down if it is an outlier, and publish the speeds when due."""
         due = now - self._refreshed_at_s >= REFRESH_S
         if due:
             self._fade(now)
@@ -86,6 +87,7 @@ class _Rates:
             self._publish(column)
 
     def _fade(self, now: float) -> None:
+        """Let older samples count for less, and forget those of a worker that has too few left."""
         kept = 0.5 ** ((now - self._refreshed_at_s) / HALF_LIFE_S)
         self._refreshed_at_s = now
         for sums in self.by_row.values():
@@ -99,6 +101,7 @@ class _Rates:
             )
 
     def _publish(self, column: Floats) -> None:
+        """Write each worker's speed: the fleet's, unless its own is clearly different."""
         # The median by work done, so that in a fleet of two kinds of worker it is the speed of one kind.
         ranked = sorted((sums.seconds / sums.work, sums.work) for sums in self.by_row.values() if sums.work)
         work = list(accumulate(work for _, work in ranked))
@@ -147,6 +150,7 @@ class Speeds:
         self._by_model = {name: rates for name, rates in self._by_model.items() if rates[0].by_row}
 
     def on_prefill(self, row: int, tokens: int, elapsed_s: float, now: float) -> None:
+        """Learn a worker's prefill speed from a first token. A short prompt counts for little."""
         if self._was_stalled(elapsed_s, now):
             return
         step_s = self._table.idle_step_s.item(row) * self._step_factor(row)
@@ -185,6 +189,7 @@ class Speeds:
         return queued_s + uncached_tokens * token_s + STEPS_TO_FIRST_TOKEN * step_s
 
     def _was_stalled(self, elapsed_s: float, now: float) -> bool:
+        """Return whether the router's own stalls took too much of this time for it to be a sample."""
         # The tokens that have waited may be read before the tick that would tell of the stall.
         gap_s = now - self._ticked_at_s
         stalled_s = gap_s if gap_s > STALL_S else 0.0

@@ -115,6 +115,7 @@ class WorkerTable:
         return worker
 
     def add(self, worker_id: int, card: WorkerCard) -> Worker:
+        """Put a worker in a free row, and add a row to each column if there is none."""
         if None not in self.by_row:
             self.by_row.append(None)
             for name in WorkerTable.__annotations__:

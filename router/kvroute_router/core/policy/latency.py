@@ -86,6 +86,7 @@ class Latency(Policy):
     def _added_misses(
         self, c: Candidates, resume_at_s: Floats, steps_s: Floats, terms: dict[str, Floats]
     ) -> Floats:
+        """Return how many other replies each placement would make late. Only the cheapest are exact."""
         if len(c.rows) <= SHORTLIST:
             return self.deadlines.added_misses(c.rows, resume_at_s, steps_s)
         costs = reduce(np.add, terms.values())

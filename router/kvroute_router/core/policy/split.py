@@ -88,6 +88,7 @@ class Splitter:
         return able
 
     def _in_place(self, c: Candidates, left_out: Flags) -> Decision | None:
+        """Return the best way to serve the request on one worker, or None if there is none."""
         if left_out.all():
             return None
         cached_tokens = c.cached_tokens

@@ -83,6 +83,7 @@ class KServe:
             return messages.Answer(yes=ready and self._fleet.ready)
 
     async def _model_metadata(self, request: Any, context: Any) -> Any:
+        """Return the names and types of a model's inputs and outputs."""
         async with self._guard(context) as key:
             self._check_model(request.name, request.version, key)
             return messages.ModelMetadata(
@@ -94,6 +95,7 @@ class KServe:
             )
 
     async def _model_config(self, request: Any, context: Any) -> Any:
+        """Return a model's inputs and outputs, in the form of Triton's configuration."""
         async with self._guard(context) as key:
             self._check_model(request.name, request.version, key)
             inputs = [
@@ -228,6 +230,7 @@ def _read_parameters(request: Any) -> Json:
 
 
 def _response(request: Any, text: str, finish_reason: str | None) -> Any:
+    """Return a piece of text as KServe's response, which is the final one if it has a reason."""
     response = messages.InferResponse(model_name=request.model_name, model_version=_VERSION, id=request.id)
     response.parameters["triton_final_response"].bool_param = finish_reason is not None
     wanted = [output.name for output in request.outputs] or _OUTPUTS

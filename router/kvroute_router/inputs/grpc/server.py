@@ -56,6 +56,8 @@ class GrpcInput(Input):
             self.http_url = self._metrics.url
 
     async def start(self) -> None:
+        """Start the gRPC server, and the HTTP one if it has a port."""
+
         async def without_inference(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["method"] == "POST" and not scope["path"].startswith(("/admin/", "/busy_threshold")):
                 error = RequestError(404, f"This router takes inference over gRPC, at {self._address}.")

@@ -81,6 +81,7 @@ class Sketcher:
         self.cut_bytes = 0
 
     def chunks_of(self, request: TokenRequest, outline: Outline, model: str, output_tokens: int) -> Chunks:
+        """Return a prompt's chunks, which compare only with those of its tenant, salt and model."""
         named = msgspec.json.encode([request.tenant, request.salt, model])
         scope = int.from_bytes(blake2b(named, digest_size=8).digest())
         sketch = Sketch(

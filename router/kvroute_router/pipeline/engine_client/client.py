@@ -113,6 +113,7 @@ class Call:
         refused: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
         def on_change() -> None:
+            """Pass on whole events that have just arrived, and wake the reading task for anything else."""
             if refused.done():
                 return
             try:
@@ -153,6 +154,7 @@ class Call:
             self._deadline.reschedule(0)
 
     def close(self) -> None:
+        """End the call. An engine that is still writing sees its connection close."""
         calls = self._client.calls.get(self._url, set())
         calls.discard(self)
         if not calls:
@@ -181,6 +183,7 @@ class EngineClient:
 
     @property
     def session(self) -> aiohttp.ClientSession:
+        """Return the pool of connections, which is made at first use, inside the event loop."""
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=TappedConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
@@ -280,6 +283,7 @@ class EngineClient:
 
 
 def _lost(error: Exception) -> EngineLostError:
+    """Return the kind of loss that an HTTP error stands for, which decides who is blamed."""
     if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
         return EngineLostError("gone", "It stopped answering.")
     if isinstance(error, OSError) and error.errno in _OUR_SHORTAGES:

@@ -292,6 +292,7 @@ class ForwardCarrier(Relay):
             return None
 
     def _before_passing_on(self, attempt: Attempt, piece: bytes) -> None:
+        """Fix the reply's status and headers, and note which engine stores it if it is stored."""
         assert self._call is not None
         call, member, trace = self._call, attempt.member, self.lifecycle.trace
         if not self.status:
@@ -348,6 +349,7 @@ class ForwardCarrier(Relay):
         return kind is not None and attempt.on_failed(AttemptFailure(kind, message, has_answer, leg))
 
     def _close(self, error: RequestError | None = None, *, is_whole: bool = False) -> None:
+        """Record the engine's counts, and end the request as served, failed or cancelled."""
         if self._attempt is not None:
             usage = self._stream.usage
             # A later engine's hits say nothing of the placement that is on record.

@@ -162,6 +162,7 @@ class Legs:
             self._decode.abort()
 
     def _check_deadline(self) -> None:
+        """Fail the attempt if the decode engine has not read the blocks early enough in their lease."""
         is_late = self._loop.time() > self._made_after_s + READ_SHARE * self._lease_s
         if not (is_late and self.are_open and self._handed_at_s is not None):
             return
@@ -173,6 +174,7 @@ class Legs:
             self._fail("handoff" if self._shows_tokens else "refused", "Its blocks were not read in time.")
 
     def _tick(self) -> None:
+        """Check on both engines and on the lease, and settle the legs once the blocks have moved."""
         self._timer = self._loop.call_later(self._tick_s, self._tick)
         self._check_deadline()
         decode, prefill = self._watch("decode", self._decode), self._watch("prefill", self._prefill)

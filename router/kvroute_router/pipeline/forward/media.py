@@ -94,6 +94,7 @@ class _Search(NamedTuple):
         return holder | changes if changes else holder
 
     def confined_list(self, items: list[Any], *, are_parts: bool) -> list[Any]:
+        """Return a list with each of its objects confined, or the same list if none has changed."""
         confined = [
             self.confined(item, is_part=are_parts)
             if isinstance(item, dict)
@@ -125,6 +126,7 @@ class _Search(NamedTuple):
         return source
 
     def _checked_url(self, key: str, url: str) -> str:
+        """Return a media URL that the operator allows, or refuse the request."""
         domains = self.allowed_domains
         if domains is None or url.startswith("data:"):
             return url

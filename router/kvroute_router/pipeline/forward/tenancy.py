@@ -39,6 +39,7 @@ class Confinement:
                 engine.handshake.remove_client_fields(body)
 
     def _check(self, options: Json) -> None:
+        """Refuse options, at any depth, that are only for admins or that ask for too many choices."""
         for name, value in options.items():
             if value is None:
                 continue

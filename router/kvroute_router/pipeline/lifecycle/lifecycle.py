@@ -94,6 +94,7 @@ class Lifecycle:
             del self._carrier
 
     def _begin(self, lease: Lease) -> None:
+        """Begin an attempt on a leased worker. Its placement is recorded if no token has come yet."""
         trace = self.trace
         attempt = self._attempt = _Attempt(self, lease)
         trace.worker_id = lease.member.id
@@ -225,6 +226,7 @@ class _Attempt:
         self.seq = 0
 
     def on_prefilled(self, cached_tokens: int | None, seq: int, *, sends_again: bool = True) -> None:
+        """Release the prefill worker, and send the request on unless the decode worker has it."""
         lifecycle, prefill = self._lifecycle, self.lease.prefill
         if lifecycle._attempt is not self or prefill is None or self.prefill_member is None:
             return
@@ -240,6 +242,7 @@ class _Attempt:
         self.lease.expect_no_tokens(self._lifecycle._loop.time())
 
     def on_tokens(self, count: int, cached_tokens: int | None = None, seq: int = 0) -> None:
+        """Count new tokens in the trace and in the books, unless this attempt has been given up."""
         lifecycle = self._lifecycle
         if lifecycle._attempt is not self:
             return
@@ -258,6 +261,7 @@ class _Attempt:
     def on_usage(
         self, cached_tokens: int | None, output_tokens: int | None, prompt_tokens: int | None = None
     ) -> None:
+        """Record the engine's own counts of tokens, unless this attempt has been given up."""
         if self._lifecycle._attempt is self:
             trace = self._lifecycle.trace
             trace.prompt_tokens, trace.output_tokens = prompt_tokens, output_tokens or trace.output_tokens

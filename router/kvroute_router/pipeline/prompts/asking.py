@@ -191,6 +191,7 @@ def rendered_by_client(body: Body) -> Rendered | None:
 
 
 def _rendered_in(answer: _Answer) -> Rendered | None:
+    """Return the tokens and media items in a render route's answer, or None if they do not fit."""
     if (tokens := _ids_in(answer)) is None or (features := answer.features) is None:
         return None
     items = [

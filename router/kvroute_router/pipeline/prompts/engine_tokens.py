@@ -250,6 +250,8 @@ class EngineTokens:
     def _recheck(
         self, tokenizer: PromptTokenizer, agreement: TokenizerAgreement, ours: bytes, is_certain: bool
     ) -> None:
+        """Ask the engine in the background whether a mismatch came from our tokens."""
+
         async def recheck() -> bool | None:
             agrees = await self._compare(tokenizer, ours=ours)
             if agrees is not False:
@@ -267,6 +269,7 @@ class EngineTokens:
         return None
 
     def _start(self, agreement: TokenizerAgreement, comparison: Coroutine[Any, Any, bool | None]) -> None:
+        """Run a comparison in the background and record its result, unless too many are running."""
         if self._is_closed or len(self._comparisons) >= MAX_COMPARISONS:
             comparison.close()
             return

@@ -148,7 +148,10 @@ class ModelEngines:
         return (tokenizer := self.model.tokenizer) is None or tokenizer.error is not None
 
     async def _probe(self, members: list[Member]) -> None:
+        """Ask these engines how they tokenize and render. Those that do not answer are asked later."""
+
         async def probe(member: Member) -> _Probed | None:
+            """Return what one engine's answers show, or None if it did not answer."""
             client, engine = ProbeClient(self._client, member), ENGINES[member.card.engine]
             if not _askable([member]):
                 return _Probed(Fingerprint(engine))
@@ -166,6 +169,7 @@ class ModelEngines:
         self._retry_at_s = asyncio.get_running_loop().time() + RETRY_S
 
     def _flag_if_approximate(self, member: Member, fingerprint: Fingerprint, usual: Fingerprint) -> None:
+        """Mark a worker as approximate if the tokens of its prompts cannot be foreseen."""
         doubt = None
         if usual.plain is None:
             doubt = _NO_TOKENS if self.lacks_tokenizer else None

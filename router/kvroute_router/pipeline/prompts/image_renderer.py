@@ -150,6 +150,7 @@ class ImageRenderer:
         left, until_s = iter(new), asyncio.get_running_loop().time() + IMAGES_DEADLINE_S
 
         async def render_in_turn() -> None:
+            """Render one image after another, until the engine stops answering or time runs out."""
             for key, image in left:
                 query = alone_query(self._engine, image.as_chat_part(), options)
                 try:

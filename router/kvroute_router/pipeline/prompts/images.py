@@ -103,6 +103,7 @@ class ImagePrompt:
     async def _assembled(
         self, renderer: ImageRenderer, layout: Layout, tokenize: TokenizeText
     ) -> PromptTokens | str:
+        """Return the text's tokens with each image's in its place, or the reason why there are none."""
         if isinstance(text := await self._text(tokenize), str):
             return text
         options = self._body.values(self._format.option_fields)

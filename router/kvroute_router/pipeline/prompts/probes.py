@@ -102,6 +102,7 @@ async def _agreeing_tokenizer(
 async def _with_right_joining(
     usual: PromptFormat, text: TextModel, fingerprint: Fingerprint, executor: Executor | None
 ) -> PromptFormat:
+    """Return the format that joins a message's parts as the engine does, or else the usual one."""
     # A template that gets the parts themselves usually writes them with nothing between, trimmed or not.
     for separator, trims in ((usual.part_separator, False), ("", False), ("", True)):
         tried = replace(usual, part_separator=separator, trims_parts=trims)

@@ -155,6 +155,7 @@ class PromptTokenizer:
 
 @cache
 def _known_fields(api: Api) -> frozenset[str]:
+    """Return the top-level fields of this API whose effect on the prompt is known."""
     assert api.converter is not None
     converted = (*api.converter.prompt_fields, *api.converter.option_fields)
     return frozenset(

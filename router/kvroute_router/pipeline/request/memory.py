@@ -67,6 +67,7 @@ class Budget:
         self._refusal = refusal
 
     def try_resize(self, share: "Share", size_bytes: int) -> bool:
+        """Give a share this size if the budget allows, and return whether it did."""
         # Whatever the budget, the largest request can be served, though only one of its kind at a time.
         size_bytes = min(size_bytes, self.limit_bytes // 2)
         used_bytes = self.used_bytes + size_bytes - share.size_bytes

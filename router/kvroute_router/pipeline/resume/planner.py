@@ -125,6 +125,7 @@ class Planner:
         self._failed_methods.add(method)
 
     def _can_resume(self, card: WorkerCard, options: SamplingOptions) -> bool:
+        """Return whether this engine is known to go on rightly from the reply's tokens so far."""
         api, text = self._api.resumes_through or self._api, self._text
         return (
             text is not None
@@ -185,6 +186,7 @@ class Planner:
         return bool(answer.strip()) and not repeats_markup(answer, prompt_end)
 
     def _restart(self, card: WorkerCard, sent: Transcript) -> Plan:
+        """Return the plan that makes the reply again, and passes on only what the client lacks."""
         api, abilities = self._api, ENGINES[card.engine].abilities(self._api, card)
         plan = Plan(api=api, body=self._body, method="restart", splice=Restart(api, sent))
         if self._own_seed is not None:

@@ -83,6 +83,7 @@ class Resumption:
         return self._api.delta_in(event)
 
     def _check(self, delta: Delta) -> None:
+        """Account for a new delta's tokens, and fail if a stop string lies across the seam."""
         if self._streams_ids:
             self._audit.account_for(delta)
         elif delta.reasoning:
@@ -97,6 +98,7 @@ class Resumption:
                 raise DivergedError("A stop string lies across the two engines' texts.")
 
     def _end(self) -> bytes | StreamError:
+        """Return the reply's last events, once every token that the engine made is accounted for."""
         if self._last is None:
             return StreamError(502, "Its stream stopped short.")
         if not self._is_at_limit:

@@ -28,6 +28,7 @@ class SentEvents:
         return self._compressed_bytes > MAX_COMPRESSED_BYTES
 
     def add(self, events: bytes) -> None:
+        """Keep events that were sent, compressed once there are many, and none beyond the limit."""
         self._plain.append(events)
         self._plain_bytes += len(events)
         if self._plain_bytes < MAX_PLAIN_BYTES:
@@ -56,6 +57,7 @@ class SentEvents:
         return transcript
 
     def _add_event(self, event: Json, texts: dict[Key, list[str]]) -> None:
+        """Add an event's texts, markers and token ids to the transcript."""
         transcript = self._transcript
         transcript.first_event = transcript.first_event or event
         transcript.next_sequence_number = event.get("sequence_number", -1) + 1

@@ -189,6 +189,7 @@ class TokenCarrier:
             self._wake_reader()
 
     def _on_failure(self, failure: Failure) -> None:
+        """Report a worker's failure, or send the whole prompt if it has only forgotten the last turn."""
         kind: FailureKind = failure.kind
         self._was_lost = kind == "lost"
         if self._was_lost and self._sent_only_rest and not self._attempt.booking.output_tokens:
@@ -201,6 +202,7 @@ class TokenCarrier:
         self._attempt.on_failed(AttemptFailure(kind, failure.message))
 
     def _offer_tokens(self) -> None:
+        """Pass on new tokens without waking the reader, unless they are declined."""
         reader, on_more = self._reader, self._on_more
         if reader is None or on_more is None or reader.done():
             return

@@ -75,6 +75,7 @@ class Choice:
             delta.text += text
 
     def _split_calls(self, parser: CallParser, delta: Delta) -> None:
+        """Move tool calls out of a delta's text. A reply that stops after any ends with `tool_calls`."""
         delta.text, delta.calls = parser.feed(delta.text)
         if delta.finish:
             text, calls = parser.flush(is_cut=delta.finish != "stop")

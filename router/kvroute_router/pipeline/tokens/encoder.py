@@ -54,6 +54,7 @@ class PromptEncoder:
         self._limit = limit or self.card.context_length
 
     async def chat(self, chat: Chat, salt: str) -> ChatPrompt:
+        """Return a chat's prompt. If the template refuses it, try again with one system message."""
         try:
             return await self._checked(
                 self.text.encode_chat(chat, self._executor, salt=salt, limit=self._limit, turns=self._turns)
@@ -65,6 +66,7 @@ class PromptEncoder:
         return await self.chat(msgspec.structs.replace(chat, messages=merged), salt)
 
     async def plain(self, prompt: str, salt: str, *, add_special_tokens: bool = True) -> bytes:
+        """Return the tokens of a prompt that needs no template."""
         return await self._checked(
             self.text.encode_text(
                 prompt,

@@ -171,6 +171,7 @@ def _limit(request: ChatRequest | CompletionRequest) -> int | None:
 
 
 def _check_echo(tokens: int, logprobs: int | None) -> None:
+    """Refuse a request that would echo more tokens or log probabilities than the limits allow."""
     scores = 0 if logprobs is None else tokens * (1 + logprobs)
     for count, limit, what in (
         (tokens, MAX_ECHOED_TOKENS, "tokens"),

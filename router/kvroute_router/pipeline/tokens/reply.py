@@ -28,6 +28,8 @@ class _Running:
         self._declined: Delta | None = None
 
     async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> Delta:
+        """Return the next delta that `shortcut` has not already passed on to the client."""
+
         def offer() -> bool:
             delta = self._take()
             is_behind = self._choice.num_tokens < len(self.carrier.tokens)
@@ -154,6 +156,7 @@ class Reply:
 
 
 async def _pump(running: _Running, merged: asyncio.Queue[Delta | Exception]) -> None:
+    """Put one choice's deltas, or its error, in the queue that all choices share."""
     try:
         while True:
             delta = await running.read()

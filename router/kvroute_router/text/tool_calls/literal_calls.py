@@ -76,6 +76,7 @@ class _LiteralParser(Reader):
             yield from self._read_block()
 
     def _read_block(self) -> Steps[None]:
+        """Read a block to its end, and pass on its calls. One that cannot be read stays text."""
         text, marker = yield from self._collect(self._format.block[1:])
         self._held += text + marker
         try:

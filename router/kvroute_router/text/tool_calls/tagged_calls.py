@@ -34,6 +34,7 @@ class _TaggedParser(Reader):
         self._call_end = tags.function[1] or tags.block[1]
 
     def _read_reply(self) -> Steps[None]:
+        """Read a whole reply as text with blocks of calls in it."""
         block, function_start = self._tags.block, self._tags.function[0]
         # Models sometimes leave the block out.
         while marker := (yield from self._text_until(tuple(filter(None, (block[0], function_start))))):

@@ -32,6 +32,7 @@ def _attention(
     attention_mask: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Stand in for a layer's attention in transformers, and hand the work to the pass's batch."""
     # transformers makes no mask for an attention it does not know.
     if attention_mask is not None:
         raise _UnsupportedError("it builds an attention mask of its own")

@@ -99,6 +99,7 @@ class TorchEngine(Engine):
         self._queued = Download(torch.device("cpu"))
 
     async def admit(self, sequence: Sequence) -> None:
+        """Check a new request against the model, and compile its grammar if it has one."""
         sampling, vocab_size = sequence.sampling, min(self._decoder.vocab_size, self._decoder.num_embeddings)
         check_sampling(sampling, vocab_size)
         if (largest := max(sequence.tokens, default=0)) >= vocab_size:

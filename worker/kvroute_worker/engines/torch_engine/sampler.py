@@ -140,6 +140,7 @@ def _logprob_entries(ranked: list[torch.Tensor], counts: Collection[int]) -> lis
 
 
 def _result(token: int, request: SamplingState, end_tokens: Collection[int]) -> Sampled:
+    """Return a drawn token as a result, or as a failure if the grammar or the logits were at fault."""
     if request.grammar and request.grammar.error:
         # It would fail in the same way on any worker, so none is to blame.
         message = f"The grammar cannot be followed further: {request.grammar.error}"

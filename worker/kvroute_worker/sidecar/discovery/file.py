@@ -22,6 +22,7 @@ class FileSource:
         self._first: Listing | None = _parse(self._read())
 
     async def listings(self) -> AsyncIterator[Listing]:
+        """Yield the file's engines after each change, once several reads in a row agree."""
         if (first := self._first) is not None:
             self._first = None
             yield first
@@ -34,6 +35,7 @@ class FileSource:
             await asyncio.sleep(POLL_S)
 
     def _read(self) -> str:
+        """Return the file's text, or raise an error if it is unreadable or too long."""
         try:
             # A comment in another encoding does no harm, and a URL is ASCII.
             with open_text(self._path.open("rb"), errors="replace") as file:
@@ -46,6 +48,7 @@ class FileSource:
 
 
 def _parse(text: str) -> Listing:
+    """Return the engines in a file's text, in which `#` begins a comment."""
     engines = set()
     for number, line in enumerate(text.split("\n"), 1):
         if url := line.partition("#")[0].strip():

@@ -63,6 +63,7 @@ class Watch:
             await asyncio.sleep(RETRY_S)
 
     def _set_problem(self, problem: str) -> None:
+        """Note the source's problem, or with an empty string that it works, and log any change."""
         count = len(self.listing.ready)
         if problem and problem != self.problem:
             logger.warning("%s fails, so its last list stands (%d engines): %s.", self.name, count, problem)

@@ -45,6 +45,7 @@ class CudaBackend:
     @torch.inference_mode()
     @collector_paused()
     def record_graphs(self) -> None:
+        """Compile the model's layers, and record a CUDA graph for each shape of pass."""
         self._module = compiling.with_compiled_layers(self.model.module)
         recorder = GraphRecorder(self.pool.device)
         self.inputs.load([], [], [])
@@ -58,6 +59,7 @@ class CudaBackend:
     def forward(
         self, spans: Sequence[Span], wanted: Wanted, tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """Return the logits of the wanted rows, by replaying a graph if there is one for the pass."""
         size, fuses = self.inputs.block_size, self.fuses_long_prefills
         skipped_blocks = [blocks_to_skip(span, size, self._query_width) if fuses else 0 for span in spans]
         shape, skipped = self.inputs.load(spans, wanted, skipped_blocks)
@@ -77,6 +79,7 @@ class CudaBackend:
         )
 
     def _run(self, shape: PassShape, skipped: list[SkippedContext]) -> None:
+        """Run the model on the loaded inputs, and leave the logits in their fixed buffer."""
         inputs, logits = self.inputs, self._logits[: shape.tokens]
         compiling.current.batch = KernelBatch(
             inputs, shape, skipped, self.pool, self.model.windows, self.tiling

@@ -145,6 +145,7 @@ class _TestSpans:
                 row.copy_(self._pool.rows[self.shared[index % len(self.shared)]])
 
     def compare_attention(self, spans: Sequence[Span], window: int | None, skipped_blocks: list[int]) -> None:
+        """Raise an error unless the kernels' attention over random inputs is close to the plain one's."""
         backend, pool, rows = self._backend, self._pool, sum(len(span.tokens) for span in spans)
         *_, kv_heads, head_size = pool.layout.shape
         shape, skipped = backend.inputs.load(spans, [], skipped_blocks)
@@ -180,6 +181,7 @@ class _TestSpans:
 
 
 def _stored(pool: Pool, spans: Sequence[Span], layer: int) -> torch.Tensor:
+    """Return the keys and values that the pool holds for these spans' tokens in one layer."""
     size = pool.layout.shape[1]
     places = [
         (span.block_table[at // size], at % size) for span in spans for at in range(span.start, span.end)

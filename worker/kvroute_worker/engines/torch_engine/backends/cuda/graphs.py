@@ -17,6 +17,7 @@ class GraphRecorder:
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Record `run` as a CUDA graph, and return the function that replays it."""
         # Compiling and tuning happen at first use, and cannot be recorded.
         run()
         _refuse_waits(run)

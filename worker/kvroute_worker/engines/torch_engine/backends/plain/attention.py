@@ -134,6 +134,7 @@ def _keys_and_values(context: torch.Tensor, num_sequences: int) -> tuple[torch.T
 def _decode(
     query: torch.Tensor, context: torch.Tensor, mask: torch.Tensor | None, scale: float | None
 ) -> torch.Tensor:
+    """Return the attention of several sequences that each have one new token."""
     _, num_heads, num_sequences, head_size = query.shape
     keys, values = _keys_and_values(context, num_sequences)
     # The heads that share a KV head pose as its query positions, so its keys are read once.
@@ -145,6 +146,7 @@ def _decode(
 def _prefill(
     query: torch.Tensor, context: torch.Tensor, mask: torch.Tensor | None, scale: float | None
 ) -> torch.Tensor:
+    """Return the attention of one sequence's new tokens, which is causal if there is no mask."""
     keys, values = _keys_and_values(context, 1)
     if mask is None:
         keys, values = keys[:, :, : query.shape[2]], values[:, :, : query.shape[2]]

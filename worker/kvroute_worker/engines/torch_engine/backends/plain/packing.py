@@ -20,6 +20,7 @@ class _PackedLinear(torch.nn.Module):
         self.bias = linear.bias
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
+        """Return the projection of `states` by the packed weights."""
         rows = states.reshape(-1, states.shape[-1])
         count = rows.shape[0]
         # oneDNN keeps kernels for each row count it has seen, a gigabyte in all. So show it 8 per doubling.
