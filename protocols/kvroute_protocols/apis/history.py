@@ -39,7 +39,10 @@ def _said_in(message: dict[str, Any]) -> Said:
 
 
 def _said(speaker: Speaker, value: object) -> Said:
-    return Said(speaker, blake2b(words_of(value), digest_size=16, person=speaker.encode()).digest())
+    hasher = blake2b(digest_size=16, person=speaker.encode())
+    for words in words_of(value):
+        hasher.update(words)
+    return Said(speaker, hasher.digest())
 
 
 def speaker_of(message: dict[str, Any]) -> Speaker:
@@ -49,18 +52,16 @@ def speaker_of(message: dict[str, Any]) -> Speaker:
     return "model" if is_output_item else _SPEAKERS.get(message.get("role", ""), "user")
 
 
-def words_of(value: object) -> bytes:
-    """Return the strings in a JSON value, joined in an order that does not depend on that of its keys."""
-    return "".join(_strings(value)).encode()
+def words_of(value: object) -> Iterator[bytes]:
+    """Yield the strings in a JSON value, in an order that does not depend on that of its keys.
 
-
-def _strings(value: object) -> Iterator[str]:
-    """Yield the strings in a JSON value in a fixed order, but for fields that are not words."""
+    They come one at a time, since joining them would copy all of a message's images twice.
+    """
     if isinstance(value, str):
-        yield value
+        yield value.encode()
     elif isinstance(value, list):
         for each in value:
-            yield from _strings(each)
+            yield from words_of(each)
     elif isinstance(value, dict):
         for name in sorted(value.keys() - _NOT_WORDS):
-            yield from _strings(value[name])
+            yield from words_of(value[name])

@@ -151,18 +151,31 @@ def _message_part(message: Any) -> Part:
         if len(message) == 2 and "role" in message and isinstance(content := message.get("content"), str):
             text = content.encode().strip()
             return Part(speaker, crc32(text), text[:NEEDLE_BYTES], text[-NEEDLE_BYTES:], len(text))
-        texts, words, calls = list(_texts_in(message)), words_of(message).strip(), list(_calls_in(message))
+        texts, calls = list(_texts_in(message)), list(_calls_in(message))
+        digest, word_bytes = _digest_words(message)
     except (AttributeError, TypeError, RecursionError):
         return Part("user", 0)
     # Templates put what they please between two texts, so no needle reaches from one into the next.
     shown = [stripped for each in texts if (stripped := each.strip())] or [name for name, _ in calls]
     text_bytes = len(b"".join(texts).strip())
     call_bytes = sum(len(name) + size for name, size in calls)
-    other_bytes = min(max(0, len(words) - text_bytes - call_bytes), _MAX_OTHER_BYTES)
+    other_bytes = min(max(0, word_bytes - text_bytes - call_bytes), _MAX_OTHER_BYTES)
     if calls and not text_bytes:
         text_bytes, call_bytes = call_bytes - calls[-1][1], calls[-1][1]
     opening, ending = (shown[0][:NEEDLE_BYTES], shown[-1][-NEEDLE_BYTES:]) if shown else (b"", b"")
-    return Part(speaker, crc32(words), opening, ending, text_bytes, call_bytes, other_bytes)
+    return Part(speaker, digest, opening, ending, text_bytes, call_bytes, other_bytes)
+
+
+def _digest_words(message: Any) -> tuple[int, int]:
+    """Return the checksum and the size of all of a message's words, without white space at either end."""
+    digest, size_bytes, gap = 0, 0, bytearray()
+    for each in words_of(message):
+        words = each if size_bytes else each.lstrip()
+        if solid := words.rstrip():
+            digest = crc32(solid, crc32(gap, digest))
+            size_bytes, gap = size_bytes + len(gap) + len(solid), bytearray()
+        gap += words[len(solid) :]
+    return digest, size_bytes
 
 
 def _tool_part(tool: Any) -> Part:
