@@ -132,6 +132,8 @@ class BootstrapSide(Side):
     is_stale = False
 
     async def serve(self, body, tokens, cached=0):
+        if isinstance(prompt := body.get("prompt"), list) and not any(prompt):
+            raise EngineError(400, "The prompt is empty.")
         room = body.get("bootstrap_room")
         if self.role == "agg" or (self.role == "prefill" and room is None and body.get("max_tokens") == 1):
             return Kv()

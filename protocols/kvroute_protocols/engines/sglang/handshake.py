@@ -46,8 +46,8 @@ class BootstrapHandshake(Handshake):
 
     def lone_leg(self, model: str) -> tuple[str, Json] | None:
         # After a quick restart of a prefill server, a decode server keeps its old ports until some request
-        # times out there. An aborted one does not count.
-        return COMPLETIONS.path, {"model": model, "prompt": [0], "max_tokens": 1}
+        # times out there. An aborted one does not count. A prompt of only token 0 would be refused as empty.
+        return COMPLETIONS.path, {"model": model, "prompt": [1], "max_tokens": 1}
 
     def remove_client_fields(self, body: Body) -> None:
         body.remove([name for name in body.fields if name.startswith(("bootstrap_", "disagg_"))])
