@@ -269,6 +269,8 @@ async def test_a_fault_gives_the_right_text_and_no_error(fleet, monkeypatch, fau
         return (await fleet.post(COMPLETIONS, request_for(COMPLETIONS, fresh_ids(100)))).was_split
 
     await eventually(is_paired, 120, 1)
+    # A lone leg that was left just before they met waits for its engine's timeout.
+    await eventually(lambda: not site.router.pipeline.outside.client._unattended, 60, 0.1)
     struck_at_s = []
 
     def strike():
