@@ -27,7 +27,8 @@ class Body:
 
     content_type = "application/json"
     # Decodes a long list, given its field's name and its JSON, with the help of the conversation's last turn.
-    parse_list: Callable[[str, bytes], ParsedList] | None = None
+    # It returns None for one that is too large to be kept for the next.
+    parse_list: Callable[[str, Raw], ParsedList | None] | None = None
 
     def __init__(self, data: bytes) -> None:
         """Split `data` into fields, or raise RequestError if it is not a JSON object."""
@@ -79,7 +80,7 @@ class Body:
             self._lists[name] = None
             # Decoding it afresh will say what is wrong with it, if anything.
             with suppress(msgspec.DecodeError, ValueError, RecursionError):
-                self._lists[name] = self.parse_list(name, bytes(raw)) if self.parse_list else None
+                self._lists[name] = self.parse_list(name, raw) if self.parse_list else None
         return self._lists[name]
 
     def forget_values(self) -> None:

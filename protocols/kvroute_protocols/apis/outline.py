@@ -18,7 +18,7 @@ from kvroute_protocols.errors import RequestError
 # The place of a prompt that is one text, and that of the turns which the server has stored.
 PLAIN_PLACE, STORED_PLACE = "prompt", "previous_response_id"
 NEEDLE_BYTES = 32
-MAX_PARTS = 8192
+MAX_PARTS, MAX_BODY_BYTES = 8192, 16 * 2**20
 _LARGE_BODY_BYTES, _MAX_OBJECTS = 2**20, 50_000
 _NO_BODY, _KEPT_BYTES = Body(b"{}"), 64 * 1024
 _TEXT_KEYS = ("content", "text", "output", "refusal")
@@ -134,8 +134,9 @@ class Outline:
 
 def outline_of(api: Api, body: Body, earlier: Sequence[Turn] = ()) -> Outline | None:
     """Return a request's outline, or None if it cannot be read, or would hold the event loop for long."""
-    is_large = sum(map(len, body.fields.values())) > _LARGE_BODY_BYTES
-    if is_large and api.converter and body.encode().count(b"{") > _MAX_OBJECTS:
+    if (size_bytes := sum(map(len, body.fields.values()))) > MAX_BODY_BYTES:
+        return None
+    if size_bytes > _LARGE_BODY_BYTES and api.converter and body.encode().count(b"{") > _MAX_OBJECTS:
         return None
     with suppress(RequestError):
         lists = body.values(("messages", "input", "tools")).values()

@@ -74,6 +74,11 @@ def map_items(items: Iterable[Any], func: Callable[[Any], T]) -> list[T]:
     return items.map(func) if isinstance(items, ParsedList) else list(map(func, items))
 
 
+def least_size_bytes(data_bytes: int) -> int:
+    """Return the least that the `size_bytes` of a ParsedList of this much JSON can be."""
+    return (1 + _PER_BYTE) * data_bytes
+
+
 def _decoded_bytes(data: bytes) -> int:
     elements = data.count(b"[") + data.count(b",")
     return _PER_BYTE * len(data) + _OBJECT_BYTES * data.count(b"{") + _ELEMENT_BYTES * elements

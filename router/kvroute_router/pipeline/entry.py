@@ -14,7 +14,7 @@ from kvroute_protocols.apis.billing_line import remove_billing_line
 from kvroute_protocols.apis.body import Body, Json
 from kvroute_protocols.apis.delta import Delta
 from kvroute_protocols.apis.outline import outline_of
-from kvroute_protocols.apis.parsed_list import ParsedList
+from kvroute_protocols.apis.parsed_list import ParsedList, least_size_bytes
 from kvroute_protocols.apis.schema import Name
 from kvroute_protocols.apis.stream_usage import ask_for_usage
 from kvroute_router.aliases.file import Shares
@@ -244,9 +244,11 @@ class Pipeline:
         return self._catalog.get(name)
 
 
-def _parse_list(turns: TurnCache, scope: tuple[str, bytes], name: str, data: bytes) -> ParsedList:
+def _parse_list(turns: TurnCache, scope: tuple[str, bytes], name: str, raw: msgspec.Raw) -> ParsedList | None:
     """Decode a body's long list, but for the items that the conversation's last turn also began with."""
-    match = turns.find(key := (name, *scope), data)
+    if not turns.may_keep(least_size_bytes(len(raw))):
+        return None
+    match = turns.find(key := (name, *scope), data := bytes(raw))
     parsed = ParsedList(data, match.value, match.length)
     # A lone question is seldom continued.
     if len(parsed) > 2:

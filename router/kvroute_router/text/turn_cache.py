@@ -76,10 +76,13 @@ class TurnCache:
                 best = Match(entry, length)
         return best
 
+    def may_keep(self, size_bytes: int) -> bool:
+        """Return whether a turn of this size is allowed. One conversation must not push out everyone's."""
+        return size_bytes <= self.capacity_bytes // 8
+
     def keep(self, scope: Hashable, data: AnyStr, value: object, size_bytes: int, match: Match) -> None:
         """Keep a turn that takes this much memory in all, in place of the `match` if it continues that."""
-        # One huge conversation must not push out everyone's.
-        if len(data) < MIN_LENGTH or size_bytes > self.capacity_bytes // 8:
+        if len(data) < MIN_LENGTH or not self.may_keep(size_bytes):
             return
         ages = self._first
         if match.entry and match.is_continued:

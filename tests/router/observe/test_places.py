@@ -8,7 +8,7 @@ import pytest
 
 from kvroute_protocols.apis import APIS
 from kvroute_protocols.apis.body import Body
-from kvroute_protocols.apis.outline import MAX_PARTS, outline_of
+from kvroute_protocols.apis.outline import MAX_BODY_BYTES, MAX_PARTS, outline_of
 from tests.support.applications import PATHS, Prompt, prose, system_place, tool
 from tests.support.tenant_traffic import on_an_engine, on_own_workers, smol_model
 from tests.support.virtual_time import run_virtual
@@ -133,3 +133,4 @@ def test_a_malformed_or_huge_request_is_left_to_be_judged_elsewhere(path):
             assert outline.place(index) and (index in outline.tools or isinstance(outline.text(index), bytes))
     assert outline_of(APIS[path], Body(b'{"messages": ["\xff"]}')) is None
     assert outline_of(APIS[path], Body(json.dumps({"messages": [{}] * (MAX_PARTS + 1)}).encode())) is None
+    assert outline_of(APIS[path], Body(b'{"messages": ["%b"]}' % (b"a" * MAX_BODY_BYTES))) is None

@@ -13,6 +13,7 @@ from kvroute_protocols.apis.parsed_list import ParsedList
 from kvroute_protocols.blocks import hash_blocks
 from kvroute_protocols.engines import ENGINES
 from kvroute_router.errors import RequestError
+from kvroute_router.pipeline import entry
 from kvroute_router.pipeline.request.caller import Caller
 from kvroute_router.text.tokenizer import Tokenizer
 from kvroute_router.text.turn_cache import common_length
@@ -204,6 +205,18 @@ async def test_only_what_is_new_is_worked_on_and_only_for_the_same_tenant_and_sa
         later = await cost(chat_body(101), "a")
         # The last message of the turn before is read again, since a comma now follows it.
         assert later["decoded"] == 2 and max(later["tokenized"], later["hashed"]) < 130
+
+
+async def test_a_list_that_is_too_large_to_keep_is_not_prepared_for_reuse(tmp_path, monkeypatch):
+    made, body = [], chat_body(40, model=ENGINE_MODEL)
+    monkeypatch.setattr(entry, "ParsedList", lambda *given: made.append(given) or ParsedList(*given))
+    async with open_site(tmp_path) as site:
+        await site.serve()
+        kept = await outcome(site.router, CHAT, body)
+        assert len(made) == 1
+        site.router.pipeline.memory.turns.capacity_bytes = 8 * len(body)
+        assert await outcome(site.router, CHAT, body) == kept
+        assert len(made) == 1
 
 
 async def test_a_tenants_media_ids_are_replaced_once_however_often_they_are_sent(tmp_path):
