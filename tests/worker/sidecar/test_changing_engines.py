@@ -167,6 +167,11 @@ async def test_what_is_down_is_listed_with_why_and_since_when(site, capsys):
     put_on_the_list(site, well, dead)
     missing = site.router.status.missing
     await eventually(lambda: len(states(site)) == 2 and not missing.down() and not missing.failing_sources())
+    # An engine that is not heard again after another has joined counts as replaced by it.
+    lives = missing._losses._lives.values()
+    await eventually(
+        lambda: len(lives) == 2 and all(a.last_beat > b.first_beat for a in lives for b in lives)
+    )
     for group in groups:
         group.line.is_cut = True
     await eventually(lambda: [each.reason for each in missing.down()] == ["its sidecar has gone silent"] * 2)
